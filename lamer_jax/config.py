@@ -1,0 +1,190 @@
+"""The settings of an experiment. The defaults are the paper's."""
+
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+Count = Annotated[int, Field(ge=1, le=2**24)]
+CountOrZero = Annotated[int, Field(ge=0, le=2**24)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+
+class Section(pydantic.BaseModel):
+    """Frozen and strict: `true` is no number, and an unknown key is an error."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, strict=True, extra="forbid", allow_inf_nan=False
+    )
+
+
+class EnvConfig(Section):
+    name: Literal["minesweeper"] = "minesweeper"
+    size: Annotated[int, Field(ge=2, le=32)] = 6
+    mines: Count = 3
+    reward: Literal["sparse", "shaped"] = "sparse"
+
+
+class TrialConfig(Section):
+    attempts: Annotated[int, Field(ge=1, le=64)] = 3
+    turns: Annotated[int, Field(ge=1, le=1024)] = 7
+    memory: Literal["both", "trajectories", "reflections", "none"] = "both"
+
+    @property
+    def reflects(self) -> bool:
+        return self.memory in ("both", "reflections") and self.attempts > 1
+
+    @property
+    def max_steps(self) -> int:
+        """The most turns and reflections that one trial can have."""
+        return self.attempts * self.turns + self.reflects * (self.attempts - 1)
+
+
+class PromptConfig(Section):
+    max_tokens: Count = 2048
+    history_window: Count = 2
+    memory_window: CountOrZero = 2
+    reflect_window: CountOrZero | None = None
+    remark_tokens: Count = 512
+
+
+class ReplyConfig(Section):
+    max_tokens: Count = 1024
+    reflection_tokens: Count = 1024
+    reasoning: bool = True
+    mask: Literal["none", "grammar", "legal"] = "none"
+
+    @property
+    def longest(self) -> int:
+        return max(self.max_tokens, self.reflection_tokens)
+
+
+class ScratchConfig(Section):
+    layers: Count = 2
+    width: Count = 32
+    heads: Count = 2
+    mlp: Count = 96
+
+    @pydantic.model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(f"width ({self.width}) must be a multiple of 2 x heads ({self.heads})")
+        return self
+
+
+class ModelConfig(Section):
+    name: Annotated[str, Field(min_length=1)] = "Qwen/Qwen3-4B"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    scratch: ScratchConfig = ScratchConfig()
+
+    @property
+    def from_scratch(self) -> bool:
+        return self.name == "scratch"
+
+
+class SamplingConfig(Section):
+    temperature: Annotated[float, Field(ge=1e-3)] = 1.0
+    top_k: Count | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+
+class RolloutConfig(Section):
+    lanes: Count = 32
+    prefill_lanes: Count = 4
+    prefill_tokens: Count = 256
+
+
+class CreditConfig(Section):
+    rule: Literal["paper", "release"] = "paper"
+    estimator: Literal["gigpo", "grpo", "rloo"] = "gigpo"
+    gamma_step: Fraction = 0.95
+    gamma_traj: Fraction = 0.6
+    invalid_penalty: NonNegative = 0.5
+    step_weight: NonNegative = 1.0
+    divide_by_std: bool = False
+
+
+class LossConfig(Section):
+    clip_low: Fraction = 0.2
+    clip_high: NonNegative = 0.2
+    dual_clip: Annotated[float, Field(gt=1)] = 3.0
+    entropy_bonus: NonNegative = 0.001
+
+
+class OptimConfig(Section):
+    learning_rate: NonNegative = 1e-6
+    decay_steps: Count | None = None
+    final_fraction: Fraction = 0.1
+    weight_decay: NonNegative = 0.01
+    max_grad_norm: Positive = 1.0
+
+
+class TrainConfig(Section):
+    steps: CountOrZero = 300
+    tasks: Count = 16
+    trials_per_task: Count = 8
+    minibatch_trials: Count = 4
+    microbatch_tokens: Count = 8192
+    remat: bool = True
+
+    @property
+    def trials(self) -> int:
+        return self.tasks * self.trials_per_task
+
+    @pydantic.model_validator(mode="after")
+    def _minibatches_fit(self) -> Self:
+        if self.trials % self.minibatch_trials:
+            sizes = [n for n in range(1, min(self.trials, 4096) + 1) if self.trials % n == 0]
+            raise ValueError(
+                f"minibatch_trials ({self.minibatch_trials}) must divide tasks x trials_per_task "
+                f"({self.trials}): use one of {', '.join(map(str, sizes))}"
+            )
+        return self
+
+
+class EvalConfig(Section):
+    every: Count = 10
+    tasks: Count = 128
+    split: Literal["test", "validation"] = "test"
+    task_seed: Seed = 0
+    temperature: Annotated[float, Field(ge=1e-3)] = 0.7
+    top_k: Count | None = 20
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.8
+
+    @property
+    def sampling(self) -> SamplingConfig:
+        return SamplingConfig(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
+
+
+class CheckpointConfig(Section):
+    every: Count = 10
+    keep: Count = 2
+
+
+class LogConfig(Section):
+    trials_every: Count = 10
+    trials: CountOrZero = 2
+
+
+class Config(Section):
+    """A whole experiment. `docs/configuration.md` describes every key."""
+
+    seed: Seed = 0
+    method: Literal["lamer"] = "lamer"
+    env: EnvConfig = EnvConfig()
+    trial: TrialConfig = TrialConfig()
+    prompt: PromptConfig = PromptConfig()
+    reply: ReplyConfig = ReplyConfig()
+    model: ModelConfig = ModelConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    credit: CreditConfig = CreditConfig()
+    loss: LossConfig = LossConfig()
+    optim: OptimConfig = OptimConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()

@@ -1,0 +1,105 @@
+"""Who sees whom: plain sequences, sequences in a KV cache, and a log of shared tokens."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from lamer_jax.model.architecture import Architecture
+from lamer_jax.model.layers import einsum
+
+LayerCache = tuple[jax.Array, jax.Array]  # keys and values, [lanes, kv_heads, length, head_size]
+Cache = tuple[LayerCache, ...]  # separate arrays, which XLA updates in place
+# (q [B, T, heads, D], k and v [B, T, kv_heads, D], layer cache) -> (output like q, layer cache)
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+
+# Above this many scores a log's blocks are computed in turn, and again in the backward pass.
+_SCORES_AT_ONCE = 2**21
+
+
+def _attention(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
+    """q is [B, T, heads, D], k and v are [B, kv_heads, S, D], and visible is bool[B, T, S]."""
+    grouped = q.reshape(*q.shape[:2], k.shape[1], -1, q.shape[-1])
+    scores = einsum("btkgd,bksd->bktgs", grouped, k, out=jnp.float32) * q.shape[-1] ** -0.5
+    weights = jax.nn.softmax(jnp.where(visible[:, None, :, None], scores, -1e30))
+    return einsum("bktgs,bksd->btkgd", weights.astype(v.dtype), v).reshape(q.shape)
+
+
+def causal(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+    """Each row of the batch is one whole sequence."""
+    visible = jnp.tri(q.shape[1], dtype=bool)[None]
+    return _attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible), cache
+
+
+def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str) -> Cache:
+    shape = (lanes, arch.kv_heads, length, arch.head_size)
+    return tuple((jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(arch.layers))
+
+
+def cached(positions: jax.Array, live: jax.Array, lanes: jax.Array | None = None) -> Attend:
+    """Writes the live tokens, [B, T], to the cache at their positions, and attends to the cache.
+
+    Row b belongs to lane `lanes[b]`; without `lanes` there is one row for every lane. Whatever
+    lies past a token's position is stale and hidden, so a context is cut by writing over it.
+    """
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        count, kv_heads, length, _ = cache[0].shape
+        rows = jnp.arange(count) if lanes is None else lanes
+        slots = jnp.where(live, positions, length)
+        where = (rows[:, None, None], jnp.arange(kv_heads), slots[..., None])
+        cache = tuple(
+            old.at[where].set(new, mode="drop") for old, new in zip(cache, (k, v), strict=True)
+        )
+        keys, values = cache if lanes is None else (part[lanes] for part in cache)
+        return _attention(q, keys, values, jnp.arange(length) <= positions[..., None]), cache
+
+    return attend
+
+
+def block_size(depth: int) -> int:
+    """How many queries of a log share one set of keys, if no context is longer than `depth`."""
+    return 16 if depth <= 256 else 128
+
+
+def shared_log(positions: jax.Array, depth: int) -> Attend:
+    """Attention over one log, [1, T], in which contexts share their common prefixes.
+
+    The log records a stack: a token at position p first pops all that stands at p or above. It
+    sees what is then on the stack. So a block of queries needs only itself and the stack at its
+    start, at most `depth` keys, and time and memory are linear in T, a multiple of `block_size`.
+    """
+    block = block_size(depth)
+    position = positions.reshape(-1, block)
+    blocks = len(position)
+    index = jnp.arange(blocks * block).reshape(blocks, block)
+
+    # At a block's start, level p of the stack holds the latest token with position p.
+    latest = jnp.zeros((blocks, depth), jnp.int32)
+    latest = latest.at[jnp.arange(blocks)[:, None] + 1, position].max(index, mode="drop")
+    keys = jnp.concatenate([jax.lax.cummax(latest), index], axis=1)
+
+    # A key has been popped once a later token has come down to its position.
+    sees_stack = jnp.arange(depth) < jax.lax.cummin(position, axis=1)[..., None]
+    later = jnp.tri(block, k=-1, dtype=bool)
+    lowest_since = jax.lax.cummin(jnp.where(later, position[..., None], depth), axis=1)
+    sees_block = jnp.tri(block, dtype=bool) & (position[:, None] < lowest_since)
+    visible = jnp.concatenate([sees_stack, sees_block], axis=-1)
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        def one(part: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+            queries, chosen, mask = part
+            gathered = (x[0, chosen].swapaxes(0, 1)[None] for x in (k, v))
+            return _attention(queries[None], *gathered, mask[None])[0]
+
+        at_once = max(1, _SCORES_AT_ONCE // (q.shape[2] * block * (depth + block)))
+        run = (
+            jax.vmap(one)
+            if at_once >= blocks
+            else functools.partial(jax.lax.map, jax.checkpoint(one), batch_size=at_once)
+        )
+        return run((q.reshape(blocks, block, *q.shape[2:]), keys, visible)).reshape(q.shape), cache
+
+    return attend

@@ -1,0 +1,115 @@
+"""The decoder. Its attributes carry the names that weights have in Hugging Face files."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from lamer_jax.model.architecture import Architecture
+from lamer_jax.model.attention import Attend, Cache, LayerCache, causal
+from lamer_jax.model.layers import Linear, RMSNorm, einsum, rotate, rotation
+
+Rotation = tuple[jax.Array, jax.Array]
+
+
+class SelfAttention(nnx.Module):
+    def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
+        heads, kv_heads = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
+        self.head_size = arch.head_size
+        self.q_proj = Linear(rngs, heads=heads, embed=arch.width, bias=arch.qkv_bias)
+        self.k_proj = Linear(rngs, kv_heads=kv_heads, embed=arch.width, bias=arch.qkv_bias)
+        self.v_proj = Linear(rngs, kv_heads=kv_heads, embed=arch.width, bias=arch.qkv_bias)
+        self.o_proj = Linear(rngs, embed=arch.width, heads=heads)
+        self.q_norm = RMSNorm(arch.head_size, "head_size", arch.norm_eps) if arch.qk_norm else None
+        self.k_norm = RMSNorm(arch.head_size, "head_size", arch.norm_eps) if arch.qk_norm else None
+
+    def __call__(
+        self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
+    ) -> tuple[jax.Array, LayerCache | None]:
+        q, k, v = (
+            project(x).reshape(*x.shape[:-1], -1, self.head_size)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        y, cache = attend(rotate(q, *rope), rotate(k, *rope), v, cache)
+        return self.o_proj(y.reshape(*x.shape[:-1], -1)), cache
+
+
+class SwiGLU(nnx.Module):
+    def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
+        self.gate_proj = Linear(rngs, mlp=arch.mlp, embed=arch.width)
+        self.up_proj = Linear(rngs, mlp=arch.mlp, embed=arch.width)
+        self.down_proj = Linear(rngs, embed=arch.width, mlp=arch.mlp)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Layer(nnx.Module):
+    def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
+        self.input_layernorm = RMSNorm(arch.width, "embed", arch.norm_eps)
+        self.self_attn = SelfAttention(arch, rngs)
+        self.post_attention_layernorm = RMSNorm(arch.width, "embed", arch.norm_eps)
+        self.mlp = SwiGLU(arch, rngs)
+
+    def __call__(
+        self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
+    ) -> tuple[jax.Array, LayerCache | None]:
+        y, cache = self.self_attn(self.input_layernorm(x), rope, attend, cache)
+        x = x + y
+        return x + self.mlp(self.post_attention_layernorm(x)), cache
+
+
+class Decoder(nnx.Module):
+    """A pytree of float32 weights that computes in `dtype`."""
+
+    def __init__(self, arch: Architecture, rngs: nnx.Rngs, dtype: str = "float32") -> None:
+        self.arch = arch
+        self.dtype = dtype
+        self.embed_tokens = Linear(rngs, vocab=arch.vocab, embed=arch.width)
+        self.layers = nnx.List([Layer(arch, rngs) for _ in range(arch.layers)])
+        self.norm = RMSNorm(arch.width, "embed", arch.norm_eps)
+        self.lm_head = None if arch.tied else Linear(rngs, vocab=arch.vocab, embed=arch.width)
+
+    def __call__(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        attend: Attend = causal,
+        cache: Cache | None = None,
+        remat: bool = False,
+    ) -> tuple[jax.Array, Any]:
+        """Maps int[B, T] tokens to hidden states [B, T, width], and returns the new cache too.
+
+        `attend` decides what each token sees. With `remat` only each layer's input is kept for
+        the backward pass.
+        """
+        x = self.embed_tokens.weight[...][tokens].astype(self.dtype)
+        rope = rotation(positions, self.arch)
+
+        def apply(layer: Layer, x: jax.Array, layer_cache: LayerCache | None) -> Any:
+            return layer(x, rope, attend, layer_cache)
+
+        caches = []
+        for index, layer in enumerate(self.layers):
+            x, layer_cache = (jax.checkpoint(apply) if remat else apply)(
+                layer, x, cache[index] if cache else None
+            )
+            caches.append(layer_cache)
+        return self.norm(x), tuple(caches)
+
+    @property
+    def head(self) -> Linear:
+        """The layer that holds the output embedding."""
+        return self.embed_tokens if self.lm_head is None else self.lm_head
+
+    def for_sampling(self) -> "Decoder":
+        """A copy whose matrices are already in the compute dtype, and so give the same results."""
+        return jax.tree.map(lambda w: w.astype(self.dtype) if w.ndim == 2 else w, self)
+
+
+def logits(head: Linear, hidden: jax.Array) -> jax.Array:
+    """Projects [..., width] to float32[..., vocab]."""
+    return einsum("...i,oi->...o", hidden, head.weight[...], out=jnp.float32)

@@ -1,0 +1,67 @@
+"""The decoder's building blocks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from lamer_jax.model.architecture import Architecture
+
+
+def einsum(equation: str, x: jax.Array, y: jax.Array, out: Any = None) -> jax.Array:
+    """Multiplies in the dtype of `x`. Float32 means float32: accelerators would round it."""
+    precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    return jnp.einsum(
+        equation, x, y.astype(x.dtype), precision=precision, preferred_element_type=out
+    )
+
+
+def parameter(value: jax.Array, *axes: str) -> nnx.Param:
+    """A weight, with the logical name of each axis for sharding."""
+    return nnx.Param(value, logical_axes=axes)
+
+
+class Linear(nnx.Module):
+    """`weight` is [out, in], as in Hugging Face files."""
+
+    def __init__(self, rngs: nnx.Rngs, *, bias: bool = False, **axes: int) -> None:
+        """`axes` gives the logical name and size of the output axis, then of the input axis."""
+        (out_axis, out_size), (_, in_size) = axes.items()
+        weight = jax.random.normal(rngs.params(), (out_size, in_size)) * in_size**-0.5
+        self.weight = parameter(weight, *axes)
+        self.bias = parameter(jnp.zeros(out_size), out_axis) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = einsum("...i,oi->...o", x, self.weight[...])
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, axis: str, eps: float) -> None:
+        self.weight = parameter(jnp.ones(size), axis)
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = x.astype(jnp.float32)
+        y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps)
+        return (y * self.weight[...]).astype(x.dtype)
+
+
+def rotation(positions: jax.Array, arch: Architecture) -> tuple[jax.Array, jax.Array]:
+    """RoPE's cosines and sines for int[..., T] positions, each [..., T, 1, head_size / 2]."""
+    frequency = arch.rope_theta ** -(np.arange(0, arch.head_size, 2) / arch.head_size)
+    if (scaling := arch.rope_scaling) is not None:
+        cycles = scaling.original_max_position_embeddings * frequency / (2 * np.pi)
+        kept = np.interp(cycles, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+        frequency = frequency * (kept + (1 - kept) / scaling.factor)
+    angle = positions[..., None, None] * frequency.astype(np.float32)
+    # Without the barrier XLA computes the sines again inside every layer and head.
+    return jax.lax.optimization_barrier((jnp.cos(angle), jnp.sin(angle)))
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Applies RoPE to [..., T, heads, head_size]."""
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
