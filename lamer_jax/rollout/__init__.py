@@ -1,0 +1,1 @@
+"""The compiled trial: from task keys to `Trials`."""

@@ -1,0 +1,128 @@
+"""The model's side of a rollout: contexts in lanes, prefill and decoding."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from lamer_jax.config import RolloutConfig, SamplingConfig
+from lamer_jax.model.attention import Cache, cached
+from lamer_jax.model.decoder import Decoder, logits
+from lamer_jax.rollout.policy import log_policy
+from lamer_jax.text.automaton import RUNNING
+from lamer_jax.text.dialogue import Dialogue
+from lamer_jax.text.grammar import Grammar
+from lamer_jax.text.ids import Ids, common_prefix
+
+
+class Context(NamedTuple):
+    """A prompt and the reply so far. Fields have the leading axis [lanes]."""
+
+    tokens: jax.Array  # int[max_context]
+    prompt_length: jax.Array
+    reply: Ids
+    log_probs: jax.Array  # float[max_reply]
+    grammar_states: jax.Array  # int[max_reply]: before each token of the reply
+    grammar_state: jax.Array  # after the last
+    limit: jax.Array
+    legal: jax.Array  # bool[actions]
+    key: jax.Array
+    filled: jax.Array  # how many of `tokens` are in the cache
+    reused: jax.Array  # how many were there from the start
+    dropped: jax.Array
+
+
+def open_context(
+    dialogue: Dialogue,
+    prompt: Ids,
+    dropped: jax.Array,
+    reflection: jax.Array,
+    legal: jax.Array,
+    key: jax.Array,
+    in_cache: Ids,
+) -> Context:
+    """Starts one lane's next step, keeping the cache as far as it agrees with the new prompt."""
+    size = dialogue.max_reply
+    tokens = jnp.pad(prompt.tokens, (0, size))
+    # The last token goes through the model in any case: it gives the first logits.
+    kept = jnp.minimum(in_cache.length, prompt.length - 1)
+    kept = jnp.minimum(kept, common_prefix(tokens, in_cache.tokens))
+    return Context(
+        tokens=tokens,
+        prompt_length=prompt.length,
+        reply=Ids.empty(size),
+        log_probs=jnp.zeros(size),
+        grammar_states=jnp.zeros(size, jnp.int32),
+        grammar_state=dialogue.grammar.start(reflection),
+        limit=dialogue.grammar.limit(reflection),
+        legal=legal,
+        key=key,
+        filled=kept,
+        reused=kept,
+        dropped=dropped,
+    )
+
+
+def finished(grammar: Grammar, context: Context) -> jax.Array:
+    ended = grammar.outcome(context.grammar_state) != RUNNING
+    return ended | (context.reply.length >= context.limit)
+
+
+def prefill(
+    model: Decoder, config: RolloutConfig, context: Context, cache: Cache, active: jax.Array
+) -> tuple[Context, Cache]:
+    """Fills the cache up to each prompt's last token, in chunks from the lanes that lack most."""
+    lanes, length = context.tokens.shape
+    width, chunk = min(config.prefill_lanes, lanes), min(config.prefill_tokens, length)
+    goal = jnp.where(active, context.prompt_length - 1, 0)
+
+    def one_chunk(carry: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
+        filled, cache = carry
+        lacking, chosen = jax.lax.top_k(jnp.maximum(goal - filled, 0), width)
+        live = jnp.arange(chunk) < lacking[:, None]
+        positions = jnp.minimum(filled[chosen, None] + jnp.arange(chunk), length - 1)
+        tokens = context.tokens[chosen[:, None], positions]
+        _, cache = model(tokens, positions, cached(positions, live, chosen), cache)
+        return filled.at[chosen].add(live.sum(-1)), cache
+
+    filled, cache = jax.lax.while_loop(
+        lambda carry: (carry[0] < goal).any(), one_chunk, (context.filled, cache)
+    )
+    return context._replace(filled=filled), cache
+
+
+def decode(
+    model: Decoder,
+    grammar: Grammar,
+    sampling: SamplingConfig,
+    context: Context,
+    cache: Cache,
+    active: jax.Array,
+) -> tuple[Context, Cache]:
+    """Samples a token in every lane, again and again, until some active lane's reply has ended."""
+
+    def sample(lane: Context, lane_logits: jax.Array) -> Context:
+        index, state = lane.reply.length, lane.grammar_state
+        allowed = grammar.allowed(state, lane.legal, lane.limit - index)
+        log_probs = log_policy(lane_logits, allowed, sampling)
+        token = jax.random.categorical(jax.random.fold_in(lane.key, index), log_probs)
+        return lane._replace(
+            tokens=lane.tokens.at[lane.filled + 1].set(token),
+            reply=Ids(lane.reply.tokens.at[index].set(token), index + 1),
+            log_probs=lane.log_probs.at[index].set(log_probs[token]),
+            grammar_states=lane.grammar_states.at[index].set(state),
+            grammar_state=grammar.advance(state, token),
+            filled=lane.filled + 1,
+        )
+
+    def one_token(carry: tuple[Context, Cache]) -> tuple[Context, Cache]:
+        context, cache = carry
+        # Idle lanes run along; nothing reads what they sample.
+        positions = jnp.where(active, context.filled, 0)[:, None]
+        tokens = jnp.take_along_axis(context.tokens, positions, axis=1)
+        hidden, cache = model(tokens, positions, cached(positions, active[:, None]), cache)
+        return jax.vmap(sample)(context, logits(model.head, hidden[:, 0])), cache
+
+    return jax.lax.while_loop(
+        lambda carry: ~(active & finished(grammar, carry[0])).any(), one_token, (context, cache)
+    )

@@ -1,0 +1,117 @@
+"""The loop that plays a batch of trials on a fixed number of lanes."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from envs_jax import Split
+from lamer_jax.config import RolloutConfig, SamplingConfig
+from lamer_jax.model.attention import Cache, empty_cache
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.rollout import generate, progress
+from lamer_jax.rollout.generate import Context
+from lamer_jax.rollout.progress import Progress, select
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.text.dialogue import Dialogue
+from lamer_jax.text.game import INVALID
+from lamer_jax.text.ids import Ids
+
+
+class _Loop(NamedTuple):
+    trial: jax.Array  # int[lanes]: which one each lane plays; past the last if the lane is idle
+    progress: Progress  # [lanes]
+    context: Context  # [lanes]
+    cache: Cache
+    record: Trials  # [trials, steps]
+
+
+def rollout(
+    model: Decoder,
+    task_keys: jax.Array,
+    trial_keys: jax.Array,
+    *,
+    dialogue: Dialogue,
+    split: Split,
+    sampling: SamplingConfig,
+    config: RolloutConfig,
+) -> Trials:
+    """Plays one trial for each of the [tasks, trials] keys, on the tasks drawn from [tasks] keys.
+
+    Lanes advance on their own, and one whose trial is over takes the next. A token's randomness
+    comes from its trial's key, its step and its index, so the lane that draws it does not matter.
+    """
+    model = model.for_sampling()
+    count, per_task = trial_keys.size, trial_keys.shape[1]
+    lanes = min(config.lanes, count)
+    starts = jax.vmap(lambda key: dialogue.text.game.reset(key, split))(task_keys)
+
+    @jax.vmap
+    def begin(trial: jax.Array) -> Progress:
+        task = jnp.minimum(trial, count - 1) // per_task
+        return progress.begin(dialogue, jax.tree.map(lambda x: x[task], starts))
+
+    @jax.vmap
+    def open_context(trial: jax.Array, now: Progress, in_cache: Ids) -> Context:
+        key = jax.random.fold_in(trial_keys.ravel()[jnp.minimum(trial, count - 1)], now.step)
+        prompt, dropped = progress.prompt(dialogue, now)
+        legal = dialogue.text.legal(now.state)
+        return generate.open_context(
+            dialogue, prompt, dropped, now.reflection, legal, key, in_cache
+        )
+
+    close_context = jax.vmap(functools.partial(_close_context, dialogue))
+
+    def iterate(loop: _Loop) -> _Loop:
+        active = loop.trial < count
+        context, cache = generate.prefill(model, config, loop.context, loop.cache, active)
+        context, cache = generate.decode(model, dialogue.grammar, sampling, context, cache, active)
+
+        replied = active & generate.finished(dialogue.grammar, context)
+        after, steps = close_context(loop.progress, context)
+        where = (jnp.where(replied, loop.trial, count), loop.progress.step)
+        record = jax.tree.map(lambda x, y: x.at[where].set(y, mode="drop"), loop.record, steps)
+
+        freed = replied & after.done
+        trial = jnp.where(freed, loop.trial.max() + jnp.cumsum(freed), loop.trial)
+        now = select(freed, begin(trial), select(replied, after, loop.progress))
+        opened = open_context(trial, now, Ids(context.tokens, context.filled))
+        return _Loop(trial, now, select(replied, opened, context), cache, record)
+
+    trial = jnp.arange(lanes)
+    first = begin(trial)
+    context = open_context(trial, first, Ids.empty(lanes, dialogue.max_context))
+    record = jax.tree.map(
+        lambda x: jnp.zeros((count, dialogue.trial.max_steps, *x.shape[1:]), x.dtype),
+        jax.eval_shape(close_context, first, context)[1],
+    )
+    cache = empty_cache(model.arch, lanes, dialogue.max_context, model.dtype)
+    loop = _Loop(trial, first, context, cache, record)
+    loop = jax.lax.while_loop(lambda loop: (loop.trial < count).any(), iterate, loop)
+    return jax.tree.map(lambda x: x.reshape(*trial_keys.shape, *x.shape[1:]), loop.record)
+
+
+def _close_context(dialogue: Dialogue, now: Progress, context: Context) -> tuple[Progress, Trials]:
+    """Applies one lane's reply. Returns the trial's new progress and the step's record."""
+    # A reply that is still running has hit its limit.
+    outcome = jnp.maximum(dialogue.grammar.outcome(context.grammar_state), INVALID)
+    after, reward, won = progress.advance(
+        dialogue, now, context.reply, context.grammar_states, outcome
+    )
+    return after, Trials(
+        tokens=context.tokens,
+        prompt_length=context.prompt_length,
+        reply_length=context.reply.length,
+        log_probs=context.log_probs,
+        grammar_states=context.grammar_states,
+        legal=context.legal,
+        attempt=now.attempt,
+        reflection=now.reflection,
+        valid=outcome != INVALID,
+        reward=reward,
+        won=won,
+        anchor=progress.anchor(dialogue, now),
+        dropped_tokens=context.dropped,
+        reused_tokens=context.reused,
+    )

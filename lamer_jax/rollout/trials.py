@@ -1,0 +1,38 @@
+"""The record of a batch of trials."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+
+class Trials(NamedTuple):
+    """One entry for each step (a turn or a reflection), in the order in which they happened.
+
+    Every field has the leading axes [tasks, trials, steps]. A trial's unused steps are all 0.
+    """
+
+    tokens: jax.Array  # int[..., max_context]: the prompt, then the reply as it was sampled
+    prompt_length: jax.Array
+    reply_length: jax.Array
+    log_probs: jax.Array  # float[..., max_reply]: the sampler's, for each reply token
+    grammar_states: jax.Array  # int[..., max_reply]: the state before each reply token
+    legal: jax.Array  # bool[..., actions]: with the states, this gives each token's mask
+    attempt: jax.Array  # from 0; a reflection belongs to the attempt that follows it
+    reflection: jax.Array  # bool
+    valid: jax.Array  # bool: the reply held a well-formed action or remark
+    reward: jax.Array
+    won: jax.Array  # bool: this turn won the game
+    anchor: jax.Array  # uint32[..., 2]: a hash of the observation before a turn; 0 for reflections
+    dropped_tokens: jax.Array  # history that did not fit into the prompt
+    reused_tokens: jax.Array  # the part of the prompt that was in the cache already
+
+    @property
+    def live(self) -> jax.Array:
+        """Which steps happened."""
+        return self.reply_length > 0
+
+
+def won_within(trials: Trials, attempts: int) -> jax.Array:
+    """bool[tasks, trials, attempts]: whether the first 1, 2, ... attempts held a win."""
+    return (trials.won[..., None] & (trials.attempt[..., None] <= np.arange(attempts))).any(-2)

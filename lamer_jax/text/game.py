@@ -1,0 +1,85 @@
+"""What a game must add to its rules so that a language model can play it."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+import jax
+
+from envs_jax import Game
+
+INVALID = -1  # the action of a reply that holds none
+
+
+@dataclasses.dataclass(frozen=True)
+class Wording:
+    """The fixed texts of a prompt. `{n}` is the number of an attempt or a turn, from 1.
+
+    Each text is tokenized by itself. If it ends where the tokenizer would cut anyway, after one
+    newline or before a space, the joined ids are the tokenizer's own.
+    """
+
+    rules: str  # followed by the initial observation
+    earlier_attempt: str
+    remark: str
+    remark_end: str
+    this_attempt: str
+    no_turns: str
+    turn: str  # followed by the action and perhaps the observation
+    act: str
+    reflect: str
+
+
+class Syntax(Protocol):
+    """A finite automaton for what stands between the tags, in lower case and without spaces."""
+
+    @property
+    def alphabet(self) -> str:
+        """The ASCII characters that it tells apart. Any other arrives as NUL."""
+
+    @property
+    def start(self) -> Hashable: ...
+
+    def feed(self, state: Any, char: str) -> Hashable | None:
+        """The next state, or None if no action goes on like this."""
+
+    def action(self, state: Any) -> int | None:
+        """The action that has been spelled, or None if it is not complete."""
+
+
+class TextGame(Protocol):
+    """A game with its words. Each function of a state is pure and unbatched.
+
+    Text is made of slots, each with a list of choices; a function picks one for every slot.
+    """
+
+    @property
+    def game(self) -> Game: ...
+
+    @property
+    def wording(self) -> Wording: ...
+
+    @property
+    def syntax(self) -> Syntax: ...
+
+    @property
+    def spellings(self) -> Sequence[str]:
+        """One way to write each action of the syntax, in order."""
+
+    @property
+    def observation_slots(self) -> Sequence[Sequence[str]]: ...
+
+    @property
+    def action_slots(self) -> Sequence[Sequence[str]]: ...
+
+    def observe(self, state: Any) -> jax.Array:
+        """The choice for each observation slot."""
+
+    def describe(self, action: jax.Array, state: Any) -> jax.Array:
+        """The choice for each action slot, given the state that the action led to."""
+
+    def legal(self, state: Any) -> jax.Array:
+        """bool[len(spellings)]: what the legal-action mask lets through. Never all false."""
+
+    def act(self, state: Any, action: jax.Array) -> tuple[Any, jax.Array]:
+        """Plays one turn, with an action of the syntax or INVALID. Returns state and reward."""

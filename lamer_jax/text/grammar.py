@@ -1,0 +1,117 @@
+"""Parses replies and masks tokens on the device, with one table for both."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lamer_jax.config import ReplyConfig
+from lamer_jax.errors import LamerError
+from lamer_jax.text.automaton import FAILED, RUNNING, Tagged, byte_automaton, lift
+from lamer_jax.text.game import TextGame
+from lamer_jax.text.vocabulary import Vocabulary
+
+ACTION_TAG = "action"
+REMARK_TAG = "remark"
+_NEVER = 2**30  # the distance to an outcome that cannot be reached
+
+
+@dataclasses.dataclass(frozen=True)
+class _AnyText:
+    """The syntax of a remark."""
+
+    outcome: int
+    alphabet: str = ""
+    start: int = 0
+
+    def feed(self, state: int, char: str) -> int:
+        return state
+
+    def action(self, state: int) -> int:
+        return self.outcome
+
+
+class Grammar:
+    """The automaton of turns and reflections. Its methods are unbatched.
+
+    A finished reply's outcome is INVALID, an action, or, one past the last action, a remark.
+    """
+
+    def __init__(self, text: TextGame, vocabulary: Vocabulary, config: ReplyConfig) -> None:
+        self.config = config
+        remark = len(text.spellings)
+        masked = config.mask != "none"
+        kinds = [Tagged(ACTION_TAG, text.syntax), Tagged(REMARK_TAG, _AnyText(remark))]
+        states, by_byte = byte_automaton(kinds, masked, config.reasoning)
+        token_class, table = lift(by_byte, vocabulary.spellings)
+
+        self._exists = np.array([bool(spelling) for spelling in vocabulary.spellings])
+        token_class[list(vocabulary.end | (vocabulary.control if masked else set()))] = -1
+        token_class[~self._exists] = -1
+        table = np.column_stack([table, np.full(len(table), FAILED)])
+        used, self._token_class = np.unique(token_class, return_inverse=True)
+        kept, self._table = _reachable(table[:, used], first=1 + len(kinds))
+        self.states = [states[i] for i in kept]
+
+        self._outcome = np.array([state.outcome for state in self.states], np.int32)
+        if masked:
+            self._distance = self._distances(remark)
+
+    def start(self, reflection: jax.Array) -> jax.Array:
+        return jnp.where(reflection, 2, 1)
+
+    def limit(self, reflection: jax.Array) -> jax.Array:
+        """The most tokens that a reply may have."""
+        return jnp.where(reflection, self.config.reflection_tokens, self.config.max_tokens)
+
+    def advance(self, state: jax.Array, token: jax.Array) -> jax.Array:
+        return jnp.asarray(self._table)[state, jnp.asarray(self._token_class)[token]]
+
+    def outcome(self, state: jax.Array) -> jax.Array:
+        """RUNNING while the reply goes on."""
+        return jnp.asarray(self._outcome)[state]
+
+    def allowed(self, state: jax.Array, legal: jax.Array, remaining: jax.Array) -> jax.Array:
+        """bool[vocab]: with a mask, the tokens after which the reply can still end well in time.
+
+        `legal` is bool[actions], and `remaining` counts the token that is to be sampled.
+        """
+        if self.config.mask == "none":
+            return jnp.asarray(self._exists)
+        wanted = jnp.append(legal | (self.config.mask == "grammar"), True)
+        in_time = ((self._distance < remaining) & wanted).any(-1)
+        return in_time[jnp.asarray(self._table)[state]][self._token_class]
+
+    def _distances(self, remark: int) -> np.ndarray:
+        """int[states, outcomes]: how many more tokens a reply must be left, to reach an outcome."""
+        distance = np.where(self._outcome[:, None] == np.arange(remark + 1), 0, _NEVER)
+        running = np.flatnonzero(self._outcome == RUNNING)[::-1]
+        successors = [np.unique(self._table[state]) for state in running]
+        while True:
+            before = distance.copy()
+            for state, following in zip(running, successors, strict=True):
+                distance[state] = np.minimum(distance[following].min(0) + 1, _NEVER)
+            if (distance == before).all():
+                break
+        turn, reflection = distance[1, :remark], distance[2, remark]
+        for key, needed in (("max_tokens", turn.max()), ("reflection_tokens", reflection)):
+            if needed == _NEVER:
+                raise LamerError("This tokenizer cannot spell the tags. Use another model.")
+            if needed > getattr(self.config, key):
+                raise LamerError(
+                    f"reply.{key} is {getattr(self.config, key)}, but a well-formed reply can "
+                    f"need {needed} tokens. Raise it to at least that."
+                )
+        # Reasoning ends while there is time for every action, not only for the shortest ones.
+        outside = [state.outcome == RUNNING and state.body is None for state in self.states]
+        distance[outside, :remark] += turn.max() - turn
+        return distance.astype(np.int32)
+
+
+def _reachable(table: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
+    """Keeps the `first` states and those that tokens lead to. Returns them and their table."""
+    kept = np.arange(first)
+    while len(grown := np.union1d(kept, table[kept])) > len(kept):
+        kept = grown
+    return kept, np.searchsorted(kept, table[kept]).astype(np.int32)

@@ -1,0 +1,117 @@
+"""What we need of a tokenizer: each token's bytes, an encoder and the chat template."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from lamer_jax.errors import LamerError, first_line
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """One entry of `spellings` for each row of the embedding."""
+
+    spellings: tuple[bytes, ...]  # empty where a row has no token; those are never sampled
+    control: frozenset[int]  # chat markers and the like: never part of a remark
+    end: frozenset[int]
+    encode: Callable[[str], list[int]]  # takes everything as plain text
+    before: tuple[int, ...] = ()  # the chat template, before and after one user message
+    after: tuple[int, ...] = ()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self.spellings[i] for i in ids).decode(errors="replace")
+
+
+def symbolic(words: Iterable[str]) -> Vocabulary:
+    """A vocabulary for a model trained from scratch: one token for each distinct word."""
+    ids = {word: i for i, word in enumerate(sorted(set(words) - {""}))}
+    pattern = re.compile("|".join(map(re.escape, sorted(ids, key=len, reverse=True))))
+
+    def encode(text: str) -> list[int]:
+        found = [text] if text in ids else pattern.findall(text)
+        if "".join(found) != text:
+            raise ValueError(f"{text!r} cannot be spelled with this vocabulary")
+        return [ids[word] for word in found]
+
+    return Vocabulary(tuple(word.encode() for word in ids), frozenset(), frozenset(), encode)
+
+
+def pretrained(folder: Path, rows: int, end_tokens: Iterable[int]) -> Vocabulary:
+    """Reads a byte-level BPE tokenizer, for a model whose embedding has `rows` rows."""
+    tokenizer = _load_tokenizer(folder)
+    ids, added = tokenizer.get_vocab(), tokenizer.added_tokens_decoder
+    if max(ids.values()) >= rows:
+        raise LamerError(
+            f"The tokenizer in {folder} has {max(ids.values()) + 1} tokens, but the model only "
+            f"{rows}. Take the tokenizer and the weights from the same model."
+        )
+    alphabet = _byte_alphabet()
+    spellings = [b""] * rows
+    for token, i in ids.items():
+        spellings[i] = token.encode() if i in added else bytes(alphabet[c] for c in token)
+    before, after = (
+        tuple(tokenizer.encode(text, add_special_tokens=False))
+        for text in _chat_template(tokenizer, folder)
+    )
+    return Vocabulary(
+        spellings=tuple(spellings),
+        control=frozenset(added),
+        end=frozenset({*end_tokens, tokenizer.eos_token_id} & set(ids.values())),
+        encode=lambda text: tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=True
+        ),
+        before=before,
+        after=after,
+    )
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    import transformers
+
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+        raise LamerError(f"{folder} has no tokenizer.json. Copy the model's tokenizer files there.")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        decoder = json.loads(tokenizer.backend_tokenizer.to_str())["decoder"] or {}
+    except Exception as error:  # The library raises many kinds.
+        raise LamerError(
+            f"Cannot read the tokenizer in {folder}: {first_line(error)}. "
+            "Download or copy its files again."
+        ) from error
+    if decoder.get("type") != "ByteLevel":
+        raise LamerError(
+            f"The tokenizer in {folder} is not a byte-level BPE, the only kind supported. "
+            "Use a model such as Qwen2, Qwen3, Llama 3 or SmolLM2."
+        )
+    return tokenizer
+
+
+def _chat_template(tokenizer: Any, folder: Path) -> list[str]:
+    """The text before and after a single user message, with thinking off."""
+    marker = "\N{OBJECT REPLACEMENT CHARACTER}"
+    parts = []
+    if tokenizer.chat_template:
+        parts = tokenizer.apply_chat_template(
+            [{"role": "user", "content": marker}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            # Llama 3.1's fixed date. Llama 3.2 would put in today's, and change a resumed run.
+            date_string="26 Jul 2024",
+        ).split(marker)
+    if len(parts) != 2:
+        raise LamerError(
+            f"The tokenizer in {folder} has no chat template that shows a user message once. "
+            "Use the instruction-tuned version of the model."
+        )
+    return parts
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others from U+0100 on."""
+    visible = [b for b in range(256) if chr(b).isprintable() and b != ord(" ")]
+    hidden = [b for b in range(256) if b not in visible]
+    return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(hidden)}
