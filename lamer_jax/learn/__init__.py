@@ -1,0 +1,1 @@
+"""Returns, advantages, the loss and the update: pure functions of `Trials`."""

@@ -1,0 +1,31 @@
+"""The loss of a reply token."""
+
+import jax
+import jax.numpy as jnp
+
+from lamer_jax.config import LossConfig
+
+_MAX_LOG_RATIO = 20.0  # far inside the clipped region; keeps exp, and so the gradient, finite
+
+
+def clipped_policy_loss(
+    log_prob: jax.Array, old_log_prob: jax.Array, advantage: jax.Array, config: LossConfig
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Elementwise, with r the ratio of new to old probability:
+
+    max(-A r, -A clip(r, 1 - clip_low, 1 + clip_high)), and where A < 0 at most -A dual_clip.
+
+    Returns the loss, where the clip acted, and where the dual clip did.
+    """
+    ratio = jnp.exp(jnp.minimum(log_prob - old_log_prob, _MAX_LOG_RATIO))
+    plain = -advantage * ratio
+    bounded = -advantage * jnp.clip(ratio, 1 - config.clip_low, 1 + config.clip_high)
+    clipped = bounded > plain
+    dual_clipped = (advantage < 0) & (ratio > config.dual_clip)
+    loss = jnp.where(clipped, bounded, plain)
+    return jnp.where(dual_clipped, -advantage * config.dual_clip, loss), clipped, dual_clipped
+
+
+def entropy(log_probs: jax.Array) -> jax.Array:
+    """-sum(p log p) over the last axis"""
+    return -(jnp.exp(log_probs) * log_probs).sum(-1)

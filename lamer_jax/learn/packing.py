@@ -1,0 +1,65 @@
+"""Packs a minibatch's steps into logs of fixed length, in which common prefixes stand once."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.text.ids import common_prefix
+
+
+class Packing(NamedTuple):
+    """Where each step goes. Arrays are [steps], the live steps first and in their order."""
+
+    step: jax.Array  # its index in the minibatch
+    offset: jax.Array  # log number * log length + the index of its first token in that log
+    shared: jax.Array  # how much of its context precedes it in that log
+    end: jax.Array  # the length of its context, less the last token, which predicts nothing
+    logs: jax.Array  # int[]: how many are filled
+
+
+class Log(NamedTuple):
+    """One microbatch. Arrays are [log length], and all 0 past the last token."""
+
+    tokens: jax.Array
+    positions: jax.Array
+    step: jax.Array  # the step that added this token
+    reply_index: jax.Array  # which token of that step's reply it predicts
+    trained: jax.Array  # bool: it does predict one
+
+
+def pack(steps: Trials, length: int) -> Packing:
+    """Takes [steps] in order of play. Each adds to the log what the one before it lacks.
+
+    A step that does not fit starts a new log, with its whole context.
+    """
+    order = jnp.argsort(~steps.live, stable=True)
+    live, tokens, prompt = steps.live[order], steps.tokens[order], steps.prompt_length[order]
+    end = jnp.where(live, prompt + steps.reply_length[order] - 1, 0)
+    # A step owns each token that predicts its reply, so the prompt's last token is never shared.
+    shared = jnp.minimum(jnp.roll(end, 1).at[0].set(0), jnp.maximum(prompt - 1, 0))
+    shared = jnp.minimum(shared, common_prefix(tokens, jnp.roll(tokens, 1, axis=0)))
+
+    def place(carry: tuple, step: tuple) -> tuple[tuple, tuple]:
+        (log, used), (end, shared) = carry, step
+        fits = used + end - shared <= length
+        log, used, shared = log + ~fits, used * fits, shared * fits
+        return (log, used + end - shared), (log * length + used, shared)
+
+    (log, used), (offset, shared) = jax.lax.scan(place, (0, 0), (end, shared))
+    offset = jnp.where(live, offset, jnp.iinfo(jnp.int32).max)
+    return Packing(order, offset, shared, end, log + (used > 0))
+
+
+def read_log(steps: Trials, packing: Packing, number: jax.Array, length: int) -> Log:
+    index = number * length + jnp.arange(length)
+    owner = jnp.searchsorted(packing.offset, index, side="right") - 1
+    positions = packing.shared[owner] + index - packing.offset[owner]
+    filled = positions < packing.end[owner]
+    step, positions = packing.step[owner] * filled, positions * filled
+    reply_index = positions - (steps.prompt_length[step] - 1)
+    trained = filled & (reply_index >= 0)
+    return Log(
+        steps.tokens[step, positions] * filled, positions, step, reply_index * trained, trained
+    )

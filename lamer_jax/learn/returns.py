@@ -1,0 +1,54 @@
+"""Credit within and across the attempts of one trial. Every array is [steps], in order of play.
+
+A reflection has reward 0 and belongs to the attempt that follows it. Unused steps, at the end,
+have reward 0 and get results that mean nothing.
+"""
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from lamer_jax.config import CreditConfig
+
+
+def returns(
+    reward: jax.Array, attempt: jax.Array, reflection: jax.Array, config: CreditConfig
+) -> jax.Array:
+    """The return G of each step, with g_t the discounted reward of the attempt from turn t on.
+
+    paper:    G_t^(n) = g_t^(n) + gamma_traj G_0^(n+1)
+    release:  G_t^(n) = g_t^(n) + gamma_step^(last - t) gamma_traj G_0^(n+1)
+
+    A reflection gets G_0 of the attempt that follows it.
+    """
+    chex.assert_equal_shape([reward, attempt, reflection])
+    fade = config.gamma_step if config.rule == "release" else 1.0
+    last_turn = attempt != jnp.append(attempt[1:], -1)
+
+    def backward(carry: tuple, step: tuple) -> tuple[tuple, jax.Array]:
+        within, across = carry
+        reward, last_turn, reflection = step
+        turn = (
+            reward + jnp.where(last_turn, 0, config.gamma_step * within),
+            jnp.where(last_turn, config.gamma_traj * (within + across), fade * across),
+        )
+        within, across = (jnp.where(reflection, a, b) for a, b in zip(carry, turn, strict=True))
+        return (within, across), within + across
+
+    steps = (reward, last_turn, reflection)
+    return jax.lax.scan(backward, (jnp.float32(0), jnp.float32(0)), steps, reverse=True)[1]
+
+
+def scores(
+    reward: jax.Array, attempt: jax.Array, reflection: jax.Array, config: CreditConfig
+) -> jax.Array:
+    """The score of each step before its penalty, with R^(n) the sum of attempt n's rewards.
+
+    paper:    R^(n) + sum over m > n of gamma_traj^(m - n) R^(m)
+    release:  R^(n) for a turn, and 0 for a reflection
+    """
+    chex.assert_equal_shape([reward, attempt, reflection])
+    ahead = attempt - attempt[:, None]
+    if config.rule == "release":
+        return jnp.where((ahead == 0) & ~reflection[:, None], reward, 0).sum(-1)
+    return jnp.where(ahead >= 0, config.gamma_traj ** jnp.abs(ahead) * reward, 0).sum(-1)

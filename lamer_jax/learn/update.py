@@ -1,0 +1,78 @@
+"""One pass over a batch of trials: an AdamW update for each minibatch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from lamer_jax.config import Config, OptimConfig
+from lamer_jax.learn.gradient import gradient
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.text.grammar import Grammar
+
+_ADAM = optax.scale_by_adam()
+
+
+class Learner(NamedTuple):
+    """All that training changes, and so all that a checkpoint holds."""
+
+    model: Decoder
+    adam: optax.OptState
+
+    @classmethod
+    def start(cls, model: Decoder) -> "Learner":
+        return cls(model, _ADAM.init(model))
+
+
+def learning_rate(config: OptimConfig, step: jax.Array) -> jax.Array:
+    """Constant, or a cosine from step 1 that has fallen to `final_fraction` after `decay_steps`.
+
+    It does not depend on `train.steps`, so that a run can be made longer without changing it.
+    """
+    if config.decay_steps is None:
+        return jnp.float32(config.learning_rate)
+    schedule = optax.cosine_decay_schedule(
+        config.learning_rate, config.decay_steps, config.final_fraction
+    )
+    return jnp.asarray(schedule(step - 1))
+
+
+def update(
+    learner: Learner,
+    trials: Trials,
+    advantage: jax.Array,
+    step: jax.Array,
+    *,
+    grammar: Grammar,
+    config: Config,
+) -> tuple[Learner, dict[str, jax.Array]]:
+    """Trains on [tasks, trials, steps], a minibatch of consecutive whole trials at a time."""
+    optim = config.optim
+    rate = learning_rate(optim, step)
+
+    def on_minibatch(learner: Learner, minibatch: tuple[Trials, jax.Array]) -> tuple:
+        grads, stats, tokens = gradient(learner.model, *minibatch, grammar, config)
+        norm = optax.tree.norm(grads)
+        grads = optax.tree.scale(jnp.minimum(1, optim.max_grad_norm / norm), grads)
+        direction, adam = _ADAM.update(grads, learner.adam)
+        model = jax.tree.map(
+            lambda w, d: w - rate * (d + optim.weight_decay * w), learner.model, direction
+        )
+        finite = jnp.isfinite(norm)
+        learner = optax.tree.where(finite, Learner(model, adam), learner)
+        return learner, (stats, norm, finite, tokens)
+
+    size = config.train.minibatch_trials * advantage.shape[-1]
+    minibatches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[3:]), (trials, advantage))
+    learner, (stats, norm, finite, tokens) = jax.lax.scan(on_minibatch, learner, minibatches)
+    metrics = {name: value.mean(where=finite) for name, value in stats._asdict().items()}
+    return learner, metrics | {
+        # Only the first minibatch meets the weights that did the sampling.
+        "logprob_gap": stats.logprob_gap[0],
+        "grad_norm": norm.mean(where=finite),
+        "learning_rate": rate,
+        "skipped_updates": (~finite).sum(),
+        "update_tokens": tokens.sum(),
+    }
