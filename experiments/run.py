@@ -1,0 +1,8 @@
+"""Trains, like `lamer train`: python experiments/run.py --config=minesweeper_tiny"""
+
+import sys
+
+from lamer_jax.run.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))

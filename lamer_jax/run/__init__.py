@@ -1,0 +1,1 @@
+"""Everything around the compiled programs: configs, the trainer, files and commands."""

@@ -1,0 +1,157 @@
+"""Reads a config from a preset or a YAML file, with overrides, and writes it back.
+
+Values are read as text and given their type by the schema. YAML's own guesses would make `1e-6`
+a string and `010` an eight.
+"""
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from lamer_jax.config import Config
+from lamer_jax.errors import LamerError, first_line
+
+_PRESETS = Path(__file__).parent / "presets"
+_MAX_BYTES = 2**20
+_NULLS = ("", "~", "null", "Null", "NULL", "None")
+
+
+def presets() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """Every setting under its dotted key."""
+
+    def walk(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in tree.items():
+            if isinstance(value, dict):
+                yield from walk(value, f"{prefix}{name}.")
+            else:
+                yield prefix + name, value
+
+    return dict(walk(config.model_dump(), ""))
+
+
+_DEFAULTS = flatten(Config())
+
+
+def load_config(source: str | os.PathLike, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Reads a preset or a YAML file, and applies overrides such as `{"train.steps": 50}`."""
+    settings = _read(_find(str(source), Path()), ())
+    for key, value in (overrides or {}).items():
+        _check_key(key, "the overrides")
+        settings[key] = (None if str(value) in _NULLS else str(value), "the overrides")
+    tree: dict[str, Any] = {}
+    for key, (value, _) in settings.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    try:
+        return Config.model_validate(tree, strict=False)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        key, message = ".".join(map(str, problem["loc"])), problem["msg"]
+        if key not in settings:
+            raise LamerError(f"In {key}, {message.removeprefix('Value error, ')}.") from None
+        value, origin = settings[key]
+        found = "empty" if value is None else repr(value)
+        need = message.removeprefix("Input ").partition(", unable to")[0]
+        raise LamerError(f"{key} is {found} in {origin}, but it {need}.") from None
+
+
+def to_yaml(config: Config) -> str:
+    """The resolved config, which `load_config` reads back."""
+    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def _find(source: str, folder: Path) -> Path:
+    if source in presets():
+        return _PRESETS / f"{source}.yaml"
+    path = folder / Path(source).expanduser()
+    if not path.is_file():
+        raise LamerError(
+            f"{source!r} is neither a preset nor a file.{_suggest(source, presets())} "
+            f"The presets are {', '.join(presets())}."
+        )
+    return path
+
+
+def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, tuple[str | None, str]]:
+    """Maps each key that the file, or what it extends, sets to its value and its origin."""
+    if path.resolve() in chain:
+        raise LamerError(f"{path} extends itself. Remove one `extends`.")
+    settings: dict[str, tuple[str | None, str]] = {}
+    seen: set[str] = set()
+
+    def walk(mapping: yaml.MappingNode, prefix: str) -> None:
+        for name, node in mapping.value:
+            key, origin = f"{prefix}{name.value}", f"{path}, line {name.start_mark.line + 1}"
+            if key in seen:
+                raise LamerError(f"{key} is given twice ({origin}). Keep one.")
+            seen.add(key)
+            scalar = isinstance(node, yaml.ScalarNode)
+            empty = scalar and node.style is None and node.value in _NULLS
+            if _is_section(key) and isinstance(node, yaml.MappingNode):
+                walk(node, f"{key}.")
+            elif not (_is_section(key) and empty):
+                if key != "extends":
+                    _check_key(key, origin)
+                if not scalar:
+                    raise LamerError(f"{key} ({origin}) takes a single value.")
+                settings[key] = (None if empty else node.value, origin)
+
+    walk(_parse(path), "")
+    base, _ = settings.pop("extends", (None, ""))
+    inherited = _read(_find(base, path.parent), (*chain, path.resolve())) if base else {}
+    return inherited | settings
+
+
+def _parse(path: Path) -> yaml.MappingNode:
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise LamerError(f"{path} is over 1 MiB, the limit for a config. Give a YAML file.")
+        root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise LamerError(
+            f"{path}, line {line}, is not valid YAML: {error.problem}. "
+            "Write `key: value` lines, indented with spaces."
+        ) from None
+    except (yaml.YAMLError, OSError, RecursionError) as error:
+        raise LamerError(
+            f"Cannot read {path}: {first_line(error)}. Save it as YAML in UTF-8."
+        ) from None
+    if not isinstance(root, yaml.MappingNode):
+        raise LamerError(f"{path} holds no settings. Start it with `extends: minesweeper_tiny`.")
+    return root
+
+
+def _is_section(key: str) -> bool:
+    return any(known.startswith(f"{key}.") for known in _DEFAULTS)
+
+
+def _check_key(key: str, origin: str) -> None:
+    if key in _DEFAULTS:
+        return
+    if _is_section(key):
+        inside = ", ".join(known for known in _DEFAULTS if known.startswith(f"{key}."))
+        raise LamerError(f"{key} ({origin}) is a section, not a value. Set one of {inside}.")
+    same_name = [known for known in _DEFAULTS if known.split(".")[-1] == key.split(".")[-1]]
+    sections = {known.rpartition(".")[0] for known in _DEFAULTS}
+    hint = _suggest(key, same_name, cutoff=0) or _suggest(key, [*_DEFAULTS, *sections, "extends"])
+    raise LamerError(
+        f"Unknown config key {key} ({origin}).{hint or ' See docs/configuration.md for the keys.'}"
+    )
+
+
+def _suggest(word: str, known: list[str], cutoff: float = 0.6) -> str:
+    nearest = difflib.get_close_matches(word, known, n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,46 @@
+"""What a batch of trials says about the policy. Computed on the host."""
+
+import numpy as np
+
+from lamer_jax.rollout.trials import Trials, won_within
+
+
+def totals(trials: Trials, attempts: int) -> dict[str, float]:
+    """Sums that can be added across batches."""
+    turns = trials.live & ~trials.reflection
+    wins = won_within(trials, attempts).sum((0, 1))
+    summed = {
+        "trials": trials.live[..., 0],
+        "reward": trials.reward,
+        "turns": turns,
+        "reflections": trials.reflection,
+        "invalid_turns": turns & ~trials.valid,
+        "invalid_reflections": trials.reflection & ~trials.valid,
+        "reply_tokens": trials.reply_length,
+        "prompt_tokens": trials.prompt_length,
+        "reused_tokens": trials.reused_tokens,
+        "truncated_prompts": trials.dropped_tokens > 0,
+        "dropped_tokens": trials.dropped_tokens,
+    } | {f"pass@{k + 1}": count for k, count in enumerate(wins)}
+    return {name: float(np.asarray(x).sum(dtype=np.float64)) for name, x in summed.items()}
+
+
+def summarise(sums: dict[str, float]) -> dict[str, float | None]:
+    """Turns `totals` into metrics. A mean over nothing is None."""
+
+    def mean(name: str, count: float) -> float | None:
+        return sums[name] / count if count else None
+
+    trials, steps = sums["trials"], sums["turns"] + sums["reflections"]
+    return {name: mean(name, trials) for name in sums if name.startswith("pass@")} | {
+        "reward": mean("reward", trials),
+        "turns": mean("turns", trials),
+        "reflections": mean("reflections", trials),
+        "invalid_turns": mean("invalid_turns", sums["turns"]),
+        "invalid_reflections": mean("invalid_reflections", sums["reflections"]),
+        "prompt_tokens": mean("prompt_tokens", steps),
+        "reply_tokens": mean("reply_tokens", steps),
+        "cache_reuse": mean("reused_tokens", sums["prompt_tokens"]),
+        "truncated_prompts": int(sums["truncated_prompts"]),
+        "dropped_tokens": int(sums["dropped_tokens"]),
+    }

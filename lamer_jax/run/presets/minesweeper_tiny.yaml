@@ -1,0 +1,21 @@
+# A small decoder, trained from scratch on symbols. Minutes on a CPU, with no download.
+env: {name: minesweeper, size: 5, mines: 3}
+trial: {attempts: 3, turns: 7, memory: both}
+model:
+  name: scratch
+  scratch: {layers: 2, width: 32, heads: 2, mlp: 96}
+prompt: {history_window: 1, memory_window: 0, reflect_window: 0, remark_tokens: 1}
+reply: {max_tokens: 1, reflection_tokens: 3, reasoning: false, mask: legal}
+rollout: {lanes: 32, prefill_lanes: 8, prefill_tokens: 24}
+loss: {entropy_bonus: 0.01}
+optim: {learning_rate: 3e-3, decay_steps: 400}
+train:
+  steps: 400
+  tasks: 16
+  trials_per_task: 8
+  minibatch_trials: 16
+  microbatch_tokens: 512
+  remat: false
+eval: {every: 50, tasks: 2048, top_k: null, top_p: 1}
+checkpoint: {every: 50}
+log: {trials_every: 50}

@@ -1,0 +1,139 @@
+"""The training loop: roll out, learn, evaluate, log, save."""
+
+import os
+import sys
+import time
+from typing import Any
+
+import jax
+from tqdm.auto import tqdm
+
+from lamer_jax.config import Config
+from lamer_jax.errors import LamerError
+from lamer_jax.learn.update import Learner
+from lamer_jax.run import metrics
+from lamer_jax.run.checkpoints import Checkpoints
+from lamer_jax.run.evaluation import held_out
+from lamer_jax.run.experiment import Experiment
+from lamer_jax.run.signals import Interrupted, deferred_signals
+from lamer_jax.run.transcripts import transcript
+from lamer_jax.run.workdir import Workdir
+
+
+def train(
+    config: Config, workdir: str | os.PathLike, progress: bool = True
+) -> list[dict[str, Any]]:
+    """Trains up to `train.steps`, resuming what `workdir` holds. Returns every step's metrics.
+
+    On Ctrl-C or SIGTERM it finishes the step, saves, and raises a `KeyboardInterrupt`.
+    """
+    run = Workdir(workdir)
+    run.check(config)
+    experiment = Experiment(config)
+    # A new run reads its weights before it writes anything, so a bad file leaves no workdir.
+    model = None if run.config_file.exists() else experiment.initial_model()
+    with run.claim(config), Checkpoints(run.checkpoints, config.checkpoint.keep) as checkpoints:
+        saved = checkpoints.latest()
+        if saved is None:
+            learner = jax.jit(Learner.start, donate_argnums=0)(model or experiment.initial_model())
+        else:
+            _check_not_past_the_end(run, saved, config.train.steps)
+            learner = checkpoints.restore(saved, experiment.abstract_learner())
+        # Restored arrays are tied to their device. If new ones were not, programs would compile
+        # once for each kind.
+        trainer = _Trainer(
+            experiment, run, jax.device_put(learner, jax.local_devices()[0]), progress
+        )
+        del model, learner
+        run.write_config(config)
+        trainer.train_from(saved or 0, checkpoints)
+        return run.rows()
+
+
+def _check_not_past_the_end(run: Workdir, saved: int, steps: int) -> None:
+    evaluated = any(row["step"] == saved and "eval/pass@1" in row for row in run.rows())
+    if steps < saved or (steps == saved and not evaluated):
+        raise LamerError(
+            f"{run.path} has already reached step {saved}. Raise train.steps above that, "
+            "or evaluate it with `lamer eval`."
+        )
+
+
+class _Trainer:
+    def __init__(
+        self, experiment: Experiment, run: Workdir, learner: Learner, progress: bool
+    ) -> None:
+        self.experiment = experiment
+        self.config = experiment.config
+        self.run = run
+        self.learner = learner
+        self.progress = progress
+
+    def train_from(self, saved: int, checkpoints: Checkpoints) -> None:
+        """A step is logged before it is saved, so the log never lags behind a checkpoint."""
+        config, last = self.config, self.config.train.steps
+        rows = self.run.rewind(saved)
+        self._say(
+            f"{'Resuming at' if rows else 'Starting from'} step {saved} of {last} in "
+            f"{self.run.path}, on {jax.default_backend()} in {self.experiment.dtype}."
+        )
+        if saved == 0 and not rows:
+            self.run.log({"step": 0} | self._evaluate(0))
+        with (
+            deferred_signals() as signals,
+            tqdm(
+                total=last,
+                initial=saved,
+                desc="train",
+                unit="step",
+                mininterval=0.2 if sys.stderr.isatty() else 10,
+                disable=not self.progress,
+            ) as bar,
+        ):
+            for step in range(saved + 1, last + 1):
+                row = {"step": step} | self._step(step)
+                if step % config.eval.every == 0 or step == last:
+                    row |= self._evaluate(step)
+                self.run.log(row)
+                shown = f"train/pass@{config.trial.attempts}"
+                bar.set_postfix({shown: f"{row[shown]:.3f}"}, refresh=False)
+                bar.update()
+                stopping = bool(signals) and step < last
+                if step % config.checkpoint.every == 0 or step == last or stopping:
+                    checkpoints.save(step, self.learner)
+                if stopping:
+                    break
+            checkpoints.wait()
+        if (reached := checkpoints.latest() or 0) < last:
+            message = f"Saved step {reached}. The same command resumes from there."
+            raise Interrupted(signals[0], message)
+
+    def _step(self, step: int) -> dict[str, Any]:
+        experiment, log = self.experiment, self.config.log
+        start = time.perf_counter()
+        trials = jax.block_until_ready(experiment.train_rollout(self.learner.model, step))
+        played = time.perf_counter()
+        self.learner, *results = experiment.learn(self.learner, trials, step)
+        trials, learned, advantage = jax.device_get((trials, *results))
+        times = {"time/rollout": played - start, "time/update": time.perf_counter() - played}
+
+        if step == 1 or step % log.trials_every == 0:
+            text = transcript(trials, experiment.dialogue.vocabulary, log.trials, advantage)
+            self.run.write_trials(step, "train", text)
+        if skipped := learned["skipped_updates"]:
+            self._say(f"step {step}: skipped {skipped} update(s) with a non-finite gradient")
+        row = {name: value.item() for name, value in learned.items()}
+        row |= metrics.summarise(metrics.totals(trials, self.config.trial.attempts))
+        return {f"train/{name}": value for name, value in row.items()} | times
+
+    def _evaluate(self, step: int) -> dict[str, Any]:
+        start = time.perf_counter()
+        row, text = held_out(self.experiment, self.learner.model, step, self.progress)
+        self.run.write_trials(step, "eval", text)
+        passes = [f"{name[5:]} {value:.3f}" for name, value in row.items() if "pass@" in name]
+        self._say(f"step {step}: held-out {', '.join(passes)}")
+        return row | {"time/eval": time.perf_counter() - start}
+
+    def _say(self, text: str) -> None:
+        if self.progress:
+            tqdm.write(text, file=sys.stderr)

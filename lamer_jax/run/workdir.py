@@ -1,0 +1,164 @@
+"""A run's folder. Whenever the process is killed, what is on disk can be resumed."""
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lamer_jax.config import Config
+from lamer_jax.errors import LamerError
+from lamer_jax.run.config_files import flatten, load_config, to_yaml
+
+FORMAT_VERSION = 1
+
+# These may change when a run is resumed: they decide how long and how fast, not what is learned.
+_ADJUSTABLE = (
+    "train.steps",
+    "train.microbatch_tokens",
+    "train.remat",
+    "rollout.",
+    "eval.every",
+    "checkpoint.",
+    "log.",
+)
+# What a run that was killed before it wrote its config can have left.
+_LEFTOVERS = {".lock", ".partial", "format.json"}
+
+
+def differences(
+    old: Config, new: Config, only: tuple[str, ...] = ("",), but: tuple[str, ...] = ()
+) -> str:
+    """Lists the changed settings among the keys that start with `only` and not with `but`."""
+    before, after = flatten(old), flatten(new)
+    keys = [key for key in before if key.startswith(only) and not key.startswith(but)]
+    changed = [f"{k} is {before[k]} there, not {after[k]}" for k in keys if before[k] != after[k]]
+    return "; ".join(changed[:4]) + (f"; and {len(changed) - 4} more" if len(changed) > 4 else "")
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike) -> None:
+        if "://" in str(path):
+            raise LamerError(f"The workdir {path} is a URL. Give a folder on a mounted disk.")
+        self.path = Path(path).expanduser()
+        self.config_file = self.path / "config.yaml"
+        self.checkpoints = self.path / "checkpoints"
+        self._format = self.path / "format.json"
+        self._metrics = self.path / "metrics.jsonl"
+        self._trials = self.path / "trials"
+
+    def config(self) -> Config:
+        """The config of the run that is here."""
+        try:
+            version = int(json.loads(self._format.read_bytes())["version"])
+        except (OSError, ValueError, LookupError, TypeError):
+            raise LamerError(
+                f"{self.path} is not a run's workdir: it has no readable format.json. Give the "
+                "folder of an earlier run or, to train, a new or empty one."
+            ) from None
+        if version > FORMAT_VERSION:
+            raise LamerError(
+                f"{self.path} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade lamer-jax."
+            )
+        return load_config(self.config_file)
+
+    def check(self, config: Config) -> None:
+        """Refuses a folder that holds anything but this experiment, or that is in use."""
+        if self.path.exists() and not self.path.is_dir():
+            raise LamerError(f"The workdir {self.path} is a file. Give a new or empty folder.")
+        if (self.path / ".lock").exists():
+            with self._lock():
+                pass
+        self._check_content(config)
+
+    @contextlib.contextmanager
+    def claim(self, config: Config) -> Iterator[None]:
+        """Creates the folder if need be, and keeps other runs out."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self._lock():
+            self._check_content(config)
+            if not self.config_file.exists():
+                self._write(self._format, json.dumps({"version": FORMAT_VERSION}) + "\n")
+                self.write_config(config)
+            yield
+
+    def write_config(self, config: Config) -> None:
+        self._write(self.config_file, to_yaml(config))
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The metrics, without a last line that a kill cut short."""
+        lines = self._metrics.read_bytes().split(b"\n") if self._metrics.exists() else []
+        rows = []
+        for number, line in enumerate(lines, 1):
+            try:
+                row = json.loads(line)
+                rows.append(row | {"step": int(row["step"])})
+            except (ValueError, LookupError, TypeError):
+                if line.strip() and number < len(lines):
+                    raise LamerError(
+                        f"{self._metrics}, line {number}, is damaged. Mend or delete that line."
+                    ) from None
+        return rows
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Forgets what was logged after `step`, which will be done again. Returns the rest."""
+        rows = [row for row in self.rows() if row["step"] <= step]
+        self._write(self._metrics, "".join(map(_line, rows)))
+        for path in self._trials.glob("step-*.txt"):
+            number = path.name.split("-")[1]
+            if number.isdecimal() and int(number) > step:
+                path.unlink()
+        return rows
+
+    def log(self, row: dict[str, Any]) -> None:
+        _write_through(self._metrics, "a", _line(row))
+
+    def write_trials(self, step: int, kind: str, text: str) -> None:
+        if text:
+            self._trials.mkdir(exist_ok=True)
+            self._write(self._trials / f"step-{step:06d}-{kind}.txt", text)
+
+    def _check_content(self, config: Config) -> None:
+        if not self.path.exists() or {p.name for p in self.path.iterdir()} <= _LEFTOVERS:
+            return
+        if changed := differences(self.config(), config, but=_ADJUSTABLE):
+            raise LamerError(
+                f"{self.path} holds a different experiment ({changed}). Choose another "
+                f"--workdir, or resume that run with --config={self.config_file}."
+            )
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        """The kernel lets go of the lock when the process dies, so none is ever stale."""
+        with open(self.path / ".lock", "a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise LamerError(
+                    f"{self.path} is in use by another run. Stop it, or choose another --workdir."
+                ) from None
+            yield
+
+    def _write(self, path: Path, text: str) -> None:
+        """Replaces a file whole or not at all."""
+        _write_through(self.path / ".partial", "w", text)
+        os.replace(self.path / ".partial", path)
+
+
+def _write_through(path: Path, mode: str, text: str) -> None:
+    with open(path, mode, encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _line(row: dict[str, Any]) -> str:
+    """JSON has no NaN, so what is not finite is null."""
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
+    }
+    return json.dumps(finite) + "\n"
