@@ -59,7 +59,7 @@ class MineSweeper:
         return self.size * self.size
 
     def reset(self, key: jax.Array, split: Split = "train") -> State:
-        """Draws a layout of `split` uniformly, and makes one random safe click that does not win."""
+        """Draws a layout of `split` uniformly, and makes a random safe click that does not win."""
         layout_key, first_key, second_key = jax.random.split(key, 3)
         closed = self.from_layout(self._draw_layout(layout_key, split))
         safe = closed.cells != MINE
@@ -105,7 +105,7 @@ class MineSweeper:
         _, layout, found = jax.lax.while_loop(
             lambda c: ~c[2] & (c[0] < _MAX_DRAWS),
             lambda c: (c[0] + 1, (drawn := draw(c[0])), in_split(drawn, split)),
-            (0, jnp.zeros(self.num_actions, bool), False),
+            (jnp.int32(0), jnp.zeros(self.num_actions, bool), False),
         )
         return jnp.where(found, layout, self._first_layout(split))
 

@@ -63,10 +63,10 @@ class ReplyConfig(Section):
 
 
 class ScratchConfig(Section):
-    layers: Count = 2
-    width: Count = 32
-    heads: Count = 2
-    mlp: Count = 96
+    layers: Count = 1
+    width: Count = 64
+    heads: Count = 4
+    mlp: Count = 64
 
     @pydantic.model_validator(mode="after")
     def _heads_fit(self) -> Self:

@@ -47,7 +47,7 @@ def pack(steps: Trials, length: int) -> Packing:
         log, used, shared = log + ~fits, used * fits, shared * fits
         return (log, used + end - shared), (log * length + used, shared)
 
-    (log, used), (offset, shared) = jax.lax.scan(place, (0, 0), (end, shared))
+    (log, used), (offset, shared) = jax.lax.scan(place, (jnp.int32(0), jnp.int32(0)), (end, shared))
     offset = jnp.where(live, offset, jnp.iinfo(jnp.int32).max)
     return Packing(order, offset, shared, end, log + (used > 0))
 

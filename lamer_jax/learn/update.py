@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from lamer_jax.config import Config, OptimConfig
-from lamer_jax.learn.gradient import gradient
+from lamer_jax.learn.gradient import Stats, gradient
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.grammar import Grammar
@@ -52,7 +52,9 @@ def update(
     optim = config.optim
     rate = learning_rate(optim, step)
 
-    def on_minibatch(learner: Learner, minibatch: tuple[Trials, jax.Array]) -> tuple:
+    def on_minibatch(
+        learner: Learner, minibatch: tuple[Trials, jax.Array]
+    ) -> tuple[Learner, tuple[Stats, jax.Array, jax.Array, jax.Array]]:
         grads, stats, tokens = gradient(learner.model, *minibatch, grammar, config)
         norm = optax.tree.norm(grads)
         grads = optax.tree.scale(jnp.minimum(1, optim.max_grad_norm / norm), grads)

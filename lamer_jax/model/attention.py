@@ -91,8 +91,8 @@ def shared_log(positions: jax.Array, depth: int) -> Attend:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
         def one(part: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
             queries, chosen, mask = part
-            gathered = (x[0, chosen].swapaxes(0, 1)[None] for x in (k, v))
-            return _attention(queries[None], *gathered, mask[None])[0]
+            seen_k, seen_v = (x[:, chosen].swapaxes(1, 2) for x in (k, v))
+            return _attention(queries[None], seen_k, seen_v, mask[None])[0]
 
         at_once = max(1, _SCORES_AT_ONCE // (q.shape[2] * block * (depth + block)))
         run = (

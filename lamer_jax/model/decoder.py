@@ -1,5 +1,6 @@
 """The decoder. Its attributes carry the names that weights have in Hugging Face files."""
 
+import functools
 from typing import Any
 
 import jax
@@ -12,15 +13,20 @@ from lamer_jax.model.layers import Linear, RMSNorm, einsum, rotate, rotation
 
 Rotation = tuple[jax.Array, jax.Array]
 
+# A model from scratch starts with nearly even attention, quiet MLPs and small embeddings, so that
+# every token of the prompt reaches the logits. With all gains 1 it learns to use its memory late.
+_QK_GAIN, _MLP_GAIN, _EMBED_GAIN, _HEAD_GAIN = 0.3, 0.05, 0.16, 0.5
+
 
 class SelfAttention(nnx.Module):
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
         heads, kv_heads = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
+        width, bias = arch.width, arch.qkv_bias
         self.head_size = arch.head_size
-        self.q_proj = Linear(rngs, heads=heads, embed=arch.width, bias=arch.qkv_bias)
-        self.k_proj = Linear(rngs, kv_heads=kv_heads, embed=arch.width, bias=arch.qkv_bias)
-        self.v_proj = Linear(rngs, kv_heads=kv_heads, embed=arch.width, bias=arch.qkv_bias)
-        self.o_proj = Linear(rngs, embed=arch.width, heads=heads)
+        self.q_proj = Linear(rngs, heads=heads, embed=width, bias=bias, gain=_QK_GAIN)
+        self.k_proj = Linear(rngs, kv_heads=kv_heads, embed=width, bias=bias, gain=_QK_GAIN)
+        self.v_proj = Linear(rngs, kv_heads=kv_heads, embed=width, bias=bias)
+        self.o_proj = Linear(rngs, embed=width, heads=heads)
         self.q_norm = RMSNorm(arch.head_size, "head_size", arch.norm_eps) if arch.qk_norm else None
         self.k_norm = RMSNorm(arch.head_size, "head_size", arch.norm_eps) if arch.qk_norm else None
 
@@ -41,7 +47,7 @@ class SwiGLU(nnx.Module):
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
         self.gate_proj = Linear(rngs, mlp=arch.mlp, embed=arch.width)
         self.up_proj = Linear(rngs, mlp=arch.mlp, embed=arch.width)
-        self.down_proj = Linear(rngs, embed=arch.width, mlp=arch.mlp)
+        self.down_proj = Linear(rngs, embed=arch.width, mlp=arch.mlp, gain=_MLP_GAIN)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -68,10 +74,11 @@ class Decoder(nnx.Module):
     def __init__(self, arch: Architecture, rngs: nnx.Rngs, dtype: str = "float32") -> None:
         self.arch = arch
         self.dtype = dtype
-        self.embed_tokens = Linear(rngs, vocab=arch.vocab, embed=arch.width)
+        embedding = functools.partial(Linear, rngs, vocab=arch.vocab, embed=arch.width)
+        self.embed_tokens = embedding(gain=_EMBED_GAIN)
         self.layers = nnx.List([Layer(arch, rngs) for _ in range(arch.layers)])
         self.norm = RMSNorm(arch.width, "embed", arch.norm_eps)
-        self.lm_head = None if arch.tied else Linear(rngs, vocab=arch.vocab, embed=arch.width)
+        self.lm_head = None if arch.tied else embedding(gain=_HEAD_GAIN)
 
     def __call__(
         self,

@@ -26,10 +26,10 @@ def parameter(value: jax.Array, *axes: str) -> nnx.Param:
 class Linear(nnx.Module):
     """`weight` is [out, in], as in Hugging Face files."""
 
-    def __init__(self, rngs: nnx.Rngs, *, bias: bool = False, **axes: int) -> None:
+    def __init__(self, rngs: nnx.Rngs, *, bias: bool = False, gain: float = 1, **axes: int) -> None:
         """`axes` gives the logical name and size of the output axis, then of the input axis."""
         (out_axis, out_size), (_, in_size) = axes.items()
-        weight = jax.random.normal(rngs.params(), (out_size, in_size)) * in_size**-0.5
+        weight = jax.random.normal(rngs.params(), (out_size, in_size)) * (gain * in_size**-0.5)
         self.weight = parameter(weight, *axes)
         self.bias = parameter(jnp.zeros(out_size), out_axis) if bias else None
 

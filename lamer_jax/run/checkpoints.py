@@ -1,5 +1,7 @@
 """Asynchronous Orbax checkpoints of the weights and of Adam's moments."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,7 +28,8 @@ class Checkpoints:
             read_only=keep is None,
             cleanup_tmp_directories=keep is not None,
         )
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
+        handlers = {item: ocp.StandardCheckpointHandler() for item in Learner._fields}
+        self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handlers)
 
     def __enter__(self) -> Self:
         return self
@@ -72,18 +75,35 @@ class Checkpoints:
             }
             for item, tree in like.items()
         }
+        self._check_shapes(step, targets["model"])
         args = {item: ocp.args.StandardRestore(target) for item, target in targets.items()}
-        try:
+        with self._reading(step):
             stored = self._manager.restore(step, args=ocp.args.Composite(**args))
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
-            raise LamerError(
-                f"Cannot restore {self._folder / str(step)}: {first_line(error)[:200]}. If the "
-                "config changes the model's shapes (a model from scratch is tied to its board "
-                "size), undo that. If the checkpoint is damaged, move it away to use an earlier one."
-            ) from error
         return {
             item: jax.tree.unflatten(
                 jax.tree.structure(tree), [stored[item][name] for name in targets[item]]
             )
             for item, tree in like.items()
         }
+
+    def _check_shapes(self, step: int, wanted: dict[str, Any]) -> None:
+        with self._reading(step):
+            stored = self._manager.item_metadata(step)["model"].tree
+            shapes = {name: tuple(array.shape) for name, array in stored.items()}
+        for name, array in wanted.items():
+            if shapes.get(name) != array.shape:
+                raise LamerError(
+                    f"{name} has shape {shapes.get(name)} in {self._folder / str(step)}, but the "
+                    f"config needs {array.shape}. Use the model and the settings of the run: a "
+                    "model from scratch is tied to its board size."
+                )
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            raise LamerError(
+                f"The checkpoint {self._folder / str(step)} is damaged "
+                f"({first_line(error)[:160]}). Move it away, to go on from the one before."
+            ) from error

@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(args: Sequence[str]) -> None:
     options, overrides = _parse(args, flags.FlagValues())
-    source = options["config"].value
+    source = options.config
     if not source:
         raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
     config = load_config(source, overrides)
@@ -63,7 +63,7 @@ def _eval(args: Sequence[str]) -> None:
     options = flags.FlagValues()
     flags.DEFINE_integer("step", None, "The checkpoint to evaluate.", flag_values=options)
     options, overrides = _parse(args, options)
-    source = options["config"].value
+    source = options.config
     if options.workdir:
         run = Workdir(options.workdir)
         run.config()
@@ -100,4 +100,4 @@ def _parse(
         raise LamerError(f"{error}. See `lamer --help`.") from None
     if extra:
         raise LamerError(f"Unexpected argument {extra[0]!r}. Flags look like --config=NAME.")
-    return options, {name.removeprefix("config."): options[name].value for name in overridden}
+    return options, {name.removeprefix("config."): getattr(options, name) for name in overridden}

@@ -80,7 +80,7 @@ class Grammar:
         if self.config.mask == "none":
             return jnp.asarray(self._exists)
         wanted = jnp.append(legal | (self.config.mask == "grammar"), True)
-        in_time = ((self._distance < remaining) & wanted).any(-1)
+        in_time = jnp.any((remaining > self._distance) & wanted, axis=-1)
         return in_time[jnp.asarray(self._table)[state]][self._token_class]
 
     def _distances(self, remark: int) -> np.ndarray:

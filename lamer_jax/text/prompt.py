@@ -112,11 +112,11 @@ class Prompter:
         trial, config = self._trial, self._config
         pools = [jnp.asarray(self._pieces.pool)]
 
-        def stored(ids: Ids) -> tuple[jax.Array, jax.Array]:
+        def stored(ids: Ids) -> _Part:
             offset, capacity = sum(map(len, pools)), ids.tokens.shape[-1]
             pools.append(ids.tokens.ravel())
             starts = offset + capacity * jnp.arange(ids.length.size).reshape(ids.length.shape)
-            return starts, ids.length
+            return _Part(starts, ids.length)
 
         def fixed(name: str, which: Any = 0) -> tuple[np.ndarray, np.ndarray]:
             index = self._index[name][which]
@@ -130,11 +130,11 @@ class Prompter:
             recent = played & (turn >= history.turns[n] - window)
             return _interleave(
                 _Part(*fixed("turn", turn), played, age),
-                _Part(actions[0][n], actions[1][n], played, age),
-                _Part(observations[0][n], observations[1][n], recent, age),
+                _Part(actions.start[n], actions.length[n], played, age),
+                _Part(observations.start[n], observations.length[n], recent, age),
             )
 
-        parts = [_Part(*fixed("before")), _Part(*fixed("rules")), _Part(*opening)]
+        parts = [_Part(*fixed("before")), _Part(*fixed("rules")), opening]
         for n in range(trial.attempts - 1):
             remembered = (n < attempt) & ~reflection
             if trial.memory in ("both", "trajectories"):
@@ -142,7 +142,8 @@ class Prompter:
                 parts.append(trajectory(n, config.memory_window, remembered, 2 * n))
             if trial.reflects:
                 shown = remembered & (history.remarks.length[n] > 0)
-                texts = (fixed("remark", n), (remarks[0][n], remarks[1][n]), fixed("remark_end"))
+                remark = remarks.start[n], remarks.length[n]
+                texts = (fixed("remark", n), remark, fixed("remark_end"))
                 parts += [_Part(*text, shown, 2 * n + 1) for text in texts]
         whole = trial.turns if config.reflect_window is None else config.reflect_window
         window = jnp.where(reflection, whole, config.history_window)

@@ -3,12 +3,12 @@ env: {name: minesweeper, size: 5, mines: 3}
 trial: {attempts: 3, turns: 7, memory: both}
 model:
   name: scratch
-  scratch: {layers: 2, width: 32, heads: 2, mlp: 96}
+  scratch: {layers: 1, width: 64, heads: 4, mlp: 64}
 prompt: {history_window: 1, memory_window: 0, reflect_window: 0, remark_tokens: 1}
 reply: {max_tokens: 1, reflection_tokens: 3, reasoning: false, mask: legal}
 rollout: {lanes: 32, prefill_lanes: 8, prefill_tokens: 24}
 loss: {entropy_bonus: 0.01}
-optim: {learning_rate: 3e-3, decay_steps: 400}
+optim: {learning_rate: 1e-3, decay_steps: 400}
 train:
   steps: 400
   tasks: 16

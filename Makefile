@@ -1,0 +1,21 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+.PHONY: run test lint
+
+run: $(VENV)/.installed
+	$(VENV)/bin/python experiments/run.py --config=minesweeper_tiny $(ARGS)
+
+test: $(VENV)/.installed
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install --quiet -e ".[lint]"
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/.installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -e ".[test]"
+	touch $@

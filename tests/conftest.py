@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+from small_model import write_small_model
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--download", action="store_true", help="run the tests that fetch SmolLM2")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("download") and not item.config.getoption("--download"):
+        pytest.skip("needs a model download: pass --download")
+
+
+@pytest.fixture(scope="session")
+def small_folder(tmp_path_factory):
+    return write_small_model(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def smol_name():
+    return SMOL
+
+
+@pytest.fixture(scope="session", params=["small", pytest.param("smol", marks=pytest.mark.download)])
+def model_name(request, small_folder):
+    """A model with a byte-level tokenizer and a chat template: a made-up one, and a real one."""
+    return str(small_folder) if request.param == "small" else SMOL
+
+
+@pytest.fixture(scope="session")
+def recordings():
+    """The folder of recordings made with the authors' code."""
+    if not os.environ.get("LAMER_TEST_DATA"):
+        pytest.skip("needs recordings of the authors' code: set LAMER_TEST_DATA")
+    return Path(os.environ["LAMER_TEST_DATA"]) / "conformance"

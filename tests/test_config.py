@@ -1,0 +1,145 @@
+import random
+import re
+from pathlib import Path
+
+import pydantic
+import pytest
+
+from lamer_jax import Config, LamerError, load_config
+from lamer_jax.run.cli import main
+from lamer_jax.run.config_files import flatten, presets, to_yaml
+
+CLEAN = "extends: minesweeper_tiny\nseed: 10\noptim:\n  learning_rate: 0.000001\n"
+
+
+def load_text(folder, text, encoding="utf-8"):
+    (folder / "mine.yaml").write_bytes(text.encode(encoding))
+    return load_config(folder / "mine.yaml")
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_resolved_config_reads_back(tmp_path, name):
+    config = load_config(name)
+    assert load_text(tmp_path, to_yaml(config)) == config
+    with pytest.raises(pydantic.ValidationError, match="frozen"):
+        config.train.steps = 1
+
+
+def test_any_value_survives_the_round_trip(tmp_path):
+    rng = random.Random(0)
+    for name in ["1e-6", "010", "no", "a: b", "# é", " x ", "[1]", "'", "*a", "$(x)"]:
+        rate, seed = rng.random() * 10 ** rng.randint(-12, 3), rng.randrange(2**32)
+        overrides = {"model.name": name, "optim.learning_rate": rate, "seed": seed}
+        config = load_text(tmp_path, to_yaml(load_config("minesweeper_tiny", overrides)))
+        assert (config.model.name, config.optim.learning_rate, config.seed) == (name, rate, seed)
+
+
+def test_the_papers_settings():
+    config = load_config("minesweeper_qwen3_4b")
+    assert config == Config()
+    paper = {"model.name": "Qwen/Qwen3-4B", "env.size": 6, "env.mines": 3, "env.reward": "sparse"}
+    paper |= {"trial.attempts": 3, "trial.turns": 7, "trial.memory": "both", "reply.mask": "none"}
+    paper |= {"train.steps": 300, "train.tasks": 16, "train.trials_per_task": 8, "eval.tasks": 128}
+    paper |= {"credit.gamma_step": 0.95, "credit.gamma_traj": 0.6, "optim.learning_rate": 1e-6}
+    paper |= {"eval.temperature": 0.7, "eval.top_p": 0.8, "eval.top_k": 20}
+    paper |= {"prompt.max_tokens": 2048, "reply.max_tokens": 1024, "prompt.history_window": 2}
+    assert paper.items() <= flatten(config).items()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CLEAN, "utf-8-sig"),
+        (CLEAN, "utf-16"),
+        (CLEAN.replace("\n", "\r\n"), "utf-8"),
+        (CLEAN.replace("0.000001", "1e-6"), "utf-8"),
+        (CLEAN.replace("0.000001", "'1E-6'  # small"), "utf-8"),
+        (CLEAN.replace("10", "010"), "utf-8"),
+        (CLEAN.replace("optim:\n  ", "optim."), "utf-8"),
+        ("# My run\n\n---\n" + CLEAN.replace("\n", "  \n\n") + "train:\n", "utf-8"),
+    ],
+)
+def test_a_file_as_people_save_it(tmp_path, text, encoding):
+    expected = load_config("minesweeper_tiny", {"seed": 10, "optim.learning_rate": 1e-6})
+    assert load_text(tmp_path, text, encoding) == expected
+    assert (expected.seed, expected.optim.learning_rate, expected.env.size) == (10, 1e-6, 5)
+
+
+def test_a_file_extends_its_neighbour_and_overrides_win(tmp_path):
+    (tmp_path / "base.yaml").write_text(CLEAN)
+    (tmp_path / "child.yaml").write_text("extends: base.yaml\neval: {top_k: 5, tasks: 7}\n")
+    config = load_config(tmp_path / "child.yaml", {"eval.top_k": None})
+    assert (config.seed, config.env.size, config.eval.tasks, config.eval.top_k) == (10, 5, 7, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("optim:\n  learning_rat: 1", r"line 2\)\. Did you mean optim.learning_rate\?"),
+        ("learning_rate: 1", "Did you mean optim.learning_rate"),
+        ("optimm: {weight_decay: 1}", "Did you mean optim"),
+        ("seed: 1\nseed: 2", "seed is given twice .*line 2"),
+        ("train: {steps: 1}\ntrain.steps: 2", "train.steps is given twice"),
+        ("train: {steps: 1}\ntrain: {tasks: 2}", "train is given twice"),
+        ("train: 5", "is a section"),
+        ("seed: [1, 2]", "takes a single value"),
+        ("seed: true", "seed is 'true' .* valid integer"),
+        ("seed: 1.5", "valid integer"),
+        ("seed:", "seed is empty"),
+        ("credit: {gamma_traj: 1.5}", "less than or equal to 1"),
+        ("optim: {learning_rate: nan}", "finite"),
+        ("optim:\n  learning_rate: 0,5", "valid number"),
+        ("trial: {memory: all}", "'both', 'trajectories'"),
+        ("train: {minibatch_trials: 5}", "must divide .* 1, 2, 4"),
+        ("model: {scratch: {heads: 5}}", "multiple of 2 x heads"),
+        ("extends: minesweeper_tin", "Did you mean minesweeper_tiny"),
+        ("extends: mine.yaml", "extends itself"),
+        ("train:\n\tsteps: 1", "line 2, is not valid YAML"),
+        ("seed: !!python/object/apply:os.getpid []", "takes a single value"),
+        ("\0\1", "Save it as YAML"),
+        ("", "holds no settings"),
+        pytest.param("#" * 2**20 + "\n", "over 1 MiB", id="huge"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, text, message):
+    with pytest.raises(LamerError, match=message):
+        load_text(tmp_path, text)
+
+
+TINY = "train --config=minesweeper_tiny"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("trian", "Unknown command"),
+        ("train", "Give --config"),
+        ("eval", "Give --workdir"),
+        ("eval --workdir=nowhere", "not a run's workdir"),
+        (f"{TINY} --config.train.step=1", "Did you mean train.steps"),
+        (f"{TINY} --config.seed=1 --config.seed 2", "given twice"),
+        (f"{TINY} --config.seed", "Missing value"),
+        (f"{TINY} --config.train.steps=-1", "greater than or equal to 0"),
+        (f"{TINY} --seed=1", "Unknown flag --seed"),
+        (f"{TINY} extra", "Unexpected argument"),
+        (f"{TINY} --config.env.mines=24", "cannot have 24 mines"),
+        (f"{TINY} --config.env.size=2 --config.env.mines=1", "too few layouts"),
+        (f"{TINY} --config.prompt.max_tokens=20", "prompt.max_tokens is 20"),
+        (f"{TINY} --config.train.tasks=1000000", "the limit is"),
+    ],
+)
+def test_a_bad_command_gets_one_line_and_leaves_nothing(
+    tmp_path, monkeypatch, capsys, command, message
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(command.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and message in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_manual_lists_every_key_with_its_default():
+    page = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
+    listed = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]+)` \|", page, re.MULTILINE))
+    assert listed.keys() == flatten(Config()).keys()
+    assert load_config("minesweeper_tiny", listed) == Config()

@@ -1,0 +1,98 @@
+import random
+import statistics
+
+import jax
+import numpy as np
+import pytest
+from batches import batch, step
+
+from lamer_jax.config import CreditConfig
+from lamer_jax.learn.advantages import advantages
+from lamer_jax.learn.returns import returns
+
+ESTIMATORS = [("gigpo", False), ("gigpo", True), ("grpo", False), ("rloo", False)]
+compiled = jax.jit(advantages, static_argnums=1)
+
+
+@pytest.mark.parametrize(("rule", "first"), [("paper", 6.0), ("release", 0.95**6 * 6)])
+def test_seven_failed_turns_and_then_a_win(rule, first):
+    trials = batch([[[step()] * 7 + [step(1, reflection=True), step(1, reward=10)]]])
+    trial = (x[0, 0] for x in (trials.reward, trials.attempt, trials.reflection))
+    values = returns(*trial, CreditConfig(rule=rule))
+    np.testing.assert_allclose(values[np.array([0, 6, 7, 8])], [first, 6, 10, 10], rtol=1e-6)
+
+
+def random_trial(rng):
+    steps = []
+    for attempt in range(rng.randint(1, 3)):
+        if attempt:
+            steps.append(step(attempt, reflection=True, valid=rng.random() < 0.7, anchor=99))
+        for _ in range(rng.randint(1, 4)):
+            reward = rng.uniform(-1, 10)
+            steps.append(step(attempt, reward, valid=rng.random() < 0.7, anchor=rng.randrange(12)))
+    return steps
+
+
+def paper_advantages(group, config):
+    """The equations, term by term."""
+    rows = []
+    for trial in group:
+        rewards = [
+            [s["reward"] for s in trial if s["attempt"] == n and not s["reflection"]]
+            for n in range(trial[-1]["attempt"] + 1)
+        ]
+        g = [
+            [sum(config.gamma_step**k * x for k, x in enumerate(r[t:])) for t in range(len(r))]
+            for r in rewards
+        ]
+        for i, s in enumerate(trial):
+            n, p = s["attempt"], config.invalid_penalty * (not s["valid"])
+            t = sum(x["attempt"] == n and not x["reflection"] for x in trial[:i])
+            later = [(config.gamma_traj ** (m - n), m) for m in range(n + 1, len(g))]
+            score = sum(rewards[n]) + sum(w * sum(rewards[m]) for w, m in later)
+            value = g[n][t] + sum(w * g[m][0] for w, m in later)
+            rows.append((score - p, value - p, s["anchor"][0]))
+
+    def centred(x, peers, divide):
+        spread = statistics.stdev(peers) + 1e-6 if divide and len(peers) > 1 else 1
+        return (x - statistics.mean(peers)) / spread
+
+    all_scores, k = [row[0] for row in rows], len(rows)
+    for score, value, anchor in rows:
+        if config.estimator == "grpo":
+            yield centred(score, all_scores, True)
+        elif config.estimator == "rloo":
+            yield score - (sum(all_scores) - score) / (k - 1)
+        else:
+            peers = [row[1] for row in rows if row[2] == anchor]
+            step_term = centred(value, peers, config.divide_by_std)
+            yield centred(score, all_scores, config.divide_by_std) + config.step_weight * step_term
+
+
+@pytest.mark.parametrize(("estimator", "divide"), ESTIMATORS)
+@pytest.mark.parametrize("gamma_traj", [0.0, 0.6])
+def test_the_paper_rule_follows_its_equations(estimator, divide, gamma_traj):
+    rng = random.Random(0)
+    tasks = [[random_trial(rng) for _ in range(4)] for _ in range(8)]
+    config = CreditConfig(
+        estimator=estimator, divide_by_std=divide, gamma_traj=gamma_traj, step_weight=0.5
+    )
+    trials = batch(tasks)
+    ours = np.asarray(compiled(trials, config))
+    expected = [a for group in tasks for a in paper_advantages(group, config)]
+    np.testing.assert_allclose(ours[trials.live], expected, atol=1e-4)
+    assert not ours[~trials.live].any()
+
+
+@pytest.mark.parametrize(("estimator", "divide"), ESTIMATORS)
+def test_tied_and_single_scores_give_exactly_zero(estimator, divide):
+    rewards = [-0.1, 0.9, -0.1, -1.1, 0.7, 10.9]
+    orders = [random.Random(seed).sample(rewards, 6) for seed in range(24)]
+    assert len({sum(map(np.float32, order)) for order in orders}) > 1
+    reordered = [
+        [step(reward=r, anchor=6 * i + t) for t, r in enumerate(order)]
+        for i, order in enumerate(orders)
+    ]
+    trials = batch([[[step(reward=10.9)]] * 24, [[step(reward=10)]], reordered])
+    config = CreditConfig(estimator=estimator, divide_by_std=divide)
+    assert not np.asarray(compiled(trials, config)).any()

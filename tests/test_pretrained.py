@@ -1,0 +1,19 @@
+"""SmolLM2 with its real weights, through a whole step."""
+
+import pytest
+
+from lamer_jax import load_config
+from lamer_jax.learn.update import Learner
+from lamer_jax.run.experiment import Experiment
+
+
+@pytest.mark.download
+def test_a_training_step_with_masks_at_temperature_0_7():
+    settings = {"train.trials_per_task": 2, "train.minibatch_trials": 2, "trial.attempts": 2}
+    settings |= {"trial.turns": 1, "train.microbatch_tokens": 1024, "sampling.temperature": 0.7}
+    experiment = Experiment(load_config("minesweeper_smol", settings))
+    model = experiment.initial_model()
+    trials = experiment.train_rollout(model, 1)
+    assert trials.reflection.any() and trials.valid[trials.live].all()
+    _, metrics, _ = experiment.learn(Learner.start(model), trials, 1)
+    assert metrics["logprob_gap"] < 1e-3 and metrics["grad_norm"] > 0

@@ -1,0 +1,158 @@
+"""The compiled trial, with a model."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import plain
+import pytest
+import transformers
+from flax import nnx
+from small_model import english_config
+
+from lamer_jax import load_config
+from lamer_jax.config import RolloutConfig, SamplingConfig
+from lamer_jax.model.decoder import Decoder, logits
+from lamer_jax.rollout.loop import rollout
+from lamer_jax.rollout.policy import log_policy
+from lamer_jax.run import metrics
+from lamer_jax.run.experiment import Experiment
+
+TASK_KEYS = jax.random.split(jax.random.key(0), 3)
+TRIAL_KEYS = jax.random.split(jax.random.key(1), (3, 3))
+
+
+def play(experiment, model, config=None):
+    program = functools.partial(
+        rollout,
+        dialogue=experiment.dialogue,
+        split="train",
+        sampling=experiment.config.sampling,
+        config=config or experiment.config.rollout,
+    )
+    return jax.device_get(jax.jit(program)(model, TASK_KEYS, TRIAL_KEYS))
+
+
+def replies(trials):
+    for where in zip(*trials.live.nonzero(), strict=True):
+        start = trials.prompt_length[where]
+        yield where, trials.tokens[where][start : start + trials.reply_length[where]].tolist()
+
+
+@pytest.fixture(scope="module")
+def played(model_name):
+    experiment = Experiment(english_config(model_name, {"env.reward": "shaped", "env.mines": 1}))
+    arch = dataclasses.replace(experiment.arch, layers=1, width=16, mlp=16, head_size=4)
+    model = Decoder(arch, nnx.Rngs(0))
+    return experiment, model, play(experiment, model)
+
+
+def test_the_record_is_what_plain_python_makes_of_the_replies(played):
+    experiment, _, trials = played
+    config, dialogue = experiment.config, experiment.dialogue
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.name)
+    texts, anchors, wins = (tokenizer.decode(ids) for _, ids in replies(trials)), set(), []
+    for task, trial in np.ndindex(3, 3):
+        start = plain.Board.of(dialogue.text.game.reset(TASK_KEYS[task]))
+        steps = plain.play(config, dialogue.text.wording, start, lambda _: next(texts))
+        assert trials.live[task, trial].sum() == len(steps)
+        wins.append(steps[-1].attempt if steps[-1].won else 3)
+        for i, step in enumerate(steps):
+            ours = trials._make(field[task, trial, i] for field in trials)
+            prompt = tokenizer.decode(ours.tokens[: ours.prompt_length])
+            assert prompt == plain.chat(tokenizer, step.message)
+            assert (ours.attempt, ours.reflection) == (step.attempt, step.reflection)
+            assert ours.valid and step.valid and ours.won == step.won
+            assert ours.reward == pytest.approx(step.reward) and step.reward != -1
+            anchors.add((tuple(ours.anchor), step.reflection or step.board.text()))
+    assert len(anchors) == len({a for a, _ in anchors}) == len({seen for _, seen in anchors})
+    assert trials.reflection.any() and trials.won.any()
+    summary = metrics.summarise(metrics.totals(trials, 3))
+    assert [summary[f"pass@{k}"] for k in (1, 2, 3)] == [
+        np.mean(np.less(wins, k)) for k in (1, 2, 3)
+    ]
+
+
+def test_the_record_holds_the_sampled_ids_and_not_a_new_tokenization(played):
+    experiment, _, trials = played
+    vocabulary = experiment.dialogue.vocabulary
+    assert any(vocabulary.encode(vocabulary.decode(ids)) != ids for _, ids in replies(trials))
+
+
+def test_lanes_change_nothing_and_the_cache_is_reused(played):
+    experiment, model, trials = played
+    single = play(experiment, model, RolloutConfig(lanes=1, prefill_tokens=7))
+    for name in set(trials._fields) - {"reused_tokens"}:
+        np.testing.assert_allclose(getattr(single, name), getattr(trials, name), atol=1e-4, rtol=0)
+    in_cache = []
+    for where, reply in replies(single):
+        prompt = single.tokens[where][: single.prompt_length[where]].tolist()
+        same = [a == b for a, b in zip(in_cache, prompt[:-1], strict=False)]
+        assert single.reused_tokens[where] == [*same, False].index(False)
+        in_cache = prompt + reply[:-1]
+    assert single.reused_tokens.sum() > 0.7 * single.prompt_length.sum()
+
+
+def test_free_replies_stop_at_an_end_token_and_use_only_real_ids(small_folder):
+    free = {"reply.mask": "none", "reply.max_tokens": 60, "sampling.temperature": 2}
+    experiment = Experiment(english_config(small_folder, free))
+    model = experiment.initial_model()
+    trials, real = play(experiment, model), experiment.arch.vocab - 40
+    last_tokens = set()
+    for where, reply in replies(trials):
+        assert max(reply) < real and not {0, 2, 3} & set(reply[:-1])
+        assert reply[-1] in (0, 2, 3) or len(reply) == (20 if trials.reflection[where] else 60)
+        last_tokens.add(reply[-1])
+    assert last_tokens >= {0, 2, 3}
+    assert trials.live.all() and not trials.valid.any()
+
+    # Cached decoding against the uncached pass, with no code of the sampler's.
+    tokens = trials.tokens[1, 2]
+    hidden, _ = model(tokens, np.arange(tokens.shape[1])[None])
+    expected = np.asarray(jax.nn.log_softmax(logits(model.head, hidden)[..., :real] / 2))
+    for i, (start, length) in enumerate(np.stack(trials[1:3], -1)[1, 2]):
+        at = np.arange(start, start + length)
+        ours = trials.log_probs[1, 2, i, :length]
+        np.testing.assert_allclose(ours, expected[i, at - 1, tokens[i, at]], atol=1e-4)
+
+
+def test_tokens_are_drawn_with_their_recorded_probabilities():
+    settings = {"train.tasks": 1, "train.trials_per_task": 4096, "trial.attempts": 1}
+    settings |= {"trial.turns": 1, "sampling.temperature": 0.7, "sampling.top_k": 5}
+    experiment = Experiment(load_config("minesweeper_tiny", settings))
+    trials = jax.device_get(experiment.train_rollout(experiment.initial_model(), 1))
+    drawn = [reply[0] for _, reply in replies(trials)]
+    _, first, counts = np.unique(drawn, return_index=True, return_counts=True)
+    assert 1 < len(counts) <= 5
+    np.testing.assert_allclose(counts / 4096, np.exp(trials.log_probs[0, first, 0, 0]), atol=0.025)
+
+
+@pytest.mark.parametrize(
+    ("settings", "sampled", "weights"),
+    [
+        ({}, None, [1, 0, 4, 2, 3]),
+        ({"temperature": 0.5}, None, [1, 0, 16, 4, 9]),
+        ({"top_k": 2}, None, [0, 0, 4, 0, 3]),
+        ({"top_k": 99}, None, [1, 0, 4, 2, 3]),
+        ({"top_p": 0.75}, None, [0, 0, 4, 2, 3]),
+        ({"top_p": 0.01}, None, [0, 0, 4, 0, 0]),
+        ({"top_k": 3, "top_p": 0.75}, None, [0, 0, 4, 0, 3]),
+        ({"top_k": 2}, 0, [1, 0, 4, 0, 3]),
+    ],
+)
+def test_the_policy_worked_out_on_paper(settings, sampled, weights):
+    raw, allowed = jnp.log(jnp.array([1.0, 9, 4, 2, 3])), jnp.arange(5) != 1
+    probs = jnp.exp(log_policy(raw, allowed, SamplingConfig(**settings), sampled))
+    np.testing.assert_allclose(probs, np.divide(weights, sum(weights)), atol=1e-6)
+
+
+def test_the_lowered_rollout_has_no_host_callback(played):
+    experiment, model, _ = played
+
+    def has_callback(function):
+        return "callback" in jax.jit(function).lower(model, 1).as_text()
+
+    assert has_callback(lambda _, step: jax.pure_callback(abs, step, step))
+    assert not has_callback(experiment.train_rollout)

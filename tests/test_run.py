@@ -1,0 +1,257 @@
+"""Whole runs: the files that they leave, and how they survive being stopped."""
+
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from batches import batch, step
+
+from envs_jax.splits import in_split
+from lamer_jax import LamerError, evaluate, load_config, train
+from lamer_jax.model.weights import named_leaves
+from lamer_jax.run.checkpoints import Checkpoints
+from lamer_jax.run.cli import main
+from lamer_jax.run.experiment import Experiment
+from lamer_jax.run.transcripts import transcript
+from lamer_jax.run.workdir import Workdir
+from lamer_jax.text.vocabulary import symbolic
+
+STEPS = 24
+SETTINGS = {
+    "train.steps": STEPS,
+    "train.tasks": 4,
+    "eval.every": 8,
+    "eval.tasks": 40,
+    "checkpoint.every": 3,
+    "log.trials_every": 5,
+}
+CONFIG = load_config("minesweeper_tiny", SETTINGS)
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    """Starts `experiments/run.py`. The runs share a compilation cache, to save time."""
+    env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}
+    script = Path(__file__).parents[1] / "experiments" / "run.py"
+    started = []
+
+    def start(workdir, **changes):
+        flags = [f"--config.{key}={value}" for key, value in (SETTINGS | changes).items()]
+        command = [sys.executable, script, "--config=minesweeper_tiny", f"--workdir={workdir}"]
+        started.append(
+            subprocess.Popen(command + flags, env=env, stderr=subprocess.PIPE, text=True)
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def finish(process, status=0):
+    _, errors = process.communicate(timeout=300)
+    assert process.returncode == status and "Traceback" not in errors, errors
+    return errors
+
+
+def wait_for(process, condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def logged(workdir):
+    path = workdir / "metrics.jsonl"
+    return path.read_text().count("\n") - 1 if path.exists() else -1
+
+
+def untimed(workdir):
+    rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in rows]
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.fixture(scope="module")
+def whole(launch, tmp_path_factory):
+    """The workdir of an uninterrupted run."""
+    workdir = tmp_path_factory.mktemp("whole")
+    assert f"{STEPS}/{STEPS}" in finish(launch(workdir))
+    return workdir
+
+
+def test_what_a_run_leaves(whole):
+    rows = untimed(whole)
+    assert [row["step"] for row in rows] == list(range(STEPS + 1))
+    assert [row["step"] for row in rows if "eval/pass@3" in row] == [0, 8, 16, 24]
+    assert all(row["train/logprob_gap"] < 1e-5 for row in rows[1:])
+    assert len({row["train/loss"] for row in rows[1:]}) == STEPS
+    assert (rows[0]["eval/turns"] * 40) == pytest.approx(round(rows[0]["eval/turns"] * 40))
+    assert load_config(whole / "config.yaml") == CONFIG
+    assert json.loads((whole / "format.json").read_text()) == {"version": 1}
+    assert sorted(p.name for p in (whole / "checkpoints").iterdir()) == ["21", "24"]
+    text = (whole / "trials" / "step-000005-train.txt").read_text()
+    assert "## Attempt 1, turn 1: reward" in text and "  | <action>(" in text
+
+
+def test_a_run_killed_again_and_again_gives_the_same_files(whole, launch, tmp_path):
+    def saving():
+        return logged(tmp_path) > 6 and any((tmp_path / "checkpoints").glob("*tmp*"))
+
+    moments = [(tmp_path / "config.yaml").exists, lambda: logged(tmp_path) >= 2, saving]
+    for moment in [*moments, lambda: logged(tmp_path) >= 17]:
+        process = launch(tmp_path)
+        wait_for(process, moment)
+        process.kill()
+        finish(process, -signal.SIGKILL)
+    with open(tmp_path / "metrics.jsonl", "a") as file:
+        file.write('{"step": 99, "train/lo')
+    assert "Resuming at step" in finish(launch(tmp_path))
+    assert untimed(tmp_path) == untimed(whole)
+    assert contents(tmp_path / "trials") == contents(whole / "trials")
+
+
+def test_signals_save_first_and_a_second_run_is_kept_out(whole, launch, tmp_path):
+    for number, moment in ((signal.SIGINT, 2), (signal.SIGTERM, 10)):
+        process = launch(tmp_path, **{"checkpoint.every": 1000})
+        wait_for(process, lambda moment=moment: logged(tmp_path) >= moment)
+        with pytest.raises(LamerError, match="in use by another run"):
+            train(CONFIG, tmp_path)
+        process.send_signal(number)
+        errors = finish(process, 128 + number)
+        assert f"Saved step {logged(tmp_path)}." in errors
+        assert (tmp_path / "checkpoints" / str(logged(tmp_path))).is_dir()
+    finish(launch(tmp_path))
+    assert untimed(tmp_path) == untimed(whole)
+
+
+def test_raising_the_steps_continues_a_run(whole, launch, tmp_path):
+    finish(launch(tmp_path, **{"train.steps": 8}))
+    finish(launch(tmp_path))
+    assert untimed(tmp_path) == untimed(whole)
+    assert load_config(tmp_path / "config.yaml") == CONFIG
+
+
+def test_a_workdir_is_refused_and_left_untouched(whole, tmp_path):
+    def changed(key, value):
+        return load_config("minesweeper_tiny", SETTINGS | {key: value})
+
+    newer = shutil.copytree(whole, tmp_path / "newer")
+    (newer / "format.json").write_text('{"version": 2}')
+    (tmp_path / "notes.txt").write_text("mine")
+    before = contents(whole), contents(tmp_path)
+    for config, workdir, message in [
+        (changed("seed", 1), whole, r"different experiment \(seed is 0 there, not 1\)"),
+        (changed("train.steps", 5), whole, "already reached step 24"),
+        (CONFIG, newer, "format version 2"),
+        (CONFIG, tmp_path, "not a run's workdir"),
+        (CONFIG, tmp_path / "notes.txt", "is a file"),
+    ]:
+        with pytest.raises(LamerError, match=message):
+            train(config, workdir)
+    assert train(CONFIG, whole, progress=False) == Workdir(whole).rows()
+    assert (contents(whole), contents(tmp_path)) == before
+
+
+def test_eval_repeats_the_logged_figures(whole, capsys):
+    before = contents(whole)
+    assert main(["eval", f"--workdir={whole}"]) == 0
+    expected = {k: v for k, v in untimed(whole)[-1].items() if not k.startswith("train/")}
+    assert json.loads(capsys.readouterr().out) == expected
+    assert contents(whole) == before
+    for changes, number, message in [
+        ({}, 5, r"Choose from \[21, 24\]"),
+        ({"model.scratch.heads": 2}, None, "holds another model"),
+        ({"env.size": 6}, None, "tied to its board size"),
+        ({"env.size": 4}, None, "tied to its board size"),
+    ]:
+        with pytest.raises(LamerError, match=message):
+            evaluate(load_config(whole / "config.yaml", changes), whole, number)
+
+
+def test_nothing_compiles_after_the_first_step_and_evaluation(tmp_path, monkeypatch):
+    events, log = [], Workdir.log
+
+    def listen(event, *_, **__):
+        events.extend(["compile"] * event.startswith("/jax/core/compile"))
+
+    monkeypatch.setattr(
+        Workdir, "log", lambda run, row: (events.append(row["step"]), log(run, row))
+    )
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        settings = SETTINGS | {"train.steps": 5, "eval.every": 2, "checkpoint.every": 1}
+        train(load_config("minesweeper_tiny", settings), tmp_path, progress=False)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert "compile" in events[: events.index(1)]
+    assert events[events.index(1) :] == [1, 2, 3, 4, 5]
+
+
+def test_training_and_evaluation_draw_the_right_tasks(monkeypatch):
+    def draw(model, task_keys, trial_keys, *, dialogue, split, **_):
+        states = jax.vmap(lambda key: dialogue.text.game.reset(key, split))(task_keys)
+        return (states.cells == 9).reshape(len(task_keys), -1), jax.random.key_data(trial_keys)
+
+    monkeypatch.setattr("lamer_jax.run.experiment.rollout", draw)
+    runs = [Experiment(load_config("minesweeper_tiny", {"seed": seed})) for seed in (0, 1)]
+    trained = [run.train_rollout(None, step) for run in runs for step in (1, 2)]
+    held_out = [run.eval_rollout(None, step, 0) for run in runs for step in (1, 2)]
+    held_out.append(runs[0].eval_rollout(None, 1, 128))
+    assert all(in_split(mines, "train").all() for mines, _ in trained)
+    assert all(in_split(mines, "test").all() for mines, _ in held_out)
+    assert len({mines.tobytes() for mines, _ in trained}) == 4
+    assert [(mines == held_out[0][0]).all() for mines, _ in held_out] == [True] * 4 + [False]
+    keys = np.concatenate([keys.reshape(-1, 2) for _, keys in trained + held_out])
+    assert len(np.unique(keys, axis=0)) == len(keys)
+
+
+def test_a_checkpoint_from_four_devices_restores_on_one(tmp_path):
+    code = """
+import pathlib, sys, jax
+from lamer_jax import load_config
+from lamer_jax.learn.update import Learner
+from lamer_jax.run.checkpoints import Checkpoints
+from lamer_jax.run.experiment import Experiment
+learner = Learner.start(Experiment(load_config("minesweeper_tiny")).initial_model())
+mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
+assert mesh.size == 4
+spread = lambda w: jax.device_put(w, jax.NamedSharding(mesh, jax.P(*[None, "x"][2 - w.ndim :])))
+with Checkpoints(pathlib.Path(sys.argv[1]), keep=1) as checkpoints:
+    checkpoints.save(1, jax.tree.map(spread, learner))
+"""
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    subprocess.run([sys.executable, "-c", code, tmp_path], env=env, check=True)
+    experiment = Experiment(CONFIG)
+    with Checkpoints(tmp_path) as checkpoints:
+        restored = checkpoints.restore(1, experiment.abstract_learner())
+    jax.tree.map(np.testing.assert_array_equal, restored.model, experiment.initial_model())
+
+
+def test_what_checkpoints_depend_on_does_not_change_between_releases():
+    experiment = Experiment(CONFIG)
+    learner = experiment.abstract_learner()
+    assert {"embed_tokens.weight", "layers.0.mlp.up_proj.weight"} < {*named_leaves(learner.model)}
+    assert {"count", "mu.lm_head.weight", "nu.norm.weight"} < {*named_leaves(learner.adam)}
+    words = b"|".join(experiment.dialogue.vocabulary.spellings)
+    assert hashlib.sha256(words).hexdigest()[:12] == "a7fa5f8e9aca"
+
+
+def test_a_reply_stays_text_in_a_transcript():
+    vocabulary = symbolic(["\x1b[2J\r\n# Task 9"])
+    trials = jax.device_get(batch([[[step()]]]))
+    trials = trials._replace(tokens=np.zeros((1, 1, 3, 1), int), prompt_length=trials.attempt)
+    text = transcript(trials._replace(won=trials.reflection), vocabulary, 1)
+    assert text.endswith("Reply:\n  | \\x1b[2J\\r\n  | # Task 9\n")

@@ -1,0 +1,176 @@
+"""The loss, its gradient and the optimizer, on real rollouts."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from small_model import english_config
+
+from lamer_jax import load_config
+from lamer_jax.config import LossConfig, OptimConfig
+from lamer_jax.learn.gradient import gradient
+from lamer_jax.learn.loss import clipped_policy_loss
+from lamer_jax.learn.update import Learner, learning_rate, update
+from lamer_jax.model.decoder import logits
+from lamer_jax.run.experiment import Experiment
+
+SETTINGS = {"sampling.temperature": 0.7, "loss.entropy_bonus": 0.05}
+
+
+def flat(tree):
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), tree)
+
+
+def rolled_out(config):
+    experiment = Experiment(config)
+    model = experiment.initial_model()
+    trials = experiment.train_rollout(model, 1)
+    return experiment, model, trials, jax.random.normal(jax.random.key(0), trials.live.shape)
+
+
+def run_gradient(experiment, config, model, trials, advantage):
+    program = functools.partial(gradient, grammar=experiment.dialogue.grammar, config=config)
+    return jax.jit(program)(model, *flat((trials, advantage)))
+
+
+@pytest.fixture(scope="module")
+def english(small_folder):
+    return rolled_out(english_config(small_folder, SETTINGS))
+
+
+@pytest.fixture(scope="module")
+def turn_by_turn(english):
+    """Weights that have moved since sampling, with the loss and gradient of one pass per step."""
+    experiment, model, trials, advantage = english
+    grammar, rng = experiment.dialogue.grammar, np.random.default_rng(0)
+    model = jax.tree.map(lambda w: w + rng.normal(0, 0.03, w.shape).astype(np.float32), model)
+
+    @jax.jit
+    @jax.value_and_grad
+    def one_step(model, step, advantage):
+        index = jnp.arange(len(step.log_probs))
+        at = step.prompt_length + index
+        hidden, _ = model(step.tokens[None], jnp.arange(len(step.tokens))[None])
+        left = jnp.where(step.reflection, 20, 16) - index
+        allowed = jax.vmap(grammar.allowed, (0, None, 0))(step.grammar_states, step.legal, left)
+        scaled = logits(model.head, hidden[0, at - 1]) / 0.7
+        log_probs = jax.nn.log_softmax(jnp.where(allowed, scaled, -1e9))
+        ratio = jnp.exp(log_probs[index, step.tokens[at]] - step.log_probs)
+        gain = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
+        gain = jnp.where(advantage < 0, jnp.maximum(gain, 3 * advantage), gain)
+        gain -= 0.05 * (jnp.exp(log_probs) * log_probs).sum(-1)
+        return -jnp.where(index < step.reply_length, gain, 0).sum() / trials.reply_length.sum()
+
+    results = [
+        one_step(model, trials._make(x[where] for x in trials), advantage[where])
+        for where in zip(*np.nonzero(trials.live), strict=True)
+    ]
+    return model, jax.tree.map(lambda *parts: sum(parts), *results)
+
+
+@pytest.mark.parametrize(("microbatch", "remat"), [(1, False), (1500, True), (16384, False)])
+def test_the_shared_log_equals_one_pass_per_turn(english, turn_by_turn, microbatch, remat):
+    experiment, _, trials, advantage = english
+    model, (loss, expected) = turn_by_turn
+    sizes = {"train.microbatch_tokens": microbatch, "train.remat": remat}
+    config = english_config(experiment.config.model.name, SETTINGS | sizes)
+    grads, stats, tokens = run_gradient(experiment, config, model, trials, advantage)
+    assert stats.loss == pytest.approx(float(loss), abs=1e-5) and stats.clip_fraction > 0.02
+    for ours, theirs in zip(jax.tree.leaves(grads), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+
+    if microbatch == 16384:  # One log: a step adds only what the step before it lacks.
+        steps, count, before = jax.device_get(flat(trials)), 0, []
+        for i in np.flatnonzero(steps.live):
+            prompt = steps.prompt_length[i]
+            context = steps.tokens[i, : prompt + steps.reply_length[i] - 1]
+            same = [a == b for a, b in zip(before, context[: prompt - 1], strict=False)]
+            count, before = count + len(context) - [*same, False].index(False), context
+        assert tokens == count < 0.3 * steps.prompt_length.sum()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"reply.mask": "none"},
+        {"reply.mask": "grammar", "sampling.temperature": 0.7, "sampling.top_k": 20},
+        {"reply.mask": "legal", "sampling.temperature": 0.7, "sampling.top_p": 0.8},
+    ],
+)
+def test_the_loss_sees_the_samplers_probabilities(small_folder, settings):
+    experiment, model, trials, _ = rolled_out(english_config(small_folder, settings))
+    _, metrics, _ = experiment.learn(Learner.start(model), trials, 1)
+    assert metrics["logprob_gap"] < 1e-5 and metrics["clip_fraction"] == 0
+
+
+def test_the_gap_notices_another_temperature(english):
+    experiment, *batch = english
+    config = english_config(experiment.config.model.name, {"sampling.temperature": 1})
+    assert run_gradient(experiment, config, *batch)[1].logprob_gap > 0.1
+
+
+def test_logits_exist_for_one_chunk_of_replies_at_a_time(english):
+    experiment, model, trials, _ = english
+    text = experiment.learn.lower(Learner.start(model), trials, 1).as_text()
+    shapes = {tuple(map(int, s.split("x"))) for s in re.findall(r"tensor<([\dx]+)xf32>", text)}
+    sizes = [np.prod(shape) for shape in shapes if experiment.arch.vocab in shape]
+    assert max(sizes) == 64 * experiment.arch.vocab
+
+
+TINY = {"train.tasks": 2, "train.trials_per_task": 2, "train.minibatch_trials": 2}
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    config = load_config("minesweeper_tiny", TINY | {"optim.weight_decay": 0.3})
+    experiment, model, trials, advantage = rolled_out(config)
+    program = functools.partial(update, grammar=experiment.dialogue.grammar, config=config)
+    return experiment, jax.jit(program), model, trials, advantage
+
+
+@pytest.mark.parametrize("spoiled", [(), (0,), (1,), (0, 1)])
+def test_the_update_is_adamw_on_each_minibatch_with_a_finite_gradient(tiny, spoiled):
+    experiment, program, model, trials, advantage = tiny
+    for task in spoiled:
+        advantage = advantage.at[task, 1, 0].set([jnp.nan, -jnp.inf][task])
+    learner, metrics = program(Learner.start(model), trials, advantage, 1)
+    assert metrics["skipped_updates"] == len(spoiled) and learner.adam.count == 2 - len(spoiled)
+    assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(learner))
+
+    rate = experiment.config.optim.learning_rate
+    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.3))
+    state = adamw.init(model)
+    for task in sorted({0, 1} - set(spoiled)):
+        minibatch = jax.tree.map(lambda x, task=task: x[task][None], (trials, advantage))
+        grads, _, _ = run_gradient(experiment, experiment.config, model, *minibatch)
+        change, state = adamw.update(grads, state, model)
+        model = optax.apply_updates(model, change)
+    for ours, theirs in zip(jax.tree.leaves(learner.model), jax.tree.leaves(model), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=rate / 100)
+
+
+def test_bfloat16_compute_does_not_round_away_small_updates():
+    settings = {"model.dtype": "bfloat16", "optim.learning_rate": 1e-6}
+    experiment, model, trials, _ = rolled_out(load_config("minesweeper_tiny", TINY | settings))
+    before = np.array(model.layers[0].mlp.up_proj.weight[...])
+    learner, metrics, _ = experiment.learn(Learner.start(model), trials, 1)
+    change = np.abs(learner.model.layers[0].mlp.up_proj.weight[...] - before)
+    assert (change > 0).mean() > 0.9 and change.max() < 3e-6
+    assert metrics["logprob_gap"] < 0.05
+
+
+def test_a_huge_ratio_has_a_finite_gradient():
+    def loss(log_prob):
+        return clipped_policy_loss(log_prob, -200.0, jnp.array([-1.0, 1.0]), LossConfig())[0].sum()
+
+    assert jax.value_and_grad(loss)(0.0) == (pytest.approx(3 - 1.2), 0)
+
+
+def test_the_learning_rate_decays_to_a_floor():
+    config = OptimConfig(learning_rate=1.0, decay_steps=10, final_fraction=0.2)
+    rates = [learning_rate(config, jnp.int32(step)) for step in (1, 6, 11, 500)]
+    np.testing.assert_allclose(rates, [1, 0.6, 0.2, 0.2], rtol=1e-6)
