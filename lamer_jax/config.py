@@ -11,6 +11,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+Temperature = Annotated[float, Field(ge=1e-3)]
+Mass = Annotated[float, Field(gt=0, le=1)]
 
 
 class Section(pydantic.BaseModel):
@@ -86,9 +88,9 @@ class ModelConfig(Section):
 
 
 class SamplingConfig(Section):
-    temperature: Annotated[float, Field(ge=1e-3)] = 1.0
+    temperature: Temperature = 1.0
     top_k: Count | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Mass = 1.0
 
 
 class RolloutConfig(Section):
@@ -150,9 +152,9 @@ class EvalConfig(Section):
     tasks: Count = 128
     split: Literal["test", "validation"] = "test"
     task_seed: Seed = 0
-    temperature: Annotated[float, Field(ge=1e-3)] = 0.7
+    temperature: Temperature = 0.7
     top_k: Count | None = 20
-    top_p: Annotated[float, Field(gt=0, le=1)] = 0.8
+    top_p: Mass = 0.8
 
     @property
     def sampling(self) -> SamplingConfig:

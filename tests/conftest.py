@@ -8,12 +8,12 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--download", action="store_true", help="run the tests that fetch SmolLM2")
+    parser.addoption("--slow", action="store_true", help="run the tests marked slow")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("download") and not item.config.getoption("--download"):
-        pytest.skip("needs a model download: pass --download")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("downloads a model or trains for minutes: pass --slow")
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +26,7 @@ def smol_name():
     return SMOL
 
 
-@pytest.fixture(scope="session", params=["small", pytest.param("smol", marks=pytest.mark.download)])
+@pytest.fixture(scope="session", params=["small", pytest.param("smol", marks=pytest.mark.slow)])
 def model_name(request, small_folder):
     """A model with a byte-level tokenizer and a chat template: a made-up one, and a real one."""
     return str(small_folder) if request.param == "small" else SMOL

@@ -24,16 +24,24 @@ CORPUS = [
     "safe cell to win. This attempt, from the board at the start is a closed an open with no "
     "mine among its neighbours. Each turn you the and Think step by step, then end, as plan",
 ]
+# Cuts like Qwen's and Llama 3's: a word takes the mark before it, and marks the newlines after.
+CUTS = r"[^\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+\n*|\s*\n+|\s+(?!\S)|\s+"
 WIDTH, HEAD, MLP = 16, 8, 24
 
 
 def write_small_model(folder):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    steps = tokenizers.pre_tokenizers
+    tokenizer.pre_tokenizer = steps.Sequence(
+        [
+            steps.Split(tokenizers.Regex(CUTS), "isolated"),
+            steps.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|stop|>"],
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        initial_alphabet=steps.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator(CORPUS, trainer)

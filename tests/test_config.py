@@ -1,5 +1,6 @@
 import random
 import re
+import shlex
 from pathlib import Path
 
 import pydantic
@@ -65,6 +66,13 @@ def test_a_file_as_people_save_it(tmp_path, text, encoding):
     assert (expected.seed, expected.optim.learning_rate, expected.env.size) == (10, 1e-6, 5)
 
 
+def test_a_model_folder_does_not_depend_on_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    monkeypatch.chdir(tmp_path)
+    config = load_config("minesweeper_smol", {"model.name": "mine/"})
+    assert config.model.name == str(tmp_path / "mine")
+
+
 def test_a_file_extends_its_neighbour_and_overrides_win(tmp_path):
     (tmp_path / "base.yaml").write_text(CLEAN)
     (tmp_path / "child.yaml").write_text("extends: base.yaml\neval: {top_k: 5, tasks: 7}\n")
@@ -120,7 +128,9 @@ TINY = "train --config=minesweeper_tiny"
         (f"{TINY} --config.seed=1 --config.seed 2", "given twice"),
         (f"{TINY} --config.seed", "Missing value"),
         (f"{TINY} --config.train.steps=-1", "greater than or equal to 0"),
+        (f"{TINY} '--config.seed 1'", "cannot contain a space"),
         (f"{TINY} --seed=1", "Unknown flag --seed"),
+        ("eval --config=minesweeper_tiny --config.sampling.top_k=1", "Use eval.top_k"),
         (f"{TINY} extra", "Unexpected argument"),
         (f"{TINY} --config.env.mines=24", "cannot have 24 mines"),
         (f"{TINY} --config.env.size=2 --config.env.mines=1", "too few layouts"),
@@ -132,7 +142,7 @@ def test_a_bad_command_gets_one_line_and_leaves_nothing(
     tmp_path, monkeypatch, capsys, command, message
 ):
     monkeypatch.chdir(tmp_path)
-    assert main(command.split()) == 2
+    assert main(shlex.split(command)) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and message in line
     assert not list(tmp_path.iterdir())

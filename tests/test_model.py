@@ -140,6 +140,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         (edit_json("config.json", vocab_size=100), "but the model only 100"),
         (edit_json("config.json", max_position_embeddings=64), "the model takes 64"),
         (edit_json("tokenizer_config.json", chat_template=None), "no chat template"),
+        (edit_json("tokenizer_config.json", chat_template="{% for"), "does not show one user"),
         (truncate("config.json"), "Cannot read .*config.json"),
         (truncate("tokenizer.json"), "Cannot read the tokenizer"),
         (truncate("model.safetensors"), "truncated or damaged"),

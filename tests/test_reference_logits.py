@@ -60,7 +60,7 @@ def test_random_models(tmp_path, family, shard, dtype):
     compare(tmp_path, np.random.default_rng(0).integers(97, size=(2, 150)))
 
 
-@pytest.mark.download
+@pytest.mark.slow
 def test_smollm2(smol_name):
     text = "Row 1: ? . 1 ?\nRow 2: 1 2 ? ?\nWhich cell is safe to open, and why? " * 4
     compare(

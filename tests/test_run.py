@@ -150,11 +150,14 @@ def test_a_workdir_is_refused_and_left_untouched(whole, tmp_path):
 
     newer = shutil.copytree(whole, tmp_path / "newer")
     (newer / "format.json").write_text('{"version": 2}')
+    cleaned = shutil.copytree(whole, tmp_path / "cleaned")
+    shutil.rmtree(cleaned / "checkpoints")
     (tmp_path / "notes.txt").write_text("mine")
     before = contents(whole), contents(tmp_path)
     for config, workdir, message in [
         (changed("seed", 1), whole, r"different experiment \(seed is 0 there, not 1\)"),
         (changed("train.steps", 5), whole, "already reached step 24"),
+        (CONFIG, cleaned, "up to step 24 but no checkpoint"),
         (CONFIG, newer, "format version 2"),
         (CONFIG, tmp_path, "not a run's workdir"),
         (CONFIG, tmp_path / "notes.txt", "is a file"),
@@ -179,6 +182,15 @@ def test_eval_repeats_the_logged_figures(whole, capsys):
     ]:
         with pytest.raises(LamerError, match=message):
             evaluate(load_config(whole / "config.yaml", changes), whole, number)
+    assert "env.size is 5 there, not 6" in capsys.readouterr().err
+
+
+def test_a_signal_in_the_last_step_still_stops_the_caller(whole, tmp_path, monkeypatch):
+    workdir, log = shutil.copytree(whole, tmp_path / "run"), Workdir.log
+    monkeypatch.setattr(Workdir, "log", lambda *a: (log(*a), signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt, match="Saved step 25"):
+        train(load_config(whole / "config.yaml", {"train.steps": 25}), workdir, progress=False)
+    assert (workdir / "checkpoints" / "25").is_dir()
 
 
 def test_nothing_compiles_after_the_first_step_and_evaluation(tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ def test_the_parser_agrees_with_a_regular_expression(model_name, size):
     def expected(text):
         if (cell := plain.parse_action(text)) == plain.INVALID:
             return INVALID
-        on_board = 1 <= min(cell) and max(cell) <= size
+        on_board = min(cell) >= 1 and max(cell) <= size
         return (cell[0] - 1) * size + cell[1] - 1 if on_board else size * size
 
     assert outcomes.tolist() == [expected(text) for text in texts * 2]

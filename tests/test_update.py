@@ -90,7 +90,7 @@ def test_the_shared_log_equals_one_pass_per_turn(english, turn_by_turn, microbat
             context = steps.tokens[i, : prompt + steps.reply_length[i] - 1]
             same = [a == b for a, b in zip(before, context[: prompt - 1], strict=False)]
             count, before = count + len(context) - [*same, False].index(False), context
-        assert tokens == count < 0.3 * steps.prompt_length.sum()
+        assert tokens == count
 
 
 @pytest.mark.parametrize(

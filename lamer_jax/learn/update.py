@@ -1,13 +1,13 @@
 """One pass over a batch of trials: an AdamW update for each minibatch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from lamer_jax.config import Config, OptimConfig
-from lamer_jax.learn.gradient import Stats, gradient
+from lamer_jax.learn.gradient import gradient
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.grammar import Grammar
@@ -52,10 +52,9 @@ def update(
     optim = config.optim
     rate = learning_rate(optim, step)
 
-    def on_minibatch(
-        learner: Learner, minibatch: tuple[Trials, jax.Array]
-    ) -> tuple[Learner, tuple[Stats, jax.Array, jax.Array, jax.Array]]:
-        grads, stats, tokens = gradient(learner.model, *minibatch, grammar, config)
+    def on_minibatch(learner: Learner, minibatch: tuple) -> tuple[Learner, Any]:
+        steps, credit = minibatch
+        grads, stats, tokens = gradient(learner.model, steps, credit, grammar, config)
         norm = optax.tree.norm(grads)
         grads = optax.tree.scale(jnp.minimum(1, optim.max_grad_norm / norm), grads)
         direction, adam = _ADAM.update(grads, learner.adam)
@@ -68,7 +67,8 @@ def update(
 
     size = config.train.minibatch_trials * advantage.shape[-1]
     minibatches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[3:]), (trials, advantage))
-    learner, (stats, norm, finite, tokens) = jax.lax.scan(on_minibatch, learner, minibatches)
+    learner, results = jax.lax.scan(on_minibatch, learner, minibatches)
+    stats, norm, finite, tokens = results
     metrics = {name: value.mean(where=finite) for name, value in stats._asdict().items()}
     return learner, metrics | {
         # Only the first minibatch meets the weights that did the sampling.

@@ -58,7 +58,7 @@ def _open(path: Path) -> Any:
         return safetensors.safe_open(path, framework="numpy")
     except (OSError, safetensors.SafetensorError) as error:
         raise LamerError(
-            f"The weight file {path} is truncated or damaged ({first_line(error)}). "
+            f"The weight file {path.resolve()} is truncated or damaged ({first_line(error)}). "
             "Delete it, and download or copy it again."
         ) from error
 

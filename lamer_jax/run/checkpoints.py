@@ -35,7 +35,8 @@ class Checkpoints:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._manager.close()
+        with self._writing():
+            self._manager.close()
 
     def latest(self) -> int | None:
         return self._manager.latest_step()
@@ -55,10 +56,12 @@ class Checkpoints:
             name: ocp.args.StandardSave(named_leaves(tree))
             for name, tree in learner._asdict().items()
         }
-        self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+        with self._writing():
+            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
     def wait(self) -> None:
-        self._manager.wait_until_finished()
+        with self._writing():
+            self._manager.wait_until_finished()
 
     def restore(self, step: int, like: Learner) -> Learner:
         return Learner(**self._restore(step, like._asdict()))
@@ -98,12 +101,23 @@ class Checkpoints:
                     "model from scratch is tied to its board size."
                 )
 
-    @contextlib.contextmanager
-    def _reading(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
-            raise LamerError(
-                f"The checkpoint {self._folder / str(step)} is damaged "
-                f"({first_line(error)[:160]}). Move it away, to go on from the one before."
-            ) from error
+    def _reading(self, step: int) -> contextlib.AbstractContextManager[None]:
+        return _explained(
+            f"Cannot read {self._folder / str(step)}",
+            "If a run has just replaced it, try again. If it is damaged, move it away: the "
+            "latest checkpoint that is left is used.",
+        )
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return _explained(
+            f"Cannot save to {self._folder}",
+            "Check the disk's space and permissions, then resume with the same command.",
+        )
+
+
+@contextlib.contextmanager
+def _explained(what: str, mend: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and TensorStore raise many kinds.
+        raise LamerError(f"{what}: {first_line(error)[:200]}. {mend}") from error

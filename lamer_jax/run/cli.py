@@ -71,6 +71,9 @@ def _eval(args: Sequence[str]) -> None:
     if not source:
         raise LamerError("Give --workdir to evaluate a run, or --config for an untrained model.")
     config = load_config(source, overrides)
+    for key in overrides:
+        if key.startswith("sampling."):
+            raise LamerError(f"{key} is for training. Use {key.replace('sampling', 'eval')}.")
     print(json.dumps(lamer_jax.evaluate(config, options.workdir, options.step)))
 
 
@@ -87,9 +90,9 @@ def _parse(
             raise LamerError(f"--{name} is given twice. Keep one.")
     # The config's schema judges these keys, and can suggest the nearest.
     overridden = [name for name in names if name.startswith("config.")]
-    for name in ("config", "workdir", *overridden):
-        flags.DEFINE_string(name, None, "See `lamer --help`.", flag_values=options)
     try:
+        for name in ("config", "workdir", *overridden):
+            flags.DEFINE_string(name, None, "See `lamer --help`.", flag_values=options)
         _, *extra = options(["lamer", *args])
     except flags.UnrecognizedFlagError as error:
         raise LamerError(

@@ -47,6 +47,10 @@ def load_config(source: str | os.PathLike, overrides: Mapping[str, Any] | None =
     for key, value in (overrides or {}).items():
         _check_key(key, "the overrides")
         settings[key] = (None if str(value) in _NULLS else str(value), "the overrides")
+    name, origin = settings.get("model.name", (None, ""))
+    if name and name != "scratch" and os.path.isdir(folder := os.path.expanduser(name)):
+        # So that the run can be resumed and evaluated from any directory.
+        settings["model.name"] = (os.path.abspath(folder), origin)
     tree: dict[str, Any] = {}
     for key, (value, _) in settings.items():
         *sections, name = key.split(".")

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import sys
 from typing import Any
 
 import jax
@@ -40,10 +41,13 @@ def evaluate(
             raise LamerError(
                 f"{run.path} holds another model ({changed}). Leave those as they are."
             )
+        if changed := differences(trained, config):
+            print(f"Evaluating with other settings than {run.path}: {changed}.", file=sys.stderr)
+        experiment = Experiment(config)
+        like = experiment.abstract_learner().model
         with Checkpoints(run.checkpoints) as checkpoints:
             step = checkpoints.choose(step)
-            experiment = Experiment(config)
-            model = checkpoints.restore_model(step, experiment.abstract_learner().model)
+            model = checkpoints.restore_model(step, like)
     return {"step": step} | held_out(experiment, model, step, progress)[0]
 
 

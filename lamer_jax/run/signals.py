@@ -24,7 +24,7 @@ def deferred_signals() -> Iterator[list[int]]:
         received.append(number)
         # Not through sys.stderr, which the interrupted code may be in the middle of using.
         with contextlib.suppress(OSError):
-            os.write(2, b"\nFinishing this step, then saving. To stop at once, use kill -9.\n")
+            os.write(2, b"\nSaving when the running program returns. kill -9 stops at once.\n")
 
     # Only the main thread can set handlers.
     main = threading.current_thread() is threading.main_thread()

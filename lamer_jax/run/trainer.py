@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.update import Learner
+from lamer_jax.rollout.trials import Trials
 from lamer_jax.run import metrics
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.evaluation import held_out
@@ -25,7 +26,7 @@ def train(
 ) -> list[dict[str, Any]]:
     """Trains up to `train.steps`, resuming what `workdir` holds. Returns every step's metrics.
 
-    On Ctrl-C or SIGTERM it finishes the step, saves, and raises a `KeyboardInterrupt`.
+    On Ctrl-C or SIGTERM it saves the last whole step and raises a `KeyboardInterrupt`.
     """
     run = Workdir(workdir)
     run.check(config)
@@ -34,10 +35,10 @@ def train(
     model = None if run.config_file.exists() else experiment.initial_model()
     with run.claim(config), Checkpoints(run.checkpoints, config.checkpoint.keep) as checkpoints:
         saved = checkpoints.latest()
+        _check_resumable(run, saved, config.train.steps)
         if saved is None:
             learner = jax.jit(Learner.start, donate_argnums=0)(model or experiment.initial_model())
         else:
-            _check_not_past_the_end(run, saved, config.train.steps)
             learner = checkpoints.restore(saved, experiment.abstract_learner())
         # Restored arrays are tied to their device. If new ones were not, programs would compile
         # once for each kind.
@@ -45,13 +46,23 @@ def train(
             experiment, run, jax.device_put(learner, jax.local_devices()[0]), progress
         )
         del model, learner
+        run.rewind(saved or 0)
         run.write_config(config)
         trainer.train_from(saved or 0, checkpoints)
         return run.rows()
 
 
-def _check_not_past_the_end(run: Workdir, saved: int, steps: int) -> None:
-    evaluated = any(row["step"] == saved and "eval/pass@1" in row for row in run.rows())
+def _check_resumable(run: Workdir, saved: int | None, steps: int) -> None:
+    rows = run.rows()
+    if saved is None:
+        # A save waits for the one before, so a kill cannot leave the log further ahead than this.
+        if rows and rows[-1]["step"] > 2 * run.config().checkpoint.every:
+            raise LamerError(
+                f"{run.path} has metrics up to step {rows[-1]['step']} but no checkpoint, and "
+                "starting again would erase them. Put checkpoints/ back, or use another --workdir."
+            )
+        return
+    evaluated = any(row["step"] == saved and "eval/pass@1" in row for row in rows)
     if steps < saved or (steps == saved and not evaluated):
         raise LamerError(
             f"{run.path} has already reached step {saved}. Raise train.steps above that, "
@@ -72,7 +83,7 @@ class _Trainer:
     def train_from(self, saved: int, checkpoints: Checkpoints) -> None:
         """A step is logged before it is saved, so the log never lags behind a checkpoint."""
         config, last = self.config, self.config.train.steps
-        rows = self.run.rewind(saved)
+        rows = self.run.rows()
         self._say(
             f"{'Resuming at' if rows else 'Starting from'} step {saved} of {last} in "
             f"{self.run.path}, on {jax.default_backend()} in {self.experiment.dtype}."
@@ -90,32 +101,40 @@ class _Trainer:
                 disable=not self.progress,
             ) as bar,
         ):
-            for step in range(saved + 1, last + 1):
-                row = {"step": step} | self._step(step)
+            step = saved
+            while step < last and not signals:
+                trials, seconds = self._roll_out(step + 1)
+                if signals:  # The weights are still those of `step`, which can be saved at once.
+                    break
+                step += 1
+                row = {"step": step} | self._learn(step, trials) | {"time/rollout": seconds}
                 if step % config.eval.every == 0 or step == last:
                     row |= self._evaluate(step)
                 self.run.log(row)
                 shown = f"train/pass@{config.trial.attempts}"
                 bar.set_postfix({shown: f"{row[shown]:.3f}"}, refresh=False)
                 bar.update()
-                stopping = bool(signals) and step < last
-                if step % config.checkpoint.every == 0 or step == last or stopping:
-                    checkpoints.save(step, self.learner)
-                if stopping:
-                    break
+                if step % config.checkpoint.every == 0:
+                    checkpoints.save(saved := step, self.learner)
+            if step > saved:
+                checkpoints.save(step, self.learner)
             checkpoints.wait()
-        if (reached := checkpoints.latest() or 0) < last:
-            message = f"Saved step {reached}. The same command resumes from there."
-            raise Interrupted(signals[0], message)
+        if signals:
+            raise Interrupted(
+                signals[0], f"Saved step {step}. The same command resumes from there."
+            )
 
-    def _step(self, step: int) -> dict[str, Any]:
+    def _roll_out(self, step: int) -> tuple[Trials, float]:
+        start = time.perf_counter()
+        trials = jax.block_until_ready(self.experiment.train_rollout(self.learner.model, step))
+        return trials, time.perf_counter() - start
+
+    def _learn(self, step: int, trials: Trials) -> dict[str, Any]:
         experiment, log = self.experiment, self.config.log
         start = time.perf_counter()
-        trials = jax.block_until_ready(experiment.train_rollout(self.learner.model, step))
-        played = time.perf_counter()
         self.learner, *results = experiment.learn(self.learner, trials, step)
         trials, learned, advantage = jax.device_get((trials, *results))
-        times = {"time/rollout": played - start, "time/update": time.perf_counter() - played}
+        times = {"time/update": time.perf_counter() - start}
 
         if step == 1 or step % log.trials_every == 0:
             text = transcript(trials, experiment.dialogue.vocabulary, log.trials, advantage)

@@ -104,15 +104,14 @@ class Workdir:
                     ) from None
         return rows
 
-    def rewind(self, step: int) -> list[dict[str, Any]]:
-        """Forgets what was logged after `step`, which will be done again. Returns the rest."""
+    def rewind(self, step: int) -> None:
+        """Forgets what was logged after `step`, which will be done again."""
         rows = [row for row in self.rows() if row["step"] <= step]
         self._write(self._metrics, "".join(map(_line, rows)))
         for path in self._trials.glob("step-*.txt"):
             number = path.name.split("-")[1]
             if number.isdecimal() and int(number) > step:
                 path.unlink()
-        return rows
 
     def log(self, row: dict[str, Any]) -> None:
         _write_through(self._metrics, "a", _line(row))
@@ -128,7 +127,8 @@ class Workdir:
         if changed := differences(self.config(), config, but=_ADJUSTABLE):
             raise LamerError(
                 f"{self.path} holds a different experiment ({changed}). Choose another "
-                f"--workdir, or resume that run with --config={self.config_file}."
+                f"--workdir, or resume that run with --config={self.config_file} "
+                f"--workdir={self.path}"
             )
 
     @contextlib.contextmanager

@@ -37,10 +37,10 @@ class Dialogue:
         self.trial = config.trial
         self._observation = _Slots(text.observation_slots, vocabulary)
         self._action = _Slots(text.action_slots, vocabulary)
-        self.grammar = Grammar(text, vocabulary, config.reply)
-        self.cut_remark = RemarkCutter(self.grammar, vocabulary, config.prompt.remark_tokens)
         sizes = self._observation.capacity, self._action.capacity, config.prompt.remark_tokens
         self.prompt = Prompter(text.wording, vocabulary, config.trial, config.prompt, sizes)
+        self.grammar = Grammar(text, vocabulary, config.reply)
+        self.cut_remark = RemarkCutter(self.grammar, vocabulary, config.prompt.remark_tokens)
         self.max_reply = config.reply.longest
         self.max_context = self.prompt.capacity + self.max_reply
 

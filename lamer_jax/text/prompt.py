@@ -144,7 +144,7 @@ class Prompter:
                 shown = remembered & (history.remarks.length[n] > 0)
                 remark = remarks.start[n], remarks.length[n]
                 texts = (fixed("remark", n), remark, fixed("remark_end"))
-                parts += [_Part(*text, shown, 2 * n + 1) for text in texts]
+                parts += [_Part(start, length, shown, 2 * n + 1) for start, length in texts]
         whole = trial.turns if config.reflect_window is None else config.reflect_window
         window = jnp.where(reflection, whole, config.history_window)
         ages = jnp.where(turn == history.turns[attempt] - 1, _KEPT, 2 * trial.attempts + turn)

@@ -89,12 +89,16 @@ def _load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def _chat_template(tokenizer: Any, folder: Path) -> list[str]:
+def _chat_template(tokenizer: Any, folder: Path) -> tuple[str, str]:
     """The text before and after a single user message, with thinking off."""
     marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-    parts = []
-    if tokenizer.chat_template:
-        parts = tokenizer.apply_chat_template(
+    if not tokenizer.chat_template:
+        raise LamerError(
+            f"The tokenizer in {folder} has no chat template. "
+            "Use the instruction-tuned version of the model."
+        )
+    try:
+        before, after = tokenizer.apply_chat_template(
             [{"role": "user", "content": marker}],
             tokenize=False,
             add_generation_prompt=True,
@@ -102,12 +106,12 @@ def _chat_template(tokenizer: Any, folder: Path) -> list[str]:
             # Llama 3.1's fixed date. Llama 3.2 would put in today's, and change a resumed run.
             date_string="26 Jul 2024",
         ).split(marker)
-    if len(parts) != 2:
+    except Exception as error:  # A template can raise anything.
         raise LamerError(
-            f"The tokenizer in {folder} has no chat template that shows a user message once. "
-            "Use the instruction-tuned version of the model."
-        )
-    return parts
+            f"The chat template in {folder} does not show one user message: {first_line(error)}. "
+            "Download or copy it again."
+        ) from error
+    return before, after
 
 
 def _byte_alphabet() -> dict[str, int]:

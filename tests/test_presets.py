@@ -1,14 +1,20 @@
-"""SmolLM2 with its real weights, through a whole step."""
+"""The presets, as shipped."""
 
 import pytest
 
-from lamer_jax import load_config
+from lamer_jax import load_config, train
 from lamer_jax.learn.update import Learner
 from lamer_jax.run.experiment import Experiment
 
 
-@pytest.mark.download
-def test_a_training_step_with_masks_at_temperature_0_7():
+@pytest.mark.slow
+def test_the_tiny_model_learns(tmp_path):
+    rows = train(load_config("minesweeper_tiny"), tmp_path, progress=False)
+    assert rows[0]["eval/pass@3"] < 0.2 and rows[-1]["eval/pass@3"] >= 0.45
+
+
+@pytest.mark.slow
+def test_smollm2_takes_a_training_step_with_masks_at_temperature_0_7():
     settings = {"train.trials_per_task": 2, "train.minibatch_trials": 2, "trial.attempts": 2}
     settings |= {"trial.turns": 1, "train.microbatch_tokens": 1024, "sampling.temperature": 0.7}
     experiment = Experiment(load_config("minesweeper_smol", settings))
