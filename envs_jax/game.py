@@ -4,7 +4,8 @@ from typing import Any, Literal, Protocol
 
 import jax
 
-Split = Literal["train", "validation", "test"]
+Split = Literal["train", "validation", "test", "all"]
+Reward = Literal["sparse", "shaped"]
 
 
 class Game(Protocol):
@@ -28,4 +29,23 @@ class Game(Protocol):
         """Returns what the player sees."""
 
     def legal_actions(self, state: Any) -> jax.Array:
-        """Returns bool[num_actions]: the actions that change something."""
+        """Returns bool[num_actions]: the actions that change the board, if the game is not over."""
+
+
+class BoardGame(Game, Protocol):
+    """A game whose observation is int8[rows, cols], and which can be shown."""
+
+    @property
+    def marks(self) -> str:
+        """A character for each value that an observed cell can have."""
+
+    def render_text(self, state: Any) -> str:
+        """The board, a line for each row. Not for use under `jit`."""
+
+    def render_image(self, state: Any) -> jax.Array:
+        """uint8[height, width, 3]: the board in RGB."""
+
+
+def check_reward(reward: str) -> None:
+    if reward not in ("sparse", "shaped"):
+        raise ValueError(f"Unknown reward {reward!r}. Choose sparse or shaped.")

@@ -2,13 +2,16 @@
 
 import dataclasses
 import itertools
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from envs_jax.game import Split
+from envs_jax import tiles
+from envs_jax.batching import first_success, while_loop
+from envs_jax.bits import Bits, Grid
+from envs_jax.game import Reward, Split, check_reward
 from envs_jax.splits import in_split
 
 __all__ = ["CLOSED", "MINE", "MineSweeper", "State"]
@@ -19,13 +22,16 @@ CLOSED = 10
 
 # A draw lands in the smallest split one time in eight, so all miss about once in 10^15 resets.
 _MAX_DRAWS = 256
+_MAX_SIZE = 32
 
 
 class State(NamedTuple):
     """One game in progress."""
 
-    cells: jax.Array  # int8[size, size]: MINE, or the number of adjacent mines
-    opened: jax.Array  # bool[size, size]
+    cells: jax.Array  # int8[size * size]: MINE, or the number of adjacent mines
+    mines: Bits
+    empty: Bits  # the cells with no adjacent mine
+    closed: Bits
     done: jax.Array  # bool[]
     won: jax.Array  # bool[]
 
@@ -41,18 +47,19 @@ class MineSweeper:
 
     size: int = 6
     mines: int = 3
-    reward: Literal["sparse", "shaped"] = "sparse"
+    reward: Reward = "sparse"
+
+    marks = ".12345678*?"
 
     def __post_init__(self) -> None:
-        if self.size < 2:
-            raise ValueError(f"A board of size {self.size} is impossible: use at least 2.")
+        if not 2 <= self.size <= _MAX_SIZE:
+            raise ValueError(f"A board cannot have size {self.size}: use 2 to {_MAX_SIZE}.")
         if not 1 <= self.mines <= self.num_actions - 2:
             raise ValueError(
                 f"A {self.size}x{self.size} board cannot have {self.mines} mines: use 1 to "
                 f"{self.num_actions - 2}, which leaves a safe cell after the opening click."
             )
-        if self.reward not in ("sparse", "shaped"):
-            raise ValueError(f"Unknown reward {self.reward!r}. Choose sparse or shaped.")
+        check_reward(self.reward)
 
     @property
     def num_actions(self) -> int:
@@ -68,46 +75,69 @@ class MineSweeper:
         second, _ = self.step(closed, _choose(second_key, safe & (closed.cells > 0)))
         return jax.tree.map(lambda a, b: jnp.where(first.won, b, a), first, second)
 
-    def from_layout(self, mines: jax.Array) -> State:
-        """Returns the fully closed board with these mines, bool[size, size]."""
+    def from_layout(self, mines: jax.Array, opened: jax.Array | None = None) -> State:
+        """Returns the board with these mines and these cells open, both bool[size, size]."""
         mines = jnp.asarray(mines, bool).reshape(self.size, self.size)
-        cells = jnp.where(mines, jnp.int8(MINE), _neighbourhood_sum(mines))
-        return State(cells, jnp.zeros_like(mines), jnp.array(False), jnp.array(False))
+        cells = jnp.where(mines, jnp.int8(MINE), _neighbourhood_sum(mines)).ravel()
+        closed = jnp.ones_like(cells, bool) if opened is None else ~jnp.asarray(opened, bool)
+        pack = self._grid.pack
+        return _judged(cells, pack(mines.ravel()), pack(cells == 0), pack(closed.ravel()))
 
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
         """Opens one cell, and every cell that follows from it. Returns the state and reward."""
-        clicked = (jnp.arange(self.num_actions) == action).reshape(self.size, self.size)
-        new = _flood(clicked & ~state.opened & ~state.done, state.cells == 0) & ~state.opened
-        opened, mines = state.opened | new, state.cells == MINE
-        lost = (opened & mines).any()
-        won = (opened | mines).all() & ~lost
+        clicked = (self._grid.one(jnp.int32(action)) & state.closed).only_if(~state.done)
+        new = self._flood(clicked, state.empty) & state.closed
+        after = _judged(state.cells, state.mines, state.empty, state.closed - new)
         reward = jnp.float32(0)
         if self.reward == "shaped":
-            by_count = jnp.array([-1.0, 0.5, 2.0])[jnp.minimum(new.sum(), 2)]
-            reward = jnp.where(lost, -0.1, by_count)
-        reward = jnp.where(state.done, 0.0, jnp.where(won, 10.0, reward))
-        return State(state.cells, opened, won | lost, won), reward
+            reward = jnp.where((new - clicked).any(), 2, jnp.where(new.any(), 0.5, reward - 1))
+            reward = jnp.where(after.done, -0.1, reward)
+        return after, jnp.where(state.done, 0, jnp.where(after.won, 10, reward))
 
     def observe(self, state: State) -> jax.Array:
         """Returns int8[size, size]: CLOSED, MINE, or the number of adjacent mines."""
-        return jnp.where(state.opened, state.cells, jnp.int8(CLOSED))
+        seen = jnp.where(self.legal_actions(state), jnp.int8(CLOSED), state.cells)
+        return seen.reshape(self.size, self.size)
 
     def legal_actions(self, state: State) -> jax.Array:
         """Returns bool[size * size]: the closed cells."""
-        return ~state.opened.ravel()
+        return self._grid.unpack(state.closed)
+
+    def render_text(self, state: State) -> str:
+        """Numbered rows: ? closed, . no adjacent mine, a digit, * a mine."""
+        rows = np.array(list(self.marks))[np.asarray(self.observe(state))]
+        return "\n".join(f"Row {i}: {' '.join(row)}" for i, row in enumerate(rows, 1))
+
+    def render_image(self, state: State) -> jax.Array:
+        """Returns uint8[24 * size, 24 * size, 3]."""
+        return tiles.draw(tiles.minesweeper(), self.observe(state))
+
+    @property
+    def _grid(self) -> Grid:
+        return Grid(self.size, self.size)
+
+    def _flood(self, seed: Bits, empty: Bits) -> Bits:
+        """Grows `seed` until it holds the neighbours of each of its empty cells."""
+        move = self._grid.move
+
+        def grow(carry: tuple[Bits, jax.Array]) -> tuple[Bits, jax.Array]:
+            near = carry[0] & empty
+            near |= move(near, 0) | move(near, 1)
+            near |= move(near, 2) | move(near, 3)
+            return carry[0] | near, ((near - carry[0]) & empty).any()
+
+        return while_loop(lambda carry: carry[1], grow, (seed, (seed & empty).any()))[0]
 
     def _draw_layout(self, key: jax.Array, split: Split) -> jax.Array:
-        def draw(index: jax.Array) -> jax.Array:
-            noise = jax.random.uniform(jax.random.fold_in(key, index), (self.num_actions,))
+        @jax.vmap
+        def draw(key: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+            noise = jax.random.uniform(jax.random.fold_in(key, number), (self.num_actions,))
             _, cells = jax.lax.top_k(noise, self.mines)
-            return jnp.zeros(self.num_actions, bool).at[cells].set(True)
+            layout = jnp.zeros(self.num_actions, bool).at[cells].set(True)
+            return layout, in_split(layout, split)
 
-        _, layout, found = jax.lax.while_loop(
-            lambda c: ~c[2] & (c[0] < _MAX_DRAWS),
-            lambda c: (c[0] + 1, (drawn := draw(c[0])), in_split(drawn, split)),
-            (jnp.int32(0), jnp.zeros(self.num_actions, bool), False),
-        )
-        return jnp.where(found, layout, self._first_layout(split))
+        default = jnp.asarray(self._first_layout(split))
+        return first_success(draw, key, default, tries=_MAX_DRAWS, lanes=1024)
 
     def _first_layout(self, split: Split) -> np.ndarray:
         """Proves that the split has a layout, and stands in if every draw misses."""
@@ -132,11 +162,7 @@ def _neighbourhood_sum(cells: jax.Array) -> jax.Array:
     return x[:, :-2] + x[:, 1:-1] + x[:, 2:]
 
 
-def _flood(seed: jax.Array, empty: jax.Array) -> jax.Array:
-    """Grows `seed` until it holds the neighbours of each of its empty cells."""
-
-    def grow(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        region = carry[0] | (_neighbourhood_sum(carry[0] & empty) > 0)
-        return region, (region != carry[0]).any()
-
-    return jax.lax.while_loop(lambda c: c[1], grow, (seed, (seed & empty).any()))[0]
+def _judged(cells: jax.Array, mines: Bits, empty: Bits, closed: Bits) -> State:
+    lost = (mines - closed).any()
+    won = ~(closed - mines).any() & ~lost
+    return State(cells, mines, empty, closed, done=won | lost, won=won)

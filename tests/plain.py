@@ -1,6 +1,8 @@
 """The game, the parser and the prompts in plain Python, for the device's to be compared with."""
 
 import dataclasses
+import itertools
+import math
 import re
 
 INVALID = "invalid"
@@ -15,10 +17,12 @@ class Board:
 
     @classmethod
     def of(cls, state):
-        def where(mask):
-            return [(int(r) + 1, int(c) + 1) for r, c in zip(*mask.nonzero(), strict=True)]
-
-        return cls(len(state.cells), where(state.cells == 9), where(state.opened))
+        cells, size = state.cells.tolist(), math.isqrt(len(state.cells))
+        width = 8 * state.closed.words[0].itemsize
+        closed = sum(int(word) << width * i for i, word in enumerate(state.closed.words))
+        places = dict(enumerate(itertools.product(range(1, size + 1), repeat=2)))
+        mines = [place for i, place in places.items() if cells[i] == 9]
+        return cls(size, mines, [place for i, place in places.items() if not closed >> i & 1])
 
     def copy(self):
         return Board(self.size, self.mines, self.opened)

@@ -32,7 +32,7 @@ def opening(case):
     mines = np.zeros((game.size, game.size), bool)
     mines[tuple(np.array(case["mines"]).T - 1)] = True
     opened = np.array([list(row) for row in case["opening_board"]]) != "?"
-    return game.from_layout(mines)._replace(opened=opened)
+    return game.from_layout(mines, opened)
 
 
 def shown(game, state):
@@ -44,6 +44,7 @@ def test_openings_and_their_text(cases):
         game, _, text = rules(case["size"], case["num_mines"])
         state = opening(case)
         assert shown(game, state) == case["opening_board"]
+        assert game.render_text(state) == case["text_rendering"]
         choices = zip(text.observation_slots, text.observe(state).tolist(), strict=True)
         assert "".join(slot[i] for slot, i in choices) == case["text_rendering"] + "\n"
 
@@ -65,6 +66,6 @@ def test_transitions(cases):
 def test_openings_are_distributed_like_the_authors(recordings):
     stats = json.loads((recordings / "minesweeper_board_stats.json").read_text())
     states = jax.jit(jax.vmap(MineSweeper().reset))(jax.random.split(jax.random.key(0), 20_000))
-    opened = np.asarray(states.opened).sum((1, 2))
+    opened = np.asarray(~jax.vmap(MineSweeper().legal_actions)(states)).sum(1)
     standard_error = opened.std() / stats["n"] ** 0.5
     assert abs(opened.mean() - stats["cells_open_at_start_mean"]) < 3 * standard_error

@@ -1,7 +1,5 @@
 import itertools
 import random
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -19,6 +17,10 @@ def resets(game, count, split="train", seed=0):
     return jax.device_get(jax.jit(jax.vmap(lambda key: game.reset(key, split)))(keys))
 
 
+def board_of(states, i):
+    return plain.Board.of(jax.tree.map(lambda x: x[i], states))
+
+
 def layouts(states):
     return [tuple(np.flatnonzero(cells == minesweeper.MINE)) for cells in states.cells]
 
@@ -30,7 +32,7 @@ def layouts(states):
 def test_random_play_follows_the_plain_rules(size, mines, reward):
     game, rng = MineSweeper(size, mines, reward), random.Random(0)
     states = resets(game, 40)
-    boards = [plain.Board.of(states._make(x[i] for x in states)) for i in range(40)]
+    boards = [board_of(states, i) for i in range(40)]
     step = jax.jit(jax.vmap(game.step))
     for _ in range(12):  # on past the end of most games
         actions = [rng.randrange(-2, size * size + 2) for _ in boards]
@@ -50,7 +52,7 @@ def test_a_start_is_one_safe_click_and_never_finished(size, mines):
     states = resets(MineSweeper(size, mines), 200)
     assert not states.done.any()
     for i in range(200):
-        board = plain.Board.of(states._make(x[i] for x in states))
+        board = board_of(states, i)
         assert len(board.mines) == mines and board.opened and not board.done
         fresh = plain.Board(size, board.mines, ())
         fresh.click(min(board.opened, key=board.mark))  # "." sorts first
@@ -84,8 +86,3 @@ def test_a_generator_out_of_draws_still_gives_a_task_of_the_split(monkeypatch):
 def test_impossible_boards_are_refused(settings):
     with pytest.raises(ValueError, match=r"use|Choose"):
         MineSweeper(*settings)
-
-
-def test_the_games_import_nothing_of_the_trainer():
-    code = "import sys, envs_jax; assert not {'lamer_jax', 'flax', 'transformers'} & {*sys.modules}"
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,64 @@
+"""Games that start again by themselves."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from envs_jax.batching import first_success, varying
+from envs_jax.game import Game, Split
+
+_LANES = 256  # games that are reset at once
+
+
+class State(NamedTuple):
+    """A game in progress, and what the last step led to."""
+
+    game: Any  # the wrapped game's state, which is never a finished one
+    key: jax.Array
+    done: jax.Array  # bool[]: the last step ended a game, so `game` is a new one
+    won: jax.Array  # bool[]: it won that game
+    timed_out: jax.Array  # bool[]: a limit on moves ended that game
+    last_observation: jax.Array  # after the last step, and before any reset
+
+
+@dataclasses.dataclass(frozen=True)
+class AutoReset:
+    """Replaces a game that ends with a new task of `split`, in the same step.
+
+    Under `vmap`, only the games that have ended pay for a reset.
+    """
+
+    game: Game
+    split: Split = "train"
+
+    @property
+    def num_actions(self) -> int:
+        return self.game.num_actions
+
+    def reset(self, key: jax.Array) -> State:
+        key, task_key = jax.random.split(key)
+        return self._wrap(start := self.game.reset(task_key, self.split), key, start)
+
+    def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
+        after, reward = self.game.step(state.game, action)
+        key, task_key = jax.random.split(state.key)
+
+        def reset(keys: jax.Array, _: jax.Array) -> tuple[Any, jax.Array]:
+            starts = jax.vmap(lambda key: self.game.reset(key, self.split))(keys)
+            return starts, jnp.ones(len(keys), bool)
+
+        game = first_success(reset, task_key, after, tries=1, lanes=_LANES, wanted=after.done)
+        return self._wrap(game, key, after), reward
+
+    def observe(self, state: State) -> jax.Array:
+        return self.game.observe(state.game)
+
+    def legal_actions(self, state: State) -> jax.Array:
+        return self.game.legal_actions(state.game)
+
+    def _wrap(self, game: Any, key: jax.Array, last: Any) -> State:
+        timed_out = getattr(last, "timed_out", jnp.zeros_like(last.done))
+        state = State(game, key, last.done, last.won, timed_out, self.game.observe(last))
+        return varying(state, like=state)

@@ -1,0 +1,74 @@
+"""A game as a Gymnasium environment. Needs the extra `gym`."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from envs_jax.game import BoardGame, Split
+
+try:
+    import gymnasium
+except ImportError as error:
+    raise ImportError('envs_jax.gym needs Gymnasium: pip install -e ".[gym]"') from error
+
+__all__ = ["GymEnv"]
+
+
+class GymEnv(gymnasium.Env):
+    """One game, stepped from Python. `info` holds `action_mask` and `won`.
+
+    An episode that a limit on moves ends is truncated; any other end terminates it.
+    """
+
+    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
+
+    def __init__(
+        self, game: BoardGame, split: Split = "train", render_mode: str | None = None
+    ) -> None:
+        if render_mode not in (None, *self.metadata["render_modes"]):
+            raise ValueError(f"Unknown render_mode {render_mode!r}. Choose ansi or rgb_array.")
+        self.game, self.render_mode = game, render_mode
+        self._state: Any = None
+
+        def outputs(state: Any, reward: Any) -> tuple[Any, tuple]:
+            ended = state.done, state.won, getattr(state, "timed_out", False)
+            return state, (game.observe(state), game.legal_actions(state), reward, *ended)
+
+        reset = functools.partial(game.reset, split=split)
+        self._reset = jax.jit(lambda seed: outputs(reset(jax.random.key(seed)), 0.0))
+        self._step = jax.jit(lambda state, action: outputs(*game.step(state, action)))
+        board = self._reset.eval_shape(np.uint32(0))[1][0]
+        self.observation_space = gymnasium.spaces.Box(0, len(game.marks) - 1, board.shape, np.int8)
+        self.action_space = gymnasium.spaces.Discrete(game.num_actions)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._state, outputs = self._reset(self.np_random.integers(2**32, dtype=np.uint32))
+        observation, *_, info = _on_host(*outputs)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self._state, outputs = self._step(self._started(), np.int32(action))
+        return _on_host(*outputs)
+
+    def render(self) -> Any:
+        if self.render_mode == "rgb_array":
+            return np.array(self.game.render_image(self._started()))
+        return self.game.render_text(self._started()) if self.render_mode else None
+
+    def _started(self) -> Any:
+        if self._state is None:
+            raise gymnasium.error.ResetNeeded("Call reset() first.")
+        return self._state
+
+
+def _on_host(
+    observation: Any, legal: Any, reward: Any, done: Any, won: Any, timed_out: Any
+) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    info = {"action_mask": np.array(legal, np.int8), "won": bool(won)}
+    truncated = bool(timed_out)
+    return np.array(observation), float(reward), bool(done) and not truncated, truncated, info

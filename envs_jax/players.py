@@ -1,0 +1,165 @@
+"""Scripted players, to stand beside learned ones."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from envs_jax.game import Game, Split
+from envs_jax.minesweeper import CLOSED, MINE, MineSweeper
+from envs_jax.sokoban.rules import Rules
+
+__all__ = ["MineAvoider", "OptimalPlayer", "Player", "PosteriorPlayer", "RandomPlayer", "pass_at_k"]
+
+_MAX_TABLE = 2**27  # layouts x cells, for the posterior
+
+
+class Player(Protocol):
+    """Pure and unbatched, like a game. Its memory is a pytree that lasts for a whole trial."""
+
+    @property
+    def game(self) -> Game: ...
+
+    def begin(self, state: Any) -> Any:
+        """The memory at the start of a task."""
+
+    def act(self, memory: Any, state: Any, key: jax.Array) -> jax.Array: ...
+
+    def remember(self, memory: Any, state: Any) -> Any:
+        """The memory after an action has led to `state`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomPlayer:
+    """Picks uniformly among the legal actions of any game, or among all."""
+
+    game: Game
+    legal_only: bool = True
+
+    def begin(self, state: Any) -> None:
+        return None
+
+    def act(self, memory: None, state: Any, key: jax.Array) -> jax.Array:
+        return _best(key, self.game.legal_actions(state) | (not self.legal_only))
+
+    def remember(self, memory: None, state: Any) -> None:
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimalPlayer:
+    """Plays a shortest solution of a Sokoban level whose dead-end test is exact."""
+
+    game: Any
+
+    def begin(self, state: Any) -> jax.Array:
+        game: Rules = self.game
+        return jnp.roll(game.solve(state)[0], state.moves)
+
+    def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:
+        return memory.at[state.moves].get(mode="clip")
+
+    def remember(self, memory: jax.Array, state: Any) -> jax.Array:
+        return memory
+
+
+@dataclasses.dataclass(frozen=True)
+class MineAvoider:
+    """Opens a random closed cell, but no mine that it has hit. Remembers every cell it has seen."""
+
+    game: MineSweeper
+
+    def begin(self, state: Any) -> jax.Array:
+        return self.game.observe(state).ravel()
+
+    def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:
+        return _best(key, self.game.legal_actions(state), memory != MINE)
+
+    def remember(self, memory: jax.Array, state: Any) -> jax.Array:
+        seen = self.game.observe(state).ravel()
+        return jnp.where(seen == CLOSED, memory, seen)
+
+
+@dataclasses.dataclass(frozen=True)
+class PosteriorPlayer(MineAvoider):
+    """Opens the cell that is a mine in the fewest layouts that agree with all it has seen.
+
+    Of equally safe cells it takes the one most likely to open its neighbours too.
+    """
+
+    def __post_init__(self) -> None:
+        game = self.game
+        if (layouts := math.comb(game.num_actions, game.mines)) * game.num_actions > _MAX_TABLE:
+            raise ValueError(
+                f"A {game.size}x{game.size} board with {game.mines} mines has too many layouts to "
+                f"list ({layouts:,}). Use a smaller board or fewer mines, or MineAvoider."
+            )
+
+    def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:
+        boards = jnp.asarray(_every_board(self.game.size, self.game.mines))
+        possible = ((boards == memory) | (memory == CLOSED)).all(-1)
+        # Sums of ones, below 2^24, are exact in float32.
+        mine, empty = (jnp.float32(possible) @ jnp.float32(boards == v) for v in (MINE, 0))
+        return _best(key, self.game.legal_actions(state), -mine, empty)
+
+
+def pass_at_k(
+    player: Player,
+    key: jax.Array,
+    *,
+    steps: int,
+    attempts: int = 3,
+    trials: int = 1024,
+    split: Split = "test",
+) -> np.ndarray:
+    """The share of trials won within 1, 2, ... attempts of up to `steps` actions each."""
+    game = player.game
+
+    def one_step(carry: tuple[Any, Any], key: jax.Array) -> tuple[tuple[Any, Any], None]:
+        memory, state = carry
+        state, _ = game.step(state, player.act(memory, state, key))
+        return (player.remember(memory, state), state), None
+
+    def one_trial(key: jax.Array) -> jax.Array:
+        task_key, play_key = jax.random.split(key)
+        start = game.reset(task_key, split)
+
+        def one_attempt(memory: Any, keys: jax.Array) -> tuple[Any, jax.Array]:
+            (memory, state), _ = jax.lax.scan(one_step, (memory, start), keys)
+            return memory, state.won
+
+        keys = jax.random.split(play_key, (attempts, steps))
+        return jax.lax.scan(one_attempt, player.begin(start), keys)[1]
+
+    play = jax.jit(jax.vmap(one_trial))
+    batch = min(trials, 64)  # A player's tables can take megabytes for each trial.
+    keys = jax.random.split(key, (-(-trials // batch), batch))
+    won = np.concatenate([play(row) for row in keys])[:trials]
+    return np.logical_or.accumulate(won, axis=1).mean(0)
+
+
+def _best(key: jax.Array, *scores: jax.Array) -> jax.Array:
+    """The action that is best by the first score, then by the second, and at last by chance."""
+    tied = jnp.ones(len(scores[0]), bool)
+    for score in (*scores, jax.random.uniform(key, tied.shape)):
+        score = jnp.where(tied, jnp.float32(score), -jnp.inf)
+        tied = score == score.max()
+    return jnp.argmax(tied)
+
+
+@functools.cache
+def _every_board(size: int, mines: int) -> np.ndarray:
+    """int8[layouts, cells]: each layout with all its cells open."""
+    row, col = np.divmod(np.arange(size * size), size)
+    near = (abs(row - row[:, None]) <= 1) & (abs(col - col[:, None]) <= 1)
+    layouts = np.fromiter(itertools.combinations(range(size * size), mines), (np.int16, (mines,)))
+    boards = np.zeros((len(layouts), size * size), np.int8)
+    for cells in layouts.T:
+        boards += near[cells]
+    np.put_along_axis(boards, layouts, MINE, axis=1)
+    return boards

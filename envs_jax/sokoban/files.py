@@ -1,0 +1,210 @@
+"""Reads Sokoban levels from XSB, `.sok` and Boxoban files."""
+
+import codecs
+import itertools
+import os
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+MAX_BYTES = 2**24
+MAX_SIDE = 64
+
+_ALIASES = str.maketrans("-_\N{NO-BREAK SPACE}pPbB", "   @+$*")
+_ROW = re.compile(r"(?:\d*[-_#@+$*.pPbB|( \t\N{NO-BREAK SPACE}]|\))+", re.ASCII)
+_FOREIGN = re.compile(r"[^-_#@+$*.pPbB|()\s0-9]|[0-9]+$")
+_COMMENT_START = re.compile(r"comments?\s*:", re.IGNORECASE)
+_COMMENT_END = re.compile(r"comments?[-_ ]?end\s*:?", re.IGNORECASE)
+
+
+class Level(NamedTuple):
+    """A well-formed level."""
+
+    rows: list[str]
+    inside: int  # bit `row * (MAX_SIDE + 1) + col`: a cell that no wall keeps the player from
+    origin: str  # where it came from, for messages
+
+
+class _MalformedError(Exception):
+    """Takes the row at fault, from 0, and what is wrong."""
+
+
+def read_levels(path: str | os.PathLike) -> list[list[str]]:
+    """Returns each level of the file as XSB rows, with spaces for floor and no common indent.
+
+    Titles, comments and solutions are passed over. A malformed level raises a `ValueError` with
+    the file, the line and the cause.
+    """
+    return [level.rows for level in read(path)]
+
+
+def read(path: str | os.PathLike) -> list[Level]:
+    lines = _lines(path)
+    levels = []
+    for first, stop in _blocks([text for _, text in lines]):
+        numbers: list[int] = []
+        rows: list[str] = []
+        try:
+            for number, text in lines[first:stop]:
+                numbers.append(number)
+                rows += _expand(_without_comment(text), len(rows))
+                numbers += [number] * (len(rows) - len(numbers))
+            levels.append(_level(rows, f"{path}, line {numbers[0]}"))
+        except _MalformedError as error:
+            row, cause = error.args
+            # A row with a stray character passes for a title, and cuts its level in two.
+            beside = lines[stop : stop + 1] + lines[max(first - 1, 0) : first]
+            number, cause = next(_strays(beside), (numbers[row], cause))
+            raise ValueError(f"{path}, line {number}: {cause}") from None
+    if not levels:
+        raise ValueError(f"{path} holds no level. Give a file with boards such as #@$.# in walls.")
+    return levels
+
+
+def from_rows(rows: Sequence[str], origin: str) -> Level:
+    """Checks a level that is not from a file."""
+    try:
+        if isinstance(rows, str):
+            raise _MalformedError(0, "it is one string. Give a level as a list of rows.")
+        return _level([row.translate(_ALIASES) for row in rows], origin)
+    except _MalformedError as error:
+        raise ValueError(f"{origin}, row {error.args[0] + 1}: {error.args[1]}") from None
+
+
+def _lines(path: str | os.PathLike) -> list[tuple[int, str]]:
+    """The file's lines with their numbers, whatever its encoding and its line ends."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}. Give a level file.") from None
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is over 16 MiB, the limit for a level file. Use a part of it.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8")
+    except UnicodeDecodeError:  # Boards are ASCII, so only titles and comments can differ.
+        text = data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
+    text = text.replace("\ufeff", "").replace("\x1a", "")  # joined files have them anywhere
+    lines = list(enumerate((line.rstrip() for line in re.split(r"\r\r\n|\r\n|\r|\n", text)), 1))
+    if not any(a and b for (_, a), (_, b) in itertools.pairwise(lines)):  # double-spaced
+        return [
+            line for line, (_, above) in zip(lines, [(0, ""), *lines], strict=False) if not above
+        ]
+    return lines
+
+
+def _without_comment(line: str) -> str:
+    return re.split(r";|::", line, maxsplit=1)[0].rstrip()
+
+
+def _blocks(lines: list[str]) -> Iterator[tuple[int, int]]:
+    """The first line of each board, and the line after its last."""
+    is_row = ["#" in t and _ROW.fullmatch(t) is not None for t in map(_without_comment, lines)]
+    opened = None
+    for i, line in enumerate(lines):  # A long comment may quote a board.
+        if _COMMENT_START.fullmatch(line.strip()):
+            opened = i
+        elif opened is not None and _COMMENT_END.fullmatch(line.strip()):
+            is_row[opened:i], opened = [False] * (i - opened), None
+    first = 0
+    for board, group in itertools.groupby(is_row):
+        stop = first + sum(1 for _ in group)
+        if board and "|" in lines[first] and all("|" in line for line in lines[first:stop]):
+            yield from _one_line_boards(lines, first, stop)
+        elif board:
+            yield first, stop
+        first = stop
+
+
+def _one_line_boards(lines: list[str], first: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Run-length lines are a level each if each has a player, and else one level together."""
+    if all(re.search("[@+pP]", _without_comment(line)) for line in lines[first:stop]):
+        yield from ((i, i + 1) for i in range(first, stop))
+    else:
+        yield first, stop
+
+
+def _expand(line: str, row: int) -> list[str]:
+    """The rows of a line, in which `4#` is ####, `2(#-)` is #-#- and `|` ends a row."""
+    line = line.translate(_ALIASES)
+    if not re.search(r"[\d|()]", line):
+        return [line]
+    groups, counts = [""], []
+    for digits, char in re.findall(r"(\d*)(\D)", line):
+        count = int(digits.lstrip("0")[:6] or 1)
+        if char == "(":
+            groups.append("")
+            counts.append(count)
+            continue
+        if char == ")" and not counts:
+            raise _MalformedError(row, "a ) has no (. Balance the brackets.")
+        text, count = (groups.pop(), counts.pop()) if char == ")" else (char, count)
+        if len(groups[-1]) + len(text) * count > 2 * MAX_SIDE**2 or len(groups) > MAX_SIDE:
+            raise _MalformedError(row, _TOO_LARGE)
+        groups[-1] += text * count
+    if counts:
+        raise _MalformedError(row, "a ( has no ). Balance the brackets.")
+    return groups[0].removesuffix("|").split("|")
+
+
+_TOO_LARGE = f"the level is over {MAX_SIDE} cells high or wide, which is the limit. Remove it."
+
+
+def _strays(lines: list[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    for number, line in lines:
+        text = _without_comment(line).strip()
+        found = _FOREIGN.search(text)
+        if found and text.startswith("#") and text.endswith("#"):
+            yield number, _unknown(found[0])
+
+
+def _unknown(char: str) -> str:
+    return f"{char!r} is not part of a level. Use # @ + $ * . and a space, - or _ for floor."
+
+
+def _level(rows: list[str], origin: str) -> Level:
+    rows = [row.rstrip() for row in textwrap.dedent("\n".join(rows)).split("\n")]
+    for i, row in enumerate(rows):
+        if i >= MAX_SIDE or len(row) > MAX_SIDE:
+            raise _MalformedError(i, _TOO_LARGE)
+        if found := re.search(r"[^#@+$*. ]", row):
+            raise _MalformedError(i, _unknown(found[0]))
+    players = [i for i, row in enumerate(rows) for _ in range(row.count("@") + row.count("+"))]
+    if not players:
+        raise _MalformedError(0, "the level has no player. Add one @, or + on a target.")
+    if len(players) > 1:
+        raise _MalformedError(
+            players[1], "the level has a second player. Keep one, or part levels by a blank line."
+        )
+    inside = _inside(rows)
+    text = "".join(rows)
+    boxes, targets = (sum(map(text.count, chars)) for chars in ("$*", ".*+"))
+    if boxes != targets or not boxes:
+        raise _MalformedError(
+            0,
+            f"the level has {boxes} box(es) and {targets} target(s). "
+            "Give it as many of each, and at least one.",
+        )
+    return Level(rows, inside, origin)
+
+
+def _inside(rows: list[str]) -> int:
+    """Floods from the player, with the whole level as the bits of one integer."""
+    stride = MAX_SIDE + 1
+    text = "".join(row.ljust(stride, "?") for row in rows)[::-1]
+
+    def where(chars: str) -> int:
+        return int(text.translate({ord(c): "01"[c in chars] for c in "#@+$*. ?"}), 2)
+
+    walls, region, cells = where("#"), where("@+"), where("#@+$*. ")
+    enclosed = cells & cells << 1 & cells >> 1 & cells << stride & cells >> stride
+    while not (leaks := region & ~enclosed):
+        grown = (region | region << 1 | region >> 1 | region << stride | region >> stride) & ~walls
+        if grown == region:
+            return region
+        region = grown
+    row, col = divmod(leaks.bit_length() - 1, stride)
+    raise _MalformedError(row, f"the player can leave at column {col + 1}. Close the outer wall.")

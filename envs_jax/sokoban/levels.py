@@ -1,0 +1,140 @@
+"""Sokoban on a fixed collection of levels."""
+
+import os
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from envs_jax import splits
+from envs_jax.bits import Grid
+from envs_jax.game import Reward, Split
+from envs_jax.sokoban import files, search
+from envs_jax.sokoban.rules import BOX, PLAYER, TARGET, WALL, XSB, Rules, State
+
+_MAX_CELLS = 2**26  # of all boards together, which become a constant of the compiled program
+_VALUES = bytes.maketrans(XSB.encode(), bytes(range(len(XSB))))
+
+
+class SokobanLevels(Rules):
+    """The levels of a file, or a list of levels that are each a list of XSB rows.
+
+    All are padded with walls, below and to the right, to one `shape` of at least `min_size` each
+    way. The dead-end test is `exact` only if that shape and the numbers of boxes allow it.
+    """
+
+    def __init__(
+        self,
+        levels: str | os.PathLike | Sequence[Sequence[str]],
+        reward: Reward = "sparse",
+        max_moves: int = 30,
+        min_size: int = 0,
+    ) -> None:
+        self.reward, self.max_moves = reward, max_moves
+        self._check()
+        if isinstance(levels, str | os.PathLike):
+            self._source, read = str(levels), files.read(levels)
+        else:
+            self._source = "The list"
+            read = [files.from_rows(rows, f"Level {i}") for i, rows in enumerate(levels, 1)]
+        if not read:
+            raise ValueError("The list of levels is empty. Give at least one.")
+        rows = max(min_size, max(len(level.rows) for level in read))
+        cols = max(min_size, max(len(row) for level in read for row in level.rows))
+        if len(read) * rows * cols > _MAX_CELLS:
+            raise ValueError(
+                f"{self._source} has {len(read):,} levels of up to {rows}x{cols} cells, and the "
+                f"limit is {_MAX_CELLS:,} cells. Leave out some, or the largest."
+            )
+        self.shape = rows, cols
+        self.boards = np.stack([_board(level, self.shape) for level in read])
+        self.boards.flags.writeable = False
+
+        boxes = (self.boards & ~TARGET == BOX).sum((1, 2))
+        room, counts = Grid(rows - 2, cols - 2), tuple(np.unique(boxes).tolist())
+        self._space = search.space(room, counts) if search.fits(room, counts) else None
+        for faulty, cause in self._faults():
+            if faulty.any():
+                origin = read[faulty.argmax()].origin
+                raise ValueError(f"{origin}: the level {cause}. Mend or remove it.")
+
+        planes = (self.boards != WALL, self.boards & TARGET != 0)
+        hashes = sum(
+            np.einsum("lrc,rc->l", plane, codes, dtype=np.uint32)
+            for plane, codes in zip(planes, layout_codes(self.shape), strict=True)
+        )
+        self._splits = splits.partition(np.asarray(hashes))
+
+    def __len__(self) -> int:
+        return len(self.boards)
+
+    def indices(self, split: Split) -> np.ndarray:
+        """The levels of a split. Those with the same walls and targets are in the same one."""
+        splits.buckets(split)
+        return self._splits[split].copy()
+
+    def level(self, index: jax.Array | int) -> State:
+        """The start of a level, counted from 0."""
+        if isinstance(index, int | np.integer) and not 0 <= index < len(self):
+            raise IndexError(f"There is no level {index}: use 0 to {len(self) - 1}.")
+        return self._begin(jnp.asarray(self.boards)[index].ravel())
+
+    def reset(self, key: jax.Array, split: Split = "train") -> State:
+        """Draws a level of `split` uniformly."""
+        indices = self.indices(split)
+        if not len(indices):
+            raise ValueError(
+                f"{self._source} has too few different levels to hold out a {split} split. Add "
+                "levels, or use the split `all`, which includes those trained on."
+            )
+        return self.level(jax.random.choice(key, indices))
+
+    def _faults(self) -> list[tuple[np.ndarray, str]]:
+        """What makes a well-formed level unfit to play, and which levels it holds for."""
+        loose, wall = self.boards == BOX, self.boards == WALL
+        vertical, horizontal = (np.roll(wall, 1, a) | np.roll(wall, -1, a) for a in (1, 2))
+        faults = [
+            (~loose.any((1, 2)), "is solved already"),
+            ((loose & vertical & horizontal).any((1, 2)), "has a box in a corner, off target"),
+        ]
+        if self._space is not None:
+
+            @jax.jit
+            @jax.vmap
+            def dead(board: jax.Array) -> jax.Array:
+                state = self._begin(board.ravel())
+                return ~self._among(state.solvable, state)
+
+            lanes = min(self._space.lanes, len(self))
+            order = np.arange(-(-len(self) // lanes) * lanes).reshape(-1, lanes) % len(self)
+            with jax.core.eval_context():
+                found = np.concatenate([dead(self.boards[batch]) for batch in order])
+            faults.append((found[: len(self)], "has no solution"))
+        return faults
+
+
+def layout_codes(shape: tuple[int, int]) -> np.ndarray:
+    """uint32[2, rows, cols]: what floor, and a target, on each cell adds to a layout's hash.
+
+    They do not depend on the shape, so a level is in the same split wherever it comes from.
+    """
+    plane, row, col = np.indices((2, *shape))
+    return splits.codes((plane * files.MAX_SIDE + row) * files.MAX_SIDE + col)
+
+
+def _board(level: files.Level, shape: tuple[int, int]) -> np.ndarray:
+    """Cells that the player can never enter become wall."""
+    rows, cols = shape
+    text = "".join(row.ljust(cols) for row in level.rows).ljust(rows * cols)
+    board = np.frombuffer(text.encode().translate(_VALUES), np.int8).reshape(shape)
+    stride = files.MAX_SIDE + 1
+    packed = np.frombuffer(level.inside.to_bytes(rows * stride // 8 + 1, "little"), np.uint8)
+    inside = np.unpackbits(packed, count=rows * stride, bitorder="little").reshape(rows, stride)
+    inside = inside[:, :cols] == 1
+    if np.isin(board[~inside], (BOX, TARGET, PLAYER)).any():
+        raise ValueError(
+            f"{level.origin}: the level has a box or a target that is walled off from the player. "
+            "Mend or remove it."
+        )
+    return np.where(inside, board, np.int8(WALL))

@@ -1,0 +1,233 @@
+"""How a game of Sokoban goes on from any start."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from envs_jax import tiles
+from envs_jax.batching import batchwise, varying, while_loop
+from envs_jax.bits import DIRECTIONS, Bits, Grid
+from envs_jax.game import Reward, check_reward
+from envs_jax.sokoban.search import Space
+
+# An observed cell is FLOOR or TARGET, plus BOX or PLAYER if one stands there; or it is WALL.
+FLOOR, TARGET, BOX, PLAYER, WALL = 0, 1, 2, 4, 6
+MOVES = ("up", "down", "left", "right")
+XSB = " .$*@+#"  # by observed value
+
+_WINDOW = Grid(5, 5)
+# Cells ahead of a pushed box and to its side. Straight behind it stands the player.
+_NEAR = [(a, s) for a in range(-1, 3) for s in range(abs(a) - 2, 3 - abs(a)) if (a, s) != (-1, 0)]
+_LENGTH_BITS = 22  # a shortest solution visits no position twice, and there are at most 2^22
+
+
+class State(NamedTuple):
+    """One game in progress."""
+
+    board: jax.Array  # int8[rows * cols]: the observation
+    player: jax.Array  # int[]: an index into the board
+    loose: jax.Array  # int[]: how many boxes are not on a target
+    moves: jax.Array  # int[]: how many have been made
+    box_set: jax.Array  # int[]: the boxes' number in the search's `Space`
+    solvable: Bits  # [box sets]: the player's cells that have a solution; no words unless `exact`
+    done: jax.Array  # bool[]
+    won: jax.Array  # bool[]
+    timed_out: jax.Array  # bool[]: ended by `max_moves` alone
+
+
+class Rules:
+    """What `Sokoban` and `SokobanLevels` share. An action is an index into `MOVES`.
+
+    A game ends with a win, at a dead end, or at `max_moves`; a blocked move counts. Any other
+    integer changes nothing and uses no move. `sparse` pays 10 for a win. `shaped` also pays -0.1
+    for every action, 1 for a box pushed onto a target and -1 for one pushed off.
+    """
+
+    num_actions = len(MOVES)
+    marks = "_OX√PS#"
+
+    shape: tuple[int, int]  # the outer wall included
+    reward: Reward
+    max_moves: int
+    _space: Space | None
+
+    @property
+    def exact(self) -> bool:
+        """Whether every dead end is found at once. If not, cornered and frozen boxes are."""
+        return self._space is not None
+
+    def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
+        """Makes one move. Returns the state and the reward."""
+        counted = (action >= 0) & (action < len(MOVES)) & ~state.done
+        after, pushed = self.move(state, jnp.where(counted, action, -1))
+        if self._space is None:
+            stuck = pushed & self._frozen(state, action)
+        else:
+            stuck = ~self._among(state.solvable, after)
+        moves, won = state.moves + counted, after.loose == 0
+        timed_out = state.timed_out | (counted & (moves >= self.max_moves) & ~won & ~stuck)
+        done = state.done | won | stuck | timed_out
+        reward = jnp.where(won, jnp.float32(10), 0)
+        if self.reward == "shaped":
+            reward += state.loose - after.loose - jnp.float32(0.1)
+        after = after._replace(moves=moves, done=done, won=won, timed_out=timed_out)
+        return after, jnp.where(state.done, 0, reward)
+
+    def observe(self, state: State) -> jax.Array:
+        """Returns int8[rows, cols]: WALL, or the sum of TARGET, BOX and PLAYER where they are."""
+        return state.board.reshape(self.shape)
+
+    def legal_actions(self, state: State) -> jax.Array:
+        """Returns bool[4]: the moves that are not blocked. They may lead to a dead end."""
+        ahead, beyond = self._look(state, self._offset(jnp.arange(len(MOVES))))
+        return ~_blocks(ahead) | (_is_box(ahead) & ~_blocks(beyond))
+
+    def solve(self, state: State) -> tuple[jax.Array, jax.Array]:
+        """Returns a shortest solution, whatever moves are left, and its length, or -1 for none.
+
+        The solution is int[max_moves]: its first moves, and -1 after the last.
+        """
+        if self._space is None:
+            raise ValueError("These levels are too large to solve. Use fewer cells or boxes.")
+        tests = [functools.partial(_bit, place) for place in range(_LENGTH_BITS)]
+        solvable, planes = self._search(state.board, tests)
+        digits = jax.tree.map(lambda *words: jnp.stack(words, -1), *planes)
+
+        def length(state: State) -> jax.Array:
+            value = (self._among(digits, state) << np.arange(_LENGTH_BITS)).sum()
+            return jnp.where(self._among(solvable, state), value, -1)
+
+        def follow(state: State, _: None) -> tuple[State, jax.Array]:
+            left = length(state)
+            lengths = jax.vmap(lambda move: length(self.move(state, move)[0]))(np.arange(4))
+            move = jnp.where(left > 0, jnp.argmax(lengths == left - 1), -1)
+            return self.move(state, move)[0], move
+
+        return jax.lax.scan(follow, state, length=self.max_moves)[1], length(state)
+
+    def render_text(self, state: State) -> str:
+        """Numbered rows: # wall, _ floor, O target, X box, √ box on target, P player, S on one."""
+        rows = np.array(list(self.marks))[np.asarray(self.observe(state))]
+        return "\n".join(f"{i}: {' '.join(row)}" for i, row in enumerate(rows))
+
+    def render_image(self, state: State) -> jax.Array:
+        """Returns uint8[24 * rows, 24 * cols, 3]."""
+        return tiles.draw(tiles.sokoban(), self.observe(state))
+
+    def to_level(self, state: State) -> list[str]:
+        """The position as XSB rows. Not for use under `jit`."""
+        return ["".join(row) for row in np.array(list(XSB))[np.asarray(self.observe(state))]]
+
+    def move(self, state: State, direction: jax.Array) -> tuple[State, jax.Array]:
+        """Moves the player and any box, without counting or judging. Returns whether it pushed."""
+        offset = self._offset(direction)
+        ahead, beyond = self._look(state, offset)
+        pushed = _is_box(ahead) & ~_blocks(beyond)
+        player = state.player + jnp.where(pushed | ~_blocks(ahead), offset, 0)
+
+        # Narrow integers and no scatter, so that one vector operation covers many cells.
+        index = np.arange(len(state.board), dtype=np.min_scalar_type(len(state.board)))
+        moved = player != state.player
+        board = state.board
+        for steps, change in enumerate(
+            (-PLAYER * moved, PLAYER * moved - BOX * pushed, BOX * pushed)
+        ):
+            here = index == (state.player + steps * offset).astype(index.dtype)
+            board += jnp.where(here, change.astype(jnp.int8), 0)
+        loose = state.loose + jnp.where(pushed, (ahead & TARGET) - (beyond & TARGET), 0)
+        box_set = state.box_set
+        if self._space is not None:
+            box_set = jnp.where(
+                pushed, self._space.push(box_set, self._in_room(player), direction), box_set
+            )
+        return state._replace(board=board, player=player, loose=loose, box_set=box_set), pushed
+
+    def _check(self) -> None:
+        check_reward(self.reward)
+        if self.max_moves < 1:
+            raise ValueError(f"max_moves is {self.max_moves}: use at least 1.")
+
+    def _begin(self, board: jax.Array, solvable: Bits | None = None) -> State:
+        """The start on an int8[rows * cols] board that has a wall all round."""
+        box_set = zero = jnp.int32(0)
+        if self._space is not None:
+            box_set = self._space.number(self._pack(_is_box(board)))
+            solvable = solvable or self._search(board)[0]
+        player = jnp.argmax(board & ~TARGET == PLAYER).astype(jnp.int32)
+        loose = (board == BOX).sum(dtype=jnp.int32)
+        no = jnp.array(False)
+        state = State(board, player, loose, zero, box_set, solvable or Bits(()), no, no, no)
+        return varying(state, like=board)
+
+    def _search(
+        self, board: jax.Array, tests: Sequence[Callable[[jax.Array], Any]] = ()
+    ) -> tuple[Bits, list[Bits]]:
+        def search(floor: Bits, targets: Bits) -> tuple[Bits, list[Bits]]:
+            assert self._space is not None
+            return jax.tree.map(jnp.transpose, self._space.search(floor, targets, tests))
+
+        return batchwise(search)(self._pack(board != WALL), self._pack(board & TARGET != 0))
+
+    def _frozen(self, state: State, direction: jax.Array) -> jax.Array:
+        """Whether a push from `state` freezes a box off target, so that it can never move again.
+
+        A box is frozen if a wall or a frozen box touches it along each axis. Cells more than two
+        moves from the pushed box count as floor, so no position with a solution is called dead.
+        """
+        forward = self._offset(direction)
+        sideways = self.shape[1] + 1 - jnp.abs(forward)
+        kinds = [jnp.uint32(0)] * 3
+        for ahead, aside in _NEAR:  # Single look-ups, as those vectorise over a batch.
+            index = state.player + (2 + ahead) * forward + aside * sideways
+            cell = state.board.at[index].get(mode="clip", wrap_negative_indices=False)
+            cell += BOX * ((ahead, aside) == (0, 0))
+            bit = np.uint32(1 << (ahead + 2) * _WINDOW.cols + aside + 2)
+            found = (cell == WALL, _is_box(cell), cell == BOX)
+            kinds = [word | jnp.where(f, bit, 0) for word, f in zip(kinds, found, strict=True)]
+        walls, boxes, loose = (Bits((word,)) for word in kinds)
+
+        def thaw(carry: tuple[Bits, jax.Array]) -> tuple[Bits, jax.Array]:
+            up, down, left, right = (_WINDOW.move(carry[0] | walls, d) for d in range(4))
+            frozen = carry[0] & (up | down) & (left | right)
+            return frozen, (carry[0] - frozen).any()
+
+        frozen, _ = while_loop(lambda carry: carry[1], thaw, (boxes, loose.any()))
+        return (frozen & loose).any()
+
+    def _offset(self, direction: jax.Array) -> jax.Array:
+        """How far a move takes an index into the board; 0 for what is no move."""
+        offsets = [down * self.shape[1] + right for down, right in DIRECTIONS]
+        return jnp.int32(sum(jnp.where(direction == d, k, 0) for d, k in enumerate(offsets)))
+
+    def _look(self, state: State, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        ahead, beyond = (state.board.at[state.player + k * offset].get(mode="clip") for k in (1, 2))
+        return ahead, beyond
+
+    def _in_room(self, cell: jax.Array) -> jax.Array:
+        """From an index into the board to one into the room, which lacks the outer wall."""
+        cols = self.shape[1]
+        return cell - cols + 1 - 2 * jax.lax.div(cell, jnp.int32(cols))
+
+    def _among(self, positions: Bits, state: State) -> jax.Array:
+        assert self._space is not None
+        return self._space.room.has(positions.take(state.box_set), self._in_room(state.player))
+
+    def _pack(self, mask: jax.Array) -> Bits:
+        assert self._space is not None
+        return self._space.room.pack(mask.reshape(self.shape)[1:-1, 1:-1].ravel())
+
+
+def _blocks(cell: jax.Array) -> jax.Array:
+    return cell & BOX != 0  # WALL has that bit too
+
+
+def _is_box(cell: jax.Array) -> jax.Array:
+    return cell & ~TARGET == BOX
+
+
+def _bit(place: int, number: jax.Array) -> jax.Array:
+    return number >> place & 1 == 1

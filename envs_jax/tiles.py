@@ -1,0 +1,69 @@
+"""Pictures of boards: one small tile for each value that a cell can have."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+SIDE = 24  # pixels
+
+Colour = tuple[int, int, int]
+
+_Y, _X = np.abs(np.mgrid[:SIDE, :SIDE] - (SIDE - 1) / 2)
+_SQUARE, _RADIUS = np.maximum(_X, _Y), np.hypot(_X, _Y)
+
+# The digits 1 to 8 in 3 x 5 dots: an octal figure for each row.
+_DIGITS = ("26227", "71747", "71317", "55711", "74717", "74757", "71122", "75757")
+
+
+def draw(tiles: np.ndarray, observation: jax.Array) -> jax.Array:
+    """Lays out uint8[values, SIDE, SIDE, 3] tiles as int[rows, cols] says."""
+    rows, cols = observation.shape
+    return jnp.asarray(tiles)[observation].swapaxes(1, 2).reshape(rows * SIDE, cols * SIDE, 3)
+
+
+@functools.cache
+def sokoban() -> np.ndarray:
+    floor = [(_SQUARE > 0, (222, 217, 205)), (_SQUARE < 11, (240, 236, 226))]
+    target = [*floor, ((_SQUARE < 11) & (_SQUARE > 9), (205, 60, 50)), (_RADIUS < 3, (205, 60, 50))]
+    player = (_RADIUS < 7.5, (40, 105, 200))
+
+    def box(dark: Colour, light: Colour) -> list[tuple[np.ndarray, Colour]]:
+        return [(_SQUARE < 9, dark), ((_SQUARE < 7) & (np.abs(_X - _Y) > 0.5), light)]
+
+    return np.stack(
+        [
+            _paint(floor),
+            _paint(target),
+            _paint(floor + box((130, 85, 30), (215, 160, 75))),
+            _paint(target + box((30, 105, 55), (95, 185, 115))),
+            _paint([*floor, player]),
+            _paint([*target, player]),
+            _paint([(_SQUARE > 0, (60, 62, 70)), (_SQUARE < 11, (82, 85, 95))]),
+        ]
+    )
+
+
+@functools.cache
+def minesweeper() -> np.ndarray:
+    opened = [(_SQUARE > 0, (205, 207, 212)), (_SQUARE < 11, (240, 241, 244))]
+    inks: list[Colour] = [(30, 80, 210), (25, 125, 50), (200, 45, 40), (75, 35, 140)]
+    inks += [(135, 40, 25), (15, 125, 130), (20, 20, 20), (105, 105, 105)]
+    numbers = [[*opened, (_digit(rows), ink)] for rows, ink in zip(_DIGITS, inks, strict=True)]
+    spikes = (np.minimum(_X, _Y) < 1) & (_RADIUS < 9)
+    mine = [*opened, (_SQUARE < 11, (230, 80, 65)), ((_RADIUS < 6) | spikes, (20, 20, 20))]
+    closed = [(_SQUARE > 0, (105, 115, 135)), (_SQUARE < 11, (145, 157, 180))]
+    return np.stack([_paint(layers) for layers in (opened, *numbers, mine, closed)])
+
+
+def _paint(layers: list[tuple[np.ndarray, Colour]]) -> np.ndarray:
+    tile = np.zeros((SIDE, SIDE, 3), np.uint8)
+    for shape, colour in layers:
+        tile[shape] = colour
+    return tile
+
+
+def _digit(rows: str) -> np.ndarray:
+    dots = np.array([[int(row) >> bit & 1 for bit in (2, 1, 0)] for row in rows], bool)
+    return np.pad(dots.repeat(3, 0).repeat(3, 1), ((4, 5), (7, 8)))
