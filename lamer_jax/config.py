@@ -24,10 +24,34 @@ class Section(pydantic.BaseModel):
 
 
 class EnvConfig(Section):
-    name: Literal["minesweeper"] = "minesweeper"
+    name: Literal["minesweeper", "sokoban"] = "minesweeper"
     size: Annotated[int, Field(ge=2, le=32)] = 6
-    mines: Count = 3
     reward: Literal["sparse", "shaped"] = "sparse"
+    mines: Count = 3
+    boxes: Count = 2
+    min_solution: Count = 5
+    max_solution: Count = 21
+    max_moves: Count = 30
+    moves_per_turn: Annotated[int, Field(ge=1, le=3)] = 3
+    levels: Annotated[str, Field(min_length=1)] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        """A setting that would change nothing is a mistake, and must not pass for a result."""
+        generator, moves = (
+            ["boxes", "min_solution", "max_solution"],
+            ["max_moves", "moves_per_turn"],
+        )
+        if self.name == "minesweeper":
+            unused, game = [*generator, *moves, "levels"], "minesweeper"
+        elif self.levels is None:
+            unused, game = ["mines"], "sokoban"
+        else:
+            unused, game = ["mines", *generator], "the levels of a file"
+        for key in unused:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect on {game}: remove it, or use another preset")
+        return self
 
 
 class TrialConfig(Section):
@@ -150,7 +174,7 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     every: Count = 10
     tasks: Count = 128
-    split: Literal["test", "validation"] = "test"
+    split: Literal["test", "validation", "all"] = "test"
     task_seed: Seed = 0
     temperature: Temperature = 0.7
     top_k: Count | None = 20

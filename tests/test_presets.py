@@ -14,10 +14,17 @@ def test_the_tiny_model_learns(tmp_path):
 
 
 @pytest.mark.slow
-def test_smollm2_takes_a_training_step_with_masks_at_temperature_0_7():
+def test_the_tiny_model_learns_sokoban(tmp_path):
+    rows = train(load_config("sokoban_tiny"), tmp_path, progress=False)
+    assert rows[-1]["eval/pass@3"] >= max(3 * 0.065, rows[0]["eval/pass@3"] + 0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["minesweeper_smol", "sokoban_smol"])
+def test_smollm2_takes_a_training_step_with_masks_at_temperature_0_7(preset):
     settings = {"train.trials_per_task": 2, "train.minibatch_trials": 2, "trial.attempts": 2}
     settings |= {"trial.turns": 1, "train.microbatch_tokens": 1024, "sampling.temperature": 0.7}
-    experiment = Experiment(load_config("minesweeper_smol", settings))
+    experiment = Experiment(load_config(preset, settings))
     model = experiment.initial_model()
     trials = experiment.train_rollout(model, 1)
     assert trials.reflection.any() and trials.valid[trials.live].all()

@@ -11,6 +11,7 @@ from absl import flags
 import lamer_jax
 from lamer_jax.errors import LamerError
 from lamer_jax.run.config_files import load_config, presets
+from lamer_jax.run.flag_parsing import flag_names, parse_flags
 from lamer_jax.run.signals import Interrupted
 from lamer_jax.run.workdir import Workdir
 
@@ -18,9 +19,12 @@ _USAGE = """\
 usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...]
        lamer eval --workdir=DIR [--step=N] [--config.KEY=VALUE ...]
        lamer eval --config=NAME_OR_FILE [--config.KEY=VALUE ...]
+       lamer bench env [--games=NAMES] [--batch=SIZES] [--devices=COUNTS] [--levels=FILE]
+                       [--seconds=S] [--nopeers] [--json] [--plot=FILE]
 
 train  Trains, or resumes what the workdir holds. The default workdir is runs/NAME.
 eval   Prints the held-out metrics of a checkpoint, or of a config's untrained model, as JSON.
+bench  Measures the games' steps and resets per second, beside the peers that are installed.
 
 An override looks like --config.train.steps=50.
 Presets: {presets}"""
@@ -77,30 +81,23 @@ def _eval(args: Sequence[str]) -> None:
     print(json.dumps(lamer_jax.evaluate(config, options.workdir, options.step)))
 
 
-_COMMANDS = {"train": _train, "eval": _eval}
+def _bench(args: Sequence[str]) -> None:
+    if not args or args[0] != "env":
+        raise LamerError("Say what to measure: `lamer bench env`.")
+    from lamer_jax.bench import command
+
+    command.run(args[1:])
+
+
+_COMMANDS = {"train": _train, "eval": _eval, "bench": _bench}
 
 
 def _parse(
     args: Sequence[str], options: flags.FlagValues
 ) -> tuple[flags.FlagValues, dict[str, str]]:
-    """Adds the flags that every command has, and parses. Returns the flags and the overrides."""
-    names = [arg[2:].partition("=")[0] for arg in args if arg.startswith("--")]
-    for name in names:
-        if names.count(name) > 1:
-            raise LamerError(f"--{name} is given twice. Keep one.")
+    """Adds the flags of a run, and parses. Returns the flags and the overrides."""
     # The config's schema judges these keys, and can suggest the nearest.
-    overridden = [name for name in names if name.startswith("config.")]
-    try:
-        for name in ("config", "workdir", *overridden):
-            flags.DEFINE_string(name, None, "See `lamer --help`.", flag_values=options)
-        _, *extra = options(["lamer", *args])
-    except flags.UnrecognizedFlagError as error:
-        raise LamerError(
-            f"Unknown flag --{error.flagname}. A setting is given as --config.KEY=VALUE; "
-            "see `lamer --help`."
-        ) from None
-    except flags.Error as error:
-        raise LamerError(f"{error}. See `lamer --help`.") from None
-    if extra:
-        raise LamerError(f"Unexpected argument {extra[0]!r}. Flags look like --config=NAME.")
+    overridden = [name for name in flag_names(args) if name.startswith("config.")]
+    names = ("config", "workdir", *overridden)
+    parse_flags(args, options, names, "A setting is given as --config.KEY=VALUE; see")
     return options, {name.removeprefix("config."): getattr(options, name) for name in overridden}

@@ -51,6 +51,9 @@ def load_config(source: str | os.PathLike, overrides: Mapping[str, Any] | None =
     if name and name != "scratch" and os.path.isdir(folder := os.path.expanduser(name)):
         # So that the run can be resumed and evaluated from any directory.
         settings["model.name"] = (os.path.abspath(folder), origin)
+    levels, origin = settings.get("env.levels", (None, ""))
+    if levels:
+        settings["env.levels"] = (os.path.abspath(os.path.expanduser(levels)), origin)
     tree: dict[str, Any] = {}
     for key, (value, _) in settings.items():
         *sections, name = key.split(".")
@@ -113,6 +116,9 @@ def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, tuple[str | None, st
                 settings[key] = (None if empty else node.value, origin)
 
     walk(_parse(path), "")
+    levels, origin = settings.get("env.levels", (None, ""))
+    if levels and os.path.isfile(beside := path.parent / levels):
+        settings["env.levels"] = (str(beside), origin)
     base, _ = settings.pop("extends", (None, ""))
     inherited = _read(_find(base, path.parent), (*chain, path.resolve())) if base else {}
     return inherited | settings

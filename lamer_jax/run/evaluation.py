@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.run import metrics
+from lamer_jax.run import games, metrics
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.transcripts import transcript
@@ -44,10 +44,21 @@ def evaluate(
         if changed := differences(trained, config):
             print(f"Evaluating with other settings than {run.path}: {changed}.", file=sys.stderr)
         experiment = Experiment(config)
+        inputs = run.changed(experiment.digests())
+        if "vocabulary" in inputs:
+            raise LamerError(
+                f"The model in {run.path} was trained from scratch, on other symbols than this "
+                "game has. Keep env.name, env.size and env.moves_per_turn, and for Sokoban levels "
+                "over 10x10 their size."
+            )
+        if "levels" in inputs and config.env.levels == trained.env.levels:
+            print(f"{config.env.levels} has changed since the run began.", file=sys.stderr)
         like = experiment.abstract_learner().model
         with Checkpoints(run.checkpoints) as checkpoints:
             step = checkpoints.choose(step)
             model = checkpoints.restore_model(step, like)
+    for note in games.notes(config, experiment.dialogue.text.game) if progress else ():
+        print(note, file=sys.stderr)
     return {"step": step} | held_out(experiment, model, step, progress)[0]
 
 

@@ -1,13 +1,15 @@
 """Turns a config into a model, a dialogue and the compiled programs."""
 
 import functools
+import hashlib
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from envs_jax import MineSweeper, Split
+from envs_jax import Split
 from lamer_jax.config import Config, SamplingConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.advantages import advantages
@@ -18,9 +20,8 @@ from lamer_jax.model.files import ModelFiles
 from lamer_jax.model.weights import abstract_decoder, load_decoder
 from lamer_jax.rollout.loop import rollout
 from lamer_jax.rollout.trials import Trials
+from lamer_jax.run import games
 from lamer_jax.text.dialogue import Dialogue, symbolic_vocabulary
-from lamer_jax.text.game import TextGame
-from lamer_jax.text.minesweeper import MineSweeperText
 from lamer_jax.text.vocabulary import pretrained
 
 # Every key is folded from a seed, one of these streams, and then (step, task, trial).
@@ -33,7 +34,7 @@ class Experiment:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        text = text_game(config)
+        text = games.text_game(config)
         self._files = None if config.model.from_scratch else ModelFiles.find(config.model.name)
         if self._files is None:
             vocabulary = symbolic_vocabulary(text, config.trial)
@@ -52,6 +53,13 @@ class Experiment:
         self.train_rollout = jax.jit(self._train_rollout)
         self.eval_rollout = jax.jit(self._eval_rollout)
         self.learn = jax.jit(self._learn, donate_argnums=0)
+
+    def digests(self) -> dict[str, str]:
+        """Of what decides a run's meaning but is not in its config."""
+        inputs: dict[str, Any] = {"levels": getattr(self.dialogue.text.game, "boards", None)}
+        if self.config.model.from_scratch:
+            inputs["vocabulary"] = b"\0".join(self.dialogue.vocabulary.spellings)
+        return {k: hashlib.sha256(v).hexdigest() for k, v in inputs.items() if v is not None}
 
     def initial_model(self) -> Decoder:
         if self._files is not None:
@@ -103,20 +111,6 @@ class Experiment:
                 f"A batch can hold {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. "
                 "Lower train.tasks, train.trials_per_task, trial.turns or the token limits."
             )
-
-
-def text_game(config: Config) -> TextGame:
-    """The game that `config.env` names, in the wording that suits the model."""
-    env = config.env
-    try:
-        game = MineSweeper(env.size, env.mines, env.reward)
-        for split in ("train", config.eval.split):  # Tracing finds a split with no tasks.
-            jax.eval_shape(functools.partial(game.reset, split=split), _key(0))
-    except ValueError as error:
-        raise LamerError(f"env.size and env.mines: {error}") from None
-    return MineSweeperText(
-        game, config.trial.turns, config.reply.reasoning, symbolic=config.model.from_scratch
-    )
 
 
 def _scratch_architecture(config: Config, vocab: int) -> Architecture:

@@ -12,7 +12,7 @@ from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.update import Learner
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import metrics
+from lamer_jax.run import games, metrics
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.evaluation import held_out
 from lamer_jax.run.experiment import Experiment
@@ -33,7 +33,10 @@ def train(
     experiment = Experiment(config)
     # A new run reads its weights before it writes anything, so a bad file leaves no workdir.
     model = None if run.config_file.exists() else experiment.initial_model()
-    with run.claim(config), Checkpoints(run.checkpoints, config.checkpoint.keep) as checkpoints:
+    with (
+        run.claim(config, experiment.digests()),
+        Checkpoints(run.checkpoints, config.checkpoint.keep) as checkpoints,
+    ):
         saved = checkpoints.latest()
         _check_resumable(run, saved, config.train.steps)
         if saved is None:
@@ -88,6 +91,8 @@ class _Trainer:
             f"{'Resuming at' if rows else 'Starting from'} step {saved} of {last} in "
             f"{self.run.path}, on {jax.default_backend()} in {self.experiment.dtype}."
         )
+        for note in games.notes(config, self.experiment.dialogue.text.game):
+            self._say(note)
         if saved == 0 and not rows:
             self.run.log({"step": 0} | self._evaluate(0))
         with (
@@ -150,7 +155,8 @@ class _Trainer:
         row, text = held_out(self.experiment, self.learner.model, step, self.progress)
         self.run.write_trials(step, "eval", text)
         passes = [f"{name[5:]} {value:.3f}" for name, value in row.items() if "pass@" in name]
-        self._say(f"step {step}: held-out {', '.join(passes)}")
+        tasks = "all tasks, not held out:" if self.config.eval.split == "all" else "held-out"
+        self._say(f"step {step}: {tasks} {', '.join(passes)}")
         return row | {"time/eval": time.perf_counter() - start}
 
     def _say(self, text: str) -> None:

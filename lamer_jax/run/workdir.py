@@ -26,7 +26,7 @@ _ADJUSTABLE = (
     "log.",
 )
 # What a run that was killed before it wrote its config can have left.
-_LEFTOVERS = {".lock", ".partial", "format.json"}
+_LEFTOVERS = {".lock", ".partial", "format.json", "digests.json"}
 
 
 def differences(
@@ -47,6 +47,7 @@ class Workdir:
         self.config_file = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
         self._format = self.path / "format.json"
+        self._digests = self.path / "digests.json"
         self._metrics = self.path / "metrics.jsonl"
         self._trials = self.path / "trials"
 
@@ -75,15 +76,30 @@ class Workdir:
                 pass
         self._check_content(config)
 
+    def changed(self, digests: dict[str, str]) -> set[str]:
+        """The names of the digests that differ from those of the run that is here."""
+        try:
+            stored = dict(json.loads(self._digests.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return set()
+        return {name for name, digest in digests.items() if stored.get(name, digest) != digest}
+
     @contextlib.contextmanager
-    def claim(self, config: Config) -> Iterator[None]:
+    def claim(self, config: Config, digests: dict[str, str]) -> Iterator[None]:
         """Creates the folder if need be, and keeps other runs out."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self._lock():
             self._check_content(config)
             if not self.config_file.exists():
                 self._write(self._format, json.dumps({"version": FORMAT_VERSION}) + "\n")
+                self._write(self._digests, json.dumps(digests) + "\n")
                 self.write_config(config)
+            elif changed := self.changed(digests):
+                what = f"{config.env.levels} holds other levels"
+                raise LamerError(
+                    f"{what if 'levels' in changed else 'The game has other symbols'} than when "
+                    f"the run in {self.path} began. Put them back, or choose another --workdir."
+                )
             yield
 
     def write_config(self, config: Config) -> None:

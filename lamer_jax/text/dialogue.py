@@ -15,14 +15,22 @@ from lamer_jax.text.remark import RemarkCutter
 from lamer_jax.text.vocabulary import Vocabulary, symbolic
 
 
+def _distinct(slots: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+    """Many slots may share one long list of choices, which is then stored once."""
+    return list({id(slot): slot for slot in slots}.values())
+
+
 class _Slots:
     """Renders one choice for each slot."""
 
     def __init__(self, slots: Sequence[Sequence[str]], vocabulary: Vocabulary) -> None:
-        encoded = {text: vocabulary.encode(text) for text in {t for slot in slots for t in slot}}
-        self._pieces = Pieces([encoded[text] for slot in slots for text in slot])
-        self._first = np.cumsum([0, *map(len, slots)])[:-1]
-        self.capacity = sum(max(len(encoded[text]) for text in slot) for slot in slots)
+        lists = _distinct(slots)
+        encoded = {text: vocabulary.encode(text) for text in {t for slot in lists for t in slot}}
+        self._pieces = Pieces([encoded[text] for slot in lists for text in slot])
+        first = dict(zip(map(id, lists), np.cumsum([0, *map(len, lists)]), strict=False))
+        longest = {id(slot): max(len(encoded[text]) for text in slot) for slot in lists}
+        self._first = np.array([first[id(slot)] for slot in slots])
+        self.capacity = sum(longest[id(slot)] for slot in slots)
 
     def __call__(self, choices: jax.Array) -> Ids:
         return self._pieces.join(self._first + choices, self.capacity)
@@ -54,7 +62,7 @@ class Dialogue:
 
 def symbolic_vocabulary(text: TextGame, trial: TrialConfig) -> Vocabulary:
     """One token for each text that the game can show, each whole action, and each remark tag."""
-    slots = [*text.observation_slots, *text.action_slots]
+    slots = _distinct([*text.observation_slots, *text.action_slots])
     slots += fixed_texts(text.wording, trial).values()
     actions = [f"<{ACTION_TAG}>{spelling}</{ACTION_TAG}>" for spelling in text.spellings]
     tags = [f"<{REMARK_TAG}>", f"</{REMARK_TAG}>"]

@@ -30,6 +30,40 @@ class Wording:
     reflect: str
 
 
+SYMBOLS = Wording(  # for a model trained from scratch, in any game
+    rules="start:",
+    earlier_attempt="\nearlier:",
+    remark="\nremark:",
+    remark_end="",
+    this_attempt="\nnow:",
+    no_turns="",
+    turn="",
+    act="\nact:",
+    reflect="\nreflect:",
+)
+
+
+def english(rules: str, action: str, reasoning: bool) -> Wording:
+    """The wording around a game's rules. `action` says what a reply must hold, and how."""
+    act = "Think step by step, then end with" if reasoning else "Reply only with"
+    reflect = "Work out what went wrong, then end with" if reasoning else "Reply only with"
+    return Wording(
+        rules=rules,
+        earlier_attempt="Attempt {n}, which failed:\n",
+        remark="Your remark after attempt {n}:\n",
+        remark_end="\n",
+        this_attempt="This attempt, from the board at the start:\n",
+        no_turns="No turns yet.\n",
+        turn="Turn {n}:",
+        act=f"{act} {action}",
+        reflect=f"This attempt failed. {reflect} a short new plan, as <remark>plan</remark>",
+    )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 class Syntax(Protocol):
     """A finite automaton for what stands between the tags, in lower case and without spaces."""
 

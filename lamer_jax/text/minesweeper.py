@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from envs_jax.minesweeper import MINE, MineSweeper, State
-from lamer_jax.text.game import INVALID, Wording
+from lamer_jax.text.game import INVALID, SYMBOLS, Wording, counted, english
 
-_MARKS = ".12345678*?"  # by observed value
+_MARKS = MineSweeper.marks
 
 _RULES = """\
 You are playing MineSweeper on a board of {size} rows and {size} columns that hides {mines}. \
@@ -27,18 +27,6 @@ mines in the same places.
 
 The board at the start:
 """
-
-_SYMBOLS = Wording(
-    rules="start:",
-    earlier_attempt="\nearlier:",
-    remark="\nremark:",
-    remark_end="",
-    this_attempt="\nnow:",
-    no_turns="",
-    turn="",
-    act="\nact:",
-    reflect="\nreflect:",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +74,7 @@ class MineSweeperText:
         self.syntax = CellSyntax(size)
         self.spellings = [f"({row}, {col})" for row, col in cells] + ["(0, 0)"]
         if symbolic:
-            self.wording = _SYMBOLS
+            self.wording = SYMBOLS
             words = [[f" {row},{col}={mark}" for mark in _MARKS] for row, col in cells]
             self.observation_slots = [[*cell[:-1], ""] for cell in words]
             clicks = [word for cell in words for word in cell]
@@ -125,22 +113,7 @@ def _english_cell(row: int, col: int, mark: str, size: int) -> str:
 
 
 def _english(game: MineSweeper, turns: int, reasoning: bool) -> Wording:
-    def count(number: int, noun: str) -> str:
-        return f"{number} {noun}{'s' * (number != 1)}"
-
     rules = _RULES.format(
-        size=game.size, mines=count(game.mines, "mine"), turns=count(turns, "turn")
+        size=game.size, mines=counted(game.mines, "mine"), turns=counted(turns, "turn")
     )
-    act = "Think step by step, then end with" if reasoning else "Reply only with"
-    reflect = "Work out what went wrong, then end with" if reasoning else "Reply only with"
-    return Wording(
-        rules=rules,
-        earlier_attempt="Attempt {n}, which failed:\n",
-        remark="Your remark after attempt {n}:\n",
-        remark_end="\n",
-        this_attempt="This attempt, from the board at the start:\n",
-        no_turns="No turns yet.\n",
-        turn="Turn {n}:",
-        act=f"{act} the cell to open, as <action>(row, column)</action>",
-        reflect=f"This attempt failed. {reflect} a short new plan, as <remark>plan</remark>",
-    )
+    return english(rules, "the cell to open, as <action>(row, column)</action>", reasoning)

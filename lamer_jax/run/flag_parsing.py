@@ -1,0 +1,33 @@
+"""absl's flag parsing, with errors of one line."""
+
+from collections.abc import Sequence
+
+from absl import flags
+
+from lamer_jax.errors import LamerError
+
+
+def flag_names(args: Sequence[str]) -> list[str]:
+    """Refuses a repeated flag, of which absl would quietly keep the last."""
+    names = [arg[2:].partition("=")[0] for arg in args if arg.startswith("--")]
+    for name in names:
+        if names.count(name) > 1:
+            raise LamerError(f"--{name} is given twice. Keep one.")
+    return names
+
+
+def parse_flags(
+    args: Sequence[str], options: flags.FlagValues, strings: Sequence[str], hint: str = "See"
+) -> None:
+    """Adds a flag for each of `strings`, and fills `options`."""
+    flag_names(args)
+    try:
+        for name in strings:
+            flags.DEFINE_string(name, None, "See `lamer --help`.", flag_values=options)
+        _, *extra = options(["lamer", *args])
+    except flags.UnrecognizedFlagError as error:
+        raise LamerError(f"Unknown flag --{error.flagname}. {hint} `lamer --help`.") from None
+    except flags.Error as error:
+        raise LamerError(f"{error}. See `lamer --help`.") from None
+    if extra:
+        raise LamerError(f"Unexpected argument {extra[0]!r}. Flags look like --NAME=VALUE.")

@@ -1,0 +1,3 @@
+# A small decoder, trained from scratch on symbols. Minutes on a CPU, with no download.
+extends: minesweeper_tiny
+env: {name: sokoban, size: 6, boxes: 2, moves_per_turn: 3}

@@ -1,0 +1,121 @@
+"""Level files as people save them, and runs on them."""
+
+import itertools
+import json
+import random
+import re
+
+import jax
+import pytest
+
+from envs_jax import SokobanLevels
+from envs_jax.sokoban import files, read_levels
+from lamer_jax.run.cli import main
+
+ONE = ["#####", "#@$.#", "#####"]
+TWO = ["  ####", "###  #", "#+$  #", "# * ##", "#   #", "#####"]
+THREE = ["######", "#    #", "# $$ #", "#.@ .#", "######"]
+LEVELS = [ONE, TWO, THREE]
+CLEAN = "\n\n".join(map("\n".join, LEVELS)) + "\n"
+
+
+def run_length(rows):
+    runs = itertools.groupby("|".join(rows).replace(" ", "-"))
+    return "".join(f"{n if (n := len(list(run))) > 1 else ''}{char}" for char, run in runs)
+
+
+def test_every_way_to_save_a_file_gives_the_same_levels(tmp_path):
+    rng, path = random.Random(0), tmp_path / "levels.sok"
+    between = ["", "; 12", ":: Café #1", "Level #3", "Title: No. 2 (easy)", "Author: P. B.", "7"]
+    between += ["Solution", "rRuulDD", "3r2(Ul)", "'A *good* one'", "Comment:\n#@$.#\nComment-End:"]
+    for _ in range(300):
+        lines = rng.choices(between, k=rng.randrange(3))
+        for rows in LEVELS:
+            indent, floor = rng.choice(["", "  ", "\t"]), rng.choice(" -_")
+            drawn = [indent + row.replace(" ", floor) + rng.choice(["", "  "]) for row in rows]
+            lines += [run_length(rows)] if rng.random() < 0.2 else drawn
+            lines += rng.choices(between, k=rng.randrange(1, 4))
+        text = rng.choice(["\n", "\r\n", "\r"]).join("\n".join(lines).split("\n"))
+        path.write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])))
+        assert read_levels(path) == LEVELS, text
+
+
+@pytest.mark.parametrize(
+    ("rows", "line", "cause"),
+    [
+        (["#####", "# $.#", "#####"], 5, "no player"),
+        (["#####", "#@$.#", "#@  #", "#####"], 7, "second player"),
+        (["######", "#@$$.#", "######"], 5, r"2 box\(es\) and 1 target"),
+        (["####", "#@ #", "####"], 5, r"0 box\(es\)"),
+        (["#####", "#@$.#", "## ##"], 7, "can leave at column 3"),
+        (["#####", "#@$.#", "# x #", "#####"], 7, "'x' is not part of a level"),
+        (["5#|#@$.#|2(#"], 5, r"a \( has no \)"),
+        (["99999999#|#@$.#|5#"], 5, "over 64 cells"),
+        (["#" * 65, "#@$.#", "#####"], 5, "over 64 cells"),
+        (["####", "#@*#", "####"], 5, "solved already"),
+        (["#####", "#.@$#", "#####"], 5, "box in a corner"),
+        (["######", "#.@$ #", "######"], 5, "no solution"),
+        (["########", "#@$.#$.#", "########"], 5, "walled off"),
+    ],
+)
+def test_a_bad_level_is_reported_with_its_file_line_and_cause(tmp_path, rows, line, cause):
+    path = tmp_path / "bad.xsb"
+    path.write_text("\n".join([*ONE, "", *rows]))
+    with pytest.raises(ValueError, match=f"{re.escape(str(path))}, line {line}: .*{cause}"):
+        SokobanLevels(path)
+
+
+def test_a_file_that_is_missing_empty_or_too_large_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 500)
+    (tmp_path / "empty").write_text("Title: none\n")
+    (tmp_path / "large").write_text(CLEAN * 9)
+    for name, message in {"none": "Cannot read", "empty": "no level", "large": "limit"}.items():
+        with pytest.raises(ValueError, match=message):
+            read_levels(tmp_path / name)
+
+
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path):
+    rng, path, refused = random.Random(0), tmp_path / "levels.txt", 0
+    for _ in range(500):
+        text = list(CLEAN + run_length(TWO))
+        for _ in range(rng.randrange(1, 4)):
+            text[rng.randrange(len(text))] = rng.choice([*"#@$.*+ \n\t|()9x;\0é", ""])
+        path.write_text("".join(text), "utf-8")
+        try:
+            assert all(len(re.findall("[@+]", "".join(rows))) == 1 for rows in read_levels(path))
+        except ValueError as error:
+            assert re.match(rf"{re.escape(str(path))}, line \d+: ", str(error))
+            refused += 1
+    assert 250 < refused < 500
+
+
+def test_a_short_list_fills_each_split_that_it_can():
+    game = SokobanLevels([*LEVELS, ONE])
+    splits = [game.indices(split).tolist() for split in ("train", "validation", "test")]
+    assert sorted(splits) == [[0, 3], [1], [2]]
+    with pytest.raises(ValueError, match="too few different levels to hold out a test split"):
+        SokobanLevels([ONE]).reset(jax.random.key(0), "test")
+
+
+def test_a_run_on_a_file_notices_when_the_file_changes(tmp_path, capsys):
+    (tmp_path / "levels.xsb").write_text(CLEAN)
+    (tmp_path / "run.yaml").write_text(
+        "extends: sokoban_tiny\nenv.levels: levels.xsb\ntrain: {steps: 1, tasks: 2}\n"
+        "eval: {tasks: 8}\nrollout.lanes: 4\n"
+    )
+    workdir = f"--workdir={tmp_path / 'run'}"
+    command = ["train", f"--config={tmp_path / 'run.yaml'}", workdir]
+    assert main(command) == 0
+    assert "3 level(s) on 6x6 cells; 1 train, 1 validation, 1 test" in capsys.readouterr().err
+
+    large = tmp_path / "large.xsb"
+    large.write_text("10#|#@7-#|#-$-$-$$-#|" + "#8-#|" * 5 + "#4.4-#|10#")
+    assert main(["eval", workdir, f"--config.env.levels={large}", "--config.eval.split=all"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["step"] == 1 and "too large for the exact dead-end test" in err
+
+    (tmp_path / "levels.xsb").write_bytes(CLEAN.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert main(command) == 0
+    (tmp_path / "levels.xsb").write_text(CLEAN.replace("#.@ .#", "#. @.#"))
+    assert main([*command, "--config.train.steps=2"]) == 2
+    assert "holds other levels" in capsys.readouterr().err
