@@ -1,0 +1,75 @@
+"""What `lamer bench env` measures."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from envs_jax import Game, MineSweeper, Sokoban, SokobanLevels
+from lamer_jax.bench import peers
+from lamer_jax.bench.harness import Subject
+
+OURS = "envs_jax"
+_BOXOBAN_MOVES = 120  # the limit that is usual for Boxoban, and Jumanji's default
+
+
+class Case(NamedTuple):
+    game: str  # as the command names it
+    library: str
+    # Returns a `Subject`, or for a generator on the host a function that makes one level.
+    build: Callable[[], Subject | Callable[[], Any]]
+
+
+# Our game, the work, and the peer's game and library. Jumanji has no 6x6 Sokoban.
+COMPARISONS = (
+    ("levels", "steps", "levels", "jumanji"),
+    ("sokoban", "steps", "levels", "jumanji"),
+    ("sokoban", "resets", "sokoban", "gym-sokoban"),
+    ("minesweeper", "steps", "minesweeper", "jumanji"),
+    ("minesweeper", "resets", "minesweeper", "jumanji"),
+)
+
+
+def cases(games: list[str], levels: SokobanLevels, with_peers: bool) -> list[Case]:
+    """Our games of those names, and the peers that they are compared with."""
+    mines = MineSweeper(reward="shaped")
+    every = [
+        Case("sokoban", OURS, lambda: subject(Sokoban(reward="shaped"))),
+        Case("sokoban", "gym-sokoban", lambda: peers.gym_sokoban_generator(Sokoban())),
+        Case("levels", OURS, lambda: subject(levels, split="all")),
+        Case("levels", "jumanji", lambda: peers.jumanji_sokoban(levels)),
+        Case("minesweeper", OURS, lambda: subject(mines, with_mask=True)),
+        Case("minesweeper", "jumanji", lambda: peers.jumanji_minesweeper(mines)),
+    ]
+    wanted = {(game, OURS) for game in games}
+    wanted |= {peer[2:] for peer in COMPARISONS if with_peers and peer[0] in games}
+    return [case for case in every if (case.game, case.library) in wanted]
+
+
+def subject(game: Game, split: Any = "train", with_mask: bool = False) -> Subject:
+    """`with_mask` is for a game whose peer has the legal actions in its observation."""
+
+    def step(state: Any, action: jax.Array) -> tuple[Any, jax.Array, Any]:
+        state, reward = game.step(state, action)
+        mask = game.legal_actions(state) if with_mask else None
+        return state, state.done, (game.observe(state), mask, reward)
+
+    return Subject(lambda key: game.reset(key, split), step, game.num_actions)
+
+
+def load_levels(path: str | None) -> SokobanLevels:
+    return SokobanLevels(path or _made_up_levels(), "shaped", _BOXOBAN_MOVES)
+
+
+def _made_up_levels(count: int = 256) -> list[list[str]]:
+    """Boxoban's size and number of boxes, in a room with pillars. They may have no solution."""
+    room = np.pad(np.full((8, 8), " "), 1, constant_values="#")
+    room[3::3, 3::3] = "#"
+    middle = np.argwhere(room[2:-2, 2:-2] == " ") + 2
+    rng, levels = np.random.default_rng(0), []
+    for _ in range(count):
+        board = room.copy()
+        board[tuple(rng.choice(middle, 9, replace=False).T)] = list("@$$$$....")
+        levels.append(["".join(row) for row in board])
+    return levels

@@ -1,0 +1,147 @@
+"""`lamer bench env`."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from absl import flags
+
+from lamer_jax.bench import cases, harness, report
+from lamer_jax.bench.peers import MissingError
+from lamer_jax.errors import LamerError
+from lamer_jax.run.flag_parsing import parse_flags
+
+_GAMES = ("sokoban", "levels", "minesweeper")
+_BATCHES = "64,1024,8192,65536"
+_MAX_BATCH, _MAX_DEVICES, _MAX_SECONDS = 2**22, 256, 3600
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def run(args: Sequence[str]) -> None:
+    options = flags.FlagValues()
+    flags.DEFINE_float("seconds", 1, "To time each row for.", flag_values=options)
+    flags.DEFINE_bool("peers", True, "Measure the installed peers too.", flag_values=options)
+    flags.DEFINE_bool("json", False, "Print one object.", flag_values=options)
+    parse_flags(args, options, ("games", "batch", "devices", "levels", "plot"))
+    games = _games(options.games)
+    batches = _numbers("batch", _BATCHES if options.batch is None else options.batch, _MAX_BATCH)
+    counts = _numbers("devices", "1" if options.devices is None else options.devices, _MAX_DEVICES)
+    if uneven := [(b, c) for b in batches for c in counts if b % c]:
+        raise LamerError(
+            "--batch={} cannot be shared by {} devices. Use a multiple.".format(*uneven[0])
+        )
+    if not 0 <= options.seconds <= _MAX_SECONDS:
+        raise LamerError(f"--seconds is {options.seconds}: use 0 to {_MAX_SECONDS}.")
+    picture = None if options.plot is None else _picture(options.plot)
+    devices = _devices(max(counts))
+    try:
+        levels = cases.load_levels(options.levels)
+    except ValueError as error:
+        raise LamerError(f"In --levels: {error}") from None
+
+    machine = _machine(devices[0])
+    about = {
+        "sokoban": "6x6, 2 boxes, generated, exact dead-end test",
+        "levels": f"{len(levels):,} Sokoban level(s) of {levels.shape[0]}x{levels.shape[1]}, "
+        f"{options.levels or 'made up'}, {'exact dead-end' if levels.exact else 'frozen-box'} test",
+        "minesweeper": "6x6, 3 mines",
+    }
+    chosen = cases.cases(games, levels, options.peers)
+    about = {case.game: about[case.game] for case in chosen}
+    title = "{device}, {cores} CPU core(s), JAX {versions[jax]}".format(**machine)
+    table = sys.stderr if options.json else sys.stdout
+    print(title, *(f"{k}: {v}" for k, v in about.items()), "", report.HEADING, sep="\n", file=table)
+    rows = []
+    for row in _measure(chosen, batches, [devices[:count] for count in counts], options.seconds):
+        rows.append(row)
+        print(report.line(row), file=table, flush=True)
+    if ratios := report.ratios(rows):
+        print(
+            "\nEach at its best batch size:", *map(report.ratio_line, ratios), sep="\n", file=table
+        )
+    if options.json:
+        print(json.dumps({"machine": machine, "games": about, "rows": rows, "ratios": ratios}))
+    if picture:
+        report.plot(rows, title, picture)
+
+
+def _measure(
+    chosen: list[cases.Case], batches: list[int], meshes: list[list[Any]], seconds: float
+) -> Iterator[report.Row]:
+    for case in chosen:
+        names = {"game": case.game, "library": case.library}
+        try:
+            subject = case.build()
+        except MissingError as error:
+            print(error, file=sys.stderr)
+            continue
+        if not isinstance(subject, harness.Subject):
+            timing = harness.calls(subject, 10 * seconds)  # Its times are widely spread.
+            yield names | {"work": "resets", "devices": 1, "batch": 1} | timing._asdict()
+            continue
+        for measure in (harness.steps, harness.resets):
+            for devices, batch in ((d, b) for d in meshes for b in batches):
+                timing = measure(subject, batch, devices, seconds)
+                sizes = {"work": measure.__name__, "devices": len(devices), "batch": batch}
+                yield names | sizes | timing._asdict()
+
+
+def _games(text: str | None) -> list[str]:
+    games = list(_GAMES) if text is None else [name.strip() for name in text.split(",")]
+    for name in games:
+        if name not in _GAMES:
+            raise LamerError(f"Unknown game {name!r} in --games. Choose from {', '.join(_GAMES)}.")
+    return games
+
+
+def _numbers(flag: str, text: str, limit: int) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(re.fullmatch("[1-9][0-9]{0,9}", part) and int(part) <= limit for part in parts):
+        raise LamerError(
+            f"--{flag} is {text!r}: use numbers from 1 to {limit}, with commas between."
+        )
+    return sorted({int(part) for part in parts})
+
+
+def _picture(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in _PICTURES:
+        raise LamerError(f"--plot is {text!r}: use a name that ends in {', '.join(_PICTURES)}.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise LamerError(f"--plot is {text!r}: name a file in a folder that exists.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise LamerError('--plot needs Matplotlib: pip install -e ".[bench]"')
+    return path
+
+
+def _devices(count: int) -> list[Any]:
+    if count > 1:
+        with contextlib.suppress(RuntimeError):  # JAX has started, and has the devices it has.
+            jax.config.update("jax_num_cpu_devices", count)
+    devices = jax.local_devices()
+    if len(devices) < count:
+        raise LamerError(f"--devices asks for {count}, but JAX has {len(devices)}. Use fewer.")
+    return devices
+
+
+def _machine(device: Any) -> dict[str, Any]:
+    name = device.device_kind
+    if device.platform == "cpu":
+        name = platform.processor() or platform.machine()
+        with contextlib.suppress(OSError, IndexError):
+            name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    versions = {}
+    for package in ("jax", "lamer-jax", "jumanji", "gym-sokoban"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {"device": name, "cores": cores, "versions": versions}

@@ -1,0 +1,76 @@
+"""Measurements as ratios, a table and a plot."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from lamer_jax.bench.cases import COMPARISONS, OURS
+
+Row = dict[str, Any]  # game, library, work, devices, batch, and the fields of a `Timing`
+
+_LINE = "{:<12} {:<12} {:<7} {:>7} {:>9} {:>14} {:>10} {:>11}"
+HEADING = _LINE.format(
+    "game", "library", "work", "devices", "batch", "per second", "compile s", "memory MiB"
+)
+
+
+def line(row: Row) -> str:
+    seconds, memory = row["compile_seconds"], row["memory_bytes"]
+    return _LINE.format(
+        *(row[name] for name in ("game", "library", "work", "devices")),
+        f"{row['batch']:,}",
+        f"{row['per_second']:,.0f}",
+        "-" if seconds is None else f"{seconds:.2f}",
+        "-" if memory is None else f"{memory / 2**20:.2f}",
+    )
+
+
+def ratios(rows: list[Row]) -> list[Row]:
+    """Ours over the peer's on as many devices, each at its own best batch size."""
+    best: dict[tuple, float] = {}
+    for row in rows:
+        key = row["game"], row["library"], row["work"], row["devices"]
+        best[key] = max(best.get(key, 0), row["per_second"])
+    found = []
+    for devices in sorted({row["devices"] for row in rows}):
+        for game, work, peer_game, peer in COMPARISONS:
+            ours, theirs = (
+                best.get((*k, work, devices)) for k in ((game, OURS), (peer_game, peer))
+            )
+            if ours and theirs:
+                names = {"game": game, "work": work, "devices": devices}
+                rates = {"per_second": ours, "peer_per_second": theirs, "ratio": ours / theirs}
+                found.append(names | {"peer": peer, "peer_game": peer_game} | rates)
+    return found
+
+
+def ratio_line(ratio: Row) -> str:
+    return (
+        "{game} {work} on {devices} device(s): {ratio:,.1f}x {peer} {peer_game} "
+        "({per_second:,.0f} against {peer_per_second:,.0f} a second)"
+    ).format(**ratio)
+
+
+def plot(rows: list[Row], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    colours = {game: f"C{i}" for i, game in enumerate(dict.fromkeys(r["game"] for r in rows))}
+    markers = dict(zip(sorted({row["devices"] for row in rows}), itertools.cycle("os^Dv")))
+    legend = {}
+    for axes, work in zip(figure.subplots(1, 2), ("steps", "resets"), strict=True):
+        curves: dict[tuple, list[tuple[int, float]]] = {}
+        for row in rows:
+            if row["work"] == work:
+                key = row["game"], row["library"], row["devices"]
+                curves.setdefault(key, []).append((row["batch"], row["per_second"]))
+        for (game, library, devices), points in curves.items():
+            label = f"{game}, {library}" + f", {devices} device(s)" * (len(markers) > 1)
+            style = markers[devices] + ("-" if library == OURS else "--")
+            xy = zip(*sorted(points), strict=True)
+            (legend[label],) = axes.loglog(*xy, style, color=colours[game], markersize=4)
+        axes.set(xlabel="games in a batch", ylabel=f"{work} per second")
+        axes.grid(alpha=0.3)
+    figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
+    figure.suptitle(title, parse_math=False)
+    figure.savefig(path, dpi=110)

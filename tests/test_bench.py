@@ -1,0 +1,98 @@
+"""What the benchmark counts and prints. Nothing here judges a speed."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from lamer_jax.bench import cases, harness, peers, report
+from lamer_jax.run.cli import main
+
+
+def test_only_live_games_are_stepped_and_all_that_they_show_is_summed():
+    def step(count, action):
+        return count + action, count + action >= 3, (count + action, count >= 3)
+
+    starts = jnp.array([0, 1])
+    subject = harness.Subject(None, step, 2)
+    states, (counts, late) = harness.play(subject, starts, starts, jnp.ones((7, 2), int))
+    assert states.tolist() == [1, 2] and not late.any()
+    assert counts.ravel().tolist() == [2 * (1 + 2 + 3) + 1, 3 * (2 + 3) + 2]
+
+
+def test_a_rate_is_the_work_over_the_time_without_compilation(monkeypatch):
+    clock = iter(range(0, 1000, 2))
+    monkeypatch.setattr(harness, "time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
+    subject = harness.Subject(jax.random.bits, lambda state, _: (state, state > 0, state), 2)
+    assert harness.steps(subject, 10, jax.devices()[:1], 0)[:2] == (10 * harness.STEPS / 2, 2)
+    assert harness.resets(subject, 10, jax.devices()[:1], 0)[:2] == (10 / 2, 2)
+
+
+def test_a_ratio_takes_each_library_at_its_best_batch():
+    rows = [
+        {"game": "levels", "work": "steps", "devices": 1, "library": library, "per_second": rate}
+        for library, rate in (("envs_jax", 90), ("envs_jax", 30), ("jumanji", 10), ("jumanji", 20))
+    ]
+    assert [ratio["ratio"] for ratio in report.ratios(rows)] == [4.5]
+
+
+def test_jumanji_plays_the_same_levels_by_the_same_rules():
+    pytest.importorskip("jumanji")
+    game = cases.load_levels(None)
+    theirs = peers.jumanji_sokoban(game)
+    state = theirs.reset(jax.random.key(0))
+    board = np.array([0, 6, 1])[state.fixed_grid] + np.array([0, 0, 0, 4, 2])[state.variable_grid]
+    (index,) = np.flatnonzero((game.boards == board).all((1, 2)))
+    ours = game.level(index)
+    step, move, pushes = jax.jit(theirs.step), jax.jit(game.move), 0
+    for action in np.random.default_rng(0).integers(4, size=100):
+        state, _, _ = step(state, [0, 2, 3, 1][action])
+        ours, pushed = move(ours, action)
+        board, pushes = game.observe(ours), pushes + pushed
+        np.testing.assert_array_equal(state.variable_grid == 4, (board == 2) | (board == 3))
+        np.testing.assert_array_equal(state.variable_grid == 3, (board == 4) | (board == 5))
+    assert pushes > 0
+
+
+def test_the_command_prints_a_table_without_peers(capsys):
+    assert main(["bench", "env", "--games=levels", "--batch=4,8", "--seconds=0", "--nopeers"]) == 0
+    table = [line.split()[:5] for line in capsys.readouterr().out.splitlines()[-4:]]
+    works = [(work, batch) for work in ("steps", "resets") for batch in "48"]
+    assert table == [["levels", "envs_jax", work, "1", batch] for work, batch in works]
+
+
+def test_json_and_plot_with_peers_on_two_devices(tmp_path):
+    pytest.importorskip("jumanji")
+    code = "import sys; from lamer_jax.run.cli import main; sys.exit(main())"
+    flags = ["--batch=4", "--devices=1,2", "--seconds=0", "--json", f"--plot={tmp_path}/a.png"]
+    command = [sys.executable, "-c", code, "bench", "env", *flags]
+    result = json.loads(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
+    assert len(result["rows"]) == 5 * 2 * 2 + 1 and len(result["ratios"]) == 5 + 4
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--games=chess", "Choose from sokoban"),
+        ("--batch=0", "use numbers from 1"),
+        ("--batch=65,536,", "use numbers from 1"),
+        ("--batch=99999999", "use numbers from 1"),
+        ("--devices=3", "cannot be shared"),
+        ("--seconds=nan", "use 0 to"),
+        ("--seconds=x", "--seconds"),
+        ("--plot=a.txt", "ends in .png"),
+        ("--plot=no/such/a.png", "folder that exists"),
+        ("--levels=none.xsb", "Cannot read none.xsb"),
+        ("--bach=4", "Unknown flag --bach"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_work(capsys, flag, message):
+    assert main(["bench", "env", flag]) == 2
+    out, err = capsys.readouterr()
+    assert not out and message in err and err.count("\n") == 1
