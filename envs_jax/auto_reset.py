@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from envs_jax.batching import first_success, varying
-from envs_jax.game import Game, Split
+from envs_jax.game import Game, Split, compiled
 
 _LANES = 256  # games that are reset at once
 
@@ -23,7 +23,7 @@ class State(NamedTuple):
     last_observation: jax.Array  # after the last step, and before any reset
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class AutoReset:
     """Replaces a game that ends with a new task of `split`, in the same step.
 
@@ -37,10 +37,12 @@ class AutoReset:
     def num_actions(self) -> int:
         return self.game.num_actions
 
+    @compiled
     def reset(self, key: jax.Array) -> State:
         key, task_key = jax.random.split(key)
         return self._wrap(start := self.game.reset(task_key, self.split), key, start)
 
+    @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
         after, reward = self.game.step(state.game, action)
         key, task_key = jax.random.split(state.key)

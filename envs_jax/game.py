@@ -1,11 +1,14 @@
 """What every game offers."""
 
-from typing import Any, Literal, Protocol
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, TypeVar, cast
 
 import jax
 
 Split = Literal["train", "validation", "test", "all"]
 Reward = Literal["sparse", "shaped"]
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Game(Protocol):
@@ -44,6 +47,12 @@ class BoardGame(Game, Protocol):
 
     def render_image(self, state: Any) -> jax.Array:
         """uint8[height, width, 3]: the board in RGB."""
+
+
+def compiled(method: Method) -> Method:
+    """Jits a method of a game. Called bare, as in a notebook, its loops would compile each time."""
+    static = [name for name in ("self", "split") if name in inspect.signature(method).parameters]
+    return cast(Method, jax.jit(method, static_argnames=static, inline=True))
 
 
 def check_reward(reward: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from envs_jax import tiles
 from envs_jax.batching import first_success, while_loop
 from envs_jax.bits import Bits, Grid
-from envs_jax.game import Reward, Split, check_reward
+from envs_jax.game import Reward, Split, check_reward, compiled
 from envs_jax.splits import in_split
 
 __all__ = ["CLOSED", "MINE", "MineSweeper", "State"]
@@ -65,6 +65,7 @@ class MineSweeper:
     def num_actions(self) -> int:
         return self.size * self.size
 
+    @compiled
     def reset(self, key: jax.Array, split: Split = "train") -> State:
         """Draws a layout of `split` uniformly, and makes a random safe click that does not win."""
         layout_key, first_key, second_key = jax.random.split(key, 3)
@@ -83,6 +84,7 @@ class MineSweeper:
         pack = self._grid.pack
         return _judged(cells, pack(mines.ravel()), pack(cells == 0), pack(closed.ravel()))
 
+    @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
         """Opens one cell, and every cell that follows from it. Returns the state and reward."""
         clicked = (self._grid.one(jnp.int32(action)) & state.closed).only_if(~state.done)

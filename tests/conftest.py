@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import jax
 import pytest
 from small_model import write_small_model
 
@@ -14,6 +15,14 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("downloads a model or trains for minutes: pass --slow")
+
+
+@pytest.fixture
+def retraced():
+    """For a test that patches what a compiled function reads."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

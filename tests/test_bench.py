@@ -20,9 +20,28 @@ def test_only_live_games_are_stepped_and_all_that_they_show_is_summed():
 
     starts = jnp.array([0, 1])
     subject = harness.Subject(None, step, 2)
-    states, (counts, late) = harness.play(subject, starts, starts, jnp.ones((7, 2), int))
+    states, (counts, late) = harness.play(subject, starts, jnp.ones((7, 2), int))
     assert states.tolist() == [1, 2] and not late.any()
     assert counts.ravel().tolist() == [2 * (1 + 2 + 3) + 1, 3 * (2 + 3) + 2]
+
+
+@pytest.mark.parametrize("library", ["envs_jax", "jumanji"])
+def test_every_counted_click_is_on_a_closed_cell(library):
+    pytest.importorskip(library)
+    found = {case.library: case for case in cases.cases(["minesweeper"], None, True)}
+    subject, keys = found[library].build(), jax.random.split(jax.random.key(0), 20)
+    starts = jax.vmap(subject.reset)(keys)
+    actions = jax.vmap(lambda *args: harness.random_actions(subject, *args))(starts, keys)
+    watched = subject._replace(step=lambda s, a: (*subject.step(s, a)[:2], subject.legal(s)[a]))
+    assert (harness.play(watched, starts, actions.T)[1] == harness.STEPS).all()
+
+
+def test_larger_batches_are_left_out_where_resets_are_slow(monkeypatch, capsys):
+    for name in ("resets", "steps"):
+        monkeypatch.setattr(harness, name, lambda *_: harness.Timing(50, 1, 1))
+    assert main(["bench", "env", "--games=minesweeper", "--nopeers", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert [row["batch"] for row in json.loads(out)["rows"]] == [64, 64] and "too slow" in err
 
 
 def test_a_rate_is_the_work_over_the_time_without_compilation(monkeypatch):
@@ -62,7 +81,7 @@ def test_jumanji_plays_the_same_levels_by_the_same_rules():
 def test_the_command_prints_a_table_without_peers(capsys):
     assert main(["bench", "env", "--games=levels", "--batch=4,8", "--seconds=0", "--nopeers"]) == 0
     table = [line.split()[:5] for line in capsys.readouterr().out.splitlines()[-4:]]
-    works = [(work, batch) for work in ("steps", "resets") for batch in "48"]
+    works = [(work, batch) for work in ("resets", "steps") for batch in "48"]
     assert table == [["levels", "envs_jax", work, "1", batch] for work, batch in works]
 
 
@@ -72,7 +91,7 @@ def test_json_and_plot_with_peers_on_two_devices(tmp_path):
     flags = ["--batch=4", "--devices=1,2", "--seconds=0", "--json", f"--plot={tmp_path}/a.png"]
     command = [sys.executable, "-c", code, "bench", "env", *flags]
     result = json.loads(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
-    assert len(result["rows"]) == 5 * 2 * 2 + 1 and len(result["ratios"]) == 5 + 4
+    assert len(result["rows"]) == 5 * 2 * 2 + 1 and len(result["ratios"]) == 6 + 5
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 

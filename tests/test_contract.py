@@ -82,6 +82,17 @@ def test_an_action_out_of_range_changes_nothing(game):
         chex.assert_trees_all_equal(step(states, np.full(48, action))[0], states)
 
 
+def test_bare_calls_take_numpy_states_and_compile_once(game, caplog):
+    def play(seed):
+        state = jax.device_get(game.reset(KEYS[seed]))
+        return game.step(state, int(game.legal_actions(state).argmax()))
+
+    play(0)
+    with jax.log_compiles():
+        play(1)
+    assert "Compiling" not in caplog.text
+
+
 def test_text_and_image_show_each_cell(game):
     state = take(compiled(game)[0](KEYS), 0)
     board, image = np.asarray(game.observe(state)), np.asarray(jax.jit(game.render_image)(state))

@@ -28,6 +28,8 @@ def test_every_way_to_save_a_file_gives_the_same_levels(tmp_path):
     rng, path = random.Random(0), tmp_path / "levels.sok"
     between = ["", "; 12", ":: Café #1", "Level #3", "Title: No. 2 (easy)", "Author: P. B.", "7"]
     between += ["Solution", "rRuulDD", "3r2(Ul)", "'A *good* one'", "Comment:\n#@$.#\nComment-End:"]
+    between += ["Comment:", "Comment: old\n#@$.#\nComment-End:", "\n########\n", "\n#\n", "# 2."]
+    between += ["\n##########\n# My set #\n##########\n", "; #@$.#|#@$x#", "\f"]
     for _ in range(300):
         lines = rng.choices(between, k=rng.randrange(3))
         for rows in LEVELS:
@@ -49,6 +51,13 @@ def test_every_way_to_save_a_file_gives_the_same_levels(tmp_path):
         (["####", "#@ #", "####"], 5, r"0 box\(es\)"),
         (["#####", "#@$.#", "## ##"], 7, "can leave at column 3"),
         (["#####", "#@$.#", "# x #", "#####"], 7, "'x' is not part of a level"),
+        (["#####", "#@$o#", "#####"], 6, "'o' is not part of a level"),
+        (["#####", "#@$.#", "#1  #", "#####"], 7, "'1' is not part of a level"),
+        (['"#####",', '"#@$.#",', '"#####",'], 5, "'\"' is not part of a level"),
+        (["5#|#@$.#|5#", "6#|#@-$o#|6#", "5#|#@$.#|5#"], 6, "'o' is not part of a level"),
+        (["Level 2: 6#|#@-$.#|6#"], 5, "'L' is not part of a level"),
+        (["6#|#@-$.#|6"], 5, "'6' is not part of a level"),
+        (["6#|#@0-$.#|6#"], 5, "'0' is not part of a level"),
         (["5#|#@$.#|2(#"], 5, r"a \( has no \)"),
         (["99999999#|#@$.#|5#"], 5, "over 64 cells"),
         (["#" * 65, "#@$.#", "#####"], 5, "over 64 cells"),
@@ -74,19 +83,18 @@ def test_a_file_that_is_missing_empty_or_too_large_is_refused(tmp_path, monkeypa
             read_levels(tmp_path / name)
 
 
-def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path):
-    rng, path, refused = random.Random(0), tmp_path / "levels.txt", 0
-    for _ in range(500):
-        text = list(CLEAN + run_length(TWO))
-        for _ in range(rng.randrange(1, 4)):
-            text[rng.randrange(len(text))] = rng.choice([*"#@$.*+ \n\t|()9x;\0é", ""])
-        path.write_text("".join(text), "utf-8")
+def test_a_wrong_character_anywhere_is_reported_or_loses_no_level(tmp_path):
+    path, text, refused = tmp_path / "levels.txt", CLEAN + run_length(TWO), []
+    for i, char in itertools.product(range(len(text)), [*"#@$.*+ \n\t|()19x\0é", ""]):
+        path.write_text(text[:i] + char + text[i + 1 :], "utf-8")
         try:
-            assert all(len(re.findall("[@+]", "".join(rows))) == 1 for rows in read_levels(path))
+            players = [len(re.findall("[@+]", "".join(rows))) for rows in read_levels(path)]
         except ValueError as error:
-            assert re.match(rf"{re.escape(str(path))}, line \d+: ", str(error))
-            refused += 1
-    assert 250 < refused < 500
+            refused.append(str(error))
+        else:
+            assert players == [1] * 4, path.read_text()
+    assert len(refused) > 1000
+    assert all(re.match(rf"{re.escape(str(path))}, line \d+: ", message) for message in refused)
 
 
 def test_a_short_list_fills_each_split_that_it_can():
@@ -101,7 +109,7 @@ def test_a_run_on_a_file_notices_when_the_file_changes(tmp_path, capsys):
     (tmp_path / "levels.xsb").write_text(CLEAN)
     (tmp_path / "run.yaml").write_text(
         "extends: sokoban_tiny\nenv.levels: levels.xsb\ntrain: {steps: 1, tasks: 2}\n"
-        "eval: {tasks: 8}\nrollout.lanes: 4\n"
+        "eval: {tasks: 8}\nrollout.lanes: 4\ntrial.attempts: 1\nenv.moves_per_turn: 1\n"
     )
     workdir = f"--workdir={tmp_path / 'run'}"
     command = ["train", f"--config={tmp_path / 'run.yaml'}", workdir]

@@ -75,7 +75,7 @@ def test_the_held_out_set_does_not_change_between_releases():
     assert [int(in_split(every, split).sum()) for split in SPLITS] == [1741, 280, 279]
 
 
-def test_a_generator_out_of_draws_still_gives_a_task_of_the_split(monkeypatch):
+def test_a_generator_out_of_draws_still_gives_a_task_of_the_split(monkeypatch, retraced):
     monkeypatch.setattr(minesweeper, "_MAX_DRAWS", 1)
     states = resets(MineSweeper(5, 3), 100, "test")
     assert in_split((states.cells == minesweeper.MINE).reshape(100, -1), "test").all()

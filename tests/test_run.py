@@ -177,8 +177,8 @@ def test_eval_repeats_the_logged_figures(whole, capsys):
     for changes, number, message in [
         ({}, 5, r"Choose from \[21, 24\]"),
         ({"model.scratch.heads": 2}, None, "holds another model"),
-        ({"env.size": 6}, None, "tied to its board size"),
-        ({"env.size": 4}, None, "tied to its board size"),
+        ({"env.size": 6}, None, "on other symbols"),
+        ({"env.size": 4}, None, "on other symbols"),
     ]:
         with pytest.raises(LamerError, match=message):
             evaluate(load_config(whole / "config.yaml", changes), whole, number)

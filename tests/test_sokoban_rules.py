@@ -25,7 +25,8 @@ def levels_of(game, states):
 
 
 def layout(level):
-    return level.floor, level.targets
+    top, left = map(min, zip(*level.floor, strict=True))
+    return frozenset((r - top, c - left, (r, c) in level.targets) for r, c in level.floor)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def test_a_level_depends_on_its_key_and_not_on_the_batch():
         np.testing.assert_array_equal(reset(keys[where]).board, nested.board[where])
 
 
-def test_a_generator_out_of_draws_still_gives_a_good_level(monkeypatch):
+def test_a_generator_out_of_draws_still_gives_a_good_level(monkeypatch, retraced):
     def one_try(*args, tries, **kwargs):
         return first_success(*args, tries=1, **kwargs)
 

@@ -6,7 +6,6 @@ import os
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 MAX_BYTES = 2**24
@@ -14,7 +13,9 @@ MAX_SIDE = 64
 
 _ALIASES = str.maketrans("-_\N{NO-BREAK SPACE}pPbB", "   @+$*")
 _ROW = re.compile(r"(?:\d*[-_#@+$*.pPbB|( \t\N{NO-BREAK SPACE}]|\))+", re.ASCII)
-_FOREIGN = re.compile(r"[^-_#@+$*.pPbB|()\s0-9]|[0-9]+$")
+# A numbered title, a count of 0, or a count of 1 in what may be a plain row.
+_NO_ROW = re.compile(r"^\s*#\s*\d+\.$|(?<!\d)0|^[^|]*(?<!\d)1(?!\d)[^|]*$")
+_FOREIGN = re.compile(r"[^-_#@+$*.pPbB|()\s0-9]|[0-9]+$|(?<!\d)[01](?!\d)")
 _COMMENT_START = re.compile(r"comments?\s*:", re.IGNORECASE)
 _COMMENT_END = re.compile(r"comments?[-_ ]?end\s*:?", re.IGNORECASE)
 
@@ -42,14 +43,19 @@ def read_levels(path: str | os.PathLike) -> list[list[str]]:
 
 def read(path: str | os.PathLike) -> list[Level]:
     lines = _lines(path)
+    texts = _uncommented([text for _, text in lines])
+    lines = [(number, text) for (number, _), text in zip(lines, texts, strict=True)]
     levels = []
-    for first, stop in _blocks([text for _, text in lines]):
+    for first, stop in _blocks(texts):
         numbers: list[int] = []
         rows: list[str] = []
         try:
             for number, text in lines[first:stop]:
                 numbers.append(number)
-                rows += _expand(_without_comment(text), len(rows))
+                if not _is_row(text):
+                    rows.append(text)
+                    raise _MalformedError(len(rows) - 1, _unknown(text))
+                rows += _expand(text, len(rows))
                 numbers += [number] * (len(rows) - len(numbers))
             levels.append(_level(rows, f"{path}, line {numbers[0]}"))
         except _MalformedError as error:
@@ -76,7 +82,7 @@ def from_rows(rows: Sequence[str], origin: str) -> Level:
 def _lines(path: str | os.PathLike) -> list[tuple[int, str]]:
     """The file's lines with their numbers, whatever its encoding and its line ends."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}. Give a level file.") from None
@@ -87,7 +93,7 @@ def _lines(path: str | os.PathLike) -> list[tuple[int, str]]:
         text = data.decode("utf-16" if wide else "utf-8")
     except UnicodeDecodeError:  # Boards are ASCII, so only titles and comments can differ.
         text = data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
-    text = text.replace("\ufeff", "").replace("\x1a", "")  # joined files have them anywhere
+    text = re.sub("[\ufeff\u200b\x1a\f]", "", text)  # Joined or pasted files have them anywhere.
     lines = list(enumerate((line.rstrip() for line in re.split(r"\r\r\n|\r\n|\r|\n", text)), 1))
     if not any(a and b for (_, a), (_, b) in itertools.pairwise(lines)):  # double-spaced
         return [
@@ -96,32 +102,53 @@ def _lines(path: str | os.PathLike) -> list[tuple[int, str]]:
     return lines
 
 
-def _without_comment(line: str) -> str:
-    return re.split(r";|::", line, maxsplit=1)[0].rstrip()
+def _uncommented(lines: list[str]) -> list[str]:
+    """The lines with their comments blanked. A long comment may quote a board."""
+    texts, opened = [re.split(r";|::", line, maxsplit=1)[0].rstrip() for line in lines], None
+    for i, line in enumerate(lines):
+        if _COMMENT_START.match(line.strip()):
+            opened = i
+        elif opened is not None and _COMMENT_END.fullmatch(line.strip()):
+            texts[opened:i], opened = [""] * (i - opened), None
+    return texts
+
+
+def _is_row(text: str) -> bool:
+    return "#" in text and bool(_ROW.fullmatch(text)) and not _NO_ROW.search(text)
 
 
 def _blocks(lines: list[str]) -> Iterator[tuple[int, int]]:
-    """The first line of each board, and the line after its last."""
-    is_row = ["#" in t and _ROW.fullmatch(t) is not None for t in map(_without_comment, lines)]
-    opened = None
-    for i, line in enumerate(lines):  # A long comment may quote a board.
-        if _COMMENT_START.fullmatch(line.strip()):
-            opened = i
-        elif opened is not None and _COMMENT_END.fullmatch(line.strip()):
-            is_row[opened:i], opened = [False] * (i - opened), None
-    first = 0
-    for board, group in itertools.groupby(is_row):
-        stop = first + sum(1 for _ in group)
-        if board and "|" in lines[first] and all("|" in line for line in lines[first:stop]):
+    """The first line of each board, and the line after its last. Damaged boards count too."""
+
+    def kind(line: str) -> str:
+        if _is_row(line):
+            return "rows" if "|" in line.removesuffix("|") else "row"
+        return "damaged" if line.count("#") > 1 else "text"
+
+    stop = 0
+    for name, group in itertools.groupby(lines, kind):
+        block = list(group)
+        first, stop = stop, stop + len(block)
+        if name == "damaged":
+            text = "".join(block)
+            if (len(block) > 2 or "|" in text) and re.search("[@+$*]", text):
+                yield first, stop
+        elif name == "rows":
             yield from _one_line_boards(lines, first, stop)
-        elif board:
-            yield first, stop
-        first = stop
+        elif name == "row":
+            # Walls alone are a rule or a banner, unless they belong to a damaged row.
+            beside = filter(_is_nearly_row, lines[max(first - 1, 0) : stop + 1])
+            if re.search("[@+$*.pPbB]", "".join([*block, *beside])):
+                yield first, stop
+
+
+def _is_nearly_row(text: str) -> bool:
+    return bool(re.search("[@+$*]", text)) and len(_FOREIGN.findall(text)) <= 2
 
 
 def _one_line_boards(lines: list[str], first: int, stop: int) -> Iterator[tuple[int, int]]:
     """Run-length lines are a level each if each has a player, and else one level together."""
-    if all(re.search("[@+pP]", _without_comment(line)) for line in lines[first:stop]):
+    if all(re.search("[@+pP]", line) for line in lines[first:stop]):
         yield from ((i, i + 1) for i in range(first, stop))
     else:
         yield first, stop
@@ -134,7 +161,7 @@ def _expand(line: str, row: int) -> list[str]:
         return [line]
     groups, counts = [""], []
     for digits, char in re.findall(r"(\d*)(\D)", line):
-        count = int(digits.lstrip("0")[:6] or 1)
+        count = int(digits[:6] or 1)
         if char == "(":
             groups.append("")
             counts.append(count)
@@ -155,13 +182,13 @@ _TOO_LARGE = f"the level is over {MAX_SIDE} cells high or wide, which is the lim
 
 def _strays(lines: list[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     for number, line in lines:
-        text = _without_comment(line).strip()
-        found = _FOREIGN.search(text)
-        if found and text.startswith("#") and text.endswith("#"):
-            yield number, _unknown(found[0])
+        if not _is_row(line) and re.fullmatch(r"#.*#", line.strip()):
+            yield number, _unknown(line)
 
 
-def _unknown(char: str) -> str:
+def _unknown(text: str) -> str:
+    found = _FOREIGN.search(text)
+    char = found[0] if found else text
     return f"{char!r} is not part of a level. Use # @ + $ * . and a space, - or _ for floor."
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from envs_jax import splits
 from envs_jax.batching import first_success
 from envs_jax.bits import DIRECTIONS, Bits, Grid
-from envs_jax.game import Reward, Split
+from envs_jax.game import Reward, Split, compiled
 from envs_jax.sokoban import search
-from envs_jax.sokoban.levels import layout_codes
+from envs_jax.sokoban.levels import layout_code
 from envs_jax.sokoban.rules import BOX, PLAYER, TARGET, WALL, Rules, State
 
 # What the walk that carves a room leaves around each cell that it visits, besides that cell.
@@ -82,6 +82,7 @@ class Sokoban(Rules):
     def _recipe(self) -> "_Recipe":
         return _Recipe(self.size, self.boxes, self.min_solution, self.max_solution)
 
+    @compiled
     def reset(self, key: jax.Array, split: Split = "train") -> State:
         """Generates a level whose walls and targets belong to `split`."""
         recipe, buckets = self._recipe, splits.buckets(split)
@@ -187,13 +188,16 @@ class _Recipe:
     def _place(self, floor: Bits, noise: jax.Array, buckets: Any) -> Bits:
         """Random targets that put the layout into these buckets, or none if no placement does."""
         room = self.room
-        floor_codes, target_codes = layout_codes((self.size, self.size))[:, 1:-1, 1:-1]
-        hashes = (room.unpack(floor) * floor_codes.ravel()).sum(-1, dtype=jnp.uint32)
+        is_floor, places = room.unpack(floor), np.divmod(np.arange(room.cells), room.cols)
+        top, side = (jnp.where(is_floor, place, room.cells).min(-1) for place in places)
+        codes = layout_code(False, places[0] - top[:, None], places[1] - side[:, None])
+        hashes = (is_floor * codes).sum(-1, dtype=jnp.uint32)
         left = floor
         for words in noise:
             cell = room.nth(left, _below(words, left.size()))
             left -= room.one(cell)
-            hashes += jnp.asarray(target_codes.ravel()).at[cell].get(mode="clip")
+            row, col = jnp.divmod(cell, room.cols)
+            hashes += layout_code(True, row - top, col - side)
         good = splits.in_buckets(hashes, *buckets) & (floor.size() >= self.boxes)
         first = (jnp.argmax(good, axis=0), np.arange(good.shape[1]))
         return (floor - left.take(first)).only_if(good.any(0))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 
 from envs_jax import splits
 from envs_jax.bits import Grid
-from envs_jax.game import Reward, Split
+from envs_jax.game import Reward, Split, compiled
 from envs_jax.sokoban import files, search
 from envs_jax.sokoban.rules import BOX, PLAYER, TARGET, WALL, XSB, Rules, State
 
@@ -33,6 +34,8 @@ class SokobanLevels(Rules):
     ) -> None:
         self.reward, self.max_moves = reward, max_moves
         self._check()
+        if min_size > files.MAX_SIDE:
+            raise ValueError(f"min_size is {min_size}: use at most {files.MAX_SIDE}.")
         if isinstance(levels, str | os.PathLike):
             self._source, read = str(levels), files.read(levels)
         else:
@@ -59,12 +62,7 @@ class SokobanLevels(Rules):
                 origin = read[faulty.argmax()].origin
                 raise ValueError(f"{origin}: the level {cause}. Mend or remove it.")
 
-        planes = (self.boards != WALL, self.boards & TARGET != 0)
-        hashes = sum(
-            np.einsum("lrc,rc->l", plane, codes, dtype=np.uint32)
-            for plane, codes in zip(planes, layout_codes(self.shape), strict=True)
-        )
-        self._splits = splits.partition(np.asarray(hashes))
+        self._splits = splits.partition(np.array([_hash(board) for board in self.boards]))
 
     def __len__(self) -> int:
         return len(self.boards)
@@ -75,11 +73,12 @@ class SokobanLevels(Rules):
         return self._splits[split].copy()
 
     def level(self, index: jax.Array | int) -> State:
-        """The start of a level, counted from 0."""
-        if isinstance(index, int | np.integer) and not 0 <= index < len(self):
+        """The start of a level, counted from 0. Under `jit` the index is clipped, not checked."""
+        if not isinstance(index, jax.core.Tracer) and not 0 <= index < len(self):
             raise IndexError(f"There is no level {index}: use 0 to {len(self) - 1}.")
-        return self._begin(jnp.asarray(self.boards)[index].ravel())
+        return self._level(index)
 
+    @compiled
     def reset(self, key: jax.Array, split: Split = "train") -> State:
         """Draws a level of `split` uniformly."""
         indices = self.indices(split)
@@ -89,6 +88,10 @@ class SokobanLevels(Rules):
                 "levels, or use the split `all`, which includes those trained on."
             )
         return self.level(jax.random.choice(key, indices))
+
+    @compiled
+    def _level(self, index: jax.Array | int) -> State:
+        return self._begin(jnp.asarray(self.boards).at[index].get(mode="clip").ravel())
 
     def _faults(self) -> list[tuple[np.ndarray, str]]:
         """What makes a well-formed level unfit to play, and which levels it holds for."""
@@ -114,13 +117,19 @@ class SokobanLevels(Rules):
         return faults
 
 
-def layout_codes(shape: tuple[int, int]) -> np.ndarray:
-    """uint32[2, rows, cols]: what floor, and a target, on each cell adds to a layout's hash.
+def layout_code(is_target: bool, row: Any, col: Any) -> Any:
+    """What floor, or a target, on a cell adds to a layout's hash, in NumPy or JAX.
 
-    They do not depend on the shape, so a level is in the same split wherever it comes from.
+    Rows and columns count from the first that has floor, so a level is in the same split however
+    it is shifted or padded.
     """
-    plane, row, col = np.indices((2, *shape))
-    return splits.codes((plane * files.MAX_SIDE + row) * files.MAX_SIDE + col)
+    return splits.codes((is_target * files.MAX_SIDE + row) * files.MAX_SIDE + col)
+
+
+def _hash(board: np.ndarray) -> np.uint32:
+    row, col = np.nonzero(board != WALL)
+    floor, target = (layout_code(kind, row - row.min(), col - col.min()) for kind in (False, True))
+    return (floor + target * (board[row, col] & TARGET != 0)).sum(dtype=np.uint32)
 
 
 def _board(level: files.Level, shape: tuple[int, int]) -> np.ndarray:

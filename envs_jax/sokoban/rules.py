@@ -11,7 +11,7 @@ import numpy as np
 from envs_jax import tiles
 from envs_jax.batching import batchwise, varying, while_loop
 from envs_jax.bits import DIRECTIONS, Bits, Grid
-from envs_jax.game import Reward, check_reward
+from envs_jax.game import Reward, check_reward, compiled
 from envs_jax.sokoban.search import Space
 
 # An observed cell is FLOOR or TARGET, plus BOX or PLAYER if one stands there; or it is WALL.
@@ -60,6 +60,7 @@ class Rules:
         """Whether every dead end is found at once. If not, cornered and frozen boxes are."""
         return self._space is not None
 
+    @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
         """Makes one move. Returns the state and the reward."""
         counted = (action >= 0) & (action < len(MOVES)) & ~state.done
@@ -81,11 +82,13 @@ class Rules:
         """Returns int8[rows, cols]: WALL, or the sum of TARGET, BOX and PLAYER where they are."""
         return state.board.reshape(self.shape)
 
+    @compiled
     def legal_actions(self, state: State) -> jax.Array:
         """Returns bool[4]: the moves that are not blocked. They may lead to a dead end."""
         ahead, beyond = self._look(state, self._offset(jnp.arange(len(MOVES))))
         return ~_blocks(ahead) | (_is_box(ahead) & ~_blocks(beyond))
 
+    @compiled
     def solve(self, state: State) -> tuple[jax.Array, jax.Array]:
         """Returns a shortest solution, whatever moves are left, and its length, or -1 for none.
 
@@ -157,7 +160,7 @@ class Rules:
         if self._space is not None:
             box_set = self._space.number(self._pack(_is_box(board)))
             solvable = solvable or self._search(board)[0]
-        player = jnp.argmax(board & ~TARGET == PLAYER).astype(jnp.int32)
+        player = jnp.where(board & ~TARGET == PLAYER, np.arange(len(board)), 0).sum(dtype=jnp.int32)
         loose = (board == BOX).sum(dtype=jnp.int32)
         no = jnp.array(False)
         state = State(board, player, loose, zero, box_set, solvable or Bits(()), no, no, no)

@@ -24,6 +24,7 @@ class Case(NamedTuple):
 # Our game, the work, and the peer's game and library. Jumanji has no 6x6 Sokoban.
 COMPARISONS = (
     ("levels", "steps", "levels", "jumanji"),
+    ("levels", "resets", "levels", "jumanji"),
     ("sokoban", "steps", "levels", "jumanji"),
     ("sokoban", "resets", "sokoban", "gym-sokoban"),
     ("minesweeper", "steps", "minesweeper", "jumanji"),
@@ -48,18 +49,19 @@ def cases(games: list[str], levels: SokobanLevels, with_peers: bool) -> list[Cas
 
 
 def subject(game: Game, split: Any = "train", with_mask: bool = False) -> Subject:
-    """`with_mask` is for a game whose peer has the legal actions in its observation."""
+    """`with_mask` is for a game whose peer shows the legal actions, and takes no others."""
 
     def step(state: Any, action: jax.Array) -> tuple[Any, jax.Array, Any]:
         state, reward = game.step(state, action)
         mask = game.legal_actions(state) if with_mask else None
         return state, state.done, (game.observe(state), mask, reward)
 
-    return Subject(lambda key: game.reset(key, split), step, game.num_actions)
+    legal = game.legal_actions if with_mask else None
+    return Subject(lambda key: game.reset(key, split), step, game.num_actions, legal)
 
 
 def load_levels(path: str | None) -> SokobanLevels:
-    return SokobanLevels(path or _made_up_levels(), "shaped", _BOXOBAN_MOVES)
+    return SokobanLevels(_made_up_levels() if path is None else path, "shaped", _BOXOBAN_MOVES)
 
 
 def _made_up_levels(count: int = 256) -> list[list[str]]:

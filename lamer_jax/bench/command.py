@@ -23,6 +23,7 @@ from lamer_jax.run.flag_parsing import parse_flags
 _GAMES = ("sokoban", "levels", "minesweeper")
 _BATCHES = "64,1024,8192,65536"
 _MAX_BATCH, _MAX_DEVICES, _MAX_SECONDS = 2**22, 256, 3600
+_LONGEST_CALL = 10  # seconds
 _PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -88,11 +89,34 @@ def _measure(
             timing = harness.calls(subject, 10 * seconds)  # Its times are widely spread.
             yield names | {"work": "resets", "devices": 1, "batch": 1} | timing._asdict()
             continue
-        for measure in (harness.steps, harness.resets):
-            for devices, batch in ((d, b) for d in meshes for b in batches):
-                timing = measure(subject, batch, devices, seconds)
-                sizes = {"work": measure.__name__, "devices": len(devices), "batch": batch}
-                yield names | sizes | timing._asdict()
+        for devices in meshes:
+            try:
+                yield from (names | row for row in _sweep(subject, batches, devices, seconds))
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+                    raise
+                raise LamerError(f"{case.game} is out of memory. Use a smaller --batch.") from None
+
+
+def _sweep(
+    subject: harness.Subject, batches: list[int], devices: list[Any], seconds: float
+) -> Iterator[report.Row]:
+    """Resets come first: where they are slow, the larger batches would take hours and gigabytes."""
+    feasible: list[int] = []
+    for batch in batches:
+        timing = harness.resets(subject, batch, devices, seconds)
+        yield {"work": "resets", "devices": len(devices), "batch": batch} | timing._asdict()
+        feasible.append(batch)
+        later = batches[len(feasible) :]
+        if later and timing.per_second * _LONGEST_CALL < later[0]:
+            note = (
+                f"Resets are too slow for {later[0]:,} games. To insist, give that --batch alone."
+            )
+            print(note, file=sys.stderr)
+            break
+    for batch in feasible:
+        timing = harness.steps(subject, batch, devices, seconds)
+        yield {"work": "steps", "devices": len(devices), "batch": batch} | timing._asdict()
 
 
 def _games(text: str | None) -> list[str]:
@@ -113,7 +137,7 @@ def _numbers(flag: str, text: str, limit: int) -> list[int]:
 
 
 def _picture(text: str) -> Path:
-    path = Path(text).expanduser()
+    path = Path(os.path.expanduser(text))
     if path.suffix.lower() not in _PICTURES:
         raise LamerError(f"--plot is {text!r}: use a name that ends in {', '.join(_PICTURES)}.")
     if path.is_dir() or not path.parent.is_dir():

@@ -1,9 +1,10 @@
 """Times any JAX game in one way, whichever library it is from."""
 
 import functools
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ class Subject(NamedTuple):
     # Takes a state and an action. Returns the state, whether it is over, and what an agent sees.
     step: Callable[[Any, jax.Array], tuple[Any, jax.Array, Any]]
     num_actions: int
+    legal: Callable[[Any], jax.Array] | None = None  # If given, only these actions are played.
 
 
 class Timing(NamedTuple):
@@ -29,53 +31,50 @@ class Timing(NamedTuple):
     memory_bytes: int | None  # on one device: the program's arguments, results and scratch space
 
 
-def play(subject: Subject, starts: Any, states: Any, actions: jax.Array) -> tuple[Any, Any]:
+def play(subject: Subject, starts: Any, actions: jax.Array) -> tuple[Any, Any]:
     """Plays int[steps, games] actions. Returns the states, and each game's sum of what it saw.
 
-    A game that ends goes back to its start, so that every step is one of a live game. The sums
-    keep the compiler from dropping any part of an observation or a reward.
+    The sums keep the compiler from dropping any part of an observation or a reward.
     """
-
-    @jax.vmap
-    def advance(start: Any, state: Any, action: jax.Array) -> tuple[Any, Any]:
-        after, done, seen = subject.step(state, action)
-
-        def restart(first: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-            return new if new is old else jnp.where(done, first, new)
-
-        return jax.tree.map(restart, start, state, after), jax.tree.map(_summable, seen)
+    advance = jax.vmap(functools.partial(_advance, subject))
 
     def one_step(carry: tuple[Any, Any], action: jax.Array) -> tuple[tuple[Any, Any], None]:
         states, seen = advance(starts, carry[0], action)
         return (states, jax.tree.map(jnp.add, carry[1], seen)), None
 
-    sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(advance, starts, states, actions[0])[1])
-    return jax.lax.scan(one_step, (states, sums), actions)[0]
+    sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(advance, starts, starts, actions[0])[1])
+    return jax.lax.scan(one_step, (starts, sums), actions)[0]
+
+
+def random_actions(subject: Subject, start: Any, key: jax.Array) -> jax.Array:
+    """int[STEPS]: random actions for one game, to be replayed from `start`."""
+    if (legal := subject.legal) is None:
+        return jax.random.randint(key, (STEPS,), 0, subject.num_actions)
+
+    def one_step(state: Any, chance: jax.Array) -> tuple[Any, jax.Array]:
+        counts = jnp.cumsum(legal(state))
+        action = jnp.argmax(counts > chance * counts[-1])
+        return _advance(subject, start, state, action)[0], action
+
+    return jax.lax.scan(one_step, start, jax.random.uniform(key, (STEPS,)))[1]
 
 
 def steps(subject: Subject, batch: int, devices: Sequence[Any], seconds: float) -> Timing:
     """Steps of `batch` games in all, under random actions that are drawn beforehand."""
     mesh, games, turns = _mesh(devices), PartitionSpec("games"), PartitionSpec(None, "games")
     starts = _spread(jax.vmap(subject.reset), mesh, games)(_keys(batch, mesh, 0))
-    actions = np.random.default_rng(0).integers(subject.num_actions, size=(STEPS, batch))
-    actions = jax.device_put(actions.astype(np.int32), NamedSharding(mesh, turns))
-    program = _spread(functools.partial(play, subject), mesh, (games, games, turns))
-    return _measure(
-        program,
-        (starts, starts, actions),
-        lambda out: (starts, out[0], actions),
-        seconds,
-        STEPS * batch,
-    )
+    draw = _spread(jax.vmap(functools.partial(random_actions, subject)), mesh, games)
+    actions = jax.device_put(draw(starts, _keys(batch, mesh, 1)).T, NamedSharding(mesh, turns))
+    program = _spread(functools.partial(play, subject), mesh, (games, turns))
+    return _measure(program, itertools.repeat((starts, actions)), seconds, STEPS * batch)
 
 
 def resets(subject: Subject, batch: int, devices: Sequence[Any], seconds: float) -> Timing:
     """Resets of `batch` games in all, with other keys in each call. Whole states are returned."""
     mesh = _mesh(devices)
     program = _spread(jax.vmap(subject.reset), mesh, PartitionSpec("games"))
-    seeds = iter(range(1, 2**31))
-    first = (_keys(batch, mesh, 0),)
-    return _measure(program, first, lambda _: (_keys(batch, mesh, next(seeds)),), seconds, batch)
+    keys = ((_keys(batch, mesh, seed),) for seed in itertools.count())
+    return _measure(program, keys, seconds, batch)
 
 
 def calls(function: Callable[[], Any], seconds: float) -> Timing:
@@ -87,20 +86,30 @@ def calls(function: Callable[[], Any], seconds: float) -> Timing:
     return Timing(count / (time.perf_counter() - start), None, None)
 
 
-def _measure(
-    program: Any, args: tuple, next_args: Callable[[Any], tuple], seconds: float, work: int
-) -> Timing:
+def _advance(subject: Subject, start: Any, state: Any, action: jax.Array) -> tuple[Any, Any]:
+    """One step. A game that ends goes back to its start, so that no finished game is stepped."""
+    after, done, seen = subject.step(state, action)
+    # What a step hands on untouched, such as the walls, needs no restoring.
+    program = jax.make_jaxpr(lambda *args: subject.step(*args)[0])(state, action).jaxpr
+    same = [new is old for new, old in zip(program.outvars, program.invars, strict=False)]
+    parts = zip(same, jax.tree.leaves(start), jax.tree.leaves(after), strict=True)
+    leaves = [new if kept else jnp.where(done, first, new) for kept, first, new in parts]
+    return jax.tree.unflatten(jax.tree.structure(after), leaves), jax.tree.map(_summable, seen)
+
+
+def _measure(program: Any, inputs: Iterator[tuple], seconds: float, work: int) -> Timing:
     """The median of at least three calls, after one to warm up."""
+    args = jax.block_until_ready(next(inputs))
     start = time.perf_counter()
     compiled = program.lower(*args).compile()
     compile_seconds = time.perf_counter() - start
-    out = jax.block_until_ready(compiled(*args))
+    jax.block_until_ready(compiled(*args))
     times: list[float] = []
     stop = time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < stop:
-        args = jax.block_until_ready(next_args(out))
+        args = jax.block_until_ready(next(inputs))
         start = time.perf_counter()
-        out = jax.block_until_ready(compiled(*args))
+        jax.block_until_ready(compiled(*args))
         times.append(time.perf_counter() - start)
     sizes = compiled.memory_analysis()
     memory = sizes and sum(

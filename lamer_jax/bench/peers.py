@@ -53,7 +53,7 @@ def jumanji_sokoban(levels: SokobanLevels) -> Subject:
 
 
 def jumanji_minesweeper(game: MineSweeper) -> Subject:
-    """It has no flood fill and no opening click, and a click on an open cell ends its game."""
+    """It has no flood fill and no opening click."""
     _require("jumanji", "tree")
     from jumanji.environments.logic.minesweeper import Minesweeper, generator
 
@@ -64,7 +64,10 @@ def jumanji_minesweeper(game: MineSweeper) -> Subject:
         state, now = env.step(state, jnp.stack([row, action - row * game.size]))
         return state, now.last(), (now.observation.board, now.observation.action_mask, now.reward)
 
-    return Subject(lambda key: env.reset(key)[0], step, game.num_actions)
+    def legal(state: Any) -> jax.Array:
+        return state.board.ravel() == -1
+
+    return Subject(lambda key: env.reset(key)[0], step, game.num_actions, legal)
 
 
 def gym_sokoban_generator(game: Sokoban) -> Callable[[], Any]:

@@ -98,7 +98,7 @@ class Checkpoints:
                 raise LamerError(
                     f"{name} has shape {shapes.get(name)} in {self._folder / str(step)}, but the "
                     f"config needs {array.shape}. Use the model and the settings of the run: a "
-                    "model from scratch is tied to its board size."
+                    "model from scratch is tied to its game."
                 )
 
     def _reading(self, step: int) -> contextlib.AbstractContextManager[None]:
