@@ -74,6 +74,28 @@ def first_success(
     return batchwise(run)(key, default, wanted)
 
 
+def fixed_point(function: Callable[[T, Any], T], start: T, given: Any, unroll: int) -> T:
+    """Applies an elementwise `function(value, given)` until that changes nothing.
+
+    The whole batch shares one loop, and each pass applies it `unroll` times: every pass costs a few
+    kernel launches, which on several cores or a GPU take longer than the work.
+    """
+
+    def run(start: T, given: Any) -> T:
+        def apply(value: T) -> T:
+            for _ in range(unroll):
+                value = function(value, given)
+            return value
+
+        def changes(value: T) -> jax.Array:
+            changed = jax.tree.map(jnp.not_equal, value, function(value, given))
+            return jax.tree.reduce(jnp.logical_or, changed).any()
+
+        return while_loop(changes, apply, apply(start))
+
+    return batchwise(run)(start, given)
+
+
 def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], start: T) -> T:
     """`lax.while_loop` that also works in `shard_map`.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from envs_jax import tiles
-from envs_jax.batching import first_success, while_loop
+from envs_jax.batching import first_success, fixed_point
 from envs_jax.bits import Bits, Grid
 from envs_jax.game import Reward, Split, check_reward, compiled
 from envs_jax.splits import in_split
@@ -122,13 +122,13 @@ class MineSweeper:
         """Grows `seed` until it holds the neighbours of each of its empty cells."""
         move = self._grid.move
 
-        def grow(carry: tuple[Bits, jax.Array]) -> tuple[Bits, jax.Array]:
-            near = carry[0] & empty
+        def grow(found: Bits, empty: Bits) -> Bits:
+            near = found & empty
             near |= move(near, 0) | move(near, 1)
-            near |= move(near, 2) | move(near, 3)
-            return carry[0] | near, ((near - carry[0]) & empty).any()
+            return found | near | move(near, 2) | move(near, 3)
 
-        return while_loop(lambda carry: carry[1], grow, (seed, (seed & empty).any()))[0]
+        # A large board has many words, and would take long to compile unrolled.
+        return fixed_point(grow, seed, empty, unroll=4 if self.size <= 8 else 1)
 
     def _draw_layout(self, key: jax.Array, split: Split) -> jax.Array:
         @jax.vmap
