@@ -7,7 +7,7 @@ run: $(VENV)/.installed
 	$(VENV)/bin/python experiments/run.py --config=minesweeper_tiny $(ARGS)
 
 test: $(VENV)/.installed
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install --quiet -e ".[lint]"

@@ -158,6 +158,7 @@ for name in ("minesweeper", "sokoban", "large levels"):
 """
 
 
+@pytest.mark.slow
 def test_games_play_alike_under_shard_map():
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", SHARDED], check=True, env=env, cwd=Path(__file__).parent)

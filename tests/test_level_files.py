@@ -105,6 +105,7 @@ def test_a_short_list_fills_each_split_that_it_can():
         SokobanLevels([ONE]).reset(jax.random.key(0), "test")
 
 
+@pytest.mark.slow
 def test_a_run_on_a_file_notices_when_the_file_changes(tmp_path, capsys):
     (tmp_path / "levels.xsb").write_text(CLEAN)
     (tmp_path / "run.yaml").write_text(

@@ -14,8 +14,9 @@ def test_the_tiny_model_learns(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_tiny_model_learns_sokoban(tmp_path):
-    rows = train(load_config("sokoban_tiny"), tmp_path, progress=False)
+def test_the_tiny_model_learns_sokoban_in_a_quarter_of_its_steps(tmp_path):
+    config = load_config("sokoban_tiny", {"train.steps": 150, "eval.every": 150})
+    rows = train(config, tmp_path, progress=False)
     assert rows[-1]["eval/pass@3"] >= max(3 * 0.065, rows[0]["eval/pass@3"] + 0.1)
 
 

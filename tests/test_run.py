@@ -38,18 +38,15 @@ CONFIG = load_config("minesweeper_tiny", SETTINGS)
 
 
 @pytest.fixture(scope="module")
-def launch(tmp_path_factory):
-    """Starts `experiments/run.py`. The runs share a compilation cache, to save time."""
-    env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}
+def launch():
+    """Starts `experiments/run.py`."""
     script = Path(__file__).parents[1] / "experiments" / "run.py"
     started = []
 
     def start(workdir, **changes):
         flags = [f"--config.{key}={value}" for key, value in (SETTINGS | changes).items()]
         command = [sys.executable, script, "--config=minesweeper_tiny", f"--workdir={workdir}"]
-        started.append(
-            subprocess.Popen(command + flags, env=env, stderr=subprocess.PIPE, text=True)
-        )
+        started.append(subprocess.Popen(command + flags, stderr=subprocess.PIPE, text=True))
         return started[-1]
 
     yield start
