@@ -12,7 +12,7 @@ import numpy as np
 
 from envs_jax.game import Game, Split
 from envs_jax.minesweeper import CLOSED, MINE, MineSweeper
-from envs_jax.sokoban.rules import Rules
+from envs_jax.sokoban import Sokoban, SokobanLevels
 
 __all__ = ["MineAvoider", "OptimalPlayer", "Player", "PosteriorPlayer", "RandomPlayer", "pass_at_k"]
 
@@ -55,11 +55,10 @@ class RandomPlayer:
 class OptimalPlayer:
     """Plays a shortest solution of a Sokoban level whose dead-end test is exact."""
 
-    game: Any
+    game: Sokoban | SokobanLevels
 
     def begin(self, state: Any) -> jax.Array:
-        game: Rules = self.game
-        return jnp.roll(game.solve(state)[0], state.moves)
+        return jnp.roll(self.game.solve(state)[0], state.moves)
 
     def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:
         return memory.at[state.moves].get(mode="clip")

@@ -78,9 +78,10 @@ class SokobanText:
         self.game = game
         self.syntax = MoveSyntax(moves_per_turn)
         self.spellings = [", ".join(turn) for turn in self.syntax.turns]
-        padded = [[*map(MOVES.index, turn), -1, -1] for turn in self.syntax.turns]
         # int[actions + 1, moves_per_turn], where -1 is no move. The last row is INVALID's.
-        self._moves = np.array([row[:moves_per_turn] for row in (*padded, [-1] * 3)], np.int32)
+        self._moves = np.full((len(self.syntax.turns) + 1, moves_per_turn), -1, np.int32)
+        for action, turn in enumerate(self.syntax.turns):
+            self._moves[action, : len(turn)] = [MOVES.index(move) for move in turn]
         rows, cols = game.shape
         self._reach = max(_REACH, rows - 3, cols - 3) if symbolic else None
         if self._reach is not None:
