@@ -9,12 +9,17 @@ from lamer_jax.run.config_files import load_config
 
 if TYPE_CHECKING:
     from lamer_jax.run.evaluation import evaluate
+    from lamer_jax.run.export import export
     from lamer_jax.run.trainer import train
 
-__all__ = ["Config", "LamerError", "evaluate", "load_config", "train"]
+__all__ = ["Config", "LamerError", "evaluate", "export", "load_config", "train"]
 
 # These import JAX, which takes seconds that `--help` and a config error should not wait for.
-_LAZY = {"evaluate": "lamer_jax.run.evaluation", "train": "lamer_jax.run.trainer"}
+_LAZY = {
+    "evaluate": "lamer_jax.run.evaluation",
+    "export": "lamer_jax.run.export",
+    "train": "lamer_jax.run.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -101,14 +101,32 @@ class ScratchConfig(Section):
         return self
 
 
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=0, le=4096)] = 0
+    alpha: Positive = 32.0
+
+    @pydantic.model_validator(mode="after")
+    def _alpha_applies(self) -> Self:
+        if not self.rank and self.alpha != type(self).model_fields["alpha"].default:
+            raise ValueError("alpha has no effect without a rank: set model.lora.rank")
+        return self
+
+
 class ModelConfig(Section):
     name: Annotated[str, Field(min_length=1)] = "Qwen/Qwen3-4B"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     scratch: ScratchConfig = ScratchConfig()
+    lora: LoraConfig = LoraConfig()
 
     @property
     def from_scratch(self) -> bool:
         return self.name == "scratch"
+
+    @pydantic.model_validator(mode="after")
+    def _lora_has_a_base(self) -> Self:
+        if self.from_scratch and self.lora.rank:
+            raise ValueError("LoRA needs a pretrained model: set model.name, or remove lora.rank")
+        return self
 
 
 class SamplingConfig(Section):
@@ -155,6 +173,7 @@ class TrainConfig(Section):
     minibatch_trials: Count = 4
     microbatch_tokens: Count = 8192
     remat: bool = True
+    attention: Literal["auto", "blockwise", "fused"] = "auto"
 
     @property
     def trials(self) -> int:
@@ -195,6 +214,18 @@ class LogConfig(Section):
     trials: CountOrZero = 2
 
 
+class MeshConfig(Section):
+    data: Count | None = None
+    fsdp: Count | None = None
+    tensor: Count | None = None
+
+
+class ClusterConfig(Section):
+    auto_detect: bool = False
+    timeout: Annotated[int, Field(ge=5, le=86_400)] = 100
+    compilation_cache: Annotated[str, Field(min_length=1)] | None = "~/.cache/lamer-jax"
+
+
 class Config(Section):
     """A whole experiment. `docs/configuration.md` describes every key."""
 
@@ -214,3 +245,5 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+    mesh: MeshConfig = MeshConfig()
+    cluster: ClusterConfig = ClusterConfig()

@@ -13,9 +13,9 @@ from flax import nnx
 from small_model import english_config
 
 from lamer_jax import LamerError, train
-from lamer_jax.model import attention
+from lamer_jax.model import attention, fused_attention
 from lamer_jax.model.architecture import Architecture, RopeScaling, read_architecture
-from lamer_jax.model.decoder import Decoder, logits
+from lamer_jax.model.decoder import Decoder
 
 ARCH = Architecture(
     vocab=50, width=16, layers=2, heads=4, kv_heads=2, head_size=8, mlp=24, qk_norm=True
@@ -49,15 +49,49 @@ def test_cached_decoding_matches_the_uncached_pass_even_after_a_cut(model):
         np.testing.assert_allclose(hidden[:, 0], uncached(model, tokens)[:, i], atol=1e-5)
 
 
-@pytest.mark.parametrize("scores_at_once", [2**21, 5000, 1])
-def test_each_token_of_a_shared_log_sees_exactly_its_stack(model, monkeypatch, scores_at_once):
-    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", scores_at_once)
-    rng, depth, stack, stacks = random.Random(scores_at_once), 20, [], []
-    for _ in range(176):
-        if len(stack) == depth or rng.random() < 0.12:
+def random_stacks(seed, length, depth, pops):
+    """A stack of tokens below 50, after each of `length` pushes."""
+    rng, stack, stacks = random.Random(seed), [], []
+    for _ in range(length):
+        if len(stack) == depth or rng.random() < pops:
             del stack[rng.randrange(len(stack) or 1) :]
         stack.append(rng.randrange(50))
         stacks.append(list(stack))
+    return stacks
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.05)])
+def test_fused_attention_and_its_gradient_equal_a_dense_mask(monkeypatch, dtype, tolerance):
+    monkeypatch.setattr(fused_attention, "_BLOCK", 128)
+    stacks = random_stacks(0, 300, 200, 0.01) + random_stacks(1, 330, 300, 0.004)
+    positions, visible, on_stack = [len(s) - 1 for s in stacks], np.zeros((630, 630), bool), []
+    for i, position in enumerate(positions):
+        on_stack[position:] = [i]
+        visible[i, on_stack] = True
+    assert not visible[384:512, :256].any() and visible[512:, 256:384].any()
+
+    def fused(q, k, v):
+        attend = fused_attention.fused_shared_log(jnp.array(positions), interpret=True)
+        return attend(*(x.astype(dtype) for x in (q, k, v)), None)[0].astype(jnp.float32)
+
+    def dense(q, k, v):
+        return jax.nn.dot_product_attention(q, k, v, mask=visible)
+
+    def with_gradients(function, *arrays):
+        out, backward = jax.vjp(function, *arrays[:3])
+        return out, *backward(arrays[3])
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=(1, 630, heads, 16)).astype(np.float32) for heads in (4, 2, 2, 4)]
+    ours, theirs = (jax.jit(with_gradients, static_argnums=0)(f, *arrays) for f in (fused, dense))
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(a, b, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("scores_at_once", [2**21, 5000, 1])
+def test_each_token_of_a_shared_log_sees_exactly_its_stack(model, monkeypatch, scores_at_once):
+    monkeypatch.setitem(attention.SCORES_AT_ONCE, "cpu", scores_at_once)
+    depth, stacks = 20, random_stacks(scores_at_once, 176, 20, 0.12)
     tokens, positions = np.array([(stack[-1], len(stack) - 1) for stack in stacks]).T
     shared = jax.jit(lambda t, p: model(t[None], p[None], attention.shared_log(p, depth))[0][0])
     alone = uncached(model, np.array([stack + [0] * (depth - len(stack)) for stack in stacks]))
@@ -70,15 +104,9 @@ def test_bfloat16_compute_has_float32_weights_and_logits(model):
     half, tokens = Decoder(ARCH, nnx.Rngs(0), "bfloat16"), np.arange(30)[None]
     assert {str(w.dtype) for w in jax.tree.leaves(half)} == {"float32"}
     hidden = uncached(half, tokens)
-    assert (hidden.dtype, logits(half.head, hidden).dtype) == (jnp.bfloat16, jnp.float32)
+    assert (hidden.dtype, half.head.logits(hidden).dtype) == (jnp.bfloat16, jnp.float32)
     assert np.abs(hidden.astype(jnp.float32) - uncached(model, tokens)).mean() < 0.03
     np.testing.assert_array_equal(uncached(half.for_sampling(), tokens), hidden)
-
-
-def test_every_weight_names_its_axes(model):
-    sizes = {"vocab": 50, "embed": 16, "heads": 32, "kv_heads": 16, "head_size": 8, "mlp": 24}
-    for _, weight in nnx.to_flat_state(nnx.state(model)):
-        assert tuple(sizes[axis] for axis in weight.logical_axes) == weight.shape
 
 
 def test_a_llama_3_1_config_as_published(tmp_path):

@@ -6,9 +6,8 @@ import pytest
 import transformers
 
 from lamer_jax.model.architecture import read_architecture
-from lamer_jax.model.decoder import logits
 from lamer_jax.model.files import ModelFiles
-from lamer_jax.model.weights import load_decoder
+from lamer_jax.model.weights import abstract_decoder, load_decoder
 
 torch = pytest.importorskip("torch", reason="needs torch: install the extra `reference`")
 
@@ -29,8 +28,10 @@ FAMILIES = {
 
 def compare(name, tokens):
     files = ModelFiles.find(str(name))
-    model = load_decoder(read_architecture(files.folder), files.weights())
-    forward = jax.jit(lambda m, t: logits(m.head, m(t, np.arange(t.shape[1])[None])[0]))
+    model = load_decoder(
+        abstract_decoder(read_architecture(files.folder), "float32"), files.weights()
+    )
+    forward = jax.jit(lambda m, t: m.head.logits(m(t, np.arange(t.shape[1])[None])[0]))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         expected = theirs(torch.tensor(tokens)).logits.numpy()

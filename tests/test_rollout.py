@@ -14,7 +14,7 @@ from small_model import english_config
 
 from lamer_jax import load_config
 from lamer_jax.config import RolloutConfig, SamplingConfig
-from lamer_jax.model.decoder import Decoder, logits
+from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.loop import rollout
 from lamer_jax.rollout.policy import log_policy
 from lamer_jax.run import metrics
@@ -31,6 +31,7 @@ def play(experiment, model, config=None):
         split="train",
         sampling=experiment.config.sampling,
         config=config or experiment.config.rollout,
+        hardware=experiment.hardware,
     )
     return jax.device_get(jax.jit(program)(model, TASK_KEYS, TRIAL_KEYS))
 
@@ -111,7 +112,7 @@ def test_free_replies_stop_at_an_end_token_and_use_only_real_ids(small_folder):
     # Cached decoding against the uncached pass, with no code of the sampler's.
     tokens = trials.tokens[1, 2]
     hidden, _ = model(tokens, np.arange(tokens.shape[1])[None])
-    expected = np.asarray(jax.nn.log_softmax(logits(model.head, hidden)[..., :real] / 2))
+    expected = np.asarray(jax.nn.log_softmax(model.head.logits(hidden)[..., :real] / 2))
     for i, (start, length) in enumerate(np.stack(trials[1:3], -1)[1, 2]):
         at = np.arange(start, start + length)
         ours = trials.log_probs[1, 2, i, :length]

@@ -2,23 +2,21 @@
 
 import hashlib
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from batches import batch, step
+from commands import finish, logged, untimed, wait_for
 
 from envs_jax.splits import in_split
 from lamer_jax import LamerError, evaluate, load_config, train
 from lamer_jax.model.weights import named_leaves
-from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.cli import main
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.transcripts import transcript
@@ -52,29 +50,6 @@ def launch():
     yield start
     for process in started:
         process.kill()
-
-
-def finish(process, status=0):
-    _, errors = process.communicate(timeout=300)
-    assert process.returncode == status and "Traceback" not in errors, errors
-    return errors
-
-
-def wait_for(process, condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.002)
-
-
-def logged(workdir):
-    path = workdir / "metrics.jsonl"
-    return path.read_text().count("\n") - 1 if path.exists() else -1
-
-
-def untimed(workdir):
-    rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in rows]
 
 
 def contents(folder):
@@ -225,28 +200,6 @@ def test_training_and_evaluation_draw_the_right_tasks(monkeypatch):
     assert [(mines == held_out[0][0]).all() for mines, _ in held_out] == [True] * 4 + [False]
     keys = np.concatenate([keys.reshape(-1, 2) for _, keys in trained + held_out])
     assert len(np.unique(keys, axis=0)) == len(keys)
-
-
-def test_a_checkpoint_from_four_devices_restores_on_one(tmp_path):
-    code = """
-import pathlib, sys, jax
-from lamer_jax import load_config
-from lamer_jax.learn.update import Learner
-from lamer_jax.run.checkpoints import Checkpoints
-from lamer_jax.run.experiment import Experiment
-learner = Learner.start(Experiment(load_config("minesweeper_tiny")).initial_model())
-mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
-assert mesh.size == 4
-spread = lambda w: jax.device_put(w, jax.NamedSharding(mesh, jax.P(*[None, "x"][2 - w.ndim :])))
-with Checkpoints(pathlib.Path(sys.argv[1]), keep=1) as checkpoints:
-    checkpoints.save(1, jax.tree.map(spread, learner))
-"""
-    env = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
-    subprocess.run([sys.executable, "-c", code, tmp_path], env=env, check=True)
-    experiment = Experiment(CONFIG)
-    with Checkpoints(tmp_path) as checkpoints:
-        restored = checkpoints.restore(1, experiment.abstract_learner())
-    jax.tree.map(np.testing.assert_array_equal, restored.model, experiment.initial_model())
 
 
 def test_what_checkpoints_depend_on_does_not_change_between_releases():

@@ -15,7 +15,6 @@ from lamer_jax.config import LossConfig, OptimConfig
 from lamer_jax.learn.gradient import gradient
 from lamer_jax.learn.loss import clipped_policy_loss
 from lamer_jax.learn.update import Learner, learning_rate, update
-from lamer_jax.model.decoder import logits
 from lamer_jax.run.experiment import Experiment
 
 SETTINGS = {"sampling.temperature": 0.7, "loss.entropy_bonus": 0.05}
@@ -32,9 +31,13 @@ def rolled_out(config):
     return experiment, model, trials, jax.random.normal(jax.random.key(0), trials.live.shape)
 
 
+def compiled(function, experiment, config):
+    grammar, hardware = experiment.dialogue.grammar, experiment.hardware
+    return jax.jit(functools.partial(function, grammar=grammar, config=config, hardware=hardware))
+
+
 def run_gradient(experiment, config, model, trials, advantage):
-    program = functools.partial(gradient, grammar=experiment.dialogue.grammar, config=config)
-    return jax.jit(program)(model, *flat((trials, advantage)))
+    return compiled(gradient, experiment, config)(model, *flat((trials, advantage)))
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +60,7 @@ def turn_by_turn(english):
         hidden, _ = model(step.tokens[None], jnp.arange(len(step.tokens))[None])
         left = jnp.where(step.reflection, 20, 16) - index
         allowed = jax.vmap(grammar.allowed, (0, None, 0))(step.grammar_states, step.legal, left)
-        scaled = logits(model.head, hidden[0, at - 1]) / 0.7
+        scaled = model.head.logits(hidden[0, at - 1]) / 0.7
         log_probs = jax.nn.log_softmax(jnp.where(allowed, scaled, -1e9))
         ratio = jnp.exp(log_probs[index, step.tokens[at]] - step.log_probs)
         gain = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
@@ -128,8 +131,7 @@ TINY = {"train.tasks": 2, "train.trials_per_task": 2, "train.minibatch_trials": 
 def tiny():
     config = load_config("minesweeper_tiny", TINY | {"optim.weight_decay": 0.3})
     experiment, model, trials, advantage = rolled_out(config)
-    program = functools.partial(update, grammar=experiment.dialogue.grammar, config=config)
-    return experiment, jax.jit(program), model, trials, advantage
+    return experiment, compiled(update, experiment, config), model, trials, advantage
 
 
 @pytest.mark.parametrize("spoiled", [(), (0,), (1,), (0, 1)])

@@ -1,5 +1,6 @@
 """The loss and gradient of a minibatch, accumulated over its logs."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,14 +9,17 @@ import jax.numpy as jnp
 from lamer_jax.config import Config
 from lamer_jax.learn.loss import clipped_policy_loss, entropy
 from lamer_jax.learn.packing import Log, pack, read_log
-from lamer_jax.model.attention import block_size, shared_log
-from lamer_jax.model.decoder import Decoder, logits
-from lamer_jax.model.layers import Linear
+from lamer_jax.model import sharding
+from lamer_jax.model.attention import Attend, block_size, shared_log
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.layers import Embedding
+from lamer_jax.model.sharding import Hardware
 from lamer_jax.rollout.policy import log_policy
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.grammar import Grammar
 
-_LOGIT_ROWS = 64  # logits exist for this many reply tokens at a time
+# Logits exist for this many reply tokens at a time.
+LOGIT_ROWS = {"cpu": 64, "gpu": 512, "tpu": 256}
 
 
 class Stats(NamedTuple):
@@ -36,16 +40,39 @@ def log_length(config: Config, max_context: int) -> int:
 
 
 def gradient(
-    model: Decoder, steps: Trials, advantage: jax.Array, grammar: Grammar, config: Config
+    model: Decoder,
+    steps: Trials,
+    advantage: jax.Array,
+    grammar: Grammar,
+    config: Config,
+    hardware: Hardware,
 ) -> tuple[Decoder, Stats, jax.Array]:
     """Differentiates the mean loss over the reply tokens of a flat minibatch of [steps].
 
-    Returns the gradient, the statistics, and the number of tokens that went through the model.
+    Returns the gradient, shaped like `model.trained()`, the statistics, and the number of tokens
+    that went through the model.
     """
-    depth = steps.tokens.shape[-1]
+    return hardware.on_each(
+        functools.partial(_device_gradient, grammar, config, hardware),
+        in_specs=(hardware.specs(model), jax.P(), jax.P()),
+        out_specs=(hardware.specs(model.trained()), jax.P(), jax.P()),
+    )(model, steps, advantage)
+
+
+def _device_gradient(
+    grammar: Grammar,
+    config: Config,
+    hardware: Hardware,
+    model: Decoder,
+    steps: Trials,
+    advantage: jax.Array,
+) -> tuple[Decoder, Stats, jax.Array]:
+    """Every device packs the whole minibatch alike, and the replicas take the logs in turn."""
+    depth, at_once = steps.tokens.shape[-1], LOGIT_ROWS[hardware.platform]
     length = log_length(config, depth)
     packing = pack(steps, length)
-    share = 1 / jnp.maximum(steps.reply_length.sum(), 1)
+    # The devices of a replica all compute its loss, so each counts a part of it.
+    share = hardware.replicas / hardware.mesh.size / jnp.maximum(steps.reply_length.sum(), 1)
 
     def token_stats(token_logits: jax.Array, step: jax.Array, index: jax.Array) -> Stats:
         token = steps.tokens[step, steps.prompt_length[step] + index]
@@ -56,29 +83,31 @@ def gradient(
         loss, *clips = clipped_policy_loss(new, old, advantage[step], config.loss)
         return Stats(loss - config.loss.entropy_bonus * spread, spread, jnp.abs(new - old), *clips)
 
-    def chunk_loss(head: Linear, hidden: jax.Array, chunk: Log) -> tuple[jax.Array, Stats]:
-        stats = jax.vmap(token_stats)(logits(head, hidden), chunk.step, chunk.reply_index)
+    def chunk_loss(head: Embedding, hidden: jax.Array, chunk: Log) -> tuple[jax.Array, Stats]:
+        stats = jax.vmap(token_stats)(head.logits(hidden), chunk.step, chunk.reply_index)
         stats = jax.tree.map(lambda x: jnp.where(chunk.trained, x, 0).sum() * share, stats)
         return stats.loss, stats
 
-    def add_log(number: jax.Array, totals: tuple[Decoder, Stats]) -> tuple[Decoder, Stats]:
-        log = read_log(steps, packing, number, length)
-        attend = shared_log(log.positions, depth)
+    def add_log(turn: jax.Array, totals: tuple[Decoder, Stats]) -> tuple[Decoder, Stats]:
+        # A replica with no log left reads an empty one: the others need its shards of the weights.
+        log = read_log(steps, packing, turn * hardware.replicas + sharding.replica(), length)
+        attend = _attention(log.positions, depth, config.train.attention, hardware.platform)
 
-        def trunk(model: Decoder) -> tuple[jax.Array, Linear]:
-            hidden, _ = model(
+        def trunk(trained: Decoder) -> tuple[jax.Array, Embedding]:
+            whole = model.updated(trained)
+            hidden, _ = whole(
                 log.tokens[None], log.positions[None], attend, remat=config.train.remat
             )
-            return hidden[0], model.head
+            return hidden[0], sharding.map_weights(sharding.gather, whole.head)
 
         # The number of reply tokens varies, and a loop of varying length has no reverse mode.
         # So each chunk is differentiated on the spot, and the sum goes back through the trunk.
-        (hidden, head), backward = jax.vjp(trunk, model)
-        (replies,) = jnp.nonzero(log.trained, size=length + _LOGIT_ROWS, fill_value=length)
+        (hidden, head), backward = jax.vjp(trunk, model.trained())
+        (replies,) = jnp.nonzero(log.trained, size=length + at_once, fill_value=length)
 
         def add_chunk(chunk: jax.Array, carry: tuple) -> tuple:
             d_hidden, d_head, stats = carry
-            rows = jax.lax.dynamic_slice_in_dim(replies, chunk * _LOGIT_ROWS, _LOGIT_ROWS)
+            rows = jax.lax.dynamic_slice_in_dim(replies, chunk * at_once, at_once)
             picked = jax.tree.map(
                 lambda x: x.at[rows].get(mode="fill", fill_value=0), (hidden, log)
             )
@@ -86,14 +115,23 @@ def gradient(
             d_hidden = d_hidden.at[rows].set(g_hidden, mode="drop")
             return d_hidden, _add(d_head, g_head), _add(stats, more)
 
-        chunks = -(-log.trained.sum() // _LOGIT_ROWS)
+        chunks = -(-log.trained.sum() // at_once)
         carry = (*_zeros((hidden, head)), totals[1])
         d_hidden, d_head, stats = jax.lax.fori_loop(0, chunks, add_chunk, carry)
         return _add(totals[0], backward((d_hidden, d_head))[0]), stats
 
-    nothing = (_zeros(model), Stats(*jnp.zeros(len(Stats._fields))))
-    grads, stats = jax.lax.fori_loop(0, packing.logs, add_log, nothing)
-    return grads, stats, (packing.end - packing.shared).sum()
+    nothing = (_zeros(model.trained()), Stats(*jnp.zeros(len(Stats._fields))))
+    grads, stats = jax.lax.fori_loop(0, -(-packing.logs // hardware.replicas), add_log, nothing)
+    tokens = (packing.end - packing.shared).sum()
+    return sharding.total_gradient(grads), sharding.total(stats), tokens
+
+
+def _attention(positions: jax.Array, depth: int, kind: str, platform: str) -> Attend:
+    if kind == "blockwise" or (kind == "auto" and platform != "tpu"):
+        return shared_log(positions, depth, platform)
+    from lamer_jax.model.fused_attention import fused_shared_log  # Pallas is slow to import.
+
+    return fused_shared_log(positions, interpret=platform != "tpu")
 
 
 def _add(a: Any, b: Any) -> Any:

@@ -9,6 +9,7 @@ import optax
 from lamer_jax.config import Config, OptimConfig
 from lamer_jax.learn.gradient import gradient
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.sharding import Hardware
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.grammar import Grammar
 
@@ -16,14 +17,14 @@ _ADAM = optax.scale_by_adam()
 
 
 class Learner(NamedTuple):
-    """All that training changes, and so all that a checkpoint holds."""
+    """The model, and the optimizer's state for the weights that are trained."""
 
     model: Decoder
     adam: optax.OptState
 
     @classmethod
     def start(cls, model: Decoder) -> "Learner":
-        return cls(model, _ADAM.init(model))
+        return cls(model, _ADAM.init(model.trained()))
 
 
 def learning_rate(config: OptimConfig, step: jax.Array) -> jax.Array:
@@ -47,14 +48,16 @@ def update(
     *,
     grammar: Grammar,
     config: Config,
+    hardware: Hardware,
 ) -> tuple[Learner, dict[str, jax.Array]]:
     """Trains on [tasks, trials, steps], a minibatch of consecutive whole trials at a time."""
     optim = config.optim
-    rate = learning_rate(optim, step)
+    rate, base = learning_rate(optim, step), learner.model
 
     def on_minibatch(learner: Learner, minibatch: tuple) -> tuple[Learner, Any]:
         steps, credit = minibatch
-        grads, stats, tokens = gradient(learner.model, steps, credit, grammar, config)
+        model = base.updated(learner.model)
+        grads, stats, tokens = gradient(model, steps, credit, grammar, config, hardware)
         norm = optax.tree.norm(grads)
         grads = optax.tree.scale(jnp.minimum(1, optim.max_grad_norm / norm), grads)
         direction, adam = _ADAM.update(grads, learner.adam)
@@ -67,10 +70,12 @@ def update(
 
     size = config.train.minibatch_trials * advantage.shape[-1]
     minibatches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[3:]), (trials, advantage))
-    learner, results = jax.lax.scan(on_minibatch, learner, minibatches)
+    (trained, adam), results = jax.lax.scan(
+        on_minibatch, learner._replace(model=base.trained()), minibatches
+    )
     stats, norm, finite, tokens = results
     metrics = {name: value.mean(where=finite) for name, value in stats._asdict().items()}
-    return learner, metrics | {
+    return Learner(base.updated(trained), adam), metrics | {
         # Only the first minibatch meets the weights that did the sampling.
         "logprob_gap": stats.logprob_gap[0],
         "grad_norm": norm.mean(where=finite),

@@ -21,6 +21,14 @@ class RopeScaling:
 
 
 @dataclasses.dataclass(frozen=True)
+class Lora:
+    """Trains W + scale B A in place of each matrix W of the layers, and freezes all the rest."""
+
+    rank: int
+    scale: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Architecture:
     """Everything in which the supported models differ."""
 
@@ -38,6 +46,7 @@ class Architecture:
     qk_norm: bool = False  # Qwen3
     tied: bool = False
     max_positions: int | None = None
+    lora: Lora | None = None
 
 
 def read_json(path: Path) -> dict[str, Any]:

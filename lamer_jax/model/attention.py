@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.layers import einsum
+from lamer_jax.model.sharding import pieces
 
 LayerCache = tuple[jax.Array, jax.Array]  # keys and values, [lanes, kv_heads, length, head_size]
 Cache = tuple[LayerCache, ...]  # separate arrays, which XLA updates in place
@@ -16,7 +17,7 @@ Cache = tuple[LayerCache, ...]  # separate arrays, which XLA updates in place
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 # Above this many scores a log's blocks are computed in turn, and again in the backward pass.
-_SCORES_AT_ONCE = 2**21
+SCORES_AT_ONCE = {"cpu": 2**21, "gpu": 2**27, "tpu": 2**25}
 
 
 def _attention(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
@@ -34,7 +35,7 @@ def causal(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Ar
 
 
 def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str) -> Cache:
-    shape = (lanes, arch.kv_heads, length, arch.head_size)
+    shape = (lanes, arch.kv_heads // pieces("kv_heads"), length, arch.head_size)
     return tuple((jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(arch.layers))
 
 
@@ -64,7 +65,7 @@ def block_size(depth: int) -> int:
     return 16 if depth <= 256 else 128
 
 
-def shared_log(positions: jax.Array, depth: int) -> Attend:
+def shared_log(positions: jax.Array, depth: int, platform: str = "cpu") -> Attend:
     """Attention over one log, [1, T], in which contexts share their common prefixes.
 
     The log records a stack: a token at position p first pops all that stands at p or above. It
@@ -94,7 +95,7 @@ def shared_log(positions: jax.Array, depth: int) -> Attend:
             seen_k, seen_v = (x[:, chosen].swapaxes(1, 2) for x in (k, v))
             return _attention(queries[None], seen_k, seen_v, mask[None])[0]
 
-        at_once = max(1, _SCORES_AT_ONCE // (q.shape[2] * block * (depth + block)))
+        at_once = max(1, SCORES_AT_ONCE[platform] // (q.shape[2] * block * (depth + block)))
         run = (
             jax.vmap(one)
             if at_once >= blocks

@@ -4,12 +4,12 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Attend, Cache, LayerCache, causal
-from lamer_jax.model.layers import Linear, RMSNorm, einsum, rotate, rotation
+from lamer_jax.model.layers import Embedding, Linear, RMSNorm, rotate, rotation
+from lamer_jax.model.sharding import gather, map_weights
 
 Rotation = tuple[jax.Array, jax.Array]
 
@@ -22,13 +22,14 @@ class SelfAttention(nnx.Module):
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
         heads, kv_heads = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
         width, bias = arch.width, arch.qkv_bias
+        linear = functools.partial(Linear, rngs, arch.lora)
         self.head_size = arch.head_size
-        self.q_proj = Linear(rngs, heads=heads, embed=width, bias=bias, gain=_QK_GAIN)
-        self.k_proj = Linear(rngs, kv_heads=kv_heads, embed=width, bias=bias, gain=_QK_GAIN)
-        self.v_proj = Linear(rngs, kv_heads=kv_heads, embed=width, bias=bias)
-        self.o_proj = Linear(rngs, embed=width, heads=heads)
-        self.q_norm = RMSNorm(arch.head_size, "head_size", arch.norm_eps) if arch.qk_norm else None
-        self.k_norm = RMSNorm(arch.head_size, "head_size", arch.norm_eps) if arch.qk_norm else None
+        self.q_proj = linear(heads=heads, embed=width, bias=bias, gain=_QK_GAIN)
+        self.k_proj = linear(kv_heads=kv_heads, embed=width, bias=bias, gain=_QK_GAIN)
+        self.v_proj = linear(kv_heads=kv_heads, embed=width, bias=bias)
+        self.o_proj = linear(embed=width, heads=heads)
+        self.q_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else None
+        self.k_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else None
 
     def __call__(
         self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
@@ -45,9 +46,10 @@ class SelfAttention(nnx.Module):
 
 class SwiGLU(nnx.Module):
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
-        self.gate_proj = Linear(rngs, mlp=arch.mlp, embed=arch.width)
-        self.up_proj = Linear(rngs, mlp=arch.mlp, embed=arch.width)
-        self.down_proj = Linear(rngs, embed=arch.width, mlp=arch.mlp, gain=_MLP_GAIN)
+        linear = functools.partial(Linear, rngs, arch.lora)
+        self.gate_proj = linear(mlp=arch.mlp, embed=arch.width)
+        self.up_proj = linear(mlp=arch.mlp, embed=arch.width)
+        self.down_proj = linear(embed=arch.width, mlp=arch.mlp, gain=_MLP_GAIN)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -55,9 +57,9 @@ class SwiGLU(nnx.Module):
 
 class Layer(nnx.Module):
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
-        self.input_layernorm = RMSNorm(arch.width, "embed", arch.norm_eps)
+        self.input_layernorm = RMSNorm(arch.width, arch.norm_eps)
         self.self_attn = SelfAttention(arch, rngs)
-        self.post_attention_layernorm = RMSNorm(arch.width, "embed", arch.norm_eps)
+        self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
         self.mlp = SwiGLU(arch, rngs)
 
     def __call__(
@@ -69,15 +71,15 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """A pytree of float32 weights that computes in `dtype`."""
+    """A pytree of weights that computes in `dtype`. Those that are trained are float32."""
 
     def __init__(self, arch: Architecture, rngs: nnx.Rngs, dtype: str = "float32") -> None:
         self.arch = arch
         self.dtype = dtype
-        embedding = functools.partial(Linear, rngs, vocab=arch.vocab, embed=arch.width)
+        embedding = functools.partial(Embedding, rngs, vocab=arch.vocab, embed=arch.width)
         self.embed_tokens = embedding(gain=_EMBED_GAIN)
         self.layers = nnx.List([Layer(arch, rngs) for _ in range(arch.layers)])
-        self.norm = RMSNorm(arch.width, "embed", arch.norm_eps)
+        self.norm = RMSNorm(arch.width, arch.norm_eps)
         self.lm_head = None if arch.tied else embedding(gain=_HEAD_GAIN)
 
     def __call__(
@@ -93,7 +95,7 @@ class Decoder(nnx.Module):
         `attend` decides what each token sees. With `remat` only each layer's input is kept for
         the backward pass.
         """
-        x = self.embed_tokens.weight[...][tokens].astype(self.dtype)
+        x = self.embed_tokens.look_up(tokens, self.dtype)
         rope = rotation(positions, self.arch)
 
         def apply(layer: Layer, x: jax.Array, layer_cache: LayerCache | None) -> Any:
@@ -108,15 +110,23 @@ class Decoder(nnx.Module):
         return self.norm(x), tuple(caches)
 
     @property
-    def head(self) -> Linear:
+    def head(self) -> Embedding:
         """The layer that holds the output embedding."""
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
     def for_sampling(self) -> "Decoder":
-        """A copy whose matrices are already in the compute dtype, and so give the same results."""
-        return jax.tree.map(lambda w: w.astype(self.dtype) if w.ndim == 2 else w, self)
+        """A copy that gives the same results, and leaves a decoding step nothing to prepare.
 
+        Its matrices are in the compute dtype, and cut along the tensor axis alone.
+        """
+        return map_weights(lambda w: gather(w, self.dtype if w[...].ndim == 2 else None), self)
 
-def logits(head: Linear, hidden: jax.Array) -> jax.Array:
-    """Projects [..., width] to float32[..., vocab]."""
-    return einsum("...i,oi->...o", hidden, head.weight[...], out=jnp.float32)
+    def trained(self) -> "Decoder":
+        """The same tree with None in place of each frozen weight."""
+        if self.arch.lora is None:
+            return self
+        return map_weights(lambda w: w.get_value() if "rank" in w.logical_axes else None, self)
+
+    def updated(self, trained: "Decoder") -> "Decoder":
+        """This model with the weights that `trained` holds."""
+        return jax.tree.map(lambda old, new: old if new is None else new, self, trained)

@@ -8,8 +8,10 @@ import huggingface_hub
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.model.architecture import read_json
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "*.jinja"]
+SMALL_FILES += ["special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +32,13 @@ class ModelFiles:
                 f"model.name: {name} is not a folder. Give a folder that holds config.json and "
                 "the safetensors files, or a hub name such as Qwen/Qwen3-4B."
             )
-        small = ["config.json", "generation_config.json", "tokenizer*.json", "*.jinja", _INDEX]
-        small += ["special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"]
-        return cls(name, _download(name, small))
+        return cls(name, _download(name, [*SMALL_FILES, INDEX]))
 
     def weights(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""
-        names = [_WEIGHTS]
-        if (self.folder / _INDEX).exists() and not (self.folder / _WEIGHTS).exists():
-            names = sorted(set(read_json(self.folder / _INDEX).get("weight_map", {}).values()))
+        names = [WEIGHTS]
+        if (self.folder / INDEX).exists() and not (self.folder / WEIGHTS).exists():
+            names = sorted(set(read_json(self.folder / INDEX).get("weight_map", {}).values()))
         folder = self.folder
         if folder != Path(self.name).expanduser():
             folder = _download(self.name, names, revision=folder.name)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from lamer_jax.model.architecture import Architecture
+from lamer_jax.model.architecture import Architecture, Lora
+from lamer_jax.model.sharding import TENSOR, gather, is_cut
 
 
 def einsum(equation: str, x: jax.Array, y: jax.Array, out: Any = None) -> jax.Array:
@@ -20,27 +21,66 @@ def einsum(equation: str, x: jax.Array, y: jax.Array, out: Any = None) -> jax.Ar
 
 def parameter(value: jax.Array, *axes: str) -> nnx.Param:
     """A weight, with the logical name of each axis for sharding."""
-    return nnx.Param(value, logical_axes=axes)
+    return nnx.Param(value, logical_axes=axes, whole_shape=value.shape)
 
 
 class Linear(nnx.Module):
     """`weight` is [out, in], as in Hugging Face files."""
 
-    def __init__(self, rngs: nnx.Rngs, *, bias: bool = False, gain: float = 1, **axes: int) -> None:
+    def __init__(
+        self,
+        rngs: nnx.Rngs,
+        lora: Lora | None = None,
+        *,
+        bias: bool = False,
+        gain: float = 1,
+        **axes: int,
+    ) -> None:
         """`axes` gives the logical name and size of the output axis, then of the input axis."""
-        (out_axis, out_size), (_, in_size) = axes.items()
+        (out_axis, out_size), (in_axis, in_size) = axes.items()
         weight = jax.random.normal(rngs.params(), (out_size, in_size)) * (gain * in_size**-0.5)
         self.weight = parameter(weight, *axes)
         self.bias = parameter(jnp.zeros(out_size), out_axis) if bias else None
+        self.lora = lora
+        if lora is not None:  # As in PEFT, so that learning rates carry over.
+            a = jax.random.uniform(rngs.params(), (lora.rank, in_size), minval=-1) * in_size**-0.5
+            self.lora_a = parameter(a, "rank", in_axis)
+            self.lora_b = parameter(jnp.zeros((out_size, lora.rank)), out_axis, "rank")
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = einsum("...i,oi->...o", x, self.weight[...])
+        def times(x: jax.Array, matrix: nnx.Param) -> jax.Array:
+            return einsum("...i,oi->...o", x, gather(matrix, x.dtype))
+
+        y = times(x, self.weight)
+        if self.lora is not None:
+            y += times(times(x, self.lora_a) * self.lora.scale, self.lora_b)
+        if x.shape[-1] < self.weight.whole_shape[1]:  # Each device has summed over its inputs.
+            y = jax.lax.psum(y, TENSOR)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
+class Embedding(Linear):
+    """A row for each token, to embed tokens or to score them."""
+
+    def look_up(self, tokens: jax.Array, dtype: str) -> jax.Array:
+        rows = gather(self.weight)
+        if not is_cut(self.weight, 0):
+            return rows[tokens].astype(dtype)
+        local = tokens - len(rows) * jax.lax.axis_index(TENSOR)
+        found = rows.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return jax.lax.psum(found.astype(dtype), TENSOR)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Projects [..., width] to float32[..., vocab]."""
+        scores = einsum("...i,oi->...o", hidden, gather(self.weight), out=jnp.float32)
+        if is_cut(self.weight, 0):
+            return jax.lax.all_gather(scores, TENSOR, axis=scores.ndim - 1, tiled=True)
+        return scores
+
+
 class RMSNorm(nnx.Module):
-    def __init__(self, size: int, axis: str, eps: float) -> None:
-        self.weight = parameter(jnp.ones(size), axis)
+    def __init__(self, size: int, eps: float) -> None:
+        self.weight = parameter(jnp.ones(size), "norm")
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -1,12 +1,13 @@
 """Reads a decoder's weights from safetensors files."""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 from flax import nnx
@@ -27,30 +28,64 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 
 
 def abstract_decoder(arch: Architecture, dtype: str) -> Decoder:
-    """A decoder with shapes in place of weights."""
-    return jax.eval_shape(lambda: Decoder(arch, nnx.Rngs(0), dtype))
+    """A decoder with shapes in place of weights. Frozen matrices need no more than `dtype`."""
+
+    def build() -> Decoder:
+        model = Decoder(arch, nnx.Rngs(0), dtype)
+        return model.for_sampling().updated(model.trained())
+
+    return jax.eval_shape(build)
 
 
-def load_decoder(arch: Architecture, paths: Sequence[Path], dtype: str = "float32") -> Decoder:
-    """Checks every file's header, and then reads the weights, one at a time, as float32."""
-    abstract = abstract_decoder(arch, dtype)
-    shapes = {
-        name if name.startswith("lm_head") else f"model.{name}": leaf.shape
-        for name, leaf in named_leaves(abstract).items()
-    }
-    with contextlib.ExitStack() as stack:
-        files = {}
+def file_name(name: str) -> str:
+    """What Hugging Face files call one of the decoder's weights."""
+    return name if name.startswith("lm_head") else f"model.{name}"
+
+
+class WeightFiles(contextlib.ExitStack):
+    """Checks every file's header against `arch`, and then reads weights or parts of them."""
+
+    def __init__(self, arch: Architecture, paths: Sequence[Path]) -> None:
+        super().__init__()
+        base = abstract_decoder(dataclasses.replace(arch, lora=None), "float32")
+        self.shapes = {name: leaf.shape for name, leaf in named_leaves(base).items()}
+        self._files: dict[str, Any] = {}
         for path in paths:
-            file = stack.enter_context(_open(path))
-            files.update(dict.fromkeys(file.keys(), file))
-        _check(files, shapes, paths[0].parent if paths else Path())
-        weights = []
-        for name in shapes:
-            weight = files[name].get_tensor(name).astype(np.float32)
-            if not np.isfinite(weight).all():
-                raise LamerError(f"The weight {name} holds NaN or infinity. Use undamaged files.")
-            weights.append(jnp.asarray(weight))
-    return jax.tree.unflatten(jax.tree.structure(abstract), weights)
+            file = self.enter_context(_open(path))
+            self._files.update(dict.fromkeys(file.keys(), file))
+        shapes = {file_name(name): shape for name, shape in self.shapes.items()}
+        _check(self._files, shapes, paths[0].parent if paths else Path())
+
+    def read(self, name: str, index: Any = slice(None), dtype: Any = np.float32) -> np.ndarray:
+        stored = file_name(name)
+        weight = self._files[stored].get_slice(stored)[index].astype(dtype, copy=False)
+        if not np.isfinite(weight).all():
+            raise LamerError(f"The weight {stored} holds NaN or infinity. Use undamaged files.")
+        return weight
+
+    def fingerprint(self) -> bytes:
+        """The first row of every weight: enough to tell one fine-tuned model from another."""
+        return b"".join(self.read(name, slice(1)).tobytes() for name in self.shapes)
+
+
+def load_decoder(like: Decoder, paths: Sequence[Path]) -> Decoder:
+    """Fills in the shapes of `like` from the files. A process reads only its own devices' shards.
+
+    LoRA's matrices are not in the files, and stay as they are in `like`.
+    """
+    default = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    with WeightFiles(like.arch, paths) as files:
+
+        def load(name: str, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+            read = functools.partial(files.read, name, dtype=leaf.dtype)
+            array = jax.make_array_from_callback(leaf.shape, leaf.sharding or default, read)
+            return array.block_until_ready()  # or copies would queue up in the host's memory
+
+        weights = [
+            load(name, leaf) if name in files.shapes else leaf
+            for name, leaf in named_leaves(like).items()
+        ]
+    return jax.tree.unflatten(jax.tree.structure(like), weights)
 
 
 def _open(path: Path) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from lamer_jax.config import RolloutConfig, SamplingConfig
 from lamer_jax.model.attention import Cache, cached
-from lamer_jax.model.decoder import Decoder, logits
+from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.policy import log_policy
 from lamer_jax.text.automaton import RUNNING
 from lamer_jax.text.dialogue import Dialogue
@@ -121,7 +121,7 @@ def decode(
         positions = jnp.where(active, context.filled, 0)[:, None]
         tokens = jnp.take_along_axis(context.tokens, positions, axis=1)
         hidden, cache = model(tokens, positions, cached(positions, active[:, None]), cache)
-        return jax.vmap(sample)(context, logits(model.head, hidden[:, 0])), cache
+        return jax.vmap(sample)(context, model.head.logits(hidden[:, 0])), cache
 
     return jax.lax.while_loop(
         lambda carry: ~(active & finished(grammar, carry[0])).any(), one_token, (context, cache)

@@ -1,6 +1,7 @@
 """The loop that plays a batch of trials on a fixed number of lanes."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from envs_jax import Split
 from lamer_jax.config import RolloutConfig, SamplingConfig
 from lamer_jax.model.attention import Cache, empty_cache
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.sharding import TABLE, Hardware
 from lamer_jax.rollout import generate, progress
 from lamer_jax.rollout.generate import Context
 from lamer_jax.rollout.progress import Progress, select
@@ -36,12 +38,35 @@ def rollout(
     split: Split,
     sampling: SamplingConfig,
     config: RolloutConfig,
+    hardware: Hardware,
 ) -> Trials:
     """Plays one trial for each of the [tasks, trials] keys, on the tasks drawn from [tasks] keys.
 
-    Lanes advance on their own, and one whose trial is over takes the next. A token's randomness
-    comes from its trial's key, its step and its index, so the lane that draws it does not matter.
+    Each replica plays an equal share, and waits for no other. A token's randomness comes from its
+    trial's key, its step and its index, so the replica and the lane that draw it do not matter.
     """
+    tasks, per_task = trial_keys.shape
+    # A task whose trials go to several replicas is drawn on each.
+    together = math.gcd(per_task, trial_keys.size // hardware.replicas)
+    keys = jnp.repeat(task_keys, per_task // together), trial_keys.reshape(-1, together)
+    play = functools.partial(_play, dialogue, split, sampling, config)
+    shared_out = jax.P(TABLE["trials"])
+    specs = hardware.specs(model), shared_out, shared_out
+    trials = hardware.on_each(play, specs, shared_out)(model, *keys)
+    trials = jax.tree.map(lambda x: x.reshape(tasks, per_task, *x.shape[1:]), trials)
+    return jax.lax.with_sharding_constraint(trials, hardware.by_task(tasks))
+
+
+def _play(
+    dialogue: Dialogue,
+    split: Split,
+    sampling: SamplingConfig,
+    config: RolloutConfig,
+    model: Decoder,
+    task_keys: jax.Array,
+    trial_keys: jax.Array,
+) -> Trials:
+    """One replica's [trials, steps]. Lanes advance on their own, and a free one takes the next."""
     model = model.for_sampling()
     count, per_task = trial_keys.size, trial_keys.shape[1]
     lanes = min(config.lanes, count)
@@ -88,8 +113,7 @@ def rollout(
     )
     cache = empty_cache(model.arch, lanes, dialogue.max_context, model.dtype)
     loop = _Loop(trial, first, context, cache, record)
-    loop = jax.lax.while_loop(lambda loop: (loop.trial < count).any(), iterate, loop)
-    return jax.tree.map(lambda x: x.reshape(*trial_keys.shape, *x.shape[1:]), loop.record)
+    return jax.lax.while_loop(lambda loop: (loop.trial < count).any(), iterate, loop).record
 
 
 def _close_context(dialogue: Dialogue, now: Progress, context: Context) -> tuple[Progress, Trials]:

@@ -1,12 +1,14 @@
-"""Asynchronous Orbax checkpoints of the weights and of Adam's moments."""
+"""Asynchronous Orbax checkpoints of the trained weights and of Adam's moments."""
 
 import contextlib
+import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Self
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.learn.update import Learner
@@ -20,12 +22,11 @@ class Checkpoints:
     Without `keep` the folder is only read. Leaving the context waits for a save in progress.
     """
 
-    def __init__(self, folder: Path, keep: int | None = None) -> None:
-        self._folder = folder.absolute()
+    def __init__(self, folder: os.PathLike, keep: int | None = None) -> None:
+        self._folder = epath.Path(folder if "://" in str(folder) else os.path.abspath(folder))
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep,
             create=keep is not None,
-            read_only=keep is None,
             cleanup_tmp_directories=keep is not None,
         )
         handlers = {item: ocp.StandardCheckpointHandler() for item in Learner._fields}
@@ -34,9 +35,10 @@ class Checkpoints:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        with self._writing():
-            self._manager.close()
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is None or jax.process_count() == 1:  # Or it might wait for a lost process.
+            with self._writing():
+                self._manager.close()
 
     def latest(self) -> int | None:
         return self._manager.latest_step()
@@ -54,7 +56,7 @@ class Checkpoints:
         """Returns once the arrays are on the host; the files are written in the background."""
         items = {
             name: ocp.args.StandardSave(named_leaves(tree))
-            for name, tree in learner._asdict().items()
+            for name, tree in _stored(learner).items()
         }
         with self._writing():
             self._manager.save(step, args=ocp.args.Composite(**items), force=True)
@@ -64,21 +66,23 @@ class Checkpoints:
             self._manager.wait_until_finished()
 
     def restore(self, step: int, like: Learner) -> Learner:
-        return Learner(**self._restore(step, like._asdict()))
+        """Onto the shardings of `like`, whichever saved it. Frozen weights are None."""
+        return Learner(**self._restore(step, _stored(like)))
 
     def restore_model(self, step: int, like: Decoder) -> Decoder:
-        return self._restore(step, {"model": like})["model"]
+        return self._restore(step, {"model": like.trained()})["model"]
+
+    def read(self, step: int, like: Decoder, names: list[str]) -> dict[str, np.ndarray]:
+        """Those of the named weights that are stored, in the host's memory."""
+        part = {name: leaf for name, leaf in named_leaves(like).items() if name in names}
+        kinds = dict.fromkeys(part, ocp.RestoreArgs(restore_type=np.ndarray))
+        args = ocp.args.PyTreeRestore(part, kinds, partial_restore=True)
+        with self._reading(step), ocp.PyTreeCheckpointer() as reader:
+            return reader.restore(self._folder / str(step) / "model", args=args) if part else {}
 
     def _restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        targets = {
-            item: {
-                name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=here)
-                for name, leaf in named_leaves(tree).items()
-            }
-            for item, tree in like.items()
-        }
-        self._check_shapes(step, targets["model"])
+        targets = {item: named_leaves(tree) for item, tree in like.items()}
+        self.check_shapes(step, like["model"])
         args = {item: ocp.args.StandardRestore(target) for item, target in targets.items()}
         with self._reading(step):
             stored = self._manager.restore(step, args=ocp.args.Composite(**args))
@@ -89,11 +93,11 @@ class Checkpoints:
             for item, tree in like.items()
         }
 
-    def _check_shapes(self, step: int, wanted: dict[str, Any]) -> None:
+    def check_shapes(self, step: int, like: Decoder) -> None:
         with self._reading(step):
             stored = self._manager.item_metadata(step)["model"].tree
             shapes = {name: tuple(array.shape) for name, array in stored.items()}
-        for name, array in wanted.items():
+        for name, array in named_leaves(like).items():
             if shapes.get(name) != array.shape:
                 raise LamerError(
                     f"{name} has shape {shapes.get(name)} in {self._folder / str(step)}, but the "
@@ -115,9 +119,15 @@ class Checkpoints:
         )
 
 
+def _stored(learner: Learner) -> dict[str, Any]:
+    return learner._replace(model=learner.model.trained())._asdict()
+
+
 @contextlib.contextmanager
 def _explained(what: str, mend: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax and TensorStore raise many kinds.
+        if isinstance(error, jax.errors.JaxRuntimeError):  # Not the disk: a device, or a host.
+            raise
         raise LamerError(f"{what}: {first_line(error)[:200]}. {mend}") from error

@@ -1,6 +1,7 @@
 """The `lamer` command."""
 
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,9 @@ from pathlib import Path
 from absl import flags
 
 import lamer_jax
+from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
+from lamer_jax.run import cluster
 from lamer_jax.run.config_files import load_config, presets
 from lamer_jax.run.flag_parsing import flag_names, parse_flags
 from lamer_jax.run.signals import Interrupted
@@ -19,15 +22,31 @@ _USAGE = """\
 usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...]
        lamer eval --workdir=DIR [--step=N] [--config.KEY=VALUE ...]
        lamer eval --config=NAME_OR_FILE [--config.KEY=VALUE ...]
+       lamer export --workdir=DIR --out=DIR [--step=N] [--dtype=float32|bfloat16]
+       lamer plan --config=NAME_OR_FILE --topology=v5e:4x4|gpu:8x80GB [--config.KEY=VALUE ...]
        lamer bench env [--games=NAMES] [--batch=SIZES] [--devices=COUNTS] [--levels=FILE]
                        [--seconds=S] [--nopeers] [--json] [--plot=FILE]
 
-train  Trains, or resumes what the workdir holds. The default workdir is runs/NAME.
-eval   Prints the held-out metrics of a checkpoint, or of a config's untrained model, as JSON.
-bench  Measures the games' steps and resets per second, beside the peers that are installed.
+train   Trains, or resumes what the workdir holds. The default workdir is runs/NAME.
+eval    Prints the held-out metrics of a checkpoint, or of a config's untrained model, as JSON.
+export  Writes a checkpoint as a Hugging Face folder, with LoRA merged.
+plan    Says whether a run fits a TPU slice (compiled; extra `tpu`) or GPUs (estimated).
+bench   Measures the games' steps and resets per second, beside the peers that are installed.
 
 An override looks like --config.train.steps=50.
+On several hosts, train and eval take --coordinator=HOST:PORT --processes=N --process_id=I.
 Presets: {presets}"""
+_ADDRESS = ("coordinator", "processes", "process_id")
+# Keeps libtpu from looking for chips, for other hosts and for a cloud's metadata service.
+_COMPILER_ONLY = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-16",  # Any will do: the topology decides.
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,44 +60,70 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             raise LamerError(f"Unknown command {command!r}. Choose from {', '.join(_COMMANDS)}.")
     except LamerError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        return _fail(f"error: {error}", 2, at_once=isinstance(error, cluster.HostLost))
     except OSError as error:
-        print(f"error: {error}. Check the path, its permissions and the disk.", file=sys.stderr)
-        return 1
+        return _fail(f"error: {error}. Check the path, its permissions and the disk.", 1)
     except KeyboardInterrupt as stop:
-        print(str(stop) or "Interrupted.", file=sys.stderr)
-        return 128 + (stop.number if isinstance(stop, Interrupted) else signal.SIGINT)
+        number = stop.number if isinstance(stop, Interrupted) else signal.SIGINT
+        return _fail(str(stop) or "Interrupted.", 128 + number)
     return 0
 
 
+def _fail(message: str, status: int, at_once: bool = False) -> int:
+    print(message, file=sys.stderr)
+    cluster.leave(status, at_once)
+    return status
+
+
 def _train(args: Sequence[str]) -> None:
-    options, overrides = _parse(args, flags.FlagValues())
-    source = options.config
-    if not source:
-        raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
-    config = load_config(source, overrides)
-    workdir = options.workdir or Path("runs", Path(source).stem)
-    Workdir(workdir).check(config)  # `train` checks too, but only after importing JAX.
+    options, overrides = _parse(args, flags.FlagValues(), "workdir", *_ADDRESS)
+    config = _load(options.config, overrides)
+    workdir = options.workdir or Path("runs", Path(options.config).stem)
+    if not _join(config, options):
+        Workdir(workdir).check(config)  # `train` checks too, but only after importing JAX.
     lamer_jax.train(config, workdir)
 
 
 def _eval(args: Sequence[str]) -> None:
-    options = flags.FlagValues()
-    flags.DEFINE_integer("step", None, "The checkpoint to evaluate.", flag_values=options)
-    options, overrides = _parse(args, options)
+    options, overrides = _parse(args, _with_step(), "workdir", *_ADDRESS)
     source = options.config
     if options.workdir:
         run = Workdir(options.workdir)
         run.config()
-        source = source or run.config_file
+        source = source or str(run.config_file)
     if not source:
         raise LamerError("Give --workdir to evaluate a run, or --config for an untrained model.")
     config = load_config(source, overrides)
     for key in overrides:
         if key.startswith("sampling."):
             raise LamerError(f"{key} is for training. Use {key.replace('sampling', 'eval')}.")
-    print(json.dumps(lamer_jax.evaluate(config, options.workdir, options.step)))
+    _join(config, options)
+    row = lamer_jax.evaluate(config, options.workdir, options.step)
+    from lamer_jax.run import hosts
+
+    if hosts.leads():
+        print(json.dumps(row))
+
+
+def _export(args: Sequence[str]) -> None:
+    options = _with_step()
+    parse_flags(args, options, ("workdir", "out", "dtype"))
+    if not options.workdir or not options.out:
+        raise LamerError("Give --workdir, the run, and --out, a new folder.")
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The accelerators may be training.
+    step = lamer_jax.export(options.workdir, options.out, options.step, options.dtype or "float32")
+    print(f"Wrote step {step} to {options.out}.", file=sys.stderr)
+
+
+def _plan(args: Sequence[str]) -> None:
+    options, overrides = _parse(args, flags.FlagValues(), "topology")
+    config = _load(options.config, overrides)
+    if not options.topology:
+        raise LamerError("Give --topology, such as v5e:4x4, v6e:2x4 or gpu:8x80GB.")
+    os.environ.update(_COMPILER_ONLY)
+    from lamer_jax.run.plan import plan
+
+    plan(config, options.topology)
 
 
 def _bench(args: Sequence[str]) -> None:
@@ -89,15 +134,33 @@ def _bench(args: Sequence[str]) -> None:
     command.run(args[1:])
 
 
-_COMMANDS = {"train": _train, "eval": _eval, "bench": _bench}
+_COMMANDS = {"train": _train, "eval": _eval, "export": _export, "plan": _plan, "bench": _bench}
+
+
+def _load(source: str | None, overrides: dict[str, str]) -> Config:
+    if not source:
+        raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
+    return load_config(source, overrides)
+
+
+def _join(config: Config, options: flags.FlagValues) -> bool:
+    """Returns whether there are other processes."""
+    address = cluster.Address.parse(*(getattr(options, name) for name in _ADDRESS))
+    return cluster.join(config.cluster, address)
+
+
+def _with_step() -> flags.FlagValues:
+    options = flags.FlagValues()
+    flags.DEFINE_integer("step", None, "A checkpoint.", flag_values=options)
+    return options
 
 
 def _parse(
-    args: Sequence[str], options: flags.FlagValues
+    args: Sequence[str], options: flags.FlagValues, *strings: str
 ) -> tuple[flags.FlagValues, dict[str, str]]:
-    """Adds the flags of a run, and parses. Returns the flags and the overrides."""
+    """Adds `strings` and a config's flags, and parses. Returns the flags and the overrides."""
     # The config's schema judges these keys, and can suggest the nearest.
     overridden = [name for name in flag_names(args) if name.startswith("config.")]
-    names = ("config", "workdir", *overridden)
+    names = ("config", *strings, *overridden)
     parse_flags(args, options, names, "A setting is given as --config.KEY=VALUE; see")
     return options, {name.removeprefix("config."): getattr(options, name) for name in overridden}

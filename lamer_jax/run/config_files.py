@@ -12,6 +12,7 @@ from typing import Any
 
 import pydantic
 import yaml
+from etils import epath
 
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError, first_line
@@ -79,11 +80,26 @@ def to_yaml(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
 
 
-def _find(source: str, folder: Path) -> Path:
+def bucket_path(path: str | os.PathLike) -> epath.Path | None:
+    """None for a path on a disk."""
+    if not str(path).startswith("gs://"):
+        return None
+    try:
+        epath.Path(path).exists()
+    except Exception as error:  # A bucket's libraries raise many kinds.
+        raise LamerError(
+            f"Cannot reach {path}: {first_line(error)[:200]}. Install the extra `gcs`, and check "
+            "the bucket's name and your credentials."
+        ) from error
+    return epath.Path(path)
+
+
+def _find(source: str, folder: Any) -> Any:
+    """A path of `pathlib` or, in a bucket, of `epath`."""
     if source in presets():
         return _PRESETS / f"{source}.yaml"
-    path = folder / Path(source).expanduser()
-    if not path.is_file():
+    path = bucket_path(source) or folder / Path(source).expanduser()
+    if not path.exists() or path.is_dir():
         raise LamerError(
             f"{source!r} is neither a preset nor a file.{_suggest(source, presets())} "
             f"The presets are {', '.join(presets())}."
@@ -126,9 +142,11 @@ def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, tuple[str | None, st
 
 def _parse(path: Path) -> yaml.MappingNode:
     try:
-        if path.stat().st_size > _MAX_BYTES:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
             raise LamerError(f"{path} is over 1 MiB, the limit for a config. Give a YAML file.")
-        root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+        root = yaml.compose(content, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise LamerError(

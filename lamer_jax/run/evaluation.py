@@ -11,8 +11,10 @@ from tqdm.auto import tqdm
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.run import games, metrics
+from lamer_jax.run import cluster, games, hosts, memory, metrics
 from lamer_jax.run.checkpoints import Checkpoints
+from lamer_jax.run.compilation_cache import cached_in
+from lamer_jax.run.config_files import flatten
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.transcripts import transcript
 from lamer_jax.run.workdir import Workdir, differences
@@ -28,38 +30,55 @@ def evaluate(
 
     `config` defaults to the workdir's. Nothing is written, so the run may still be training.
     """
-    if workdir is None:
-        if config is None or step is not None:
-            raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
+    run = None if workdir is None else Workdir(workdir)
+    if run is not None:
+        config = _config_for(run, config)
+    if config is None or (run is None and step is not None):
+        raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
+    cluster.join(config.cluster)
+    with hosts.losses_explained(), cached_in(config.cluster.compilation_cache):
+        experiment, digests = prepare(config)
+        with memory.explained(config, "weights"):
+            step, trained = (0, None) if run is None else _restore(run, experiment, digests, step)
+            with hosts.together():
+                model = experiment.completed(trained) if trained else experiment.initial_model()
+        progress = progress and hosts.leads()
+        for note in games.notes(config, experiment.dialogue.text.game) if progress else ():
+            print(note, file=sys.stderr)
+        return {"step": step} | held_out(experiment, model, step, progress)[0]
+
+
+def prepare(config: Config) -> tuple[Experiment, dict[str, str]]:
+    """The experiment and its digests, which must be the same on every process."""
+    hosts.check_same(flatten(config) | {"JAX's version": jax.__version__})
+    with hosts.together():
         experiment = Experiment(config)
-        step, model = 0, experiment.initial_model()
-    else:
-        run = Workdir(workdir)
-        trained = run.config()
-        config = config or trained
-        if changed := differences(trained, config, only=("model.name", "model.scratch.")):
-            raise LamerError(
-                f"{run.path} holds another model ({changed}). Leave those as they are."
-            )
-        if changed := differences(trained, config):
-            print(f"Evaluating with other settings than {run.path}: {changed}.", file=sys.stderr)
-        experiment = Experiment(config)
-        inputs = run.changed(experiment.digests())
-        if "vocabulary" in inputs:
-            raise LamerError(
-                f"The model in {run.path} was trained from scratch, on other symbols than this "
-                "game has. Keep env.name, env.size and env.moves_per_turn, and for Sokoban levels "
-                "over 10x10 their size."
-            )
-        if "levels" in inputs and config.env.levels == trained.env.levels:
-            print(f"{config.env.levels} has changed since the run began.", file=sys.stderr)
-        like = experiment.abstract_learner().model
-        with Checkpoints(run.checkpoints) as checkpoints:
-            step = checkpoints.choose(step)
-            model = checkpoints.restore_model(step, like)
-    for note in games.notes(config, experiment.dialogue.text.game) if progress else ():
-        print(note, file=sys.stderr)
-    return {"step": step} | held_out(experiment, model, step, progress)[0]
+        digests = experiment.digests()
+    hosts.check_same({f"The digest of the {name}": digest for name, digest in digests.items()})
+    return experiment, digests
+
+
+def _config_for(run: Workdir, config: Config | None) -> Config:
+    trained = run.config()
+    config = config or trained
+    model = ("model.name", "model.scratch.", "model.lora.")
+    if changed := differences(trained, config, only=model):
+        raise LamerError(f"{run.path} holds another model ({changed}). Leave those as they are.")
+    if changed := differences(trained, config):
+        print(f"Evaluating with other settings than {run.path}: {changed}.", file=sys.stderr)
+    return config
+
+
+def _restore(
+    run: Workdir, experiment: Experiment, digests: dict[str, str], step: int | None
+) -> tuple[int, Decoder]:
+    levels = experiment.config.env.levels
+    run.check_model(digests, experiment.config)
+    if "levels" in run.changed(digests) and levels == run.config().env.levels:
+        print(f"{levels} has changed since the run began.", file=sys.stderr)
+    with Checkpoints(run.checkpoints) as checkpoints:
+        chosen = hosts.by_leader(checkpoints.choose, step)
+        return chosen, checkpoints.restore_model(chosen, experiment.abstract_learner().model)
 
 
 def held_out(
@@ -80,7 +99,8 @@ def held_out(
         for first in range(0, config.eval.tasks, batch):
             # A short last batch is played in full, so that one program serves, and then cut.
             count = min(batch, config.eval.tasks - first)
-            played = jax.device_get(experiment.eval_rollout(model, step, first))
+            with memory.explained(config, "rollout"):
+                played = hosts.fetch(experiment.eval_rollout(model, step, first))
             trials = played._make(field[:count] for field in played)
             sums.update(metrics.totals(trials, config.trial.attempts))
             if first == 0:

@@ -2,27 +2,24 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from envs_jax import Split
 from lamer_jax.config import Config, SamplingConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.advantages import advantages
 from lamer_jax.learn.update import Learner, update
-from lamer_jax.model.architecture import Architecture, read_architecture, read_end_tokens
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.model.files import ModelFiles
-from lamer_jax.model.weights import abstract_decoder, load_decoder
+from lamer_jax.model.weights import abstract_decoder
 from lamer_jax.rollout.loop import rollout
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import games
-from lamer_jax.text.dialogue import Dialogue, symbolic_vocabulary
-from lamer_jax.text.vocabulary import pretrained
+from lamer_jax.run import games, mesh
+from lamer_jax.run.models import find_model
+from lamer_jax.text.dialogue import Dialogue
 
 # Every key is folded from a seed, one of these streams, and then (step, task, trial).
 _WEIGHTS, _TRAIN_TASKS, _TRAIN_TRIALS, _EVAL_TASKS, _EVAL_TRIALS = range(5)
@@ -32,43 +29,71 @@ _MAX_BATCH_TOKENS = 2**30  # indices into a batch's tokens are int32
 class Experiment:
     """Checks all that can be checked without the weights. Programs compile on first use."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self,
+        config: Config,
+        devices: Sequence[Any] | mesh.Imagined | None = None,
+        shape_only: bool = False,
+    ) -> None:
+        """`devices` default to all that JAX has. For `shape_only` see `find_model`."""
         self.config = config
         text = games.text_game(config)
-        self._files = None if config.model.from_scratch else ModelFiles.find(config.model.name)
-        if self._files is None:
-            vocabulary = symbolic_vocabulary(text, config.trial)
-            self.arch = _scratch_architecture(config, len(vocabulary.spellings))
-        else:
-            folder = self._files.folder
-            self.arch = read_architecture(folder)
-            vocabulary = pretrained(folder, self.arch.vocab, read_end_tokens(folder))
-        self.dialogue = Dialogue(text, vocabulary, config)
-        self.eval_batch = min(config.eval.tasks, max(config.train.trials, config.rollout.lanes))
-        self._check_sizes()
+        self.source = find_model(config, text, shape_only)
+        self.arch = self.source.arch
+        self.dialogue = Dialogue(text, self.source.vocabulary, config)
 
+        devices = devices or jax.devices()
+        platform = (devices if isinstance(devices, mesh.Imagined) else devices[0]).platform
         self.dtype: str = config.model.dtype
         if self.dtype == "auto":
-            self.dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+            self.dtype = "float32" if platform == "cpu" else "bfloat16"
+        shapes = jax.eval_shape(Learner.start, abstract_decoder(self.arch, self.dtype))
+        self.hardware = mesh.arrange(config, shapes.model, devices)
+        self._shapes = self.hardware.placed(shapes)
+
+        replicas = self.hardware.replicas
+        wanted = min(config.eval.tasks, max(config.train.trials, config.rollout.lanes * replicas))
+        self.eval_batch = wanted + -wanted % replicas
+        self.largest_batch = max(config.train.trials, self.eval_batch)
+        self._check_sizes()
+
+        placed, everywhere = self.hardware.shardings(shapes), self.hardware.everywhere
+        self.start_learner = jax.jit(Learner.start, out_shardings=placed, donate_argnums=0)
         self.train_rollout = jax.jit(self._train_rollout)
         self.eval_rollout = jax.jit(self._eval_rollout)
-        self.learn = jax.jit(self._learn, donate_argnums=0)
+        self.learn = jax.jit(
+            self._learn, out_shardings=(placed, everywhere, everywhere), donate_argnums=0
+        )
 
     def digests(self) -> dict[str, str]:
         """Of what decides a run's meaning but is not in its config."""
-        inputs: dict[str, Any] = {"levels": getattr(self.dialogue.text.game, "boards", None)}
-        if self.config.model.from_scratch:
-            inputs["vocabulary"] = b"\0".join(self.dialogue.vocabulary.spellings)
-        return {k: hashlib.sha256(v).hexdigest() for k, v in inputs.items() if v is not None}
+        boards = getattr(self.dialogue.text.game, "boards", None)
+        levels = {} if boards is None else {"levels": hashlib.sha256(boards).hexdigest()}
+        return levels | self.source.digests()
 
     def initial_model(self) -> Decoder:
-        if self._files is not None:
-            return load_decoder(self.arch, self._files.weights(), self.dtype)
-        key = _key(self.config.seed, _WEIGHTS)
-        return jax.jit(lambda key: Decoder(self.arch, nnx.Rngs(key), self.dtype))(key)
+        return self.source.initial(self._shapes.model, _key(self.config.seed, _WEIGHTS))
+
+    def completed(self, trained: Decoder) -> Decoder:
+        """The model of a checkpoint, which holds no frozen weights."""
+        return trained if self.arch.lora is None else self.initial_model().updated(trained)
 
     def abstract_learner(self) -> Learner:
-        return jax.eval_shape(Learner.start, abstract_decoder(self.arch, self.dtype))
+        """Shapes, with their shardings."""
+        return self._shapes
+
+    def traced(self, stage: str) -> list[Any]:
+        """The programs of the "rollout" or the "update", traced on shapes alone."""
+        model = self._shapes.model
+        if stage == "update":
+            trials = self.train_rollout.eval_shape(model, 1)
+            where = self.hardware.by_task(self.config.train.tasks)
+            trials = trials._make(x.update(sharding=where) for x in trials)
+            return [self.learn.trace(self._shapes, trials, 1)]
+        programs = [self.train_rollout.trace(model, 1)]
+        if self.eval_batch > self.config.train.trials:  # Otherwise it needs no more memory.
+            programs.append(self.eval_rollout.trace(model, 1, 0))
+        return programs
 
     def _train_rollout(self, model: Decoder, step: jax.Array) -> Trials:
         config = self.config
@@ -86,15 +111,29 @@ class Experiment:
         return self._rollout(config.eval.split, config.eval.sampling)(model, task_keys, trial_keys)
 
     def _rollout(self, split: Split, sampling: SamplingConfig) -> Callable[..., Trials]:
-        settings = {"split": split, "sampling": sampling, "config": self.config.rollout}
-        return functools.partial(rollout, dialogue=self.dialogue, **settings)  # type: ignore[arg-type]
+        return functools.partial(
+            rollout,
+            dialogue=self.dialogue,
+            split=split,
+            sampling=sampling,
+            config=self.config.rollout,
+            hardware=self.hardware,
+        )
 
     def _learn(
         self, learner: Learner, trials: Trials, step: jax.Array
     ) -> tuple[Learner, dict[str, jax.Array], jax.Array]:
+        # Any replica may get any step to train on. Ids are small beside the weights.
+        trials = jax.lax.with_sharding_constraint(trials, self.hardware.everywhere)
         advantage = advantages(trials, self.config.credit)
         learner, metrics = update(
-            learner, trials, advantage, step, grammar=self.dialogue.grammar, config=self.config
+            learner,
+            trials,
+            advantage,
+            step,
+            grammar=self.dialogue.grammar,
+            config=self.config,
+            hardware=self.hardware,
         )
         return learner, metrics, advantage
 
@@ -105,25 +144,12 @@ class Experiment:
                 f"A prompt and its reply can reach {context} tokens, but the model takes {limit}. "
                 "Lower prompt.max_tokens, reply.max_tokens or reply.reflection_tokens."
             )
-        trials = max(self.config.train.trials, self.eval_batch)
-        if (tokens := trials * self.config.trial.max_steps * context) > _MAX_BATCH_TOKENS:
+        tokens = self.largest_batch * self.config.trial.max_steps * context
+        if tokens > _MAX_BATCH_TOKENS:
             raise LamerError(
                 f"A batch can hold {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. "
                 "Lower train.tasks, train.trials_per_task, trial.turns or the token limits."
             )
-
-
-def _scratch_architecture(config: Config, vocab: int) -> Architecture:
-    shape = config.model.scratch
-    return Architecture(
-        vocab=vocab,
-        width=shape.width,
-        layers=shape.layers,
-        heads=shape.heads,
-        kv_heads=shape.heads,
-        head_size=shape.width // shape.heads,
-        mlp=shape.mlp,
-    )
 
 
 def _key(seed: int, *path: int | jax.Array) -> jax.Array:

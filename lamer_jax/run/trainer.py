@@ -1,5 +1,6 @@
 """The training loop: roll out, learn, evaluate, log, save."""
 
+import contextlib
 import os
 import sys
 import time
@@ -12,9 +13,10 @@ from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.update import Learner
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import games, metrics
+from lamer_jax.run import cluster, games, hosts, memory, mesh, metrics
 from lamer_jax.run.checkpoints import Checkpoints
-from lamer_jax.run.evaluation import held_out
+from lamer_jax.run.compilation_cache import cached_in
+from lamer_jax.run.evaluation import held_out, prepare
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.signals import Interrupted, deferred_signals
 from lamer_jax.run.transcripts import transcript
@@ -26,33 +28,43 @@ def train(
 ) -> list[dict[str, Any]]:
     """Trains up to `train.steps`, resuming what `workdir` holds. Returns every step's metrics.
 
-    On Ctrl-C or SIGTERM it saves the last whole step and raises a `KeyboardInterrupt`.
+    On Ctrl-C or SIGTERM it saves the last whole step and raises a `KeyboardInterrupt`. With several
+    processes each calls this alike, and the first writes the logs.
     """
-    run = Workdir(workdir)
-    run.check(config)
-    experiment = Experiment(config)
-    # A new run reads its weights before it writes anything, so a bad file leaves no workdir.
-    model = None if run.config_file.exists() else experiment.initial_model()
-    with (
-        run.claim(config, experiment.digests()),
-        Checkpoints(run.checkpoints, config.checkpoint.keep) as checkpoints,
-    ):
-        saved = checkpoints.latest()
-        _check_resumable(run, saved, config.train.steps)
-        if saved is None:
-            learner = jax.jit(Learner.start, donate_argnums=0)(model or experiment.initial_model())
-        else:
-            learner = checkpoints.restore(saved, experiment.abstract_learner())
-        # Restored arrays are tied to their device. If new ones were not, programs would compile
-        # once for each kind.
-        trainer = _Trainer(
-            experiment, run, jax.device_put(learner, jax.local_devices()[0]), progress
-        )
-        del model, learner
-        run.rewind(saved or 0)
-        run.write_config(config)
+    cluster.join(config.cluster)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(hosts.losses_explained())
+        stack.enter_context(cached_in(config.cluster.compilation_cache))
+        run = Workdir(workdir)
+        hosts.by_leader(run.check, config)
+        experiment, digests = prepare(config)
+        new = not hosts.by_leader(run.config_file.exists)
+        # A new run reads its weights before it writes anything, so a bad file leaves no workdir.
+        learner = _first_learner(experiment) if new else None
+        hosts.by_leader(stack.enter_context, run.claim(config, digests))
+        with hosts.together():
+            run.check_shared(config.cluster.timeout)
+        checkpoints = stack.enter_context(Checkpoints(run.checkpoints, config.checkpoint.keep))
+        saved = hosts.by_leader(checkpoints.latest)
+        hosts.by_leader(_check_resumable, run, saved, config.train.steps)
+        if saved is not None:
+            with memory.explained(config, "weights"):
+                learner = checkpoints.restore(saved, experiment.abstract_learner())
+                with hosts.together():
+                    learner = learner._replace(model=experiment.completed(learner.model))
+        trainer = _Trainer(experiment, run, learner or _first_learner(experiment), progress)
+        del learner
+        hosts.by_leader(run.rewind, saved or 0)
+        hosts.by_leader(run.write_config, config)
         trainer.train_from(saved or 0, checkpoints)
-        return run.rows()
+        return hosts.by_leader(run.rows)
+
+
+def _first_learner(experiment: Experiment) -> Learner:
+    with memory.explained(experiment.config, "weights"):
+        with hosts.together():
+            model = experiment.initial_model()
+        return jax.block_until_ready(experiment.start_learner(model))
 
 
 def _check_resumable(run: Workdir, saved: int | None, steps: int) -> None:
@@ -73,6 +85,11 @@ def _check_resumable(run: Workdir, saved: int | None, steps: int) -> None:
         )
 
 
+def _agreed(signals: list[int]) -> int:
+    """A signal that some process has had, or 0. So all of them stop at the same step."""
+    return max(hosts.gather(signals[0] if signals else 0))
+
+
 class _Trainer:
     def __init__(
         self, experiment: Experiment, run: Workdir, learner: Learner, progress: bool
@@ -81,20 +98,21 @@ class _Trainer:
         self.config = experiment.config
         self.run = run
         self.learner = learner
-        self.progress = progress
+        self.progress = progress and hosts.leads()
 
     def train_from(self, saved: int, checkpoints: Checkpoints) -> None:
         """A step is logged before it is saved, so the log never lags behind a checkpoint."""
         config, last = self.config, self.config.train.steps
-        rows = self.run.rows()
+        rows = hosts.by_leader(lambda: len(self.run.rows()))
+        devices = mesh.describe(self.experiment.hardware, jax.device_count())
         self._say(
             f"{'Resuming at' if rows else 'Starting from'} step {saved} of {last} in "
-            f"{self.run.path}, on {jax.default_backend()} in {self.experiment.dtype}."
+            f"{self.run.path}, on {devices} in {self.experiment.dtype}."
         )
         for note in games.notes(config, self.experiment.dialogue.text.game):
             self._say(note)
         if saved == 0 and not rows:
-            self.run.log({"step": 0} | self._evaluate(0))
+            hosts.by_leader(self.run.log, {"step": 0} | self._evaluate(0))
         with (
             deferred_signals() as signals,
             tqdm(
@@ -107,15 +125,15 @@ class _Trainer:
             ) as bar,
         ):
             step = saved
-            while step < last and not signals:
+            while step < last and not _agreed(signals):
                 trials, seconds = self._roll_out(step + 1)
-                if signals:  # The weights are still those of `step`, which can be saved at once.
+                if _agreed(signals):  # The weights are still those of `step`: save them at once.
                     break
                 step += 1
                 row = {"step": step} | self._learn(step, trials) | {"time/rollout": seconds}
                 if step % config.eval.every == 0 or step == last:
                     row |= self._evaluate(step)
-                self.run.log(row)
+                hosts.by_leader(self.run.log, row)
                 shown = f"train/pass@{config.trial.attempts}"
                 bar.set_postfix({shown: f"{row[shown]:.3f}"}, refresh=False)
                 bar.update()
@@ -124,26 +142,26 @@ class _Trainer:
             if step > saved:
                 checkpoints.save(step, self.learner)
             checkpoints.wait()
-        if signals:
-            raise Interrupted(
-                signals[0], f"Saved step {step}. The same command resumes from there."
-            )
+        if number := _agreed(signals):
+            raise Interrupted(number, f"Saved step {step}. The same command resumes from there.")
 
     def _roll_out(self, step: int) -> tuple[Trials, float]:
         start = time.perf_counter()
-        trials = jax.block_until_ready(self.experiment.train_rollout(self.learner.model, step))
+        with memory.explained(self.config, "rollout"):
+            trials = jax.block_until_ready(self.experiment.train_rollout(self.learner.model, step))
         return trials, time.perf_counter() - start
 
     def _learn(self, step: int, trials: Trials) -> dict[str, Any]:
         experiment, log = self.experiment, self.config.log
         start = time.perf_counter()
-        self.learner, *results = experiment.learn(self.learner, trials, step)
-        trials, learned, advantage = jax.device_get((trials, *results))
+        with memory.explained(self.config, "update"):
+            self.learner, *results = experiment.learn(self.learner, trials, step)
+            trials, learned, advantage = hosts.fetch((trials, *results))
         times = {"time/update": time.perf_counter() - start}
 
         if step == 1 or step % log.trials_every == 0:
             text = transcript(trials, experiment.dialogue.vocabulary, log.trials, advantage)
-            self.run.write_trials(step, "train", text)
+            hosts.by_leader(self.run.write_trials, step, "train", text)
         if skipped := learned["skipped_updates"]:
             self._say(f"step {step}: skipped {skipped} update(s) with a non-finite gradient")
         row = {name: value.item() for name, value in learned.items()}
@@ -153,7 +171,7 @@ class _Trainer:
     def _evaluate(self, step: int) -> dict[str, Any]:
         start = time.perf_counter()
         row, text = held_out(self.experiment, self.learner.model, step, self.progress)
-        self.run.write_trials(step, "eval", text)
+        hosts.by_leader(self.run.write_trials, step, "eval", text)
         passes = [f"{name[5:]} {value:.3f}" for name, value in row.items() if "pass@" in name]
         tasks = "all tasks, not held out:" if self.config.eval.split == "all" else "held-out"
         self._say(f"step {step}: {tasks} {', '.join(passes)}")

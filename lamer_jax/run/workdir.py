@@ -1,17 +1,20 @@
-"""A run's folder. Whenever the process is killed, what is on disk can be resumed."""
+"""A run's folder, on a disk or in a bucket. It can be resumed whenever the process is killed."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import math
 import os
+import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
+
+from etils import epath
 
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
-from lamer_jax.run.config_files import flatten, load_config, to_yaml
+from lamer_jax.run.config_files import bucket_path, flatten, load_config, to_yaml
 
 FORMAT_VERSION = 1
 
@@ -20,10 +23,13 @@ _ADJUSTABLE = (
     "train.steps",
     "train.microbatch_tokens",
     "train.remat",
+    "train.attention",
     "rollout.",
     "eval.every",
     "checkpoint.",
     "log.",
+    "mesh.",
+    "cluster.",
 )
 # What a run that was killed before it wrote its config can have left.
 _LEFTOVERS = {".lock", ".partial", "format.json", "digests.json"}
@@ -41,9 +47,10 @@ def differences(
 
 class Workdir:
     def __init__(self, path: str | os.PathLike) -> None:
-        if "://" in str(path):
-            raise LamerError(f"The workdir {path} is a URL. Give a folder on a mounted disk.")
-        self.path = Path(path).expanduser()
+        self._bucket = bucket_path(path) is not None
+        self.path = epath.Path(path).expanduser()
+        if not self._bucket and "://" in f"{path} {self.path}":  # epath takes /gs/x for gs://x.
+            raise LamerError(f"The workdir {path} reads as a URL. Give a folder or a gs:// path.")
         self.config_file = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
         self._format = self.path / "format.json"
@@ -84,6 +91,32 @@ class Workdir:
             return set()
         return {name for name, digest in digests.items() if stored.get(name, digest) != digest}
 
+    def check_model(self, digests: dict[str, str], config: Config) -> None:
+        """Refuses a model to which the checkpoints do not belong."""
+        changed = self.changed(digests)
+        if "vocabulary" in changed:
+            raise LamerError(
+                f"The model in {self.path} was trained from scratch, on other symbols than this "
+                "game has. Keep env.name, env.size and env.moves_per_turn, and for Sokoban levels "
+                "over 10x10 their size."
+            )
+        if "base" in changed:
+            raise LamerError(
+                f"{config.model.name} holds other weights than when the run in {self.path} began, "
+                "and its LoRA checkpoints fit only those. Put them back."
+            )
+
+    def check_shared(self, patience: float) -> None:
+        """Waits to see the config that another process has written."""
+        deadline = time.monotonic() + patience
+        while not self.config_file.exists():
+            if time.monotonic() > deadline:
+                raise LamerError(
+                    f"This host does not see the files that process 0 wrote to {self.path}. "
+                    "Give a --workdir in a bucket, or on a disk that all hosts share."
+                )
+            time.sleep(0.5)
+
     @contextlib.contextmanager
     def claim(self, config: Config, digests: dict[str, str]) -> Iterator[None]:
         """Creates the folder if need be, and keeps other runs out."""
@@ -94,12 +127,12 @@ class Workdir:
                 self._write(self._format, json.dumps({"version": FORMAT_VERSION}) + "\n")
                 self._write(self._digests, json.dumps(digests) + "\n")
                 self.write_config(config)
-            elif changed := self.changed(digests):
-                what = f"{config.env.levels} holds other levels"
+            if "levels" in self.changed(digests):
                 raise LamerError(
-                    f"{what if 'levels' in changed else 'The game has other symbols'} than when "
-                    f"the run in {self.path} began. Put them back, or choose another --workdir."
+                    f"{config.env.levels} holds other levels than when the run in {self.path} "
+                    "began. Put them back, or choose another --workdir."
                 )
+            self.check_model(digests, config)
             yield
 
     def write_config(self, config: Config) -> None:
@@ -130,7 +163,10 @@ class Workdir:
                 path.unlink()
 
     def log(self, row: dict[str, Any]) -> None:
-        _write_through(self._metrics, "a", _line(row))
+        if self._bucket:  # An object cannot grow.
+            self._write(self._metrics, "".join(map(_line, [*self.rows(), row])))
+        else:
+            _write_through(self._metrics, "a", _line(row))
 
     def write_trials(self, step: int, kind: str, text: str) -> None:
         if text:
@@ -149,7 +185,13 @@ class Workdir:
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
-        """The kernel lets go of the lock when the process dies, so none is ever stale."""
+        """The kernel lets go of the lock when the process dies, so none is ever stale.
+
+        A bucket has no locks, and neither have some network disks.
+        """
+        if self._bucket:
+            yield
+            return
         with open(self.path / ".lock", "a") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -157,15 +199,21 @@ class Workdir:
                 raise LamerError(
                     f"{self.path} is in use by another run. Stop it, or choose another --workdir."
                 ) from None
+            except OSError as error:
+                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
             yield
 
-    def _write(self, path: Path, text: str) -> None:
+    def _write(self, path: epath.Path, text: str) -> None:
         """Replaces a file whole or not at all."""
+        if self._bucket:
+            path.write_text(text)
+            return
         _write_through(self.path / ".partial", "w", text)
         os.replace(self.path / ".partial", path)
 
 
-def _write_through(path: Path, mode: str, text: str) -> None:
+def _write_through(path: epath.Path, mode: str, text: str) -> None:
     with open(path, mode, encoding="utf-8") as file:
         file.write(text)
         file.flush()

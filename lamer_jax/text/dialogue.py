@@ -1,5 +1,7 @@
 """A game joined to a vocabulary: all that the rollout and the loss know about either."""
 
+import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,8 +64,20 @@ class Dialogue:
 
 def symbolic_vocabulary(text: TextGame, trial: TrialConfig) -> Vocabulary:
     """One token for each text that the game can show, each whole action, and each remark tag."""
+    return symbolic(_all_texts(text, trial))
+
+
+def stand_in_vocabulary(text: TextGame, trial: TrialConfig, rows: int) -> Vocabulary:
+    """For sizing programs without the model's tokenizer: a token for each word and character."""
+    texts = "\n".join(_all_texts(text, trial))
+    vocabulary = symbolic([*re.findall(r" ?[A-Za-z]+| \W", texts), *texts])
+    unused = (b"",) * (rows - len(vocabulary.spellings))
+    return dataclasses.replace(vocabulary, spellings=vocabulary.spellings + unused)
+
+
+def _all_texts(text: TextGame, trial: TrialConfig) -> list[str]:
     slots = _distinct([*text.observation_slots, *text.action_slots])
     slots += fixed_texts(text.wording, trial).values()
     actions = [f"<{ACTION_TAG}>{spelling}</{ACTION_TAG}>" for spelling in text.spellings]
     tags = [f"<{REMARK_TAG}>", f"</{REMARK_TAG}>"]
-    return symbolic([*(word for slot in slots for word in slot), *actions, *tags])
+    return [*(word for slot in slots for word in slot), *actions, *tags]

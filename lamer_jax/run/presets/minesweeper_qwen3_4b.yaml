@@ -14,3 +14,4 @@ train:
   trials_per_task: 8
   minibatch_trials: 4  # about 64 steps
 eval: {tasks: 128, temperature: 0.7, top_k: 20, top_p: 0.8}
+cluster: {auto_detect: true}

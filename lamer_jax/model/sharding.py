@@ -1,0 +1,175 @@
+"""Which device holds what, and the collectives that follow from it.
+
+The rollout and the gradient run under `shard_map`, so they see one device's shards. A weight knows
+its whole shape, and so whether it is a shard. Elsewhere these functions do nothing.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+T = TypeVar("T")
+
+MESH_AXES = DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
+
+# From an array's logical axis to the mesh axes that cut it. All other axes are whole.
+TABLE: dict[str, tuple[str, ...]] = {
+    "trials": (DATA, FSDP),  # games, lanes of the KV cache, `Trials`, and the update's logs
+    "embed": (FSDP,),
+    "heads": (TENSOR,),
+    "kv_heads": (TENSOR,),  # in the weights and in the KV cache
+    "mlp": (TENSOR,),
+    "vocab": (TENSOR,),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """The devices that programs are compiled for."""
+
+    mesh: Any  # a `Mesh` or an `AbstractMesh` with MESH_AXES
+    platform: str  # cpu, gpu or tpu
+
+    @property
+    def replicas(self) -> int:
+        """How many groups of devices there are, each of which runs the model on its own tokens."""
+        return math.prod(self.mesh.shape[axis] for axis in TABLE["trials"])
+
+    @property
+    def everywhere(self) -> jax.NamedSharding:
+        return jax.NamedSharding(self.mesh, jax.P())
+
+    def by_task(self, tasks: int) -> jax.NamedSharding:
+        """For `Trials`, which stay where they were played unless replicas have shared a task."""
+        if tasks % self.replicas:
+            return self.everywhere
+        return jax.NamedSharding(self.mesh, jax.P(TABLE["trials"]))
+
+    def specs(self, tree: Any) -> Any:
+        """A `PartitionSpec` for each leaf: by the table for weights, and replicated for others."""
+
+        def spec(node: Any) -> Any:
+            if not _is_weight(node):
+                return jax.P()
+            cuts = [axes or None for axes in _cuts(node, self.mesh.shape)]
+            return jax.tree.map(lambda _: jax.P(*cuts), node)
+
+        return jax.tree.map(spec, tree, is_leaf=_is_weight)
+
+    def shardings(self, tree: Any) -> Any:
+        return jax.tree.map(lambda spec: jax.NamedSharding(self.mesh, spec), self.specs(tree))
+
+    def placed(self, tree: T) -> T:
+        """The shapes of `tree`, each with its sharding."""
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            tree,
+            self.shardings(tree),
+        )
+
+    def on_each(self, function: Callable, in_specs: Any, out_specs: Any) -> Callable:
+        """Runs `function` on every device's shards."""
+        # Unchecked, the transpose of a sum over devices is that sum again. `total_gradient`
+        # relies on this.
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+
+def pieces(axis: str) -> int:
+    """Into how many parts a logical axis is cut."""
+    return math.prod(_sizes()[name] for name in _spread(TABLE[axis]))
+
+
+def replica() -> jax.Array | int:
+    """The number of this device's replica."""
+    axes = _spread(TABLE["trials"])
+    return jax.lax.axis_index(axes) if axes else 0
+
+
+def map_weights(function: Callable[[nnx.Param], Any], tree: T) -> T:
+    """Replaces the array of each weight by what `function` makes of the weight."""
+
+    def one(weight: nnx.Param) -> Any:
+        return jax.tree.map(lambda _: function(weight), weight)
+
+    return jax.tree.map(one, tree, is_leaf=_is_weight)
+
+
+def gather(weight: nnx.Param, dtype: Any = None) -> jax.Array:
+    """The weight in `dtype`, with its FSDP shards joined. The tensor axis stays cut."""
+    array = weight[...]
+    for dim, axis in enumerate(weight.logical_axes):
+        if TABLE.get(axis) == (FSDP,) and is_cut(weight, dim):
+            return _join(array, dim, dtype or array.dtype)
+    return array.astype(dtype or array.dtype)
+
+
+def is_cut(weight: nnx.Param, dim: int) -> bool:
+    return weight[...].shape[dim] < weight.whole_shape[dim]
+
+
+def total(tree: T) -> T:
+    """Sums over all devices."""
+    return jax.lax.psum(tree, _spread(MESH_AXES))
+
+
+def total_gradient(grads: T) -> T:
+    """Finishes the gradient of the sum of all devices' losses.
+
+    Each device has differentiated with respect to its own copy of a weight, so the copies'
+    gradients add up. Along an axis that cuts the weight there are no copies.
+    """
+
+    def one(grad: nnx.Param) -> jax.Array:
+        cut = sum(_cuts(grad, _sizes()), ())
+        return jax.lax.psum(grad[...], tuple(a for a in _spread(MESH_AXES) if a not in cut))
+
+    return map_weights(one, grads)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _join(shard: jax.Array, dim: int, dtype: Any) -> jax.Array:
+    """Weights travel in the compute dtype, and gradients are summed in the weights' own."""
+    return jax.lax.all_gather(shard.astype(dtype), FSDP, axis=dim, tiled=True)
+
+
+def _join_forward(shard: jax.Array, dim: int, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    return _join(shard, dim, dtype), shard
+
+
+def _join_backward(dim: int, _: Any, shard: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    return (
+        jax.lax.psum_scatter(grad.astype(shard.dtype), FSDP, scatter_dimension=dim, tiled=True),
+    )
+
+
+_join.defvjp(_join_forward, _join_backward)
+
+
+def _is_weight(node: Any) -> bool:
+    return isinstance(node, nnx.Param)
+
+
+def _cuts(weight: nnx.Param, sizes: Any) -> list[tuple[str, ...]]:
+    """The mesh axes that cut each of a weight's axes. An odd vocabulary, say, stays whole."""
+    return [
+        tuple(a for a in TABLE.get(axis, ()) if sizes.get(a, 1) > 1 and length % sizes[a] == 0)
+        for axis, length in zip(weight.logical_axes, weight.whole_shape, strict=True)
+    ]
+
+
+def _sizes() -> dict[str, int]:
+    """The mesh axes of the `shard_map` that is being traced."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return {axis: mesh.shape[axis] for axis in mesh.manual_axes}
+
+
+def _spread(axes: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of `axes` that have several devices."""
+    return tuple(axis for axis in axes if _sizes().get(axis, 1) > 1)

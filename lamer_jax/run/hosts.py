@@ -1,0 +1,87 @@
+"""What the processes of a run agree on. Every process calls these, in the same order."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from lamer_jax.errors import LamerError, first_line
+from lamer_jax.run.cluster import RESUME, HostLost
+
+T = TypeVar("T")
+
+_ROOM = 4096  # messages are padded to a multiple of this, so that few sizes are compiled
+_LINK_FAULT = re.compile("gloo|nccl|connection|coordination|UNAVAILABLE|DEADLINE_EXCEEDED", re.I)
+
+
+def leads() -> bool:
+    """Whether this is the process that writes and prints."""
+    return jax.process_index() == 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's `value`, which must survive JSON."""
+    if jax.process_count() == 1:
+        return [value]
+    data = json.dumps(value).encode()
+    size = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+    padded = np.frombuffer(data.ljust(size + -size % _ROOM), np.uint8)
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def fetch(tree: T) -> T:
+    """Whole NumPy arrays on every process."""
+    if jax.process_count() == 1:
+        return jax.device_get(tree)
+    return multihost_utils.process_allgather(tree, tiled=True)
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """For work without collectives. Bad input or a bad disk on one process stops them all."""
+    try:
+        yield
+    except (LamerError, OSError) as error:
+        gather(str(error))
+        raise
+    for process, fault in enumerate(gather(None)):
+        if fault is not None:
+            raise LamerError(f"On process {process}: {fault}")
+
+
+def by_leader(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `function` on one process, and gives all of them its result or its error."""
+    with together():
+        result = function(*args) if leads() else None
+    return gather(result)[0]
+
+
+def check_same(settings: dict[str, Any]) -> None:
+    """Processes that differ would hang, or train on a mixture."""
+    first, *others = gather(settings)
+    for process, theirs in enumerate(others, 1):
+        for key in first.keys() | theirs.keys() if theirs != first else ():
+            if first.get(key) != theirs.get(key):
+                raise LamerError(
+                    f"{key} is {first.get(key)} on process 0, but {theirs.get(key)} on process "
+                    f"{process}. Give every host the same command, files and software."
+                )
+
+
+@contextlib.contextmanager
+def losses_explained() -> Iterator[None]:
+    """A collective fails when a process is gone."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if jax.process_count() == 1 or not _LINK_FAULT.search(str(error)):
+            raise
+        raise HostLost(
+            f"Another process of the run has died or cannot be reached "
+            f"({first_line(error)[:200]}). {RESUME}"
+        ) from error

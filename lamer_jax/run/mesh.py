@@ -1,0 +1,110 @@
+"""Chooses how the devices share the work, and refuses a mesh that does not divide it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+
+from lamer_jax.config import Config
+from lamer_jax.errors import LamerError
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.sharding import MESH_AXES, Hardware
+
+# Cutting costs communication, so what is smaller than this on a device is not cut further.
+_SMALL = 2.5 * 2**30
+
+
+class Imagined(NamedTuple):
+    """Devices that a program can be lowered for, though they are not here."""
+
+    number: int
+    platform: str
+
+
+class _Shape(NamedTuple):
+    data: int
+    fsdp: int
+    tensor: int
+
+    def __str__(self) -> str:
+        return " ".join(f"--config.mesh.{axis}={n}" for axis, n in self._asdict().items())
+
+
+def arrange(config: Config, model: Decoder, devices: Sequence[Any] | Imagined) -> Hardware:
+    """Fills in what `config.mesh` leaves open. `model` gives shapes only."""
+    if isinstance(devices, Imagined):
+        shape = _choose(config, model, devices.number, fewer=True)
+        return Hardware(jax.sharding.AbstractMesh(tuple(shape), MESH_AXES), devices.platform)
+    # Every process has to take part, so only a single one can leave devices idle.
+    shape = _choose(config, model, len(devices), len({d.process_index for d in devices}) == 1)
+    used = devices[: math.prod(shape)]
+    if len(used) == len(devices):  # Puts the tensor axis on a TPU's closest links.
+        grid = mesh_utils.create_device_mesh(shape, used, allow_split_physical_axes=True)
+    else:
+        grid = np.reshape(used, shape)
+    return Hardware(jax.sharding.Mesh(grid, MESH_AXES), used[0].platform)
+
+
+def describe(hardware: Hardware, available: int) -> str:
+    mesh = hardware.mesh
+    count = mesh.size if mesh.size == available else f"{mesh.size} of {available}"
+    axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+    return f"{count} {hardware.platform} devices ({axes})" if available > 1 else hardware.platform
+
+
+def _choose(config: Config, model: Decoder, count: int, fewer: bool) -> _Shape:
+    given = {axis: size for axis, size in config.mesh.model_dump().items() if size}
+    weights, trained = (sum(w.size for w in jax.tree.leaves(m)) for m in (model, model.trained()))
+    copy_bytes = weights * jax.numpy.dtype(model.dtype).itemsize
+    state_bytes = trained * 16  # the weight, its gradient and Adam's two moments
+
+    def preference(shape: _Shape) -> tuple:
+        """FSDP leaves the copy for sampling whole, so only the tensor axis makes that small."""
+        fsdp = -shape.fsdp if state_bytes / shape.tensor > _SMALL else shape.fsdp
+        return max(copy_bytes / shape.tensor, _SMALL), shape.tensor, fsdp
+
+    def working(devices: int) -> list[_Shape]:
+        return sorted((s for s in _shapes(devices) if not _fault(s, config, model)), key=preference)
+
+    def agrees(shape: _Shape) -> bool:
+        return given.items() <= shape._asdict().items()
+
+    most = next(n for n in range(count, 0, -1) if working(n)) if fewer else count
+    wanted = count if given else most
+    if fewer and len(given) == len(MESH_AXES):
+        wanted = min(count, math.prod(given.values()))
+    if fitting := list(filter(agrees, working(wanted))):
+        return fitting[0]
+
+    asked = ", ".join(f"mesh.{axis} is {size}" for axis, size in given.items())
+    if nearest := sorted(filter(agrees, _shapes(wanted)), key=preference):
+        fault = _fault(nearest[0], config, model)
+    else:
+        fault = f"data x fsdp x tensor must be {count}, the number of devices"
+    if options := working(most)[:3]:
+        mend = f"Leave mesh unset, or use {'; or '.join(map(str, options))}"
+    else:
+        mend = f"Make train.tasks x train.trials_per_task a multiple of {count}"
+    raise LamerError(f"{asked or f'There are {count} devices'}, but {fault}. {mend}.")
+
+
+def _shapes(count: int) -> list[_Shape]:
+    divisors = [n for n in range(1, count + 1) if count % n == 0]
+    pairs = [(fsdp, tensor) for fsdp in divisors for tensor in divisors]
+    return [_Shape(count // (f * t), f, t) for f, t in pairs if count % (f * t) == 0]
+
+
+def _fault(shape: _Shape, config: Config, model: Decoder) -> str | None:
+    arch, trials = model.arch, config.train.trials
+    for name, size, whole, what in (
+        ("tensor", shape.tensor, arch.kv_heads, f"the model's {arch.kv_heads} key-value heads"),
+        ("tensor", shape.tensor, arch.mlp, f"the model's MLP size, {arch.mlp}"),
+        ("fsdp", shape.fsdp, arch.width, f"the model's width, {arch.width}"),
+        ("data x fsdp", shape.data * shape.fsdp, trials, f"the batch of {trials} trials"),
+    ):
+        if whole % size:
+            return f"{name} ({size}) does not divide {what}"
+    return None

@@ -1,0 +1,89 @@
+"""From a config to its model: the shape, the vocabulary and the first weights."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import jax
+from flax import nnx
+
+from lamer_jax.config import Config
+from lamer_jax.model.architecture import Architecture, Lora, read_architecture, read_end_tokens
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.files import ModelFiles
+from lamer_jax.model.weights import WeightFiles, load_decoder
+from lamer_jax.text.dialogue import stand_in_vocabulary, symbolic_vocabulary
+from lamer_jax.text.game import TextGame
+from lamer_jax.text.vocabulary import Vocabulary, pretrained
+
+_SHAPES = Path(__file__).parent / "presets" / "shapes.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSource:
+    """All about a model that is known before its weights are read."""
+
+    arch: Architecture
+    vocabulary: Vocabulary
+    files: ModelFiles | None = None
+
+    def digests(self) -> dict[str, str]:
+        """Of what a checkpoint needs but does not hold."""
+        if self.files is None:
+            return {"vocabulary": hashlib.sha256(b"\0".join(self.vocabulary.spellings)).hexdigest()}
+        if self.arch.lora is None:
+            return {}
+        with self.open_weights() as files:
+            return {"base": hashlib.sha256(files.fingerprint()).hexdigest()}
+
+    def open_weights(self) -> WeightFiles:
+        assert self.files is not None
+        return WeightFiles(self.arch, self.files.weights())
+
+    def initial(self, like: Decoder, key: jax.Array) -> Decoder:
+        """Weights placed like `like`: from the files, and random where those have none."""
+        if self.files is not None and self.arch.lora is None:
+            return load_decoder(like, self.files.weights())
+
+        @functools.partial(
+            jax.jit, out_shardings=jax.tree.map(lambda x: x.sharding, like.trained())
+        )
+        def draw(key: jax.Array) -> Decoder:
+            return Decoder(self.arch, nnx.Rngs(key), like.dtype).trained()
+
+        model = like.updated(draw(key))
+        return model if self.files is None else load_decoder(model, self.files.weights())
+
+
+def find_model(config: Config, text: TextGame, shape_only: bool = False) -> ModelSource:
+    """With `shape_only` a preset's model needs no hub, and can be compiled for but not run."""
+    model, shapes = config.model, json.loads(_SHAPES.read_bytes())
+    if model.from_scratch:
+        vocabulary = symbolic_vocabulary(text, config.trial)
+        return ModelSource(_scratch_architecture(config, len(vocabulary.spellings)), vocabulary)
+    if shape_only and model.name in shapes and not os.path.isdir(model.name):
+        arch, files = Architecture(**shapes[model.name]), None
+        vocabulary = stand_in_vocabulary(text, config.trial, arch.vocab)
+    else:
+        files = ModelFiles.find(model.name)
+        arch = read_architecture(files.folder)
+        vocabulary = pretrained(files.folder, arch.vocab, read_end_tokens(files.folder))
+    if rank := model.lora.rank:
+        arch = dataclasses.replace(arch, lora=Lora(rank, model.lora.alpha / rank))
+    return ModelSource(arch, vocabulary, files)
+
+
+def _scratch_architecture(config: Config, vocab: int) -> Architecture:
+    shape = config.model.scratch
+    return Architecture(
+        vocab=vocab,
+        width=shape.width,
+        layers=shape.layers,
+        heads=shape.heads,
+        kv_heads=shape.heads,
+        head_size=shape.width // shape.heads,
+        mlp=shape.mlp,
+    )

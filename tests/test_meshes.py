@@ -1,0 +1,129 @@
+"""Any mesh, on one process or two, computes what one device does."""
+
+import shutil
+
+import jax
+import pytest
+from commands import addresses, assert_same_run, finish, start, stored
+from small_model import english_config
+
+from lamer_jax import LamerError, load_config
+from lamer_jax.run.config_files import to_yaml
+from lamer_jax.run.experiment import Experiment
+from lamer_jax.run.memory import device_bytes
+from lamer_jax.run.mesh import Imagined
+
+RATE = 1e-3
+# Three tasks and six held-out trials, so that replicas share a task and evaluation is padded.
+SHORT = {"train.steps": 2, "train.tasks": 3, "train.trials_per_task": 4, "eval.tasks": 6}
+SHORT |= {"train.minibatch_trials": 6, "train.remat": True, "env.reward": "shaped"}
+SHORT |= {"optim.learning_rate": RATE, "log.trials": 12, "log.trials_every": 1}
+SHORT |= {"checkpoint.every": 1, "checkpoint.keep": 2, "train.microbatch_tokens": 1}
+SHORT |= {"trial.attempts": 2, "trial.turns": 2}
+
+
+def mesh(*sizes):
+    return dict(zip(("mesh.data", "mesh.fsdp", "mesh.tensor"), sizes, strict=True))
+
+
+@pytest.fixture(scope="module")
+def single(small_folder, tmp_path_factory):
+    """Gives the workdir of a model's run on one device."""
+    root = tmp_path_factory.mktemp("single")
+    configs = {
+        "scratch": load_config("minesweeper_tiny", SHORT | {"train.tasks": 6}),
+        "qwen3": english_config(small_folder, SHORT),
+        "lora": english_config(small_folder, SHORT | {"model.lora.rank": 3}),
+    }
+
+    def workdir(model):
+        if not (root / model).exists():
+            (root / "run.yaml").write_text(to_yaml(configs[model]))
+            finish(start("train", f"--config={root / 'run.yaml'}", f"--workdir={root / model}"))
+        return root / model
+
+    return workdir
+
+
+def train_like(reference, workdir, *args, **options):
+    config = f"--config={reference / 'config.yaml'}"
+    return start("train", config, f"--workdir={workdir}", *args, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        ("scratch", (4, 1, 1)),
+        ("scratch", (1, 4, 1)),
+        ("scratch", (1, 1, 4)),
+        ("lora", (1, 2, 2)),
+    ],
+)
+def test_four_devices_agree_with_one(single, tmp_path, model, shape):
+    output = finish(train_like(single(model), tmp_path, settings=mesh(*shape), devices=4))
+    assert "4 cpu devices (data {}, fsdp {}, tensor {})".format(*shape) in output
+    assert_same_run(tmp_path, single(model), 2, RATE)
+
+
+@pytest.mark.slow
+def test_two_processes_agree_with_one_device(single, tmp_path):
+    options = {"settings": mesh(2, 1, 2), "devices": 2}
+    pair = [train_like(single("qwen3"), tmp_path, *flags, **options) for flags in addresses()]
+    first, second = map(finish, pair)
+    assert "held-out" in first and "held-out" not in second
+    assert_same_run(tmp_path, single("qwen3"), 2, RATE)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_from_four_devices_resumes_on_one_and_on_two(single, tmp_path):
+    reference, four = single("qwen3"), tmp_path / "4"
+    finish(train_like(reference, four, settings=mesh(1, 2, 2), devices=4))
+    assert_same_run(four, reference, 2, RATE)
+    assert stored(four, 1).keys() == stored(reference, 1).keys()
+    for devices in (1, 2):
+        workdir = shutil.copytree(four, tmp_path / str(devices))
+        shutil.rmtree(workdir / "checkpoints" / "2")
+        resumed = train_like(reference, workdir, settings=mesh(1, devices, 1), devices=devices)
+        assert "Resuming at step 1" in finish(resumed)
+        assert_same_run(workdir, reference, 2, RATE)
+
+
+def imagine(preset, devices, settings=None):
+    return Experiment(load_config(preset, settings), Imagined(devices, "gpu"), shape_only=True)
+
+
+@pytest.mark.parametrize(
+    ("preset", "devices", "settings", "shape"),
+    [
+        ("minesweeper_qwen3_4b", 16, {}, (1, 4, 4)),
+        ("minesweeper_llama3_8b", 64, {"mesh.data": 2}, (2, 4, 8)),
+        ("minesweeper_tiny", 8, {}, (8, 1, 1)),
+        ("minesweeper_tiny", 7, {}, (4, 1, 1)),
+        ("minesweeper_tiny", 8, mesh(1, 2, 1), (1, 2, 1)),
+    ],
+)
+def test_the_mesh_that_is_chosen(preset, devices, settings, shape):
+    experiment = imagine(preset, devices, settings)
+    assert tuple(experiment.hardware.mesh.shape.values()) == shape
+    learner = experiment.abstract_learner()
+    whole = sum(4 * x.size for x in jax.tree.leaves(learner))
+    assert device_bytes(learner) == pytest.approx(whole / (shape[1] * shape[2]), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mesh.tensor": 8}, r"tensor \(8\) does not divide the model's 4 key-value heads"),
+        ({"mesh.data": 3}, "must be 8, the number of devices"),
+        (mesh(4, 4, 1), "must be 8, the number of devices"),
+        ({"mesh.data": 8, "train.tasks": 4, "train.trials_per_task": 5}, "batch of 20 trials"),
+    ],
+)
+def test_a_mesh_that_does_not_divide_is_refused_with_values_that_work(settings, message):
+    settings = settings | {"train.minibatch_trials": 4}
+    with pytest.raises(LamerError, match=message) as error:
+        imagine("minesweeper_tiny", 8, settings)
+    flags = str(error.value).rstrip(".").split("; or ")[-1].split()
+    offered = dict(flag.removeprefix("--config.").split("=") for flag in flags)
+    assert imagine("minesweeper_tiny", 8, settings | offered).hardware.mesh.size == 8
