@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from qwen import write_qwen_tokenizer
 from small_model import write_small_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -50,9 +51,19 @@ def smol_name():
     return SMOL
 
 
-@pytest.fixture(scope="session", params=["small", pytest.param("smol", marks=pytest.mark.slow)])
+@pytest.fixture(scope="session")
+def qwen_folder(tmp_path_factory):
+    return write_qwen_tokenizer(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(
+    scope="session",
+    params=["small", *(pytest.param(name, marks=pytest.mark.slow) for name in ("smol", "qwen"))],
+)
 def model_name(request, small_folder):
-    """A model with a byte-level tokenizer and a chat template: a made-up one, and a real one."""
+    """A model with a byte-level tokenizer and a chat template: a made-up one, and real ones."""
+    if request.param == "qwen":
+        return str(request.getfixturevalue("qwen_folder"))
     return str(small_folder) if request.param == "small" else SMOL
 
 

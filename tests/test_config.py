@@ -1,3 +1,4 @@
+import os
 import random
 import re
 import shlex
@@ -131,6 +132,16 @@ TINY = "train --config=minesweeper_tiny"
         (f"{TINY} '--config.seed 1'", "cannot contain a space"),
         (f"{TINY} --seed=1", "Unknown flag --seed"),
         ("eval --config=minesweeper_tiny --config.sampling.top_k=1", "Use eval.top_k"),
+        (f"{TINY} --processes=2", "Give all of --coordinator"),
+        (f"{TINY} --config.model.lora.rank=4", "needs a pretrained model"),
+        (f"{TINY} --config.model.lora.alpha=4", "no effect without a rank"),
+        (f"{TINY} --config.mesh.tensor=3", "must be 1, the number of devices"),
+        (f"{TINY} --workdir=https://a/b", "reads as a URL"),
+        ("export --workdir=a", "and --out"),
+        ("export --workdir=a --out=b", "not a run's workdir"),
+        ("plan --config=minesweeper_tiny", "Give --topology"),
+        ("plan --config=minesweeper_tiny --topology=v5e-16", "Write it like v5e:4x4"),
+        ("plan --config=minesweeper_tiny --topology=gpu:0x80GB", "not a topology"),
         (f"{TINY} extra", "Unexpected argument"),
         (f"{TINY} --config.env.mines=24", "cannot have 24 mines"),
         (f"{TINY} --config.env.size=2 --config.env.mines=1", "too few layouts"),
@@ -142,6 +153,7 @@ def test_a_bad_command_gets_one_line_and_leaves_nothing(
     tmp_path, monkeypatch, capsys, command, message
 ):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
     assert main(shlex.split(command)) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and message in line

@@ -61,7 +61,8 @@ def train_like(reference, workdir, *args, **options):
     ],
 )
 def test_four_devices_agree_with_one(single, tmp_path, model, shape):
-    output = finish(train_like(single(model), tmp_path, settings=mesh(*shape), devices=4))
+    settings = mesh(*shape) | {"train.attention": "fused" if shape[2] == 4 else "auto"}
+    output = finish(train_like(single(model), tmp_path, settings=settings, devices=4))
     assert "4 cpu devices (data {}, fsdp {}, tensor {})".format(*shape) in output
     assert_same_run(tmp_path, single(model), 2, RATE)
 

@@ -11,7 +11,7 @@ import pytest
 import transformers
 from small_model import english_config
 
-from lamer_jax import LamerError
+from lamer_jax import LamerError, load_config
 from lamer_jax.rollout import progress
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.text.automaton import RUNNING
@@ -92,6 +92,20 @@ def test_the_parser_agrees_with_a_regular_expression(model_name, size):
     for reply, length in zip(replies, read_replies.length, strict=True):
         assert "</action>" not in vocabulary.decode(reply[: length - 1])
         assert length == len(reply) or "</action>" in vocabulary.decode(reply[:length])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["minesweeper_qwen3_4b", "sokoban_qwen3_4b"])
+def test_the_papers_presets_on_qwens_vocabulary(qwen_folder, preset):
+    real = Experiment(load_config(preset, {"model.name": qwen_folder})).dialogue
+    words = real.vocabulary
+    hello = [151644, 872, 198, 9707, 151645, 198, 151644, 77091, 198, 151667, 271, 151668, 271]
+    assert [*words.before, *words.encode("Hello"), *words.after] == hello
+    assert words.end == {151643, 151645}
+    assert np.flatnonzero(real.grammar.allowed(1, None, 9)).tolist() == list(range(151669))
+    # `lamer plan` has no tokenizer, and must still compile for the real lengths.
+    planned = Experiment(load_config(preset), shape_only=True).dialogue
+    assert planned.max_context == real.max_context == 2048 + 1024
 
 
 def test_each_of_the_end_tokens_ends_a_reply(small_folder):

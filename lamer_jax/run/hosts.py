@@ -36,6 +36,7 @@ def gather(value: T) -> list[T]:
 
 def fetch(tree: T) -> T:
     """Whole NumPy arrays on every process."""
+    jax.block_until_ready(tree)  # Raises a program's failure, at which copying would abort.
     if jax.process_count() == 1:
         return jax.device_get(tree)
     return multihost_utils.process_allgather(tree, tiled=True)

@@ -48,9 +48,11 @@ def differences(
 class Workdir:
     def __init__(self, path: str | os.PathLike) -> None:
         self._bucket = bucket_path(path) is not None
-        self.path = epath.Path(path).expanduser()
-        if not self._bucket and "://" in f"{path} {self.path}":  # epath takes /gs/x for gs://x.
+        local = os.path.expanduser(path)
+        # epath takes /gs/x for gs://x.
+        if not self._bucket and ("://" in local or "://" in str(epath.Path(local))):
             raise LamerError(f"The workdir {path} reads as a URL. Give a folder or a gs:// path.")
+        self.path = epath.Path(local)
         self.config_file = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
         self._format = self.path / "format.json"

@@ -1,0 +1,107 @@
+"""Programs for accelerators that are not here, and `lamer plan`."""
+
+import os
+import re
+import subprocess
+import sys
+
+import jax
+import pytest
+from commands import finish, start
+
+from lamer_jax import load_config
+from lamer_jax.run.cli import _COMPILER_ONLY
+from lamer_jax.run.experiment import Experiment
+from lamer_jax.run.memory import estimate
+from lamer_jax.run.mesh import Imagined
+
+
+@pytest.fixture
+def libtpu():
+    """It is kept out of the tests' own path, where JAX would look for a TPU with it."""
+    if not os.environ.get("LAMER_TEST_LIBTPU"):
+        pytest.skip("needs the TPU compiler: set LAMER_TEST_LIBTPU to a folder that holds libtpu")
+    return {"PYTHONPATH": os.environ["LAMER_TEST_LIBTPU"], "XLA_FLAGS": ""}
+
+
+def plan(preset, topology, env=None, status=0, **settings):
+    command = ["plan", f"--config={preset}", f"--topology={topology}"]
+    offline = {"HF_HUB_OFFLINE": "1"} | (env or {})
+    return finish(start(*command, settings=settings, env=offline), status)
+
+
+@pytest.mark.slow
+def test_the_tpu_compiler_accepts_a_small_preset(libtpu):
+    output = plan("minesweeper_tiny", "v5e:2x2", libtpu, **{"mesh.fsdp": 2, "mesh.tensor": 2})
+    assert re.findall(r"(\w+) +compiled +0\.\d\d GiB", output) == ["rollout", "update"]
+    assert "has 15.75 GiB" in output and output.endswith("The run fits.\n")
+
+
+@pytest.mark.slow
+def test_what_a_slice_cannot_hold_is_refused(libtpu):
+    output = plan("minesweeper_qwen3_4b", "v5e:1x1", libtpu, 2)
+    assert "no room for the weights" in output and "LoRA" in output
+    assert "does not know v9:2x2" in plan("minesweeper_tiny", "v9:2x2", libtpu, 2)
+
+
+def gathered_in_loops(text):
+    """The sizes of the all-gathers in compiled HLO: inside any loop, and in all."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) .*\{\n((?:  .*\n)*)", text, re.MULTILINE))
+    inside = set(re.findall(r"body=(%[\w.\-]+)", text))
+    while more := {n for b in inside for n in re.findall(r"%[\w.\-]+", bodies[b])} & (
+        bodies.keys() - inside
+    ):
+        inside |= more
+    pattern = r"= \(?(\w+\[[\d,]*\]).* all-gather(?:-start)?\("
+    in_loops = re.findall(pattern, "".join(bodies[name] for name in inside))
+    return in_loops, re.findall(pattern, text)
+
+
+@pytest.mark.slow
+def test_the_compiled_decode_loop_gathers_no_weights(libtpu):
+    code = """
+from lamer_jax import load_config
+from lamer_jax.run.experiment import Experiment
+from lamer_jax.run.plan import tpu_devices
+config = load_config("minesweeper_tiny", {"mesh.fsdp": 2, "mesh.tensor": 2})
+(rollout,) = Experiment(config, tpu_devices("v5e:2x2")).traced("rollout")
+print(rollout.lower().compile().as_text())
+"""
+    env = os.environ | libtpu | _COMPILER_ONLY
+    text = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    in_loops, everywhere = gathered_in_loops(text)
+    # Weights are bf16, and logits float32.
+    assert any(shape.startswith("bf16") for shape in everywhere)
+    assert all(shape.startswith("f32") for shape in in_loops)
+    # Replicas loop for different times, so none may wait at a barrier for all.
+    assert set(re.findall(r'"barrier_type":"(\w+)"', text)) <= {"CUSTOM", "REPLICA"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "gpus"), [("sokoban_qwen3_4b", 8), ("minesweeper_qwen3_4b_lora", 1)]
+)
+def test_both_programs_lower_for_cuda(preset, gpus):
+    experiment = Experiment(load_config(preset), Imagined(gpus, "gpu"), shape_only=True)
+    for stage in ("rollout", "update"):
+        (traced,) = experiment.traced(stage)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert ("all_reduce" in text) == (gpus > 1) and "tpu_custom_call" not in text
+
+
+def test_the_estimate_worked_out_on_paper():
+    config = load_config("minesweeper_qwen3_4b")
+    experiment = Experiment(config, Imagined(1, "gpu"), shape_only=True)
+    weights = sum(w.size for w in jax.tree.leaves(experiment.abstract_learner().model))
+    layer = 2560 * (2 * 4096 + 2 * 1024 + 3 * 9728 + 2) + 2 * 128
+    assert weights == 36 * layer + 2560 * (151_936 + 1)
+    parts = estimate(experiment)["rollout"]
+    assert parts["KV cache"] == 32 * 3072 * 147_456
+    assert [parts[name] // weights for name in ("weights", "optimizer")] == [4, 8]
+    assert parts["sampling copy"] == 2 * weights
+
+
+@pytest.mark.slow
+def test_qwen3_4b_fits_one_gpu_with_lora_only():
+    assert plan("minesweeper_qwen3_4b_lora", "gpu:1x80GB").endswith("the run fits.\n")
+    assert "model.lora.rank" in plan("minesweeper_qwen3_4b", "gpu:1x80GB", status=2)

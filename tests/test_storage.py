@@ -1,0 +1,125 @@
+"""Buckets, full disks, full devices and the compilation cache."""
+
+import io
+import resource
+import types
+
+import jax
+import numpy as np
+import pytest
+from commands import finish, start, stored
+from etils.epath import backend
+
+from lamer_jax import LamerError, load_config, train
+from lamer_jax.run.checkpoints import Checkpoints
+from lamer_jax.run.experiment import Experiment
+from lamer_jax.run.workdir import Workdir
+
+SHORT = {"train.steps": 1, "train.tasks": 2, "eval.tasks": 4, "trial.attempts": 1, "trial.turns": 1}
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """Puts objects in memory behind every gs:// path: no folders, no appending, no renaming."""
+    objects = {}
+
+    class Upload(io.StringIO):
+        def __exit__(self, *_):
+            objects[self.path] = self.getvalue().encode()
+
+    def open_object(path, mode):
+        if mode == "w":
+            upload = Upload()
+            upload.path = path
+            return upload
+        assert mode == "rb"
+        if path not in objects:
+            raise FileNotFoundError(path)
+        return io.BytesIO(objects[path])
+
+    def names(path):
+        return {key[len(path) + 1 :].split("/")[0] for key in objects if key.startswith(f"{path}/")}
+
+    store = types.SimpleNamespace(
+        open=open_object,
+        exists=lambda path: path in objects or bool(names(path)),
+        isdir=lambda path: bool(names(path)),
+        listdir=names,
+        glob=lambda pattern: [key for key in objects if key.startswith(pattern.split("*")[0])],
+        remove=objects.pop,
+        mkdir=lambda *_, **__: None,
+        makedirs=lambda *_, **__: None,
+    )
+    mine = property(lambda path: store if str(path).startswith("gs://") else backend.os_backend)
+    monkeypatch.setattr("etils.epath.gpath._GPath._backend", mine)
+    return store, objects
+
+
+def test_a_bucket_holds_a_workdirs_files(bucket, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config, (store, objects) = load_config("minesweeper_tiny"), bucket
+    run = Workdir("gs://mock/run")
+    run.check(config)
+    with run.claim(config, {"levels": "a"}):
+        for step in range(3):
+            run.log({"step": step})
+            run.write_trials(step, "train", "é")
+        run.rewind(1)
+    assert objects["gs://mock/run/metrics.jsonl"] == b'{"step": 0}\n{"step": 1}\n'
+    assert len(store.listdir("gs://mock/run/trials")) == 2
+    assert run.config() == load_config("gs://mock/run/config.yaml") == config
+    assert str(run.checkpoints) == "gs://mock/run/checkpoints" and not list(tmp_path.iterdir())
+    with pytest.raises(LamerError, match="different experiment"):
+        run.check(load_config("sokoban_tiny"))
+    store.exists = lambda _: __import__("no_such_library")
+    with pytest.raises(LamerError, match="Install the extra `gcs`"):
+        Workdir("gs://mock/run")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
+    experiment = Experiment(load_config("minesweeper_tiny"))
+    learner = experiment.start_learner(experiment.initial_model())
+    with Checkpoints(tmp_path / "checkpoints", keep=1) as checkpoints:
+        checkpoints.save(1, learner)
+    before, limits = stored(tmp_path, 1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    changed = jax.tree.map(lambda x: np.array(x) + 1, learner)
+    with pytest.raises(LamerError, match=r"Cannot save .* disk's space"):
+        try:
+            with Checkpoints(tmp_path / "checkpoints", keep=1) as checkpoints:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+                checkpoints.save(2, changed)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with Checkpoints(tmp_path / "checkpoints", keep=1) as checkpoints:
+        assert checkpoints.latest() == 1
+        jax.tree.map(np.testing.assert_array_equal, stored(tmp_path, 1), before)
+        checkpoints.save(2, changed)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("stage", "setting"),
+    [
+        ("rollout", r"rollout.lanes \(now 32\)"),
+        pytest.param("update", "train.remat.*microbatch_tokens", marks=pytest.mark.slow),
+    ],
+)
+def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch, stage, setting):
+    def greedy(learner, *_, **__):
+        huge = jax.lax.optimization_barrier(jax.numpy.ones((2**23, 2**23)))  # 256 TiB
+        return huge if stage == "rollout" else (learner, {"loss": huge})
+
+    monkeypatch.setattr(f"lamer_jax.run.experiment.{stage}", greedy)
+    with pytest.raises(LamerError, match=f"Out of device memory for the {stage} .*{setting}"):
+        train(load_config("minesweeper_tiny", SHORT), tmp_path, progress=False)
+
+
+@pytest.mark.slow
+def test_a_restart_finds_its_programs_compiled(tmp_path):
+    settings = SHORT | {"cluster.compilation_cache": tmp_path / "cache"}
+    env = {"JAX_COMPILATION_CACHE_DIR": "", "JAX_LOG_COMPILES": "1"}
+    for steps in (1, 2):
+        command = ["train", "--config=minesweeper_tiny", f"--workdir={tmp_path / 'run'}"]
+        output = finish(start(*command, settings=settings | {"train.steps": steps}, env=env))
+        for program in ("train_rollout", "eval_rollout", "learn"):
+            assert (f"cache hit for 'jit__{program}'" in output) == (steps == 2)
