@@ -10,20 +10,17 @@ import time
 import numpy as np
 import orbax.checkpoint as ocp
 
-# These runs are short, and nearly all their time is compilation.
-QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 _MAIN = "import sys; from lamer_jax.run.cli import main; sys.exit(main())"
 
 
-def start(*args, settings=None, devices=1, env=None, **options):
+def start(*args, settings=None, devices=1, env=None, first=""):
     flags = [f"--config.{key}={value}" for key, value in (settings or {}).items()]
     return subprocess.Popen(
-        [sys.executable, "-c", _MAIN, *args, *flags],
-        env=os.environ | QUICK | {"JAX_NUM_CPU_DEVICES": str(devices)} | (env or {}),
+        [sys.executable, "-c", f"{first}\n{_MAIN}", *args, *flags],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        **options,
     )
 
 

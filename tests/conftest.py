@@ -29,6 +29,10 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    # Unoptimised machine code is quicker to make, and good enough for a test that computes little.
+    quick = not item.get_closest_marker("heavy")
+    jax.config.update("jax_disable_most_optimizations", quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(quick))
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("downloads a model or takes long: pass --slow")
 

@@ -21,7 +21,7 @@ def libtpu():
     """It is kept out of the tests' own path, where JAX would look for a TPU with it."""
     if not os.environ.get("LAMER_TEST_LIBTPU"):
         pytest.skip("needs the TPU compiler: set LAMER_TEST_LIBTPU to a folder that holds libtpu")
-    return {"PYTHONPATH": os.environ["LAMER_TEST_LIBTPU"], "XLA_FLAGS": ""}
+    return {"PYTHONPATH": os.environ["LAMER_TEST_LIBTPU"], "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
 
 
 def plan(preset, topology, env=None, status=0, **settings):

@@ -6,6 +6,8 @@ from lamer_jax import load_config, train
 from lamer_jax.learn.update import Learner
 from lamer_jax.run.experiment import Experiment
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.slow
 def test_the_tiny_model_learns(tmp_path):

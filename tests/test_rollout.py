@@ -42,8 +42,9 @@ def replies(trials):
         yield where, trials.tokens[where][start : start + trials.reply_length[where]].tolist()
 
 
-@pytest.fixture(scope="module")
-def played(model_name):
+@pytest.fixture(scope="module", params=["small", pytest.param("smol", marks=pytest.mark.slow)])
+def played(request, small_folder, smol_name):
+    model_name = small_folder if request.param == "small" else smol_name
     experiment = Experiment(english_config(model_name, {"env.reward": "shaped", "env.mines": 1}))
     arch = dataclasses.replace(experiment.arch, layers=1, width=16, mlp=16, head_size=4)
     model = Decoder(arch, nnx.Rngs(0))

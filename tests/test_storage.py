@@ -1,7 +1,7 @@
 """Buckets, full disks, full devices and the compilation cache."""
 
 import io
-import resource
+import re
 import types
 
 import jax
@@ -11,8 +11,6 @@ from commands import finish, start, stored
 from etils.epath import backend
 
 from lamer_jax import LamerError, load_config, train
-from lamer_jax.run.checkpoints import Checkpoints
-from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.workdir import Workdir
 
 SHORT = {"train.steps": 1, "train.tasks": 2, "eval.tasks": 4, "trial.attempts": 1, "trial.turns": 1}
@@ -76,24 +74,20 @@ def test_a_bucket_holds_a_workdirs_files(bucket, tmp_path, monkeypatch):
         Workdir("gs://mock/run")
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
-    experiment = Experiment(load_config("minesweeper_tiny"))
-    learner = experiment.start_learner(experiment.initial_model())
-    with Checkpoints(tmp_path / "checkpoints", keep=1) as checkpoints:
-        checkpoints.save(1, learner)
-    before, limits = stored(tmp_path, 1), resource.getrlimit(resource.RLIMIT_FSIZE)
-    changed = jax.tree.map(lambda x: np.array(x) + 1, learner)
-    with pytest.raises(LamerError, match=r"Cannot save .* disk's space"):
-        try:
-            with Checkpoints(tmp_path / "checkpoints", keep=1) as checkpoints:
-                resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
-                checkpoints.save(2, changed)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    with Checkpoints(tmp_path / "checkpoints", keep=1) as checkpoints:
-        assert checkpoints.latest() == 1
-        jax.tree.map(np.testing.assert_array_equal, stored(tmp_path, 1), before)
-        checkpoints.save(2, changed)
+    def run(steps, status, limit="resource.RLIM_INFINITY"):
+        settings = SHORT | {"train.steps": steps, "checkpoint.keep": 1}
+        # A limit on the size of files fails a write as a full disk does, and needs no root.
+        first = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, [{limit}] * 2)"
+        command = ["train", "--config=minesweeper_tiny", f"--workdir={tmp_path}"]
+        return finish(start(*command, settings=settings, first=first), status)
+
+    run(1, 0)
+    before = stored(tmp_path, 1)
+    assert re.search(r"error: Cannot save .* disk's space", run(2, 2, limit=15_000))
+    jax.tree.map(np.testing.assert_array_equal, stored(tmp_path, 1), before)
+    assert "Resuming at step 1" in run(2, 0)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
 
 

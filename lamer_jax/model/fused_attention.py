@@ -144,12 +144,12 @@ def _output_kernel(first: Any, live: Any, last: Any, scores: Callable, *refs: An
     _, _, v, out, log_sum, weighted, largest, total = refs
 
     @pl.when(first)
-    def _() -> None:
+    def begin() -> None:
         _clear(weighted, total)
         largest[...] = jnp.full(largest.shape, _HIDDEN, jnp.float32)
 
     @pl.when(live)
-    def _() -> None:
+    def add() -> None:
         score = scores()
         now = jnp.maximum(largest[...], score.max(-1, keepdims=True))
         weights, fade = jnp.exp(score - now), jnp.exp(largest[...] - now)
@@ -158,7 +158,7 @@ def _output_kernel(first: Any, live: Any, last: Any, scores: Callable, *refs: An
         largest[...] = now
 
     @pl.when(last)
-    def _() -> None:
+    def end() -> None:
         out[...] = (weighted[...] / total[...]).astype(out.dtype)
         log_sum[...] = largest[...] + jnp.log(total[...])
 
@@ -168,11 +168,11 @@ def _d_query_kernel(first: Any, live: Any, last: Any, scores: Callable, *refs: A
     pl.when(first)(lambda: _clear(sum_q))
 
     @pl.when(live)
-    def _() -> None:
+    def add() -> None:
         sum_q[...] += _dot(_d_scores(scores(), *rest)[1], k[...])
 
     @pl.when(last)
-    def _() -> None:
+    def end() -> None:
         d_q[...] = sum_q[...].astype(d_q.dtype)
 
 
@@ -181,13 +181,13 @@ def _d_key_value_kernel(first: Any, live: Any, last: Any, scores: Callable, *ref
     pl.when(first)(lambda: _clear(sum_k, sum_v))
 
     @pl.when(live)
-    def _() -> None:
+    def add() -> None:
         weights, d_score = _d_scores(scores(), v, d_out, log_sum, mean)
         sum_k[...] += _dot(d_score.T, q[...])
         sum_v[...] += _dot(weights.T, d_out[...])
 
     @pl.when(last)
-    def _() -> None:
+    def end() -> None:
         d_k[...], d_v[...] = sum_k[...].astype(d_k.dtype), sum_v[...].astype(d_v.dtype)
 
 

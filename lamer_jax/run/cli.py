@@ -1,9 +1,11 @@
 """The `lamer` command."""
 
 import json
+import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -52,6 +54,8 @@ _COMPILER_ONLY = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    for library in ("absl", "asyncio"):
+        logging.getLogger(library).addFilter(_is_news)
     try:
         if {command, *args} & {"--help", "-h"}:
             print(_USAGE.format(presets=", ".join(presets())))
@@ -67,6 +71,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         number = stop.number if isinstance(stop, Interrupted) else signal.SIGINT
         return _fail(str(stop) or "Interrupted.", 128 + number)
     return 0
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs the traceback of a failed save, which we report in a line."""
+    text = "".join(traceback.format_exception(*record.exc_info)) if record.exc_info else ""
+    return "orbax" not in text
 
 
 def _fail(message: str, status: int, at_once: bool = False) -> int:

@@ -17,7 +17,7 @@ def cached_in(folder: str | None) -> Iterator[None]:
 
     The cache is never in the workdir: it holds machine code, and workdirs get passed around.
     """
-    if folder is None or jax.config.jax_compilation_cache_dir or not _usable(folder):
+    if folder is None or jax.config.values["jax_compilation_cache_dir"] or not _usable(folder):
         yield
         return
     _use(str(epath.Path(folder).expanduser()))

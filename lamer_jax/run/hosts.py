@@ -34,7 +34,7 @@ def gather(value: T) -> list[T]:
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
-def fetch(tree: T) -> T:
+def fetch(tree: Any) -> Any:
     """Whole NumPy arrays on every process."""
     jax.block_until_ready(tree)  # Raises a program's failure, at which copying would abort.
     if jax.process_count() == 1:

@@ -1,5 +1,6 @@
 """Chooses how the devices share the work, and refuses a mesh that does not divide it."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from lamer_jax.model.sharding import MESH_AXES, Hardware
 _SMALL = 2.5 * 2**30
 
 
-class Imagined(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Imagined:
     """Devices that a program can be lowered for, though they are not here."""
 
     number: int

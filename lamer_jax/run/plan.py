@@ -38,7 +38,7 @@ def plan(config: Config, topology: str) -> None:
         flush=True,
     )
     for stage, parts in memory.estimate(experiment).items():
-        need = sum(parts.values())
+        need: float = sum(parts.values())
         listed = ", ".join(f"{name} {size / _GIB:.2f}" for name, size in parts.items())
         print(f"{stage:8}estimated {need / _GIB:6.2f} GiB: {listed}", flush=True)
         if (parts["weights"] + parts["optimizer"]) > capacity:

@@ -155,8 +155,8 @@ class _Trainer:
         experiment, log = self.experiment, self.config.log
         start = time.perf_counter()
         with memory.explained(self.config, "update"):
-            self.learner, *results = experiment.learn(self.learner, trials, step)
-            trials, learned, advantage = hosts.fetch((trials, *results))
+            self.learner, learned, advantage = experiment.learn(self.learner, trials, step)
+            trials, learned, advantage = hosts.fetch((trials, learned, advantage))
         times = {"time/update": time.perf_counter() - start}
 
         if step == 1 or step % log.trials_every == 0:
