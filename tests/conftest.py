@@ -20,6 +20,10 @@ def pytest_configure(config):
     The cache starts empty and is deleted afterwards.
     """
     if not hasattr(config, "workerinput"):
+        if jax.__version__.startswith("0.10."):  # XLA aborts at a flag that it does not know.
+            # The older code generator takes half the time.
+            flags = os.environ.get("XLA_FLAGS", "")
+            os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
         cache = tempfile.TemporaryDirectory(prefix="lamer-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name

@@ -13,6 +13,8 @@ import pytest
 from lamer_jax.bench import cases, harness, peers, report
 from lamer_jax.run.cli import main
 
+pytestmark = pytest.mark.heavy
+
 
 def test_only_live_games_are_stepped_and_all_that_they_show_is_summed():
     def step(count, action):

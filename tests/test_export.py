@@ -34,7 +34,7 @@ def restored(workdir):
     experiment = Experiment(load_config(workdir / "config.yaml"))
     with Checkpoints(workdir / "checkpoints") as checkpoints:
         trained = checkpoints.restore_model(2, experiment.abstract_learner().model)
-    return experiment, experiment.completed(trained)
+    return experiment, experiment.initial_model().updated(trained)
 
 
 @jax.jit

@@ -1,12 +1,14 @@
 """Two processes on 127.0.0.1: how they join, stop and fail."""
 
+import shutil
 import signal
 
 import jax
 import pytest
+import safetensors.numpy
 from commands import addresses, finish, logged, start, untimed, wait_for
 
-from lamer_jax import LamerError
+from lamer_jax import LamerError, load_config, train
 from lamer_jax.config import ClusterConfig
 from lamer_jax.run import cluster
 
@@ -69,35 +71,73 @@ def test_processes_that_disagree_all_say_why(pair, tmp_path):
 
 
 @pytest.mark.slow
+def test_hosts_with_disks_of_their_own(small_folder, tmp_path):
+    """Each has a hub cache, with other weights under one name, and a compilation cache."""
+    processes = []
+    for number, flags in enumerate(addresses(), 1):
+        home = tmp_path / str(number)
+        cached = home / "hub" / "models--mock--model"
+        file = (
+            shutil.copytree(small_folder, cached / "snapshots" / ("a" * 40)) / "model.safetensors"
+        )
+        (cached / "refs").mkdir()
+        (cached / "refs" / "main").write_text("a" * 40)
+        weights = safetensors.numpy.load_file(file)
+        safetensors.numpy.save_file({name: number * w for name, w in weights.items()}, file)
+        env = {"HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_HUB_OFFLINE": "1"}
+        command = ["eval", "--config=minesweeper_smol", "--config.model.name=mock/model", *flags]
+        processes.append(start(*command, env=env | {"JAX_COMPILATION_CACHE_DIR": ""}))
+    outputs = [finish(process, 2) for process in processes]
+    assert all("The digest of the weights is" in output for output in outputs)
+    assert "the hosts do not share ~/.cache/lamer-jax" in outputs[0]
+
+
+@pytest.mark.slow
 def test_a_process_that_is_left_alone_gives_up(tmp_path):
     command = ["train", "--config=minesweeper_tiny", f"--workdir={tmp_path}", *addresses()[0]]
     output = finish(start(*command, settings={"cluster.timeout": 5}), None, timeout=120)
     assert "Not every process joined within 15 s" in output.splitlines()[-1]
 
 
+def slurm(gpus):
+    return [{"cluster_detection_method": "slurm", "local_device_ids": gpus}]
+
+
 @pytest.mark.parametrize(
-    ("asked", "tasks", "chips", "calls"),
+    ("asked", "tasks", "gpus", "chips", "calls"),
     [
-        (False, "8", True, []),
-        (True, "1", False, []),
-        (True, "8", False, ["slurm"]),
-        (True, "1", True, [None]),
+        (False, "8", "0", True, []),
+        (True, "1", "0", False, []),
+        (True, "8", "0,1,2,3", False, slurm(None)),  # on two nodes, so a task for each GPU
+        (True, "8", "3", False, slurm([0])),
+        (True, "2", "4,5,6,7", False, slurm([0, 1, 2, 3])),
+        (True, "1", "", True, [{}]),
     ],
 )
 def test_a_cluster_is_looked_for_only_when_asked_and_likely(
-    monkeypatch, asked, tasks, chips, calls
+    monkeypatch, asked, tasks, gpus, chips, calls
 ):
     """JAX's own detection, which asks a cloud's metadata service, is replaced."""
     made = []
-    monkeypatch.setattr(
-        jax.distributed, "initialize", lambda **o: made.append(o["cluster_detection_method"])
-    )
+
+    def initialize(initialization_timeout, heartbeat_timeout_seconds, **options):
+        made.append(options)
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
     monkeypatch.setattr(cluster._last_words, "set", lambda line: None)
     monkeypatch.setattr(cluster, "_has_tpu", lambda: chips)
     monkeypatch.setenv("SLURM_STEP_NODELIST", "127.0.0.1")
+    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
     monkeypatch.setenv("SLURM_NTASKS", tasks)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
     assert cluster.join(ClusterConfig(auto_detect=asked)) == bool(calls)
     assert made == calls
+
+
+def test_a_pod_that_has_not_been_joined_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    with pytest.raises(LamerError, match="auto_detect=true"):
+        train(load_config("minesweeper_tiny"), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 """Any mesh, on one process or two, computes what one device does."""
 
+import json
 import shutil
 
 import jax
 import pytest
-from commands import addresses, assert_same_run, finish, start, stored
+from commands import addresses, assert_same_run, finish, start, untimed
 from small_model import english_config
 
 from lamer_jax import LamerError, load_config
@@ -81,7 +82,8 @@ def test_a_checkpoint_from_four_devices_resumes_on_one_and_on_two(single, tmp_pa
     reference, four = single("qwen3"), tmp_path / "4"
     finish(train_like(reference, four, settings=mesh(1, 2, 2), devices=4))
     assert_same_run(four, reference, 2, RATE)
-    assert stored(four, 1).keys() == stored(reference, 1).keys()
+    evaluated = json.loads(finish(start("eval", f"--workdir={four}")))
+    assert evaluated["eval/reward"] == untimed(four)[2]["eval/reward"]
     for devices in (1, 2):
         workdir = shutil.copytree(four, tmp_path / str(devices))
         shutil.rmtree(workdir / "checkpoints" / "2")
@@ -128,3 +130,8 @@ def test_a_mesh_that_does_not_divide_is_refused_with_values_that_work(settings, 
     flags = str(error.value).rstrip(".").split("; or ")[-1].split()
     offered = dict(flag.removeprefix("--config.").split("=") for flag in flags)
     assert imagine("minesweeper_tiny", 8, settings | offered).hardware.mesh.size == 8
+
+
+def test_several_hosts_leave_no_device_idle():
+    with pytest.raises(LamerError, match=r"batch of 128 trials.* a multiple of 24"):
+        imagine("minesweeper_tiny", 24)

@@ -1,5 +1,6 @@
 """Programs for accelerators that are not here, and `lamer plan`."""
 
+import math
 import os
 import re
 import subprocess
@@ -21,7 +22,11 @@ def libtpu():
     """It is kept out of the tests' own path, where JAX would look for a TPU with it."""
     if not os.environ.get("LAMER_TEST_LIBTPU"):
         pytest.skip("needs the TPU compiler: set LAMER_TEST_LIBTPU to a folder that holds libtpu")
-    return {"PYTHONPATH": os.environ["LAMER_TEST_LIBTPU"], "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    return {
+        "PYTHONPATH": os.environ["LAMER_TEST_LIBTPU"],
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "0",
+        "XLA_FLAGS": "",
+    }
 
 
 def plan(preset, topology, env=None, status=0, **settings):
@@ -58,21 +63,24 @@ def gathered_in_loops(text):
 
 
 @pytest.mark.slow
-def test_the_compiled_decode_loop_gathers_no_weights(libtpu):
+def test_the_compiled_decode_loop_gathers_no_weights(libtpu, small_folder):
     code = """
+import sys
 from lamer_jax import load_config
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.plan import tpu_devices
-config = load_config("minesweeper_tiny", {"mesh.fsdp": 2, "mesh.tensor": 2})
-(rollout,) = Experiment(config, tpu_devices("v5e:2x2")).traced("rollout")
-print(rollout.lower().compile().as_text())
+settings = {"model.name": sys.argv[1], "mesh.fsdp": 2, "mesh.tensor": 2, "train.tasks": 16}
+config = load_config("minesweeper_smol", settings | {"rollout.lanes": 32})
+experiment = Experiment(config, tpu_devices("v5e:2x2"))
+(rollout,) = experiment.traced("rollout")
+print(rollout.lower().compile().as_text(), experiment.arch.vocab)
 """
     env = os.environ | libtpu | _COMPILER_ONLY
-    text = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    text = subprocess.check_output([sys.executable, "-c", code, small_folder], env=env, text=True)
     in_loops, everywhere = gathered_in_loops(text)
-    # Weights are bf16, and logits float32.
-    assert any(shape.startswith("bf16") for shape in everywhere)
-    assert all(shape.startswith("f32") for shape in in_loops)
+    assert len(everywhere) > len(in_loops) > 0
+    for shape in in_loops:  # The logits of 32 lanes, in whatever layout.
+        assert math.prod(map(int, re.findall(r"\d+", shape[3:]))) == 32 * int(text.split()[-1])
     # Replicas loop for different times, so none may wait at a barrier for all.
     assert set(re.findall(r'"barrier_type":"(\w+)"', text)) <= {"CUSTOM", "REPLICA"}
 

@@ -10,6 +10,8 @@ import pytest
 
 from envs_jax import MineSweeper, Sokoban, players
 
+pytestmark = pytest.mark.heavy
+
 KEY = jax.random.key(0)
 
 

@@ -1,6 +1,7 @@
 """Buckets, full disks, full devices and the compilation cache."""
 
 import io
+import pathlib
 import re
 import types
 
@@ -69,6 +70,8 @@ def test_a_bucket_holds_a_workdirs_files(bucket, tmp_path, monkeypatch):
     assert str(run.checkpoints) == "gs://mock/run/checkpoints" and not list(tmp_path.iterdir())
     with pytest.raises(LamerError, match="different experiment"):
         run.check(load_config("sokoban_tiny"))
+    with pytest.raises(LamerError, match="as a string"):
+        Workdir(pathlib.Path("gs://mock/run"))
     store.exists = lambda _: __import__("no_such_library")
     with pytest.raises(LamerError, match="Install the extra `gcs`"):
         Workdir("gs://mock/run")

@@ -14,6 +14,8 @@ from lamer_jax.errors import LamerError, first_line
 from lamer_jax.learn.update import Learner
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.weights import named_leaves
+from lamer_jax.run.hosts import is_loss
+from lamer_jax.run.memory import exhausted
 
 
 class Checkpoints:
@@ -30,7 +32,10 @@ class Checkpoints:
             cleanup_tmp_directories=keep is not None,
         )
         handlers = {item: ocp.StandardCheckpointHandler() for item in Learner._fields}
-        self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handlers)
+        with _explained(f"Cannot open {self._folder}", "Check the path and its permissions."):
+            self._manager = ocp.CheckpointManager(
+                self._folder, options=options, item_handlers=handlers
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -128,6 +133,7 @@ def _explained(what: str, mend: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax and TensorStore raise many kinds.
-        if isinstance(error, jax.errors.JaxRuntimeError):  # Not the disk: a device, or a host.
+        # A device or a host has failed, and the files are not to blame.
+        if isinstance(error, jax.errors.JaxRuntimeError) or exhausted(error) or is_loss(error):
             raise
         raise LamerError(f"{what}: {first_line(error)[:200]}. {mend}") from error

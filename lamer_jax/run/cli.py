@@ -12,7 +12,7 @@ from pathlib import Path
 from absl import flags
 
 import lamer_jax
-from lamer_jax.config import Config
+from lamer_jax.config import Config, MeshConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.run import cluster
 from lamer_jax.run.config_files import load_config, presets
@@ -70,6 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         number = stop.number if isinstance(stop, Interrupted) else signal.SIGINT
         return _fail(str(stop) or "Interrupted.", 128 + number)
+    except Exception:  # A fault of ours. The other processes must not be kept waiting.
+        cluster.leave(1, at_once=False)
+        raise
     return 0
 
 
@@ -100,7 +103,9 @@ def _eval(args: Sequence[str]) -> None:
     if options.workdir:
         run = Workdir(options.workdir)
         run.config()
-        source = source or str(run.config_file)
+        if not source:  # The run's mesh is for the run's devices.
+            source = str(run.config_file)
+            overrides = {f"mesh.{axis}": "null" for axis in MeshConfig.model_fields} | overrides
     if not source:
         raise LamerError("Give --workdir to evaluate a run, or --config for an untrained model.")
     config = load_config(source, overrides)

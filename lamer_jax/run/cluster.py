@@ -60,6 +60,16 @@ def _has_tpu() -> bool:
     return bool(chips and wanted and importlib.util.find_spec("libtpu"))
 
 
+def _slurm_gpus() -> list[int] | None:
+    """This task's GPUs. For None JAX takes one, by the task's number on its node."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = len(listed.split(",") if listed else glob.glob("/dev/nvidia[0-9]*"))
+    alone = os.environ.get("SLURM_STEP_NUM_NODES") == os.environ["SLURM_NTASKS"]
+    if "JAX_LOCAL_DEVICE_IDS" in os.environ or not (alone or count == 1):
+        return None
+    return list(range(count)) or None
+
+
 def join(config: ClusterConfig, address: Address | None = None) -> bool:
     """Returns whether there is a cluster, once all of its processes have joined."""
     kind = detected(config)
@@ -69,7 +79,9 @@ def join(config: ClusterConfig, address: Address | None = None) -> bool:
 
     if jax.distributed.is_initialized():
         return True
-    options: dict = {"cluster_detection_method": "slurm" if kind == "slurm" else None}
+    options: dict = {}
+    if kind == "slurm":
+        options = {"cluster_detection_method": "slurm", "local_device_ids": _slurm_gpus()}
     if address is not None:
         local = address.coordinator.startswith(("127.", "localhost:", "[::1]:"))
         options = {

@@ -1,7 +1,9 @@
 """Keeps compiled programs on disk, so that a restart does not wait for the compiler."""
 
 import contextlib
+import os
 import sys
+import uuid
 from collections.abc import Iterator
 
 import jax
@@ -9,6 +11,7 @@ from etils import epath
 from jax.experimental.compilation_cache import compilation_cache
 
 from lamer_jax.errors import first_line
+from lamer_jax.run import hosts
 
 
 @contextlib.contextmanager
@@ -17,29 +20,51 @@ def cached_in(folder: str | None) -> Iterator[None]:
 
     The cache is never in the workdir: it holds machine code, and workdirs get passed around.
     """
-    if folder is None or jax.config.values["jax_compilation_cache_dir"] or not _usable(folder):
+    theirs = jax.config.values["jax_compilation_cache_dir"]
+    if folder is None or any(hosts.gather(bool(theirs))) or not _usable(folder):
         yield
         return
-    _use(str(epath.Path(folder).expanduser()))
+    settings = {"jax_compilation_cache_dir": os.path.expanduser(folder)}
+    if "://" in folder:  # XLA's own caches for GPUs would be put there too, and need a disk.
+        settings["jax_persistent_cache_enable_xla_caches"] = "none"
+    before = {name: jax.config.values[name] for name in settings}
+    _apply(settings)
     try:
         yield
     finally:
-        _use(None)
+        _apply(before)
 
 
 def _usable(folder: str) -> bool:
+    """Only process 0 writes to the cache, so it helps only if every process sees that folder."""
+    name = hosts.gather(f".probe-{uuid.uuid4()}")[0]
+
+    def probe() -> epath.Path:
+        return epath.Path(folder).expanduser() / name
+
+    def write() -> None:
+        probe().parent.mkdir(parents=True, exist_ok=True)
+        probe().write_text("")
+
     try:
-        epath.Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
-    except Exception as error:  # A bucket's library raises many kinds.
+        hosts.by_leader(write)
+        with hosts.together():
+            seen = probe().exists()
+        shared = all(hosts.gather(seen))
+        hosts.by_leader(probe().unlink)
+        fault = None if shared else f"the hosts do not share {folder}"
+    except Exception as error:  # A bucket's libraries raise many kinds.
+        fault = first_line(error)
+    if fault and hosts.leads():
         print(
-            f"Compiled programs are not kept: {first_line(error)}. "
-            "Set cluster.compilation_cache to a folder that can be written, or to null.",
+            f"Compiled programs are not kept: {fault}. Set cluster.compilation_cache to a folder "
+            "or a bucket that all hosts can write to, or to null.",
             file=sys.stderr,
         )
-        return False
-    return True
+    return fault is None
 
 
-def _use(folder: str | None) -> None:
-    jax.config.update("jax_compilation_cache_dir", folder)
+def _apply(settings: dict[str, str]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
     compilation_cache.reset_cache()

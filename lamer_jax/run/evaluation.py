@@ -5,16 +5,13 @@ import os
 import sys
 from typing import Any
 
-import jax
 from tqdm.auto import tqdm
 
-from lamer_jax.config import Config
+from lamer_jax.config import Config, MeshConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.run import cluster, games, hosts, memory, metrics
+from lamer_jax.run import games, hosts, memory, metrics, startup
 from lamer_jax.run.checkpoints import Checkpoints
-from lamer_jax.run.compilation_cache import cached_in
-from lamer_jax.run.config_files import flatten
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.transcripts import transcript
 from lamer_jax.run.workdir import Workdir, differences
@@ -28,43 +25,33 @@ def evaluate(
 ) -> dict[str, Any]:
     """Evaluates a workdir's checkpoint (the latest, or `step`), or without one the initial model.
 
-    `config` defaults to the workdir's. Nothing is written, so the run may still be training.
+    `config` defaults to the workdir's, less its mesh. The workdir is only read, so the run may
+    still be training.
     """
     run = None if workdir is None else Workdir(workdir)
     if run is not None:
         config = _config_for(run, config)
     if config is None or (run is None and step is not None):
         raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
-    cluster.join(config.cluster)
-    with hosts.losses_explained(), cached_in(config.cluster.compilation_cache):
-        experiment, digests = prepare(config)
-        with memory.explained(config, "weights"):
-            step, trained = (0, None) if run is None else _restore(run, experiment, digests, step)
-            with hosts.together():
-                model = experiment.completed(trained) if trained else experiment.initial_model()
+    with startup.running(config):
+        experiment, digests = startup.prepare(config)
+        if run is None:
+            step, model = 0, startup.initial_model(experiment)
+        else:
+            step, model = _restore(run, experiment, digests, step)
         progress = progress and hosts.leads()
         for note in games.notes(config, experiment.dialogue.text.game) if progress else ():
             print(note, file=sys.stderr)
         return {"step": step} | held_out(experiment, model, step, progress)[0]
 
 
-def prepare(config: Config) -> tuple[Experiment, dict[str, str]]:
-    """The experiment and its digests, which must be the same on every process."""
-    hosts.check_same(flatten(config) | {"JAX's version": jax.__version__})
-    with hosts.together():
-        experiment = Experiment(config)
-        digests = experiment.digests()
-    hosts.check_same({f"The digest of the {name}": digest for name, digest in digests.items()})
-    return experiment, digests
-
-
 def _config_for(run: Workdir, config: Config | None) -> Config:
     trained = run.config()
-    config = config or trained
+    config = config or trained.model_copy(update={"mesh": MeshConfig()})
     model = ("model.name", "model.scratch.", "model.lora.")
     if changed := differences(trained, config, only=model):
         raise LamerError(f"{run.path} holds another model ({changed}). Leave those as they are.")
-    if changed := differences(trained, config):
+    if changed := differences(trained, config, but=("mesh.", "cluster.")):
         print(f"Evaluating with other settings than {run.path}: {changed}.", file=sys.stderr)
     return config
 
@@ -76,9 +63,13 @@ def _restore(
     run.check_model(digests, experiment.config)
     if "levels" in run.changed(digests) and levels == run.config().env.levels:
         print(f"{levels} has changed since the run began.", file=sys.stderr)
-    with Checkpoints(run.checkpoints) as checkpoints:
+    with (
+        Checkpoints(run.checkpoints) as checkpoints,
+        memory.explained(experiment.config, "weights"),
+    ):
         chosen = hosts.by_leader(checkpoints.choose, step)
-        return chosen, checkpoints.restore_model(chosen, experiment.abstract_learner().model)
+        trained = checkpoints.restore_model(chosen, experiment.abstract_learner().model)
+    return chosen, startup.completed(experiment, trained)
 
 
 def held_out(

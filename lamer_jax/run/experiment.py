@@ -74,10 +74,6 @@ class Experiment:
     def initial_model(self) -> Decoder:
         return self.source.initial(self._shapes.model, _key(self.config.seed, _WEIGHTS))
 
-    def completed(self, trained: Decoder) -> Decoder:
-        """The model of a checkpoint, which holds no frozen weights."""
-        return trained if self.arch.lora is None else self.initial_model().updated(trained)
-
     def abstract_learner(self) -> Learner:
         """Shapes, with their shardings."""
         return self._shapes

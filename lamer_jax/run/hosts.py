@@ -16,7 +16,7 @@ from lamer_jax.run.cluster import RESUME, HostLost
 T = TypeVar("T")
 
 _ROOM = 4096  # messages are padded to a multiple of this, so that few sizes are compiled
-_LINK_FAULT = re.compile("gloo|nccl|connection|coordination|UNAVAILABLE|DEADLINE_EXCEEDED", re.I)
+_LINK_FAULT = re.compile("gloo|nccl|coordinat|heartbeat|barrier", re.I)
 
 
 def leads() -> bool:
@@ -44,11 +44,11 @@ def fetch(tree: Any) -> Any:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """For work without collectives. Bad input or a bad disk on one process stops them all."""
+    """For work without collectives. A failure on one process stops them all."""
     try:
         yield
-    except (LamerError, OSError) as error:
-        gather(str(error))
+    except Exception as error:
+        gather(str(error) or type(error).__name__)
         raise
     for process, fault in enumerate(gather(None)):
         if fault is not None:
@@ -74,13 +74,17 @@ def check_same(settings: dict[str, Any]) -> None:
                 )
 
 
+def is_loss(error: Exception) -> bool:
+    """A collective or a barrier fails when a process is gone."""
+    return jax.process_count() > 1 and bool(_LINK_FAULT.search(str(error)))
+
+
 @contextlib.contextmanager
 def losses_explained() -> Iterator[None]:
-    """A collective fails when a process is gone."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if jax.process_count() == 1 or not _LINK_FAULT.search(str(error)):
+        if not is_loss(error):
             raise
         raise HostLost(
             f"Another process of the run has died or cannot be reached "

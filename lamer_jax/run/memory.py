@@ -43,7 +43,9 @@ def advice(config: Config, stage: str) -> str:
 
 
 def exhausted(error: Exception) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+    """Whether a device's memory has run out. TensorStore has the same code for a full disk."""
+    text = str(error).lower()
+    return ("resource_exhausted" in text or "out of memory" in text) and "tensorstore" not in text
 
 
 @contextlib.contextmanager

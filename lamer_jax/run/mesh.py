@@ -16,6 +16,7 @@ from lamer_jax.model.sharding import MESH_AXES, Hardware
 
 # Cutting costs communication, so what is smaller than this on a device is not cut further.
 _SMALL = 2.5 * 2**30
+_ONE_HOST = 8  # the most imagined devices that are taken to belong to one process
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class _Shape(NamedTuple):
 def arrange(config: Config, model: Decoder, devices: Sequence[Any] | Imagined) -> Hardware:
     """Fills in what `config.mesh` leaves open. `model` gives shapes only."""
     if isinstance(devices, Imagined):
-        shape = _choose(config, model, devices.number, fewer=True)
+        shape = _choose(config, model, devices.number, fewer=devices.number <= _ONE_HOST)
         return Hardware(jax.sharding.AbstractMesh(tuple(shape), MESH_AXES), devices.platform)
     # Every process has to take part, so only a single one can leave devices idle.
     shape = _choose(config, model, len(devices), len({d.process_index for d in devices}) == 1)
@@ -81,6 +82,12 @@ def _choose(config: Config, model: Decoder, count: int, fewer: bool) -> _Shape:
     if fitting := list(filter(agrees, working(wanted))):
         return fitting[0]
 
+    trials = config.train.trials
+    if not given:
+        raise LamerError(
+            f"No mesh of {count} devices divides both the model and the batch of {trials} trials. "
+            f"Make train.tasks x train.trials_per_task a multiple of {count}."
+        )
     asked = ", ".join(f"mesh.{axis} is {size}" for axis, size in given.items())
     if nearest := sorted(filter(agrees, _shapes(wanted)), key=preference):
         fault = _fault(nearest[0], config, model)
@@ -90,7 +97,7 @@ def _choose(config: Config, model: Decoder, count: int, fewer: bool) -> _Shape:
         mend = f"Leave mesh unset, or use {'; or '.join(map(str, options))}"
     else:
         mend = f"Make train.tasks x train.trials_per_task a multiple of {count}"
-    raise LamerError(f"{asked or f'There are {count} devices'}, but {fault}. {mend}.")
+    raise LamerError(f"{asked}, but {fault}. {mend}.")
 
 
 def _shapes(count: int) -> list[_Shape]:

@@ -13,10 +13,9 @@ from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.update import Learner
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import cluster, games, hosts, memory, mesh, metrics
+from lamer_jax.run import games, hosts, memory, mesh, metrics, startup
 from lamer_jax.run.checkpoints import Checkpoints
-from lamer_jax.run.compilation_cache import cached_in
-from lamer_jax.run.evaluation import held_out, prepare
+from lamer_jax.run.evaluation import held_out
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.signals import Interrupted, deferred_signals
 from lamer_jax.run.transcripts import transcript
@@ -31,13 +30,11 @@ def train(
     On Ctrl-C or SIGTERM it saves the last whole step and raises a `KeyboardInterrupt`. With several
     processes each calls this alike, and the first writes the logs.
     """
-    cluster.join(config.cluster)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(hosts.losses_explained())
-        stack.enter_context(cached_in(config.cluster.compilation_cache))
+        stack.enter_context(startup.running(config))
         run = Workdir(workdir)
         hosts.by_leader(run.check, config)
-        experiment, digests = prepare(config)
+        experiment, digests = startup.prepare(config)
         new = not hosts.by_leader(run.config_file.exists)
         # A new run reads its weights before it writes anything, so a bad file leaves no workdir.
         learner = _first_learner(experiment) if new else None
@@ -50,8 +47,7 @@ def train(
         if saved is not None:
             with memory.explained(config, "weights"):
                 learner = checkpoints.restore(saved, experiment.abstract_learner())
-                with hosts.together():
-                    learner = learner._replace(model=experiment.completed(learner.model))
+            learner = learner._replace(model=startup.completed(experiment, learner.model))
         trainer = _Trainer(experiment, run, learner or _first_learner(experiment), progress)
         del learner
         hosts.by_leader(run.rewind, saved or 0)
@@ -61,9 +57,8 @@ def train(
 
 
 def _first_learner(experiment: Experiment) -> Learner:
+    model = startup.initial_model(experiment)
     with memory.explained(experiment.config, "weights"):
-        with hosts.together():
-            model = experiment.initial_model()
         return jax.block_until_ready(experiment.start_learner(model))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from etils import epath
 
 from lamer_jax.config import Config
-from lamer_jax.errors import LamerError
+from lamer_jax.errors import LamerError, first_line
 from lamer_jax.run.config_files import bucket_path, flatten, load_config, to_yaml
 
 FORMAT_VERSION = 1
@@ -49,9 +49,11 @@ class Workdir:
     def __init__(self, path: str | os.PathLike) -> None:
         self._bucket = bucket_path(path) is not None
         local = os.path.expanduser(path)
-        # epath takes /gs/x for gs://x.
-        if not self._bucket and ("://" in local or "://" in str(epath.Path(local))):
-            raise LamerError(f"The workdir {path} reads as a URL. Give a folder or a gs:// path.")
+        # pathlib turns gs://x into gs:/x, and epath takes /gs/x for gs://x.
+        if not self._bucket and (":/" in local or "://" in str(epath.Path(local))):
+            raise LamerError(
+                f"The workdir {path} reads as a URL. Give a folder, or a gs:// path as a string."
+            )
         self.path = epath.Path(local)
         self.config_file = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
@@ -176,7 +178,9 @@ class Workdir:
             self._write(self._trials / f"step-{step:06d}-{kind}.txt", text)
 
     def _check_content(self, config: Config) -> None:
-        if not self.path.exists() or {p.name for p in self.path.iterdir()} <= _LEFTOVERS:
+        # An empty folder in a bucket is an object, which is listed under the folder's own name.
+        harmless = _LEFTOVERS | ({self.path.name} if self._bucket else set())
+        if not self.path.exists() or {p.name for p in self.path.iterdir()} <= harmless:
             return
         if changed := differences(self.config(), config, but=_ADJUSTABLE):
             raise LamerError(
@@ -209,10 +213,13 @@ class Workdir:
     def _write(self, path: epath.Path, text: str) -> None:
         """Replaces a file whole or not at all."""
         if self._bucket:
-            path.write_text(text)
-            return
-        _write_through(self.path / ".partial", "w", text)
-        os.replace(self.path / ".partial", path)
+            try:
+                path.write_text(text)
+            except Exception as error:  # A bucket's libraries raise many kinds.
+                raise OSError(f"Cannot write {path}: {first_line(error)[:200]}") from error
+        else:
+            _write_through(self.path / ".partial", "w", text)
+            os.replace(self.path / ".partial", path)
 
 
 def _write_through(path: epath.Path, mode: str, text: str) -> None:

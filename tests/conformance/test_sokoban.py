@@ -13,6 +13,8 @@ from envs_jax.players import RandomPlayer, pass_at_k
 from envs_jax.sokoban import WALL, read_levels
 from lamer_jax.text.sokoban import SokobanText
 
+pytestmark = pytest.mark.heavy
+
 COUNT = 10_000
 
 
