@@ -1,11 +1,9 @@
 """The `lamer` command."""
 
 import json
-import logging
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from lamer_jax.errors import LamerError
 from lamer_jax.run import cluster
 from lamer_jax.run.config_files import load_config, presets
 from lamer_jax.run.flag_parsing import flag_names, parse_flags
+from lamer_jax.run.quiet import hide_repeated_failures
 from lamer_jax.run.signals import Interrupted
 from lamer_jax.run.workdir import Workdir
 
@@ -54,8 +53,7 @@ _COMPILER_ONLY = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    for library in ("absl", "asyncio"):
-        logging.getLogger(library).addFilter(_is_news)
+    hide_repeated_failures()
     try:
         if {command, *args} & {"--help", "-h"}:
             print(_USAGE.format(presets=", ".join(presets())))
@@ -74,12 +72,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         cluster.leave(1, at_once=False)
         raise
     return 0
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs the traceback of a failed save, which we report in a line."""
-    text = "".join(traceback.format_exception(*record.exc_info)) if record.exc_info else ""
-    return "orbax" not in text
 
 
 def _fail(message: str, status: int, at_once: bool = False) -> int:

@@ -44,8 +44,8 @@ def advice(config: Config, stage: str) -> str:
 
 def exhausted(error: Exception) -> bool:
     """Whether a device's memory has run out. TensorStore has the same code for a full disk."""
-    text = str(error).lower()
-    return ("resource_exhausted" in text or "out of memory" in text) and "tensorstore" not in text
+    text = first_line(error).lower()
+    return ("resource_exhausted" in text or "out of memory" in text) and "writing" not in text
 
 
 @contextlib.contextmanager
