@@ -45,7 +45,11 @@ def test_the_tpu_compiler_accepts_a_small_preset(libtpu):
 @pytest.mark.slow
 def test_what_a_slice_cannot_hold_is_refused(libtpu):
     output = plan("minesweeper_qwen3_4b", "v5e:1x1", libtpu, 2)
-    assert "no room for the weights" in output and "LoRA" in output
+    assert "No room for the weights" in output and "LoRA" in output
+    settings = {"model.scratch.width": 4096, "model.scratch.heads": 8, "train.tasks": 16}
+    settings |= {"trial.attempts": 1, "trial.turns": 1, "reply.max_tokens": 8192}
+    output = plan("minesweeper_tiny", "v5e:1x1", libtpu, 2, **settings, **{"rollout.lanes": 128})
+    assert "rollout refused by the compiler" in output and "lanes (now 128)" in output
     assert "does not know v9:2x2" in plan("minesweeper_tiny", "v9:2x2", libtpu, 2)
 
 
@@ -63,20 +67,20 @@ def gathered_in_loops(text):
 
 
 @pytest.mark.slow
-def test_the_compiled_decode_loop_gathers_no_weights(libtpu, small_folder):
+def test_the_compiled_decode_loop_gathers_no_weights(libtpu, qwen_folder):
     code = """
 import sys
 from lamer_jax import load_config
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.plan import tpu_devices
 settings = {"model.name": sys.argv[1], "mesh.fsdp": 2, "mesh.tensor": 2, "train.tasks": 16}
-config = load_config("minesweeper_smol", settings | {"rollout.lanes": 32})
+config = load_config("minesweeper_smol", settings | {"rollout.lanes": 32, "reply.mask": "none"})
 experiment = Experiment(config, tpu_devices("v5e:2x2"))
 (rollout,) = experiment.traced("rollout")
 print(rollout.lower().compile().as_text(), experiment.arch.vocab)
 """
     env = os.environ | libtpu | _COMPILER_ONLY
-    text = subprocess.check_output([sys.executable, "-c", code, small_folder], env=env, text=True)
+    text = subprocess.check_output([sys.executable, "-c", code, qwen_folder], env=env, text=True)
     in_loops, everywhere = gathered_in_loops(text)
     assert len(everywhere) > len(in_loops) > 0
     for shape in in_loops:  # The logits of 32 lanes, in whatever layout.

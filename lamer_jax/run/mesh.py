@@ -16,6 +16,7 @@ from lamer_jax.model.sharding import MESH_AXES, Hardware
 
 # Cutting costs communication, so what is smaller than this on a device is not cut further.
 _SMALL = 2.5 * 2**30
+_AUTO = (jax.sharding.AxisType.Auto,) * len(MESH_AXES)
 _ONE_HOST = 8  # the most imagined devices that are taken to belong to one process
 
 
@@ -40,7 +41,7 @@ def arrange(config: Config, model: Decoder, devices: Sequence[Any] | Imagined) -
     """Fills in what `config.mesh` leaves open. `model` gives shapes only."""
     if isinstance(devices, Imagined):
         shape = _choose(config, model, devices.number, fewer=devices.number <= _ONE_HOST)
-        return Hardware(jax.sharding.AbstractMesh(tuple(shape), MESH_AXES), devices.platform)
+        return Hardware(jax.sharding.AbstractMesh(tuple(shape), MESH_AXES, _AUTO), devices.platform)
     # Every process has to take part, so only a single one can leave devices idle.
     shape = _choose(config, model, len(devices), len({d.process_index for d in devices}) == 1)
     used = devices[: math.prod(shape)]
@@ -48,7 +49,7 @@ def arrange(config: Config, model: Decoder, devices: Sequence[Any] | Imagined) -
         grid = mesh_utils.create_device_mesh(shape, used, allow_split_physical_axes=True)
     else:
         grid = np.reshape(used, shape)
-    return Hardware(jax.sharding.Mesh(grid, MESH_AXES), used[0].platform)
+    return Hardware(jax.sharding.Mesh(grid, MESH_AXES, _AUTO), used[0].platform)
 
 
 def describe(hardware: Hardware, available: int) -> str:

@@ -37,19 +37,20 @@ def plan(config: Config, topology: str) -> None:
         + (f", the {_GPU_SHARE:.0%} that JAX takes by default." if gpus else "."),
         flush=True,
     )
-    for stage, parts in memory.estimate(experiment).items():
+    estimate, faults = memory.estimate(experiment), []
+    state = estimate["update"]["weights"] + estimate["update"]["optimizer"]
+    for stage, parts in estimate.items():
         need: float = sum(parts.values())
         listed = ", ".join(f"{name} {size / _GIB:.2f}" for name, size in parts.items())
         print(f"{stage:8}estimated {need / _GIB:6.2f} GiB: {listed}", flush=True)
-        if (parts["weights"] + parts["optimizer"]) > capacity:
-            stage = "weights"
-        elif not gpus:
+        if not gpus and state <= capacity and not faults:
             need = _compiled_bytes(experiment, stage, parts["optimizer"])
-        if need > capacity:
-            raise LamerError(
-                f"The run does not fit {topology}: no room for the {stage}. "
-                + memory.advice(config, stage)
-            )
+        faults += [stage] * (need > capacity)
+    if faults and state + estimate["update"]["gradients"] > capacity:
+        faults = ["weights"]  # No smaller batch would help.
+    if faults:
+        mends = (f"No room for the {stage}. {memory.advice(config, stage)}" for stage in faults)
+        raise LamerError(f"The run does not fit {topology}. {' '.join(mends)}")
     print("By this estimate the run fits." if gpus else "The run fits.")
 
 
