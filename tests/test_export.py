@@ -84,6 +84,7 @@ def test_lora_trains_and_stores_only_its_factors(lora):
 
 def test_an_export_is_the_base_plus_the_scaled_product(lora, tmp_path):
     assert export(lora, tmp_path / "out", step=1, dtype="bfloat16") == 1
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
     factors = stored(lora, 1)
     base, merged = (
         safetensors.numpy.load_file(folder / "model.safetensors")

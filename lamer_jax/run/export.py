@@ -160,6 +160,7 @@ def _save(weights: dict[str, np.ndarray], path: Path) -> None:
         safetensors.numpy.save_file(weights, path, {"format": "pt"})
     except safetensors.SafetensorError as error:
         raise OSError(first_line(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library lets only the owner read.
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -37,7 +37,8 @@ def plan(config: Config, topology: str) -> None:
         + (f", the {_GPU_SHARE:.0%} that JAX takes by default." if gpus else "."),
         flush=True,
     )
-    estimate, faults = memory.estimate(experiment), []
+    estimate = memory.estimate(experiment)
+    faults: list[str] = []
     state = estimate["update"]["weights"] + estimate["update"]["optimizer"]
     for stage, parts in estimate.items():
         need: float = sum(parts.values())
