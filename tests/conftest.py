@@ -20,8 +20,9 @@ def pytest_configure(config):
     The cache starts empty and is deleted afterwards.
     """
     if not hasattr(config, "workerinput"):
-        if jax.__version__.startswith("0.10."):  # XLA aborts at a flag that it does not know.
-            # The older code generator takes half the time.
+        # XLA's older code generator takes half the time, but its code is slower. It is chosen for
+        # a whole process, and other versions may abort at the flag.
+        if config.option.markexpr != "heavy" and jax.__version__.startswith("0.10."):
             flags = os.environ.get("XLA_FLAGS", "")
             os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
         cache = tempfile.TemporaryDirectory(prefix="lamer-tests-", ignore_cleanup_errors=True)

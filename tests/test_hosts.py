@@ -13,7 +13,7 @@ from lamer_jax.config import ClusterConfig
 from lamer_jax.run import cluster
 
 SETTINGS = {"train.steps": 10_000, "train.tasks": 2, "eval.tasks": 4, "eval.every": 10_000}
-SETTINGS |= {"trial.attempts": 1, "trial.turns": 2, "mesh.fsdp": 2, "cluster.timeout": 30}
+SETTINGS |= {"trial.attempts": 1, "trial.turns": 2, "mesh.fsdp": 2, "cluster.timeout": 20}
 
 
 @pytest.fixture

@@ -31,10 +31,11 @@ def mesh(*sizes):
 def single(small_folder, tmp_path_factory):
     """Gives the workdir of a model's run on one device."""
     root = tmp_path_factory.mktemp("single")
+    english = SHORT | {"train.microbatch_tokens": 1024}
     configs = {
         "scratch": load_config("minesweeper_tiny", SHORT | {"train.tasks": 6}),
-        "qwen3": english_config(small_folder, SHORT),
-        "lora": english_config(small_folder, SHORT | {"model.lora.rank": 3}),
+        "qwen3": english_config(small_folder, english),
+        "lora": english_config(small_folder, english | {"model.lora.rank": 3}),
     }
 
     def workdir(model):
