@@ -76,7 +76,7 @@ def _device_gradient(
 
     def token_stats(token_logits: jax.Array, step: jax.Array, index: jax.Array) -> Stats:
         token = steps.tokens[step, steps.prompt_length[step] + index]
-        remaining = grammar.limit(steps.reflection[step]) - index
+        remaining = steps.limit[step] - index
         allowed = grammar.allowed(steps.grammar_states[step, index], steps.legal[step], remaining)
         log_probs = log_policy(token_logits, allowed, config.sampling, sampled=token)
         new, old, spread = log_probs[token], steps.log_probs[step, index], entropy(log_probs)

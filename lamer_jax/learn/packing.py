@@ -29,17 +29,22 @@ class Log(NamedTuple):
     trained: jax.Array  # bool: it does predict one
 
 
-def pack(steps: Trials, length: int) -> Packing:
-    """Takes [steps] in order of play. Each adds to the log what the one before it lacks.
-
-    A step that does not fit starts a new log, with its whole context.
-    """
+def share(steps: Trials) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Orders [steps], and returns `step`, `shared` and `end` as for one log without a limit."""
     order = jnp.argsort(~steps.live, stable=True)
     live, tokens, prompt = steps.live[order], steps.tokens[order], steps.prompt_length[order]
     end = jnp.where(live, prompt + steps.reply_length[order] - 1, 0)
     # A step owns each token that predicts its reply, so the prompt's last token is never shared.
     shared = jnp.minimum(jnp.roll(end, 1).at[0].set(0), jnp.maximum(prompt - 1, 0))
-    shared = jnp.minimum(shared, common_prefix(tokens, jnp.roll(tokens, 1, axis=0)))
+    return order, jnp.minimum(shared, common_prefix(tokens, jnp.roll(tokens, 1, axis=0))), end
+
+
+def pack(steps: Trials, length: int) -> Packing:
+    """Each of [steps] adds to the log what the one before it lacks.
+
+    A step that does not fit starts a new log, with its whole context.
+    """
+    order, shared, end = share(steps)
 
     def place(carry: tuple, step: tuple) -> tuple[tuple, tuple]:
         (log, used), (end, shared) = carry, step
@@ -48,7 +53,7 @@ def pack(steps: Trials, length: int) -> Packing:
         return (log, used + end - shared), (log * length + used, shared)
 
     (log, used), (offset, shared) = jax.lax.scan(place, (jnp.int32(0), jnp.int32(0)), (end, shared))
-    offset = jnp.where(live, offset, jnp.iinfo(jnp.int32).max)
+    offset = jnp.where(end > 0, offset, jnp.iinfo(jnp.int32).max)
     return Packing(order, offset, shared, end, log + (used > 0))
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from lamer_jax.config import Config, OptimConfig
+from lamer_jax.learn.flops import useful_flops
 from lamer_jax.learn.gradient import gradient
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import Hardware
@@ -66,14 +67,14 @@ def update(
         )
         finite = jnp.isfinite(norm)
         learner = optax.tree.where(finite, Learner(model, adam), learner)
-        return learner, (stats, norm, finite, tokens)
+        return learner, (stats, norm, finite, tokens, useful_flops(model.arch, steps))
 
     size = config.train.minibatch_trials * advantage.shape[-1]
     minibatches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[3:]), (trials, advantage))
     (trained, adam), results = jax.lax.scan(
         on_minibatch, learner._replace(model=base.trained()), minibatches
     )
-    stats, norm, finite, tokens = results
+    stats, norm, finite, tokens, flops = results
     metrics = {name: value.mean(where=finite) for name, value in stats._asdict().items()}
     return Learner(base.updated(trained), adam), metrics | {
         # Only the first minibatch meets the weights that did the sampling.
@@ -82,4 +83,5 @@ def update(
         "learning_rate": rate,
         "skipped_updates": (~finite).sum(),
         "update_tokens": tokens.sum(),
+        "update_flops": flops.sum(),
     }

@@ -1,4 +1,4 @@
-"""Who sees whom: plain sequences, sequences in a KV cache, and a log of shared tokens."""
+"""Who sees whom: plain sequences, and a log of shared tokens."""
 
 import functools
 from collections.abc import Callable
@@ -7,14 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.layers import einsum
-from lamer_jax.model.sharding import pieces
 
-LayerCache = tuple[jax.Array, jax.Array]  # keys and values, [lanes, kv_heads, length, head_size]
-Cache = tuple[LayerCache, ...]  # separate arrays, which XLA updates in place
 # (q [B, T, heads, D], k and v [B, T, kv_heads, D], layer cache) -> (output like q, layer cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+
+HIDDEN = -1e30  # a score; finite, so that a row that sees nothing of a block gives no NaN
 
 # Above this many scores a log's blocks are computed in turn, and again in the backward pass.
 SCORES_AT_ONCE = {"cpu": 2**21, "gpu": 2**27, "tpu": 2**25}
@@ -24,7 +22,7 @@ def _attention(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> 
     """q is [B, T, heads, D], k and v are [B, kv_heads, S, D], and visible is bool[B, T, S]."""
     grouped = q.reshape(*q.shape[:2], k.shape[1], -1, q.shape[-1])
     scores = einsum("btkgd,bksd->bktgs", grouped, k, out=jnp.float32) * q.shape[-1] ** -0.5
-    weights = jax.nn.softmax(jnp.where(visible[:, None, :, None], scores, -1e30))
+    weights = jax.nn.softmax(jnp.where(visible[:, None, :, None], scores, HIDDEN))
     return einsum("bktgs,bksd->btkgd", weights.astype(v.dtype), v).reshape(q.shape)
 
 
@@ -32,32 +30,6 @@ def causal(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Ar
     """Each row of the batch is one whole sequence."""
     visible = jnp.tri(q.shape[1], dtype=bool)[None]
     return _attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible), cache
-
-
-def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str) -> Cache:
-    shape = (lanes, arch.kv_heads // pieces("kv_heads"), length, arch.head_size)
-    return tuple((jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(arch.layers))
-
-
-def cached(positions: jax.Array, live: jax.Array, lanes: jax.Array | None = None) -> Attend:
-    """Writes the live tokens, [B, T], to the cache at their positions, and attends to the cache.
-
-    Row b belongs to lane `lanes[b]`; without `lanes` there is one row for every lane. Whatever
-    lies past a token's position is stale and hidden, so a context is cut by writing over it.
-    """
-
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-        count, kv_heads, length, _ = cache[0].shape
-        rows = jnp.arange(count) if lanes is None else lanes
-        slots = jnp.where(live, positions, length)
-        where = (rows[:, None, None], jnp.arange(kv_heads), slots[..., None])
-        cache = tuple(
-            old.at[where].set(new, mode="drop") for old, new in zip(cache, (k, v), strict=True)
-        )
-        keys, values = cache if lanes is None else (part[lanes] for part in cache)
-        return _attention(q, keys, values, jnp.arange(length) <= positions[..., None]), cache
-
-    return attend
 
 
 def block_size(depth: int) -> int:

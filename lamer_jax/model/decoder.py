@@ -7,7 +7,8 @@ import jax
 from flax import nnx
 
 from lamer_jax.model.architecture import Architecture
-from lamer_jax.model.attention import Attend, Cache, LayerCache, causal
+from lamer_jax.model.attention import Attend, causal
+from lamer_jax.model.cache import Cache, LayerCache
 from lamer_jax.model.layers import Embedding, Linear, RMSNorm, rotate, rotation
 from lamer_jax.model.sharding import gather, map_weights
 

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from lamer_jax.model.attention import Attend
+from lamer_jax.model.attention import HIDDEN, Attend
 
 _BLOCK, _LANES = 512, 128
-_HIDDEN = -1e30  # finite, so that a row that sees nothing of a block gives no NaN
 
 
 def fused_shared_log(positions: jax.Array, interpret: bool) -> Attend:
@@ -118,7 +117,7 @@ def _call(
             row, column = (jax.lax.broadcasted_iota(jnp.int32, (block, block), d) for d in (0, 1))
             row, column = row + i * block, column + j * block
             visible = (column <= row) & (row < popped[...])
-            return jnp.where(visible, _dot(q[...], k[...], 1) * q.shape[-1] ** -0.5, _HIDDEN)
+            return jnp.where(visible, _dot(q[...], k[...], 1) * q.shape[-1] ** -0.5, HIDDEN)
 
         kernel(first, (j <= i) & (i * block < reach[j]), last, scores, q, k, *refs)
 
@@ -146,7 +145,7 @@ def _output_kernel(first: Any, live: Any, last: Any, scores: Callable, *refs: An
     @pl.when(first)
     def begin() -> None:
         _clear(weighted, total)
-        largest[...] = jnp.full(largest.shape, _HIDDEN, jnp.float32)
+        largest[...] = jnp.full(largest.shape, HIDDEN, jnp.float32)
 
     @pl.when(live)
     def add() -> None:

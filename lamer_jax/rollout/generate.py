@@ -1,14 +1,14 @@
-"""The model's side of a rollout: contexts in lanes, prefill and decoding."""
+"""The model's side of a rollout: contexts in lanes, and decoding."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from lamer_jax.config import RolloutConfig, SamplingConfig
-from lamer_jax.model.attention import Cache, cached
+from lamer_jax.config import SamplingConfig
+from lamer_jax.model.cache import Cache, cached
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.rollout.policy import log_policy
+from lamer_jax.rollout.policy import draw, log_policy
 from lamer_jax.text.automaton import RUNNING
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.grammar import Grammar
@@ -28,8 +28,9 @@ class Context(NamedTuple):
     legal: jax.Array  # bool[actions]
     key: jax.Array
     filled: jax.Array  # how many of `tokens` are in the cache
-    reused: jax.Array  # how many were there from the start
+    reused: jax.Array  # how many of them this step did not have to compute
     dropped: jax.Array
+    lane_passes: jax.Array  # see `Trials`
 
 
 def open_context(
@@ -38,6 +39,7 @@ def open_context(
     dropped: jax.Array,
     reflection: jax.Array,
     legal: jax.Array,
+    limit: jax.Array,
     key: jax.Array,
     in_cache: Ids,
 ) -> Context:
@@ -54,12 +56,13 @@ def open_context(
         log_probs=jnp.zeros(size),
         grammar_states=jnp.zeros(size, jnp.int32),
         grammar_state=dialogue.grammar.start(reflection),
-        limit=dialogue.grammar.limit(reflection),
+        limit=limit,
         legal=legal,
         key=key,
         filled=kept,
         reused=kept,
         dropped=dropped,
+        lane_passes=jnp.float32(0),
     )
 
 
@@ -68,33 +71,11 @@ def finished(grammar: Grammar, context: Context) -> jax.Array:
     return ended | (context.reply.length >= context.limit)
 
 
-def prefill(
-    model: Decoder, config: RolloutConfig, context: Context, cache: Cache, active: jax.Array
-) -> tuple[Context, Cache]:
-    """Fills the cache up to each prompt's last token, in chunks from the lanes that lack most."""
-    lanes, length = context.tokens.shape
-    width, chunk = min(config.prefill_lanes, lanes), min(config.prefill_tokens, length)
-    goal = jnp.where(active, context.prompt_length - 1, 0)
-
-    def one_chunk(carry: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
-        filled, cache = carry
-        lacking, chosen = jax.lax.top_k(jnp.maximum(goal - filled, 0), width)
-        live = jnp.arange(chunk) < lacking[:, None]
-        positions = jnp.minimum(filled[chosen, None] + jnp.arange(chunk), length - 1)
-        tokens = context.tokens[chosen[:, None], positions]
-        _, cache = model(tokens, positions, cached(positions, live, chosen), cache)
-        return filled.at[chosen].add(live.sum(-1)), cache
-
-    filled, cache = jax.lax.while_loop(
-        lambda carry: (carry[0] < goal).any(), one_chunk, (context.filled, cache)
-    )
-    return context._replace(filled=filled), cache
-
-
 def decode(
     model: Decoder,
     grammar: Grammar,
     sampling: SamplingConfig,
+    platform: str,
     context: Context,
     cache: Cache,
     active: jax.Array,
@@ -105,7 +86,7 @@ def decode(
         index, state = lane.reply.length, lane.grammar_state
         allowed = grammar.allowed(state, lane.legal, lane.limit - index)
         log_probs = log_policy(lane_logits, allowed, sampling)
-        token = jax.random.categorical(jax.random.fold_in(lane.key, index), log_probs)
+        token = draw(jax.random.fold_in(lane.key, index), log_probs)
         return lane._replace(
             tokens=lane.tokens.at[lane.filled + 1].set(token),
             reply=Ids(lane.reply.tokens.at[index].set(token), index + 1),
@@ -120,7 +101,9 @@ def decode(
         # Idle lanes run along; nothing reads what they sample.
         positions = jnp.where(active, context.filled, 0)[:, None]
         tokens = jnp.take_along_axis(context.tokens, positions, axis=1)
-        hidden, cache = model(tokens, positions, cached(positions, active[:, None]), cache)
+        attend = cached(positions, active[:, None], platform=platform)
+        hidden, cache = model(tokens, positions, attend, cache)
+        context = context._replace(lane_passes=context.lane_passes + len(active) / active.sum())
         return jax.vmap(sample)(context, model.head.logits(hidden[:, 0])), cache
 
     return jax.lax.while_loop(

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,16 +10,26 @@ import jax.numpy as jnp
 
 from envs_jax import Split
 from lamer_jax.config import RolloutConfig, SamplingConfig
-from lamer_jax.model.attention import Cache, empty_cache
+from lamer_jax.model.cache import Cache, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import TABLE, Hardware
 from lamer_jax.rollout import generate, progress
 from lamer_jax.rollout.generate import Context
+from lamer_jax.rollout.prefill import prefill
 from lamer_jax.rollout.progress import Progress, select
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.game import INVALID
 from lamer_jax.text.ids import Ids
+
+
+class Probe(NamedTuple):
+    """What a benchmark may add to a rollout."""
+
+    # (a step's key, its usual limit) -> the most tokens of its reply, no more than `max_reply`
+    limit: Callable[[jax.Array, jax.Array], jax.Array] = lambda key, usual: usual
+    # (the phase that has just ended, int[lanes]) -> the same numbers
+    mark: Callable[[str, jax.Array], jax.Array] = lambda phase, numbers: numbers
 
 
 class _Loop(NamedTuple):
@@ -39,6 +50,7 @@ def rollout(
     sampling: SamplingConfig,
     config: RolloutConfig,
     hardware: Hardware,
+    probe: Probe | None = None,
 ) -> Trials:
     """Plays one trial for each of the [tasks, trials] keys, on the tasks drawn from [tasks] keys.
 
@@ -49,7 +61,9 @@ def rollout(
     # A task whose trials go to several replicas is drawn on each.
     together = math.gcd(per_task, trial_keys.size // hardware.replicas)
     keys = jnp.repeat(task_keys, per_task // together), trial_keys.reshape(-1, together)
-    play = functools.partial(_play, dialogue, split, sampling, config)
+    play = functools.partial(
+        _play, dialogue, split, sampling, config, hardware.platform, probe or Probe()
+    )
     shared_out = jax.P(TABLE["trials"])
     specs = hardware.specs(model), shared_out, shared_out
     trials = hardware.on_each(play, specs, shared_out)(model, *keys)
@@ -62,6 +76,8 @@ def _play(
     split: Split,
     sampling: SamplingConfig,
     config: RolloutConfig,
+    platform: str,
+    probe: Probe,
     model: Decoder,
     task_keys: jax.Array,
     trial_keys: jax.Array,
@@ -82,16 +98,30 @@ def _play(
         key = jax.random.fold_in(trial_keys.ravel()[jnp.minimum(trial, count - 1)], now.step)
         prompt, dropped = progress.prompt(dialogue, now)
         legal = dialogue.text.legal(now.state)
+        limit = probe.limit(key, dialogue.grammar.limit(now.reflection))
         return generate.open_context(
-            dialogue, prompt, dropped, now.reflection, legal, key, in_cache
+            dialogue, prompt, dropped, now.reflection, legal, limit, key, in_cache
         )
 
     close_context = jax.vmap(functools.partial(_close_context, dialogue))
 
+    def donors(trial: jax.Array) -> jax.Array:
+        """For each lane, the one that plays the earliest trial of the same task."""
+        same = trial[:, None] // per_task == trial // per_task
+        return jnp.where(same, trial, trial.max() + 1).argmin(-1)
+
+    def mark(phase: str, context: Context) -> Context:
+        return context._replace(filled=probe.mark(phase, context.filled))
+
     def iterate(loop: _Loop) -> _Loop:
-        active = loop.trial < count
-        context, cache = generate.prefill(model, config, loop.context, loop.cache, active)
-        context, cache = generate.decode(model, dialogue.grammar, sampling, context, cache, active)
+        active, context = loop.trial < count, mark("game", loop.context)
+        context, cache = prefill(
+            model, config, platform, context, loop.cache, active, donors(loop.trial)
+        )
+        context, cache = generate.decode(
+            model, dialogue.grammar, sampling, platform, mark("prefill", context), cache, active
+        )
+        context = mark("decode", context)
 
         replied = active & generate.finished(dialogue.grammar, context)
         after, steps = close_context(loop.progress, context)
@@ -130,6 +160,7 @@ def _close_context(dialogue: Dialogue, now: Progress, context: Context) -> tuple
         log_probs=context.log_probs,
         grammar_states=context.grammar_states,
         legal=context.legal,
+        limit=context.limit,
         attempt=now.attempt,
         reflection=now.reflection,
         valid=outcome != INVALID,
@@ -138,4 +169,5 @@ def _close_context(dialogue: Dialogue, now: Progress, context: Context) -> tuple
         anchor=progress.anchor(dialogue, now),
         dropped_tokens=context.dropped,
         reused_tokens=context.reused,
+        lane_passes=context.lane_passes,
     )

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from lamer_jax.config import SamplingConfig
 
 _BANNED = -1e30  # finite, so that 0 * log(0) is 0 in the entropy and in its gradient
+_BLOCK = 512  # tokens, in `draw`
 
 
 def log_policy(
@@ -18,13 +19,40 @@ def log_policy(
     """
     logits = jnp.where(allowed, logits / config.temperature, _BANNED)
     if config.top_k is not None or config.top_p < 1:
-        count = min(config.top_k or len(logits), len(logits))
-        best, _ = jax.lax.top_k(jax.lax.stop_gradient(logits), count)
-        if config.top_p < 1:
-            share = jax.nn.softmax(best)
-            best = jnp.where(jnp.cumsum(share) - share < config.top_p, best, jnp.inf)
-        kept = logits >= best.min()
+        kept = logits >= _least_kept(jax.lax.stop_gradient(logits), config)
         if sampled is not None:
             kept |= jnp.arange(len(logits)) == sampled
         logits = jnp.where(kept, logits, _BANNED)
     return jax.nn.log_softmax(logits)
+
+
+def draw(key: jax.Array, log_probs: jax.Array) -> jax.Array:
+    """Samples a token: from a large vocabulary first a block, and then a token in it.
+
+    That takes a few hundred random numbers, not one for each token. Inverting the cumulative sum
+    would take only one, but then rounding would often change the token.
+    """
+    if len(log_probs) <= _BLOCK:
+        return jax.random.categorical(key, log_probs)
+    blocks = jnp.pad(log_probs, (0, -len(log_probs) % _BLOCK), constant_values=_BANNED)
+    blocks, (outer, inner) = blocks.reshape(-1, _BLOCK), jax.random.split(key)
+    block = jax.random.categorical(outer, jnp.log(jnp.exp(blocks).sum(-1)))
+    return block * _BLOCK + jax.random.categorical(inner, blocks[block])
+
+
+def _least_kept(logits: jax.Array, config: SamplingConfig) -> jax.Array:
+    """The lowest logit that top-k and top-p keep. Neither sorts the vocabulary."""
+    if config.top_k is not None and config.top_k < len(logits):
+        logits, _ = jax.lax.top_k(logits, config.top_k)
+    if config.top_p == 1:
+        return logits.min()
+    share = jax.nn.softmax(logits)
+    bits = jax.lax.bitcast_convert_type(share, jnp.int32)  # These are in the shares' order.
+
+    def try_bit(i: jax.Array, bound: jax.Array) -> jax.Array:
+        """Builds the highest bound at or above which the shares still reach top_p."""
+        higher = bound | (1 << (30 - i))
+        return jnp.where(jnp.where(bits >= higher, share, 0).sum() >= config.top_p, higher, bound)
+
+    bound = jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0))
+    return jnp.where(bits >= bound, logits, jnp.inf).min()

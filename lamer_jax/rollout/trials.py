@@ -17,7 +17,8 @@ class Trials(NamedTuple):
     reply_length: jax.Array
     log_probs: jax.Array  # float[..., max_reply]: the sampler's, for each reply token
     grammar_states: jax.Array  # int[..., max_reply]: the state before each reply token
-    legal: jax.Array  # bool[..., actions]: with the states, this gives each token's mask
+    legal: jax.Array  # bool[..., actions]
+    limit: jax.Array  # of the reply's length; with `legal` and the states it gives each mask
     attempt: jax.Array  # from 0; a reflection belongs to the attempt that follows it
     reflection: jax.Array  # bool
     valid: jax.Array  # bool: the reply held a well-formed action or remark
@@ -26,6 +27,7 @@ class Trials(NamedTuple):
     anchor: jax.Array  # uint32[..., 2]: a hash of the observation before a turn; 0 for reflections
     dropped_tokens: jax.Array  # history that did not fit into the prompt
     reused_tokens: jax.Array  # the part of the prompt that was in the cache already
+    lane_passes: jax.Array  # float: the reply's tokens, and its share of the idle lanes' passes
 
     @property
     def live(self) -> jax.Array:

@@ -15,7 +15,7 @@ from lamer_jax.learn.advantages import advantages
 from lamer_jax.learn.update import Learner, update
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.weights import abstract_decoder
-from lamer_jax.rollout.loop import rollout
+from lamer_jax.rollout.loop import Probe, rollout
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.run import games, mesh
 from lamer_jax.run.models import find_model
@@ -59,7 +59,7 @@ class Experiment:
 
         placed, everywhere = self.hardware.shardings(shapes), self.hardware.everywhere
         self.start_learner = jax.jit(Learner.start, out_shardings=placed, donate_argnums=0)
-        self.train_rollout = jax.jit(self._train_rollout)
+        self.train_rollout = jax.jit(self._train_rollout, static_argnames="probe")
         self.eval_rollout = jax.jit(self._eval_rollout)
         self.learn = jax.jit(
             self._learn, out_shardings=(placed, everywhere, everywhere), donate_argnums=0
@@ -91,12 +91,12 @@ class Experiment:
             programs.append(self.eval_rollout.trace(model, 1, 0))
         return programs
 
-    def _train_rollout(self, model: Decoder, step: jax.Array) -> Trials:
+    def _train_rollout(self, model: Decoder, step: jax.Array, probe: Probe | None = None) -> Trials:
         config = self.config
         tasks, trials = np.arange(config.train.tasks), np.arange(config.train.trials_per_task)
         task_keys = _fold(_key(config.seed, _TRAIN_TASKS, step), tasks)
         trial_keys = _fold(_fold(_key(config.seed, _TRAIN_TRIALS, step), tasks), trials)
-        return self._rollout("train", config.sampling)(model, task_keys, trial_keys)
+        return self._rollout("train", config.sampling)(model, task_keys, trial_keys, probe=probe)
 
     def _eval_rollout(self, model: Decoder, step: jax.Array, first_task: jax.Array) -> Trials:
         """One trial on each of `eval_batch` tasks, which are the same for every seed and step."""

@@ -17,17 +17,21 @@ def flag_names(args: Sequence[str]) -> list[str]:
 
 
 def parse_flags(
-    args: Sequence[str], options: flags.FlagValues, strings: Sequence[str], hint: str = "See"
+    args: Sequence[str],
+    options: flags.FlagValues,
+    strings: Sequence[str],
+    hint: str = "See",
+    command: str = "lamer",
 ) -> None:
     """Adds a flag for each of `strings`, and fills `options`."""
     flag_names(args)
     try:
         for name in strings:
-            flags.DEFINE_string(name, None, "See `lamer --help`.", flag_values=options)
+            flags.DEFINE_string(name, None, "", flag_values=options)
         _, *extra = options(["lamer", *args])
     except flags.UnrecognizedFlagError as error:
-        raise LamerError(f"Unknown flag --{error.flagname}. {hint} `lamer --help`.") from None
+        raise LamerError(f"Unknown flag --{error.flagname}. {hint} `{command} --help`.") from None
     except flags.Error as error:
-        raise LamerError(f"{error}. See `lamer --help`.") from None
+        raise LamerError(f"{error}. See `{command} --help`.") from None
     if extra:
         raise LamerError(f"Unexpected argument {extra[0]!r}. Flags look like --NAME=VALUE.")

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import resource
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,6 +62,16 @@ def explained(config: Config, stage: str) -> Iterator[None]:
             f"Out of device memory for the {stage} ({first_line(error)[:200]}). "
             f"{advice(config, stage)} `lamer plan` shows what a config needs."
         ) from error
+
+
+def peak_bytes() -> int:
+    """The most that one of this process's devices has held; on a CPU, the process itself."""
+    if peak := max(
+        (d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in jax.local_devices()
+    ):
+        return peak
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return resident if sys.platform == "darwin" else 1024 * resident
 
 
 def device_bytes(tree: Any) -> int:

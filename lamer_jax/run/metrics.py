@@ -19,10 +19,17 @@ def totals(trials: Trials, attempts: int) -> dict[str, float]:
         "reply_tokens": trials.reply_length,
         "prompt_tokens": trials.prompt_length,
         "reused_tokens": trials.reused_tokens,
+        "lane_passes": trials.lane_passes,
         "truncated_prompts": trials.dropped_tokens > 0,
         "dropped_tokens": trials.dropped_tokens,
     } | {f"pass@{k + 1}": count for k, count in enumerate(wins)}
     return {name: float(np.asarray(x).sum(dtype=np.float64)) for name, x in summed.items()}
+
+
+def rollout_tokens(sums: dict[str, float]) -> float:
+    """How many tokens went through the model. The last of a reply does not."""
+    steps = sums["turns"] + sums["reflections"]
+    return sums["prompt_tokens"] - sums["reused_tokens"] + sums["reply_tokens"] - steps
 
 
 def summarise(sums: dict[str, float]) -> dict[str, float | None]:
@@ -41,6 +48,7 @@ def summarise(sums: dict[str, float]) -> dict[str, float | None]:
         "prompt_tokens": mean("prompt_tokens", steps),
         "reply_tokens": mean("reply_tokens", steps),
         "cache_reuse": mean("reused_tokens", sums["prompt_tokens"]),
+        "useful_lanes": mean("reply_tokens", sums["lane_passes"]),
         "truncated_prompts": int(sums["truncated_prompts"]),
         "dropped_tokens": int(sums["dropped_tokens"]),
     }

@@ -1,0 +1,137 @@
+"""Times a training step beside a PyTorch host loop. docs/performance.md gives the method.
+
+usage: python experiments/bench_train.py [--case=window|history|long] [--against=torch|rl|none]
+           [--layers=N] [--json] [--profile=DIR] [--config.KEY=VALUE ...]
+"""
+
+import importlib.util
+import json
+import math
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from lamer_jax import Config, LamerError, load_config
+from lamer_jax.bench import step_report
+from lamer_jax.bench.short_model import write_first_layers
+from lamer_jax.run.config_files import flatten, to_yaml
+from lamer_jax.run.flag_parsing import flag_names, parse_flags
+
+_PRESET = "minesweeper_smol"
+_COMMON = {
+    "prompt.history_window": 2,
+    "prompt.memory_window": 2,
+    "prompt.reflect_window": None,
+    "reply.reasoning": False,
+    "train.tasks": 2,
+    "train.trials_per_task": 8,
+    "train.microbatch_tokens": 4096,
+    "rollout.lanes": 16,
+    "optim.learning_rate": 1e-6,
+}
+_LONG = {"reply.reasoning": True, "reply.max_tokens": 1024, "reply.reflection_tokens": 1024}
+# Each case's settings, and the mean length of its replies if that is drawn.
+_CASES: dict[str, tuple[dict[str, Any], int | None]] = {
+    "window": ({}, None),
+    "history": ({"prompt.history_window": 7}, None),
+    "long": (_LONG | {"rollout.lanes": 4}, 200),
+}
+# What the baseline or the method cannot follow.
+_FIXED = ("model.lora.", "model.scratch.", "sampling.top_", "mesh.")
+
+
+def main(args: list[str]) -> None:
+    options, overrides = _parse(args)
+    settings, mean_reply = _CASES[options.case]
+    config = load_config(_PRESET, _COMMON | settings | overrides)
+    if config.model.from_scratch or (mean_reply and config.reply.longest < 64):
+        raise LamerError("The benchmark needs a pretrained model, and for long replies 64 tokens.")
+    if options.against == "torch" and importlib.util.find_spec("torch") is None:
+        raise LamerError('The baseline needs torch: pip install ".[reference]", or --against=none.')
+
+    with tempfile.TemporaryDirectory(prefix="lamer-bench-") as name:
+        folder = Path(name)
+        result: dict[str, Any] = {"case": options.case, "model": config.model.name}
+        result["layers"] = write_first_layers(config.model.name, options.layers, folder / "model")
+        config = _changed(config, {"model.name": str(folder / "model")})
+        result["ours"] = _ours(folder, config, mean_reply, options.profile)
+        if options.against == "torch":
+            _run("the baseline", Path(__file__).with_name("torch_baseline.py"), folder)
+            result["baseline"] = json.loads((folder / "baseline.json").read_text())
+            _check_agreement(result["ours"], result["baseline"])
+        elif options.against == "rl":
+            result["rl"] = _ours(folder, _single_attempts(config), mean_reply)
+    result = step_report.completed(result)
+    print(step_report.table(result), file=sys.stderr if options.json else sys.stdout)
+    if options.json:
+        print(json.dumps(result))
+
+
+def _parse(args: list[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
+    options = flags.FlagValues()
+    flags.DEFINE_enum("case", "window", list(_CASES), "", flag_values=options)
+    flags.DEFINE_enum("against", "torch", ["torch", "rl", "none"], "", flag_values=options)
+    flags.DEFINE_integer("layers", 4, "", lower_bound=1, flag_values=options)
+    flags.DEFINE_bool("json", False, "", flag_values=options)
+    names = [name for name in flag_names(args) if name.startswith("config.")]
+    parse_flags(args, options, ["profile", *names], command="bench_train.py")
+    overrides = {name.removeprefix("config."): options[name].value for name in names}
+    for key in overrides:
+        if key.startswith(_FIXED):
+            raise LamerError(f"The benchmark cannot vary {key}. Remove it.")
+    return options, overrides
+
+
+def _changed(config: Config, settings: dict[str, Any]) -> Config:
+    return load_config(_PRESET, flatten(config) | settings)
+
+
+def _single_attempts(config: Config) -> Config:
+    """Plain RL with the same budget: as many episodes at most, in a batch and in a minibatch."""
+    attempts, train = config.trial.attempts, config.train
+    settings = {
+        "trial.attempts": 1,
+        "train.trials_per_task": attempts * train.trials_per_task,
+        "train.minibatch_trials": attempts * train.minibatch_trials,
+    }
+    return _changed(config, settings)
+
+
+def _ours(folder: Path, config: Config, mean_reply: int | None, profile: str | None = None) -> dict:
+    (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    (folder / "options.json").write_text(json.dumps({"mean_reply": mean_reply, "profile": profile}))
+    _run(f"lamer-jax with {config.trial.attempts} attempt(s)", "-m", "lamer_jax.bench.step", folder)
+    return json.loads((folder / "ours.json").read_text())
+
+
+def _run(side: str, *command: str | Path) -> None:
+    """A process for each side, so that they share neither memory nor threads."""
+    print(f"Timing {side}.", file=sys.stderr, flush=True)
+    if status := subprocess.run([sys.executable, *command]).returncode:
+        raise LamerError(f"Timing {side} ended with status {status}; see above.")
+
+
+def _check_agreement(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    """A ratio of times means nothing unless both sides have computed the same."""
+    tolerance = 2e-3 if ours["dtype"] == "float32" else 0.1
+    pairs = {name: (ours[name], theirs[name]) for name in ("reply_tokens", "loss", "grad_norm")}
+    for name, (a, b) in (pairs | {"log-probabilities": (0, theirs["gap_to_ours"])}).items():
+        if not math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance / 2):
+            raise LamerError(
+                f"The sides differ in {name} ({a:g} and {b:g}), so their times do not compare. "
+                "A large optim.learning_rate magnifies rounding; otherwise this is a fault."
+            )
+
+
+if __name__ == "__main__":
+    try:
+        print(__doc__) if {"--help", "-h"} & set(sys.argv) else main(sys.argv[1:])
+    except LamerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

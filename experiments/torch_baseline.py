@@ -1,0 +1,270 @@
+"""The baseline of `bench_train.py`: a training step as a host loop, in PyTorch and `transformers`.
+
+It plays the steps that our side has recorded. It samples each token, and then goes on with the
+recorded one, so both sides meet the same prompts and replies. Games, tokenizing, masks and
+advantages cost it nothing.
+"""
+
+import collections
+import contextlib
+import json
+import resource
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+
+from lamer_jax import Config, load_config
+
+_MOST_PADDING = 0.1  # of a sequence in a batch
+
+
+class Step(NamedTuple):
+    tokens: torch.Tensor  # the prompt and the reply, less its last token
+    reply: torch.Tensor
+    mask: torch.Tensor  # for each token of the reply, its row of the masks
+    recorded: torch.Tensor  # the log-probabilities that our sampler had
+    advantage: float
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens) - len(self.reply) + 1
+
+
+class RowCache:
+    """Keys and values for a row of each trial, written in place. `transformers` calls `update`."""
+
+    def __init__(self, model: Any, rows: int, length: int, dtype: torch.dtype) -> None:
+        size = model.model.layers[0].self_attn.head_dim
+        shape = (model.config.num_hidden_layers, 2, rows, model.config.num_key_value_heads)
+        self.data = torch.zeros((*shape, length, size), dtype=dtype, device=model.device)
+
+    def aim(self, rows: slice | list[int], positions: torch.Tensor) -> torch.Tensor:
+        """Says where the next pass's tokens go. Returns their attention mask."""
+        self.rows, self.positions, self.filled = rows, positions, int(positions.max()) + 1
+        return torch.arange(self.filled, device=positions.device) <= positions[:, None, :, None]
+
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any
+    ) -> tuple:
+        rows = torch.arange(self.data.shape[2], device=keys.device)[self.rows, None]
+        for part, new in zip(self.data[layer], (keys, values), strict=True):
+            part[rows, :, self.positions] = new.transpose(1, 2).to(part.dtype)
+        return tuple(part[:, :, : self.filled][self.rows] for part in self.data[layer])
+
+
+def _grouped_attention(
+    _: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, **__: Any
+) -> tuple[torch.Tensor, None]:
+    """Given a mask, the stock attention would copy the cache for each head of a group."""
+    mask = mask.repeat(1, 1, q.shape[1] // k.shape[1], 1)
+    grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
+    out = torch.nn.functional.scaled_dot_product_attention(grouped, k, v, mask)
+    return out.reshape(q.shape).transpose(1, 2), None
+
+
+def batches(lengths: Sequence[int], most_tokens: int) -> Iterator[list[int]]:
+    """Indices sorted by length, in batches with little padding."""
+    batch: list[int] = []
+    for i in sorted(np.flatnonzero(lengths).tolist(), key=lambda i: -lengths[i]):
+        width = lengths[batch[0]] if batch else 0
+        if lengths[i] < width * (1 - _MOST_PADDING) or (len(batch) + 1) * width > most_tokens:
+            yield batch
+            batch = []
+        batch.append(i)
+    if batch:
+        yield batch
+
+
+class Baseline:
+    def __init__(self, config: Config, masks: np.ndarray, device: str, dtype: str) -> None:
+        self.config, self.device, self.dtype = config, device, getattr(torch, dtype)
+        transformers.AttentionInterface.register("grouped", _grouped_attention)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            config.model.name, dtype=torch.float32, use_safetensors=True
+        ).to(device)
+        allowed = np.unpackbits(masks, axis=-1, count=self.model.config.vocab_size)
+        self.banned = torch.tensor(allowed == 0, device=device)
+        self.figures: dict[str, float] = collections.defaultdict(int)
+
+    @contextlib.contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        self.figures[f"{phase}_seconds"] += time.perf_counter() - start
+
+    def precision(self) -> contextlib.AbstractContextManager:
+        return torch.autocast(self.device, self.dtype, enabled=self.dtype != torch.float32)
+
+    def policy(self, hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        logits = self.model.lm_head(hidden).float() / self.config.sampling.temperature
+        return logits.masked_fill_(self.banned[mask], -1e30).log_softmax(-1)
+
+    @torch.no_grad()
+    def roll_out(self, trials: list[list[Step]]) -> None:
+        """All trials take their next step together, and each turn waits for its longest reply."""
+        self.model.eval().set_attn_implementation("grouped")
+        longest = max(len(step.tokens) for trial in trials for step in trial)
+        cache = RowCache(self.model, len(trials), 2 * longest, self.dtype)
+        playing = list(range(len(trials)))
+        for turn in range(max(map(len, trials))):
+            with self.timed("prefill"), self.precision():
+                # Replies that end first come last, so those that go on are always the first rows.
+                rows = [row for row, i in enumerate(playing) if turn < len(trials[i])]
+                rows.sort(key=lambda row: -len(trials[playing[row]][turn].reply))
+                playing = [playing[row] for row in rows]
+                cache.data[:, :, : len(rows), :, :longest] = cache.data[:, :, rows, :, :longest]
+                steps = [trials[i][turn] for i in playing]
+                before = [trials[i][turn - 1].tokens if turn else None for i in playing]
+                self.prefill(cache, steps, before)
+            with self.timed("decode"), self.precision():
+                self.decode(cache, steps)
+
+    def prefill(self, cache: RowCache, steps: list[Step], before: list) -> None:
+        """Keeps the prefix that a row has cached, and computes equal prompts once."""
+        first: dict[tuple, int] = {}
+        starts, lacking, twins = [], [], []
+        for row, (step, old) in enumerate(zip(steps, before, strict=True)):
+            prompt = step.tokens[: step.prompt_length - 1].tolist()
+            same = [
+                a == b for a, b in zip(prompt, [] if old is None else old.tolist(), strict=False)
+            ]
+            starts.append([*same, False].index(False))
+            twins.append(first.setdefault(tuple(prompt), row))
+            lacking.append(len(prompt) - starts[row] if twins[row] == row else 0)
+        for rows in batches(lacking, self.config.train.microbatch_tokens):
+            tokens = _padded([steps[r].tokens[starts[r] : starts[r] + lacking[r]] for r in rows])
+            self.extend(cache, rows, tokens, [starts[row] for row in rows])
+        for row, twin in enumerate(twins):
+            if twin != row:
+                cache.data[:, :, row] = cache.data[:, :, twin]
+        self.figures["rollout_tokens"] += sum(lacking)
+
+    def decode(self, cache: RowCache, steps: list[Step]) -> None:
+        inputs = _padded([step.tokens[step.prompt_length - 1 :] for step in steps])
+        reply, mask, recorded = (_padded([step[i] for step in steps]) for i in (1, 2, 3))
+        for index in range(reply.shape[1]):
+            starts = [s.prompt_length - 1 + index for s in steps if index < len(s.reply)]
+            rows = slice(len(starts))
+            hidden = self.extend(cache, rows, inputs[rows, index, None], starts)
+            log_probs = self.policy(hidden[:, 0], mask[rows, index])
+            shares = log_probs.exp().cumsum(-1)  # Several times quicker than torch.multinomial.
+            torch.searchsorted(shares, torch.rand_like(shares[:, :1])).cpu()
+            gap = log_probs.gather(1, reply[rows, index, None])[:, 0] - recorded[rows, index]
+            self.figures["summed_gap"] += gap.abs().sum().item()
+            self.figures["rollout_tokens"] += len(starts)
+            self.figures["reply_tokens"] += len(starts)
+        self.figures["lane_passes"] += reply.numel()
+
+    def extend(
+        self, cache: RowCache, rows: slice | list[int], tokens: torch.Tensor, starts: list[int]
+    ) -> torch.Tensor:
+        positions = (torch.tensor(starts)[:, None] + torch.arange(tokens.shape[1])).to(self.device)
+        mask = cache.aim(rows, positions)
+        return self.model.model(tokens, mask, positions, cache).last_hidden_state
+
+    def reply_policy(self, steps: list[Step]) -> tuple[torch.Tensor, torch.Tensor]:
+        """One sequence for each step. Returns the policy at all reply tokens, and theirs in it."""
+        with self.precision():
+            tokens = _padded([step.tokens for step in steps])
+            hidden = self.model.model(tokens, use_cache=False).last_hidden_state
+            at_replies = [
+                h[s.prompt_length - 1 : len(s.tokens)] for h, s in zip(hidden, steps, strict=True)
+            ]
+            log_probs = self.policy(torch.cat(at_replies), torch.cat([s.mask for s in steps]))
+        self.figures["update_tokens"] += sum(len(step.tokens) for step in steps)
+        return log_probs, log_probs.gather(1, torch.cat([s.reply for s in steps])[:, None])[:, 0]
+
+    def update(self, trials: list[list[Step]]) -> None:
+        train, optim = self.config.train, self.config.optim
+        self.model.train().set_attn_implementation("sdpa")
+        if train.remat:
+            self.model.gradient_checkpointing_enable()
+        weights = list(self.model.parameters())
+        adamw = torch.optim.AdamW(
+            weights, optim.learning_rate, weight_decay=optim.weight_decay, fused=True
+        )
+        minibatches = []
+        for first in range(0, len(trials), train.minibatch_trials):
+            steps = [s for trial in trials[first : first + train.minibatch_trials] for s in trial]
+            cuts = batches([len(step.tokens) for step in steps], train.microbatch_tokens)
+            minibatches.append([[steps[i] for i in cut] for cut in cuts])
+        with torch.no_grad():
+            olds = [[self.reply_policy(steps)[1] for steps in each] for each in minibatches]
+        for minibatch, old in zip(minibatches, olds, strict=True):
+            for steps, old_log_probs in zip(minibatch, old, strict=True):
+                loss = self.summed_loss(steps, old_log_probs) / sum(map(len, old))
+                loss.backward()
+                self.figures["loss"] += loss.item() / len(minibatches)
+            norm = torch.nn.utils.clip_grad_norm_(weights, optim.max_grad_norm)
+            self.figures["grad_norm"] += norm.item() / len(minibatches)
+            adamw.step()
+            adamw.zero_grad()
+
+    def summed_loss(self, steps: list[Step], old: torch.Tensor) -> torch.Tensor:
+        config = self.config.loss
+        log_probs, new = self.reply_policy(steps)
+        advantage = torch.cat([torch.full_like(step.recorded, step.advantage) for step in steps])
+        ratio = (new - old).exp()
+        clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+        gain = torch.minimum(ratio * advantage, clipped * advantage)
+        gain = torch.where(advantage < 0, torch.maximum(gain, config.dual_clip * advantage), gain)
+        return config.entropy_bonus * (log_probs.exp() * log_probs).sum() - gain.sum()
+
+
+def _padded(rows: list) -> torch.Tensor:
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+def read_trials(arrays: dict[str, np.ndarray], device: str) -> list[list[Step]]:
+    trials: list[list[Step]] = [[] for _ in arrays["tokens"]]
+    for at in zip(*np.nonzero(arrays["reply_length"]), strict=True):
+        prompt, reply = arrays["prompt_length"][at], arrays["reply_length"][at]
+        tokens, mask, recorded = (
+            torch.tensor(arrays[name][at], device=device)
+            for name in ("tokens", "mask", "log_probs")
+        )
+        tokens, advantage = tokens[: prompt + reply].long(), float(arrays["advantage"][at])
+        step = Step(tokens[:-1], tokens[prompt:], mask[:reply], recorded[:reply], advantage)
+        trials[at[0]].append(step)
+    return trials
+
+
+def measure(folder: Path) -> dict[str, float]:
+    config, ours = (
+        load_config(folder / "config.yaml"),
+        json.loads((folder / "ours.json").read_text()),
+    )
+    device, arrays = (
+        "cpu" if ours["platform"] == "cpu" else "cuda",
+        dict(np.load(folder / "steps.npz")),
+    )
+    baseline = Baseline(config, arrays["masks"], device, ours["dtype"])
+    trials, figures = read_trials(arrays, device), baseline.figures
+
+    baseline.roll_out([trials[0][:1]])  # Warms up, and reads the weights from the disk.
+    figures.clear()
+    baseline.roll_out(trials)
+    with baseline.timed("update"):
+        baseline.update(trials)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    resident *= 1 if sys.platform == "darwin" else 1024
+    return {
+        "seconds": sum(figures[f"{phase}_seconds"] for phase in ("prefill", "decode", "update")),
+        "peak_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else resident,
+        "useful_lanes": figures["reply_tokens"] / figures.pop("lane_passes"),
+        "gap_to_ours": figures.pop("summed_gap") / figures["reply_tokens"],
+    } | figures
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    work = Path(sys.argv[1])
+    (work / "baseline.json").write_text(json.dumps(measure(work)))

@@ -1,0 +1,144 @@
+"""Times one training step, for `experiments/bench_train.py`, which calls this in a process apart.
+
+The folder holds `config.yaml` and `options.json`. It gets `ours.json`, the figures, and
+`steps.npz`, the prompts and replies that the baseline is to play too.
+"""
+
+import collections
+import contextlib
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+
+from lamer_jax.errors import LamerError
+from lamer_jax.model.layers import einsum
+from lamer_jax.rollout.loop import Probe
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.run import memory, metrics
+from lamer_jax.run.config_files import load_config
+from lamer_jax.run.experiment import Experiment
+from lamer_jax.text.grammar import Grammar
+
+_SPREAD = 0.8  # of the logarithm of a reply's length: nine in ten lie within a factor of 3.7
+_SHORTEST = 32  # room for any action
+
+
+class _Stopwatch:
+    """Adds up the time between the marks of a compiled rollout."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self.last = time.perf_counter()
+
+    def mark(self, phase: str, numbers: jax.Array) -> jax.Array:
+        def note(numbers: jax.Array) -> jax.Array:
+            now = time.perf_counter()
+            self.seconds[phase] += now - self.last
+            self.last = now
+            return numbers
+
+        return io_callback(note, jax.ShapeDtypeStruct(numbers.shape, numbers.dtype), numbers)
+
+
+def measure(folder: Path, mean_reply: int | None, profile: str | None) -> dict[str, Any]:
+    """With `mean_reply` each reply gets a log-normal limit, at which the mask ends it."""
+
+    def limit(key: jax.Array, usual: jax.Array) -> jax.Array:
+        if mean_reply is None:
+            return usual
+        normal = jax.random.normal(jax.random.fold_in(key, 2**31))  # No token has that index.
+        drawn = mean_reply * jnp.exp(_SPREAD * normal - _SPREAD**2 / 2)
+        return jnp.clip(jnp.round(drawn).astype(jnp.int32), _SHORTEST, usual)
+
+    config = load_config(folder / "config.yaml")
+    experiment = Experiment(config, jax.devices()[:1])
+    learner, watch = experiment.start_learner(experiment.initial_model()), _Stopwatch()
+    jax.block_until_ready(learner)
+
+    start = time.perf_counter()
+    roll_out = experiment.train_rollout.lower(learner.model, 1, probe=Probe(limit, watch.mark))
+    roll_out, learn = roll_out.compile(), experiment.traced("update")[0].lower().compile()
+    compiling = time.perf_counter() - start
+
+    rate = matmul_rate(experiment.dtype)
+    with jax.profiler.trace(profile) if profile else contextlib.nullcontext():
+        start = watch.last = time.perf_counter()
+        trials = jax.block_until_ready(roll_out(learner.model, 1))
+        middle = time.perf_counter()
+        _, learned, advantage = jax.block_until_ready(learn(learner, trials, 1))
+        end = time.perf_counter()
+    peak = memory.peak_bytes()
+
+    trials, learned = jax.device_get((trials, learned))
+    _write_steps(folder / "steps.npz", trials, np.asarray(advantage), experiment.dialogue.grammar)
+    sums = metrics.totals(trials, config.trial.attempts)
+    return {
+        "platform": experiment.hardware.platform,
+        "dtype": experiment.dtype,
+        "matmul_rate": max(rate, matmul_rate(experiment.dtype)),
+        "compile_seconds": compiling,
+        "seconds": end - start,
+        "prefill_seconds": watch.seconds["prefill"],
+        "decode_seconds": watch.seconds["decode"],
+        "update_seconds": end - middle,
+        "peak_bytes": peak,
+        "trials": config.train.trials,
+        "episodes": int((trials.attempt.max(-1) + 1).sum()),
+        "steps": int(trials.live.sum()),
+        "prompt_tokens": int(sums["prompt_tokens"]),
+        "reply_tokens": int(sums["reply_tokens"]),
+        "reply_spread": float(trials.reply_length[trials.live].std()),
+        "rollout_tokens": int(metrics.rollout_tokens(sums)),
+        "useful_lanes": sums["reply_tokens"] / sums["lane_passes"],
+    } | {name: value.item() for name, value in learned.items()}
+
+
+def matmul_rate(dtype: str) -> float:
+    """FLOP/s on large square matrices: the median of a second's calls."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    multiply = jax.jit(lambda x: einsum("ij,jk->ik", x, x)).lower(x).compile()
+    times: list[float] = []
+    while sum(times) < 1:
+        start = time.perf_counter()
+        multiply(x).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / float(np.median(times))
+
+
+def _write_steps(path: Path, trials: Trials, advantage: np.ndarray, grammar: Grammar) -> None:
+    """Arrays are [trials, steps, ...]. A reply token's `mask` is its row of `masks`."""
+    steps = trials._make(x.reshape(-1, *x.shape[2:]) for x in trials)
+    allowed = jax.jit(jax.vmap(grammar.allowed, (0, None, 0)))
+    mask, rows = np.zeros(steps.log_probs.shape, np.int32), dict[bytes, int]()
+    for at in zip(*np.nonzero(steps.live), strict=True):
+        remaining = steps.limit[at] - np.arange(mask.shape[-1])
+        each = np.asarray(allowed(steps.grammar_states[at], steps.legal[at], remaining))
+        for index, bits in enumerate(np.packbits(each[: steps.reply_length[at]], axis=-1)):
+            mask[at][index] = rows.setdefault(bits.tobytes(), len(rows))
+    np.savez(
+        path,
+        tokens=steps.tokens,
+        prompt_length=steps.prompt_length,
+        reply_length=steps.reply_length,
+        log_probs=steps.log_probs,
+        advantage=advantage.reshape(steps.live.shape),
+        mask=mask,
+        masks=np.array([np.frombuffer(row, np.uint8) for row in rows]),
+    )
+
+
+if __name__ == "__main__":
+    work = Path(sys.argv[1])
+    try:
+        figures = measure(work, **json.loads((work / "options.json").read_bytes()))
+    except LamerError as error:
+        sys.exit(f"error: {error}")
+    (work / "ours.json").write_text(json.dumps(figures))

@@ -1,0 +1,73 @@
+"""The figures of `experiments/bench_train.py`, side by side."""
+
+from typing import Any
+
+_SIDES = {"ours": "lamer-jax", "baseline": "PyTorch", "rl": "1 attempt"}
+# The label, the key, a factor and a format.
+_ROWS = [
+    ("trials a second", "trials_per_second", 1, ".3f"),
+    ("seconds in all", "seconds", 1, ".1f"),
+    ("  prefill", "prefill_seconds", 1, ".1f"),
+    ("  decode", "decode_seconds", 1, ".1f"),
+    ("  update", "update_seconds", 1, ".1f"),
+    ("seconds compiling, apart", "compile_seconds", 1, ".1f"),
+    ("episodes", "episodes", 1, ","),
+    ("steps", "steps", 1, ","),
+    ("prompt tokens", "prompt_tokens", 1, ","),
+    ("reply tokens", "reply_tokens", 1, ","),
+    ("  mean of a reply", "reply_mean", 1, ".1f"),
+    ("  standard deviation", "reply_spread", 1, ".1f"),
+    ("tokens processed: rollout", "rollout_tokens", 1, ","),
+    ("  update", "update_tokens", 1, ","),
+    ("  both, per trained token", "tokens_per_trained_token", 1, ".1f"),
+    ("useful lanes in decoding", "useful_lanes", 1, ".0%"),
+    ("useful GFLOP/s in the update", "update_flops_per_second", 1e-9, ".1f"),
+    ("  share of the matmul rate", "update_share_of_matmul", 1, ".0%"),
+    ("peak memory, GiB", "peak_bytes", 2**-30, ".2f"),
+    ("loss", "loss", 1, ".5f"),
+    ("gradient norm", "grad_norm", 1, ".4f"),
+]
+_OF_THE_BATCH = ("trials", "episodes", "steps", "prompt_tokens", "reply_spread", "update_flops")
+
+
+def completed(result: dict[str, Any]) -> dict[str, Any]:
+    """Adds the rates and ratios to what each side has measured."""
+    ours = result["ours"]
+    rate = max(result[side].get("matmul_rate", 0) for side in _SIDES if side in result)
+    result = result | {"matmul_rate": rate, "speedup": None}
+    for name in _SIDES.keys() & result.keys():
+        side = {key: ours[key] for key in _OF_THE_BATCH} | result[name]
+        tokens = side["rollout_tokens"] + side["update_tokens"]
+        useful = side["update_flops"] / side["update_seconds"]
+        result[name] = side | {
+            "trials_per_second": side["trials"] / side["seconds"],
+            "seconds_per_episode": side["seconds"] / side["episodes"],
+            "reply_mean": side["reply_tokens"] / side["steps"],
+            "tokens_per_trained_token": tokens / side["reply_tokens"],
+            "update_flops_per_second": useful,
+            "update_share_of_matmul": useful / rate,
+        }
+    if "baseline" in result:
+        result["speedup"] = result["baseline"]["seconds"] / ours["seconds"]
+    if "rl" in result:
+        lamer, rl = (result[side]["seconds_per_episode"] for side in ("ours", "rl"))
+        result["episode_time_ratio"] = lamer / rl
+    return result
+
+
+def table(result: dict[str, Any]) -> str:
+    ours, sides = result["ours"], [side for side in _SIDES if side in result]
+    lines = [
+        f"{result['case']}: {ours['trials']} trials, {result['layers']} layer(s) of "
+        f"{result['model']}, {ours['dtype']} on {ours['platform']}; "
+        f"matmul rate {result['matmul_rate'] / 1e9:.0f} GFLOP/s",
+        " " * 30 + "".join(f"{_SIDES[side]:>12}" for side in sides),
+    ]
+    for label, key, factor, form in _ROWS:
+        cells = (format(result[s][key] * factor, form) if key in result[s] else "" for s in sides)
+        lines.append(f"{label:<30}" + "".join(f"{cell:>12}" for cell in cells))
+    if "baseline" in result:
+        lines.append(f"speedup: {result['speedup']:.2f}")
+    if "rl" in result:
+        lines.append(f"time per episode, LaMer over 1 attempt: {result['episode_time_ratio']:.2f}")
+    return "\n".join(lines)

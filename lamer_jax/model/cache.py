@@ -1,0 +1,86 @@
+"""The KV cache of a rollout's lanes, and attention to it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from lamer_jax.model.architecture import Architecture
+from lamer_jax.model.attention import HIDDEN, Attend
+from lamer_jax.model.layers import einsum
+from lamer_jax.model.sharding import pieces
+
+LayerCache = tuple[jax.Array, jax.Array]  # keys and values, [lanes, kv_heads, length, head_size]
+Cache = tuple[LayerCache, ...]  # separate arrays, which XLA updates in place
+
+# The cache is read this many positions at a time, as far as it is filled.
+KEYS_AT_ONCE = {"cpu": 128, "gpu": 512, "tpu": 512}
+
+
+def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str) -> Cache:
+    shape = (lanes, arch.kv_heads // pieces("kv_heads"), length, arch.head_size)
+    return tuple((jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(arch.layers))
+
+
+def copy_lane(cache: Cache, source: jax.Array, target: jax.Array) -> Cache:
+    def one(part: jax.Array) -> jax.Array:
+        # Fused with the write, the read would keep XLA from updating the array in place.
+        row = jax.lax.optimization_barrier(jax.lax.dynamic_index_in_dim(part, source))
+        return jax.lax.dynamic_update_index_in_dim(part, row, target, 0)
+
+    return jax.tree.map(one, cache)
+
+
+def cached(
+    positions: jax.Array, live: jax.Array, lanes: jax.Array | None = None, platform: str = "cpu"
+) -> Attend:
+    """Writes the live tokens, [B, T], to the cache at their positions, and attends to the cache.
+
+    Row b belongs to lane `lanes[b]`; without `lanes` there is one row for every lane. Rows may
+    share a lane. Whatever lies past a token's position is stale and hidden, so a context is cut by
+    writing over it.
+    """
+    filled = jnp.where(live, positions, 0).max() + 1
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        count, kv_heads, length, size = cache[0].shape
+        rows = jnp.arange(count) if lanes is None else lanes
+        slots = jnp.where(live, positions, length)
+        where = (rows[:, None, None], jnp.arange(kv_heads), slots[..., None])
+        cache = tuple(
+            old.at[where].set(new, mode="drop") for old, new in zip(cache, (k, v), strict=True)
+        )
+        block = min(KEYS_AT_ONCE[platform], length)
+        grouped = q.reshape(*q.shape[:2], kv_heads, -1, size).swapaxes(1, 2)
+
+        def read(part: jax.Array, start: jax.Array) -> jax.Array:
+            def of_lane(lane: jax.Array) -> jax.Array:
+                return jax.lax.dynamic_slice(part, (lane, 0, start, 0), (1, kv_heads, block, size))
+
+            if lanes is None:
+                return jax.lax.dynamic_slice_in_dim(part, start, block, axis=2)
+            return jax.vmap(of_lane)(lanes)[:, 0]
+
+        def add_block(number: Any, sums: tuple) -> tuple:
+            """A running softmax. A block of which a token sees nothing adds exactly 0."""
+            largest, total, weighted = sums
+            start = jnp.minimum(number * block, length - block)  # The last overlaps.
+            keys, values = (read(part, start) for part in cache)
+            index = start + jnp.arange(block)
+            visible = (index >= number * block) & (index <= positions[..., None])
+            scores = einsum("bktgd,bksd->bktgs", grouped, keys, out=jnp.float32) * size**-0.5
+            scores = jnp.where(visible[:, None, :, None], scores, HIDDEN)
+            now = jnp.maximum(largest, scores.max(-1, keepdims=True))
+            weights, fade = jnp.exp(scores - now), jnp.exp(largest - now)
+            more = einsum("bktgs,bksd->bktgd", weights.astype(v.dtype), values, out=jnp.float32)
+            return now, fade * total + weights.sum(-1, keepdims=True), fade * weighted + more
+
+        column = jnp.zeros((*grouped.shape[:-1], 1))
+        sums = column + HIDDEN, column, jnp.zeros(grouped.shape)
+        if block == length:
+            _, total, weighted = add_block(0, sums)
+        else:
+            _, total, weighted = jax.lax.fori_loop(0, -(-filled // block), add_block, sums)
+        return (weighted / total).astype(q.dtype).swapaxes(1, 2).reshape(q.shape), cache
+
+    return attend
