@@ -18,7 +18,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from lamer_jax.errors import LamerError
-from lamer_jax.model.layers import einsum
+from lamer_jax.model.products import einsum
 from lamer_jax.rollout.loop import Probe
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.run import memory, metrics

@@ -10,7 +10,8 @@ from lamer_jax.config import Config
 from lamer_jax.learn.loss import clipped_policy_loss, entropy
 from lamer_jax.learn.packing import Log, pack, read_log
 from lamer_jax.model import sharding
-from lamer_jax.model.attention import Attend, block_size, shared_log
+from lamer_jax.model.attention import Attend
+from lamer_jax.model.blockwise_attention import block_size, shared_log
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.layers import Embedding
 from lamer_jax.model.sharding import Hardware
@@ -19,7 +20,7 @@ from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.grammar import Grammar
 
 # Logits exist for this many reply tokens at a time.
-LOGIT_ROWS = {"cpu": 64, "gpu": 512, "tpu": 256}
+LOGIT_ROWS = {"cpu": 128, "gpu": 512, "tpu": 256}
 
 
 class Stats(NamedTuple):
@@ -68,8 +69,9 @@ def _device_gradient(
     advantage: jax.Array,
 ) -> tuple[Decoder, Stats, jax.Array]:
     """Every device packs the whole minibatch alike, and the replicas take the logs in turn."""
-    depth, at_once = steps.tokens.shape[-1], LOGIT_ROWS[hardware.platform]
+    depth = steps.tokens.shape[-1]
     length = log_length(config, depth)
+    at_once = min(LOGIT_ROWS[hardware.platform], length // 8)
     packing = pack(steps, length)
     # The devices of a replica all compute its loss, so each counts a part of it.
     share = hardware.replicas / hardware.mesh.size / jnp.maximum(steps.reply_length.sum(), 1)

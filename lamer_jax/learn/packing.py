@@ -5,12 +5,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from envs_jax.splits import mix
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.ids import common_prefix
 
 
+_LEVELS, _SHORTEST_PIECE = 64, 4
+
+
 class Packing(NamedTuple):
-    """Where each step goes. Arrays are [steps], the live steps first and in their order."""
+    """Where each step goes. Arrays are [steps], the live steps first."""
 
     step: jax.Array  # its index in the minibatch
     offset: jax.Array  # log number * log length + the index of its first token in that log
@@ -31,7 +35,7 @@ class Log(NamedTuple):
 
 def share(steps: Trials) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Orders [steps], and returns `step`, `shared` and `end` as for one log without a limit."""
-    order = jnp.argsort(~steps.live, stable=True)
+    order = _depth_first(steps)
     live, tokens, prompt = steps.live[order], steps.tokens[order], steps.prompt_length[order]
     end = jnp.where(live, prompt + steps.reply_length[order] - 1, 0)
     # A step owns each token that predicts its reply, so the prompt's last token is never shared.
@@ -68,3 +72,22 @@ def read_log(steps: Trials, packing: Packing, number: jax.Array, length: int) ->
     return Log(
         steps.tokens[step, positions] * filled, positions, step, reply_index * trained, trained
     )
+
+
+def _depth_first(steps: Trials) -> jax.Array:
+    """An order in which contexts with a common prefix are neighbours, and unused steps last.
+
+    It is a radix sort on hashes of the contexts' pieces. A collision only makes for less sharing.
+    """
+    count, depth = steps.tokens.shape
+    piece = max(-(-depth // _LEVELS), _SHORTEST_PIECE)
+    pieces = jnp.pad(steps.tokens, ((0, 0), (0, -depth % piece))).reshape(count, -1, piece)
+    salts = mix(jnp.arange(1, piece + 1, dtype=jnp.uint32))
+    hashes = mix(pieces.astype(jnp.uint32) + salts).sum(-1).T
+    keys = hashes.at[0].set(jnp.where(steps.live, hashes[0] >> 1, jnp.uint32(2**31)))
+    levels = jnp.maximum(-(-(steps.prompt_length + steps.reply_length).max() // piece), 1)
+
+    def sort(i: jax.Array, order: jax.Array) -> jax.Array:
+        return jax.lax.sort_key_val(keys[levels - 1 - i][order], order, is_stable=True)[1]
+
+    return jax.lax.fori_loop(0, levels, sort, jnp.arange(count))

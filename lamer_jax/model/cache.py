@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.model.architecture import Architecture
-from lamer_jax.model.attention import HIDDEN, Attend
-from lamer_jax.model.layers import einsum
+from lamer_jax.model.attention import HIDDEN, Attend, Softmax
+from lamer_jax.model.products import einsum
 from lamer_jax.model.sharding import pieces
 
 LayerCache = tuple[jax.Array, jax.Array]  # keys and values, [lanes, kv_heads, length, head_size]
@@ -51,7 +51,7 @@ def cached(
             old.at[where].set(new, mode="drop") for old, new in zip(cache, (k, v), strict=True)
         )
         block = min(KEYS_AT_ONCE[platform], length)
-        grouped = q.reshape(*q.shape[:2], kv_heads, -1, size).swapaxes(1, 2)
+        grouped = q.reshape(*q.shape[:2], kv_heads, -1, size).transpose(0, 2, 3, 1, 4)
 
         def read(part: jax.Array, start: jax.Array) -> jax.Array:
             def of_lane(lane: jax.Array) -> jax.Array:
@@ -61,26 +61,16 @@ def cached(
                 return jax.lax.dynamic_slice_in_dim(part, start, block, axis=2)
             return jax.vmap(of_lane)(lanes)[:, 0]
 
-        def add_block(number: Any, sums: tuple) -> tuple:
-            """A running softmax. A block of which a token sees nothing adds exactly 0."""
-            largest, total, weighted = sums
+        def add_block(number: Any, sums: Softmax) -> Softmax:
             start = jnp.minimum(number * block, length - block)  # The last overlaps.
             keys, values = (read(part, start) for part in cache)
             index = start + jnp.arange(block)
             visible = (index >= number * block) & (index <= positions[..., None])
-            scores = einsum("bktgd,bksd->bktgs", grouped, keys, out=jnp.float32) * size**-0.5
-            scores = jnp.where(visible[:, None, :, None], scores, HIDDEN)
-            now = jnp.maximum(largest, scores.max(-1, keepdims=True))
-            weights, fade = jnp.exp(scores - now), jnp.exp(largest - now)
-            more = einsum("bktgs,bksd->bktgd", weights.astype(v.dtype), values, out=jnp.float32)
-            return now, fade * total + weights.sum(-1, keepdims=True), fade * weighted + more
+            scores = einsum("bkgtd,bksd->bkgts", grouped, keys, out=jnp.float32) * size**-0.5
+            return sums.add(jnp.where(visible[:, None, None], scores, HIDDEN), values)
 
-        column = jnp.zeros((*grouped.shape[:-1], 1))
-        sums = column + HIDDEN, column, jnp.zeros(grouped.shape)
-        if block == length:
-            _, total, weighted = add_block(0, sums)
-        else:
-            _, total, weighted = jax.lax.fori_loop(0, -(-filled // block), add_block, sums)
-        return (weighted / total).astype(q.dtype).swapaxes(1, 2).reshape(q.shape), cache
+        blocks = 1 if block == length else -(-filled // block)
+        sums = jax.lax.fori_loop(0, blocks, add_block, Softmax.start(grouped.shape))
+        return sums.mean.astype(q.dtype).transpose(0, 3, 1, 2, 4).reshape(q.shape), cache
 
     return attend

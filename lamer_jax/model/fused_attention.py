@@ -19,7 +19,7 @@ _BLOCK, _LANES = 512, 128
 
 
 def fused_shared_log(positions: jax.Array, interpret: bool) -> Attend:
-    """Like `attention.shared_log`. With `interpret` it runs, slowly, on any device."""
+    """Like `blockwise_attention.shared_log`. With `interpret` it runs, slowly, on any device."""
     length = len(positions)
     block = min(_BLOCK, length + -length % _LANES)
     padding = -length % block

@@ -1,22 +1,13 @@
 """The decoder's building blocks."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from lamer_jax.model.architecture import Architecture, Lora
+from lamer_jax.model.products import project
 from lamer_jax.model.sharding import TENSOR, gather, is_cut
-
-
-def einsum(equation: str, x: jax.Array, y: jax.Array, out: Any = None) -> jax.Array:
-    """Multiplies in the dtype of `x`. Float32 means float32: accelerators would round it."""
-    precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.einsum(
-        equation, x, y.astype(x.dtype), precision=precision, preferred_element_type=out
-    )
 
 
 def parameter(value: jax.Array, *axes: str) -> nnx.Param:
@@ -49,7 +40,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         def times(x: jax.Array, matrix: nnx.Param) -> jax.Array:
-            return einsum("...i,oi->...o", x, gather(matrix, x.dtype))
+            return project(x, gather(matrix, x.dtype))
 
         y = times(x, self.weight)
         if self.lora is not None:
@@ -72,7 +63,7 @@ class Embedding(Linear):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Projects [..., width] to float32[..., vocab]."""
-        scores = einsum("...i,oi->...o", hidden, gather(self.weight), out=jnp.float32)
+        scores = project(hidden, gather(self.weight), out=jnp.float32)
         if is_cut(self.weight, 0):
             return jax.lax.all_gather(scores, TENSOR, axis=scores.ndim - 1, tiled=True)
         return scores

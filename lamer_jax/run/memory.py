@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.learn.gradient import LOGIT_ROWS, log_length
-from lamer_jax.model.attention import SCORES_AT_ONCE
+from lamer_jax.model.blockwise_attention import SCORES_AT_ONCE
 from lamer_jax.model.sharding import FSDP, TENSOR
 from lamer_jax.run.experiment import Experiment
 

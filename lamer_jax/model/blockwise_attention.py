@@ -1,0 +1,140 @@
+"""Flash attention over a shared log, in plain XLA.
+
+The log records a stack: a token at position p first pops all that stands at p or above, and sees
+what is then on the stack. So a block of queries needs only itself and the stack at its start. It
+reads that a tile at a time, as high as the stack is, and again in the backward pass.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from lamer_jax.model.attention import HIDDEN, Attend, Softmax
+from lamer_jax.model.products import einsum
+
+# Blocks are computed side by side, up to this many scores.
+SCORES_AT_ONCE = {"cpu": 2**18, "gpu": 2**27, "tpu": 2**25}
+_TILE = {"cpu": 1, "gpu": 4, "tpu": 4}  # in blocks
+
+
+class _View(NamedTuple):
+    """What blocks of queries see. Each array has the leading axes [rounds, blocks at once]."""
+
+    keys: jax.Array  # int[..., tiles, tile]: indices into the log
+    visible: jax.Array  # bool[..., tiles, block, tile]
+    tiles: jax.Array  # how many of them hold a visible key
+
+
+def block_size(depth: int) -> int:
+    """How many queries of a log share one set of keys, if no context is longer than `depth`."""
+    return 16 if depth <= 256 else 128
+
+
+def shared_log(positions: jax.Array, depth: int, platform: str = "cpu") -> Attend:
+    """Attention over one log, [1, T], with T a multiple of `block_size`. Time is linear in T."""
+    block = block_size(depth)
+    tile, blocks = _TILE[platform] * block, len(positions) // block
+    view = _view(positions.reshape(blocks, block), depth, tile)
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        most = max(1, SCORES_AT_ONCE[platform] // (q.shape[2] * block * tile))
+        at_once = max(n for n in range(1, min(most, blocks) + 1) if blocks % n == 0)
+        rounds = jax.tree.map(lambda x: x.reshape(-1, at_once, *x.shape[1:]), view)
+        grouped = q.reshape(-1, at_once, block, k.shape[2], q.shape[2] // k.shape[2], q.shape[3])
+        arrays = grouped.transpose(0, 1, 3, 4, 2, 5), k[0], v[0]
+        # Without the barrier XLA computes RoPE again for each key that it gathers.
+        out = _flash(*jax.lax.optimization_barrier(arrays), rounds)
+        return out.transpose(0, 1, 4, 2, 3, 5).reshape(q.shape), cache
+
+    return attend
+
+
+def _view(position: jax.Array, depth: int, tile: int) -> _View:
+    """From int[blocks, block]. A block's keys are its own tokens, and then the stack."""
+    blocks, block = position.shape
+    depth += -(block + depth) % tile
+    index = jnp.arange(blocks * block).reshape(blocks, block)
+
+    # At a block's start, level p of the stack holds the latest token with position p.
+    latest = jnp.zeros((blocks, depth), jnp.int32)
+    latest = latest.at[jnp.arange(blocks)[:, None] + 1, position].max(index, mode="drop")
+    keys = jnp.concatenate([index, jax.lax.cummax(latest)], axis=1)
+
+    # A key has been popped once a later token has come down to its position.
+    sees_stack = jnp.arange(depth) < jax.lax.cummin(position, axis=1)[..., None]
+    later = jnp.tri(block, k=-1, dtype=bool)
+    lowest_since = jax.lax.cummin(jnp.where(later, position[..., None], depth), axis=1)
+    sees_block = jnp.tri(block, dtype=bool) & (position[:, None] < lowest_since)
+    visible = jnp.concatenate([sees_block, sees_stack], axis=-1)
+    return _View(
+        keys.reshape(blocks, -1, tile),
+        visible.reshape(blocks, block, -1, tile).swapaxes(1, 2),
+        -(-(block + position[:, 0]) // tile),
+    )
+
+
+@jax.custom_vjp
+def _flash(q: jax.Array, k: jax.Array, v: jax.Array, view: _View) -> jax.Array:
+    """q and the result are [rounds, blocks, kv_heads, group, block, D]; k and v [T, kv_heads, D]."""
+    return _forward(q, k, v, view)[0]
+
+
+def _read(q: jax.Array, k: jax.Array, v: jax.Array, view: _View, tile: jax.Array) -> tuple:
+    """One round's scores [blocks, kv_heads, group, block, tile], with the keys and values."""
+    keys, values = (x.at[view.keys[:, tile]].get(mode="clip").swapaxes(1, 2) for x in (k, v))
+    scores = einsum("bkgtd,bksd->bkgts", q, keys, out=jnp.float32) * q.shape[-1] ** -0.5
+    return jnp.where(view.visible[:, tile, None, None], scores, HIDDEN), keys, values
+
+
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, view: _View) -> tuple[jax.Array, tuple]:
+    def one_round(part: tuple[jax.Array, _View]) -> tuple[jax.Array, jax.Array]:
+        q, view = part
+
+        def add_tile(tile: jax.Array, sums: Softmax) -> Softmax:
+            scores, _, values = _read(q, k, v, view, tile)
+            return sums.add(scores, values)
+
+        sums = jax.lax.fori_loop(0, view.tiles.max(), add_tile, Softmax.start(q.shape))
+        return sums.mean.astype(q.dtype), sums.largest + jnp.log(sums.total)
+
+    out, log_sum = jax.lax.map(one_round, (q, view))
+    return out, (q, k, v, view, out, log_sum)
+
+
+def _backward(saved: tuple, d_out: jax.Array) -> tuple:
+    q, k, v, view, out, log_sum = saved
+    mean = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
+    product: Callable[..., jax.Array] = functools.partial(einsum, out=jnp.float32)
+
+    def one_round(d_kv: tuple, part: tuple) -> tuple[tuple, jax.Array]:
+        q, d_out, log_sum, mean, view = part
+        # On a CPU this spares each tile the transposing of its scores.
+        turned = [jnp.moveaxis(x, -1, 2) for x in (q, d_out)]
+
+        def add_tile(tile: jax.Array, sums: tuple) -> tuple:
+            scores, keys, values = _read(q, k, v, view, tile)
+            weights = jnp.exp(scores - log_sum)
+            d_weights = product("bkgtd,bksd->bkgts", d_out, values)
+            d_scores = (weights * (d_weights - mean) * q.shape[-1] ** -0.5).astype(q.dtype)
+            more = (
+                jax.lax.optimization_barrier(product("bkdgt,bkgts->bkds", x, y))
+                for x, y in zip(turned, (d_scores, weights), strict=True)
+            )
+            d_kv = tuple(
+                old.at[view.keys[:, tile]].add(jnp.moveaxis(new, -1, 1), mode="clip")
+                for old, new in zip(sums[0], more, strict=True)
+            )
+            return d_kv, sums[1] + product("bkgts,bksd->bkgtd", d_scores, keys)
+
+        d_kv, d_q = jax.lax.fori_loop(0, view.tiles.max(), add_tile, (d_kv, jnp.zeros(q.shape)))
+        return d_kv, d_q.astype(q.dtype)
+
+    nothing = jnp.zeros(k.shape), jnp.zeros(v.shape)
+    (d_k, d_v), d_q = jax.lax.scan(one_round, nothing, (q, d_out, log_sum, mean, view))
+    return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), None
+
+
+_flash.defvjp(_forward, _backward)

@@ -1,0 +1,61 @@
+"""Matrix products, in the forms that are quick."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_FEW_ROWS = 32
+_pinned = jax.lax.optimization_barrier  # XLA would turn each product back into its usual form.
+
+
+def einsum(equation: str, x: jax.Array, y: jax.Array, out: Any = None) -> jax.Array:
+    """Multiplies in the dtype of `x`. Float32 means float32: accelerators would round it."""
+    precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    return jnp.einsum(
+        equation, x, y.astype(x.dtype), precision=precision, preferred_element_type=out
+    )
+
+
+@functools.partial(jax.jit, static_argnames="out")
+def project(x: jax.Array, matrix: jax.Array, out: Any = None) -> jax.Array:
+    """[..., in] times [out, in] gives [..., out]."""
+    rows, matrix = x.reshape(-1, x.shape[-1]), matrix.astype(x.dtype)
+    return _project(rows, matrix, out).reshape(*x.shape[:-1], len(matrix))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _project(x: jax.Array, matrix: jax.Array, out: Any) -> jax.Array:
+    def usual() -> jax.Array:
+        return einsum("ti,oi->to", x, matrix, out)
+
+    def weights_first() -> jax.Array:
+        """A CPU's kernels rearrange the right factor, which for a few rows is most of the time."""
+        return _pinned(einsum("oi,it->ot", matrix, _pinned(x.T), out)).T
+
+    if len(x) > _FEW_ROWS:
+        return usual()
+    return jax.lax.platform_dependent(cpu=weights_first, default=usual)
+
+
+def _forward(x: jax.Array, matrix: jax.Array, out: Any) -> tuple[jax.Array, tuple]:
+    return _project(x, matrix, out), (x, matrix)
+
+
+def _backward(_: Any, saved: tuple, d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (x, matrix), d_y = saved, d_y.astype(saved[0].dtype)
+
+    def least_copied() -> jax.Array:
+        """A CPU has to transpose one factor."""
+        if x.size + matrix.size < d_y.size:
+            return _pinned(einsum("it,to->io", _pinned(_pinned(x).T), d_y)).T
+        return einsum("ot,ti->oi", _pinned(_pinned(d_y).T), x)
+
+    d_matrix = jax.lax.platform_dependent(
+        cpu=least_copied, default=lambda: einsum("to,ti->oi", d_y, x)
+    )
+    return einsum("to,oi->ti", d_y, matrix), d_matrix
+
+
+_project.defvjp(_forward, _backward)
