@@ -212,6 +212,7 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     trials_every: Count = 10
     trials: CountOrZero = 2
+    profile_step: Count | None = None
 
 
 class MeshConfig(Section):

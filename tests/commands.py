@@ -11,6 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 _MAIN = "import sys; from lamer_jax.run.cli import main; sys.exit(main())"
+_OF_THE_LANES = ("/cache_reuse", "/useful_lanes", "/tokens_per_trained_token")
 
 
 def start(*args, settings=None, devices=1, env=None, first=""):
@@ -78,7 +79,7 @@ def assert_same_run(ours, theirs, step, rate):
         )
         assert a == b
     for a, b in zip(untimed(ours)[: step + 1], untimed(theirs)[: step + 1], strict=True):
-        for name in b.keys() - {"train/cache_reuse", "eval/cache_reuse"}:
+        for name in (name for name in b if not name.endswith(_OF_THE_LANES)):
             assert a[name] == b[name] or np.isclose(a[name], b[name], 1e-4, 1e-5), name
     assert untimed(theirs)[step]["train/grad_norm"] > 0.01
     a, b = stored(ours, step, "adam"), stored(theirs, step, "adam")

@@ -16,7 +16,7 @@ from lamer_jax import load_config
 from lamer_jax.config import RolloutConfig, SamplingConfig
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.loop import rollout
-from lamer_jax.rollout.policy import log_policy
+from lamer_jax.rollout.policy import draw, log_policy
 from lamer_jax.run import metrics
 from lamer_jax.run.experiment import Experiment
 
@@ -86,7 +86,7 @@ def test_the_record_holds_the_sampled_ids_and_not_a_new_tokenization(played):
 def test_lanes_change_nothing_and_the_cache_is_reused(played):
     experiment, model, trials = played
     single = play(experiment, model, RolloutConfig(lanes=1, prefill_tokens=7))
-    for name in set(trials._fields) - {"reused_tokens"}:
+    for name in set(trials._fields) - {"reused_tokens", "lane_passes"}:
         np.testing.assert_allclose(getattr(single, name), getattr(trials, name), atol=1e-4, rtol=0)
     in_cache = []
     for where, reply in replies(single):
@@ -95,6 +95,17 @@ def test_lanes_change_nothing_and_the_cache_is_reused(played):
         assert single.reused_tokens[where] == [*same, False].index(False)
         in_cache = prompt + reply[:-1]
     assert single.reused_tokens.sum() > 0.7 * single.prompt_length.sum()
+    np.testing.assert_array_equal(single.lane_passes, single.reply_length)
+
+
+def test_a_groups_first_prompt_is_computed_once_and_idle_lanes_are_counted(played):
+    """With a lane for each trial, there are as many passes as the longest trial has tokens."""
+    experiment, model, trials = played
+    wide = play(experiment, model, RolloutConfig(lanes=9, prefill_lanes=5, prefill_tokens=16))
+    np.testing.assert_array_equal(wide.tokens, trials.tokens)
+    np.testing.assert_allclose(wide.log_probs, trials.log_probs, atol=1e-4)
+    np.testing.assert_array_equal(wide.reused_tokens[:, 1:, 0], wide.prompt_length[:, 1:, 0] - 1)
+    assert wide.lane_passes.sum() == pytest.approx(9 * wide.reply_length.sum(-1).max(), rel=1e-5)
 
 
 def test_free_replies_stop_at_an_end_token_and_use_only_real_ids(small_folder):
@@ -148,6 +159,30 @@ def test_the_policy_worked_out_on_paper(settings, sampled, weights):
     raw, allowed = jnp.log(jnp.array([1.0, 9, 4, 2, 3])), jnp.arange(5) != 1
     probs = jnp.exp(log_policy(raw, allowed, SamplingConfig(**settings), sampled))
     np.testing.assert_allclose(probs, np.divide(weights, sum(weights)), atol=1e-6)
+
+
+@pytest.mark.parametrize("top_p", [0.05, 0.5, 0.8, 0.99])
+def test_top_p_keeps_what_sorting_would(top_p):
+    rng = np.random.default_rng(0)
+    logits = (rng.normal(size=(20, 700)) * rng.uniform(0.1, 8, (20, 1))).astype(np.float32)
+    policy = functools.partial(log_policy, allowed=True, config=SamplingConfig(top_p=top_p))
+    for row, log_probs in zip(logits, np.asarray(jax.vmap(policy)(logits)), strict=True):
+        order = np.argsort(-row)
+        mass = np.cumsum(np.exp(row[order], dtype=np.float64))
+        kept = order[: np.searchsorted(mass / mass[-1], top_p) + 1]
+        assert set(np.flatnonzero(log_probs > -1e9)) == set(kept)
+
+
+def test_a_large_vocabulary_is_drawn_from_with_its_probabilities():
+    tokens, weights = np.array([0, 3, 511, 512, 1100, 1299]), np.array([5, 1, 2, 4, 0.5, 7.5])
+    raw = jnp.zeros(1300).at[tokens].set(np.log(weights))
+    log_probs = log_policy(raw, np.isin(np.arange(1300), tokens), SamplingConfig())
+    keys = jax.random.split(jax.random.key(0), 8000)
+    drawn, counts = np.unique(
+        jax.jit(jax.vmap(draw, (0, None)))(keys, log_probs), return_counts=True
+    )
+    np.testing.assert_array_equal(drawn, tokens)
+    np.testing.assert_allclose(counts / 8000, weights / 20, atol=0.02)
 
 
 def test_the_lowered_rollout_has_no_host_callback(played):

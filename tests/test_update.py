@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from batches import batch, step
 from small_model import english_config
 
 from lamer_jax import load_config
 from lamer_jax.config import LossConfig, OptimConfig
-from lamer_jax.learn.gradient import gradient
+from lamer_jax.learn.flops import useful_flops
+from lamer_jax.learn.gradient import LOGIT_ROWS, gradient
 from lamer_jax.learn.loss import clipped_policy_loss
+from lamer_jax.learn.packing import share
 from lamer_jax.learn.update import Learner, learning_rate, update
 from lamer_jax.run.experiment import Experiment
 
@@ -87,13 +90,43 @@ def test_the_shared_log_equals_one_pass_per_turn(english, turn_by_turn, microbat
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
 
     if microbatch == 16384:  # One log: a step adds only what the step before it lacks.
-        steps, count, before = jax.device_get(flat(trials)), 0, []
-        for i in np.flatnonzero(steps.live):
-            prompt = steps.prompt_length[i]
-            context = steps.tokens[i, : prompt + steps.reply_length[i] - 1]
-            same = [a == b for a, b in zip(before, context[: prompt - 1], strict=False)]
-            count, before = count + len(context) - [*same, False].index(False), context
-        assert tokens == count
+        assert tokens == len(added_positions(flat(trials)))
+
+
+def added_positions(steps):
+    order, steps = np.asarray(share(steps)[0]), jax.device_get(steps)
+    assert sorted(order) == list(range(len(order)))
+    positions, before = [], []
+    for i in order[steps.live[order]]:
+        prompt = steps.prompt_length[i]
+        context = steps.tokens[i, : prompt + steps.reply_length[i] - 1]
+        same = [a == b for a, b in zip(before, context[: prompt - 1], strict=False)]
+        positions += range([*same, False].index(False), len(context))
+        before = context
+    return positions
+
+
+def test_the_order_of_steps_shares_as_much_as_a_trie():
+    """Prompts are random paths in a tree whose branches are 8 tokens long."""
+    rng = np.random.default_rng(0)
+    paths = rng.integers(3, size=(200, 5))
+    tokens = np.concatenate([paths.repeat(8, axis=1), np.arange(200)[:, None].repeat(4, 1)], 1)
+    live = rng.random(200) < 0.7
+    steps = flat(batch([[[step()] * 200]], padding=0))
+    steps = steps._replace(tokens=jnp.array(tokens), prompt_length=42 * live, reply_length=2 * live)
+    nodes = {tuple(row[:n]) for row in tokens[live] for n in range(1, 44)}
+    _, shared, end = share(jax.tree.map(jnp.asarray, steps))
+    assert (end - shared).sum() == len(nodes)
+
+
+def test_useful_flops_counted_token_by_token(english):
+    experiment, model, trials, _ = english
+    positions = np.array(added_positions(flat(trials)))
+    matrices = sum(w.size for w in jax.tree.leaves(model.layers) if w.ndim == 2)
+    attention = 2 * 2 * 4 * 8 * (positions + 1).sum()  # layers, products, heads, head size
+    head = int(trials.reply_length.sum()) * model.head.weight[...].size
+    expected = 3 * 2 * (len(positions) * matrices + attention + head)
+    assert useful_flops(experiment.arch, flat(trials)) == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -111,9 +144,9 @@ def test_the_loss_sees_the_samplers_probabilities(small_folder, settings):
 
 
 def test_the_gap_notices_another_temperature(english):
-    experiment, *batch = english
+    experiment, *rest = english
     config = english_config(experiment.config.model.name, {"sampling.temperature": 1})
-    assert run_gradient(experiment, config, *batch)[1].logprob_gap > 0.1
+    assert run_gradient(experiment, config, *rest)[1].logprob_gap > 0.1
 
 
 def test_logits_exist_for_one_chunk_of_replies_at_a_time(english):
@@ -121,7 +154,7 @@ def test_logits_exist_for_one_chunk_of_replies_at_a_time(english):
     text = experiment.learn.lower(Learner.start(model), trials, 1).as_text()
     shapes = {tuple(map(int, s.split("x"))) for s in re.findall(r"tensor<([\dx]+)xf32>", text)}
     sizes = [np.prod(shape) for shape in shapes if experiment.arch.vocab in shape]
-    assert max(sizes) == 64 * experiment.arch.vocab
+    assert max(sizes) == LOGIT_ROWS["cpu"] * experiment.arch.vocab
 
 
 TINY = {"train.tasks": 2, "train.trials_per_task": 2, "train.minibatch_trials": 2}
@@ -174,5 +207,5 @@ def test_a_huge_ratio_has_a_finite_gradient():
 
 def test_the_learning_rate_decays_to_a_floor():
     config = OptimConfig(learning_rate=1.0, decay_steps=10, final_fraction=0.2)
-    rates = [learning_rate(config, jnp.int32(step)) for step in (1, 6, 11, 500)]
+    rates = [learning_rate(config, jnp.int32(n)) for n in (1, 6, 11, 500)]
     np.testing.assert_allclose(rates, [1, 0.6, 0.2, 0.2], rtol=1e-6)

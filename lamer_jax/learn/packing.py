@@ -9,7 +9,6 @@ from envs_jax.splits import mix
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.ids import common_prefix
 
-
 _LEVELS, _SHORTEST_PIECE = 64, 4
 
 

@@ -78,7 +78,7 @@ def _view(position: jax.Array, depth: int, tile: int) -> _View:
 
 @jax.custom_vjp
 def _flash(q: jax.Array, k: jax.Array, v: jax.Array, view: _View) -> jax.Array:
-    """q and the result are [rounds, blocks, kv_heads, group, block, D]; k and v [T, kv_heads, D]."""
+    """q is [rounds, blocks, kv_heads, group, block, D], as is the result; k is [T, kv_heads, D]."""
     return _forward(q, k, v, view)[0]
 
 

@@ -52,3 +52,18 @@ def summarise(sums: dict[str, float]) -> dict[str, float | None]:
         "truncated_prompts": int(sums["truncated_prompts"]),
         "dropped_tokens": int(sums["dropped_tokens"]),
     }
+
+
+def of_step(
+    sums: dict[str, float], learned: dict[str, np.ndarray], rollout: float, update: float
+) -> dict[str, float | None]:
+    """A training step's metrics, from its `totals`, its update's figures and their seconds."""
+    figures = {name: value.item() for name, value in learned.items()}
+    tokens = rollout_tokens(sums) + figures["update_tokens"]
+    row = figures | summarise(sums) | {"tokens_per_trained_token": tokens / sums["reply_tokens"]}
+    return {f"train/{name}": value for name, value in row.items()} | {
+        "time/rollout": rollout,
+        "time/update": update,
+        "time/trials_per_second": sums["trials"] / (rollout + update),
+        "time/update_flops_per_second": figures["update_flops"] / update,
+    }

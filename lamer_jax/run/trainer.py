@@ -4,9 +4,11 @@ import contextlib
 import os
 import sys
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from tqdm.auto import tqdm
 
 from lamer_jax.config import Config
@@ -85,6 +87,16 @@ def _agreed(signals: list[int]) -> int:
     return max(hosts.gather(signals[0] if signals else 0))
 
 
+class _Outcome(NamedTuple):
+    """Of a training step, on the host."""
+
+    trials: Trials
+    learned: dict[str, np.ndarray]
+    advantage: np.ndarray
+    rollout: float  # seconds
+    update: float
+
+
 class _Trainer:
     def __init__(
         self, experiment: Experiment, run: Workdir, learner: Learner, progress: bool
@@ -119,20 +131,27 @@ class _Trainer:
                 disable=not self.progress,
             ) as bar,
         ):
-            step = saved
-            while step < last and not _agreed(signals):
-                trials, seconds = self._roll_out(step + 1)
-                if _agreed(signals):  # The weights are still those of `step`: save them at once.
-                    break
-                step += 1
-                row = {"step": step} | self._learn(step, trials) | {"time/rollout": seconds}
-                if step % config.eval.every == 0 or step == last:
-                    row |= self._evaluate(step)
-                hosts.by_leader(self.run.log, row)
+            step, playing = saved, None
+            while step < last and (playing or not _agreed(signals)):
+                with self._profiled(step + 1):
+                    trials, seconds = self._finish(*playing or self._start(step + 1))
+                    if _agreed(signals):  # The weights are still those of `step`: save at once.
+                        break
+                    step, playing = step + 1, None
+                    outcome = self._learn(step, trials, seconds)
+                scores = (
+                    self._evaluate(step) if step % config.eval.every == 0 or step == last else {}
+                )
+                saving = step % config.checkpoint.every == 0
+                # The next rollout runs while this step is logged. A save would queue up behind it.
+                waits = saving or step in (last, (config.log.profile_step or 0) - 1)
+                if not waits and not _agreed(signals):
+                    playing = self._start(step + 1)
+                row = hosts.by_leader(self._log, step, outcome, scores)
                 shown = f"train/pass@{config.trial.attempts}"
                 bar.set_postfix({shown: f"{row[shown]:.3f}"}, refresh=False)
                 bar.update()
-                if step % config.checkpoint.every == 0:
+                if saving:
                     checkpoints.save(saved := step, self.learner)
             if step > saved:
                 checkpoints.save(step, self.learner)
@@ -140,28 +159,45 @@ class _Trainer:
         if number := _agreed(signals):
             raise Interrupted(number, f"Saved step {step}. The same command resumes from there.")
 
-    def _roll_out(self, step: int) -> tuple[Trials, float]:
+    def _start(self, step: int) -> tuple[Trials, float]:
+        """Returns at once, with the time."""
         start = time.perf_counter()
         with memory.explained(self.config, "rollout"):
-            trials = jax.block_until_ready(self.experiment.train_rollout(self.learner.model, step))
-        return trials, time.perf_counter() - start
+            return self.experiment.train_rollout(self.learner.model, step), start
 
-    def _learn(self, step: int, trials: Trials) -> dict[str, Any]:
-        experiment, log = self.experiment, self.config.log
+    def _finish(self, trials: Trials, start: float) -> tuple[Trials, float]:
+        with memory.explained(self.config, "rollout"):
+            return jax.block_until_ready(trials), time.perf_counter() - start
+
+    def _learn(self, step: int, trials: Trials, rollout_seconds: float) -> _Outcome:
         start = time.perf_counter()
         with memory.explained(self.config, "update"):
-            self.learner, learned, advantage = experiment.learn(self.learner, trials, step)
+            self.learner, learned, advantage = self.experiment.learn(self.learner, trials, step)
             trials, learned, advantage = hosts.fetch((trials, learned, advantage))
-        times = {"time/update": time.perf_counter() - start}
+        return _Outcome(trials, learned, advantage, rollout_seconds, time.perf_counter() - start)
 
+    def _log(self, step: int, outcome: _Outcome, scores: dict[str, Any]) -> dict[str, Any]:
+        trials, log = outcome.trials, self.config.log
         if step == 1 or step % log.trials_every == 0:
-            text = transcript(trials, experiment.dialogue.vocabulary, log.trials, advantage)
-            hosts.by_leader(self.run.write_trials, step, "train", text)
-        if skipped := learned["skipped_updates"]:
+            words = self.experiment.dialogue.vocabulary
+            text = transcript(trials, words, log.trials, outcome.advantage)
+            self.run.write_trials(step, "train", text)
+        if skipped := outcome.learned["skipped_updates"]:
             self._say(f"step {step}: skipped {skipped} update(s) with a non-finite gradient")
-        row = {name: value.item() for name, value in learned.items()}
-        row |= metrics.summarise(metrics.totals(trials, self.config.trial.attempts))
-        return {f"train/{name}": value for name, value in row.items()} | times
+        sums = metrics.totals(trials, self.config.trial.attempts)
+        figures = metrics.of_step(sums, outcome.learned, outcome.rollout, outcome.update)
+        row = {"step": step} | figures | {"time/peak_bytes": memory.peak_bytes()} | scores
+        self.run.log(row)
+        return row
+
+    @contextlib.contextmanager
+    def _profiled(self, step: int) -> Iterator[None]:
+        if step != self.config.log.profile_step or not hosts.leads():
+            yield
+            return
+        with jax.profiler.trace(str(self.run.path / "profile")):
+            yield
+        self._say(f"step {step}: the profiler's trace is in {self.run.path / 'profile'}")
 
     def _evaluate(self, step: int) -> dict[str, Any]:
         start = time.perf_counter()
