@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from lamer_jax.fusion import settled
 from lamer_jax.model.architecture import Architecture, Lora
 from lamer_jax.model.products import project
 from lamer_jax.model.sharding import TENSOR, gather, is_cut
@@ -75,9 +76,9 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x.astype(jnp.float32)
+        y = x.astype(jnp.float32).reshape(-1, x.shape[-1])
         y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps)
-        return (y * self.weight[...]).astype(x.dtype)
+        return (y * self.weight[...]).astype(x.dtype).reshape(x.shape)
 
 
 def rotation(positions: jax.Array, arch: Architecture) -> tuple[jax.Array, jax.Array]:
@@ -88,8 +89,7 @@ def rotation(positions: jax.Array, arch: Architecture) -> tuple[jax.Array, jax.A
         kept = np.interp(cycles, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
         frequency = frequency * (kept + (1 - kept) / scaling.factor)
     angle = positions[..., None, None] * frequency.astype(np.float32)
-    # Without the barrier XLA computes the sines again inside every layer and head.
-    return jax.lax.optimization_barrier((jnp.cos(angle), jnp.sin(angle)))
+    return settled((jnp.cos(angle), jnp.sin(angle)))
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

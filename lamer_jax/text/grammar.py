@@ -8,6 +8,7 @@ import numpy as np
 
 from lamer_jax.config import ReplyConfig
 from lamer_jax.errors import LamerError
+from lamer_jax.fusion import settled
 from lamer_jax.text.automaton import FAILED, RUNNING, Tagged, byte_automaton, lift
 from lamer_jax.text.game import TextGame
 from lamer_jax.text.vocabulary import Vocabulary
@@ -81,7 +82,7 @@ class Grammar:
             return jnp.asarray(self._exists)
         wanted = jnp.append(legal | (self.config.mask == "grammar"), True)
         in_time = jnp.any((remaining > self._distance) & wanted, axis=-1)
-        return in_time[jnp.asarray(self._table)[state]][self._token_class]
+        return settled(in_time[jnp.asarray(self._table)[state]])[self._token_class]
 
     def _distances(self, remark: int) -> np.ndarray:
         """int[states, outcomes]: how many more tokens a reply must be left, to reach an outcome."""
