@@ -29,6 +29,7 @@ _COMMON = {
     "reply.reasoning": False,
     "train.tasks": 2,
     "train.trials_per_task": 8,
+    "train.minibatch_trials": 8,
     "train.microbatch_tokens": 4096,
     "rollout.lanes": 16,
     "optim.learning_rate": 1e-6,

@@ -1,6 +1,8 @@
 """Any mesh, on one process or two, computes what one device does."""
 
+import fcntl
 import json
+import os
 import shutil
 
 import jax
@@ -29,8 +31,10 @@ def mesh(*sizes):
 
 @pytest.fixture(scope="module")
 def single(small_folder, tmp_path_factory):
-    """Gives the workdir of a model's run on one device."""
-    root = tmp_path_factory.mktemp("single")
+    """Gives the workdir of a model's run on one device. Pytest's workers share these."""
+    root = tmp_path_factory.getbasetemp()
+    root = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "single"
+    root.mkdir(exist_ok=True)
     english = SHORT | {"train.microbatch_tokens": 1024}
     configs = {
         "scratch": load_config("minesweeper_tiny", SHORT | {"train.tasks": 6}),
@@ -39,9 +43,11 @@ def single(small_folder, tmp_path_factory):
     }
 
     def workdir(model):
-        if not (root / model).exists():
-            (root / "run.yaml").write_text(to_yaml(configs[model]))
-            finish(start("train", f"--config={root / 'run.yaml'}", f"--workdir={root / model}"))
+        with open(root / f"{model}.yaml", "a") as config:
+            fcntl.flock(config, fcntl.LOCK_EX)
+            if not (root / model).exists():
+                print(to_yaml(configs[model]), file=config, flush=True)
+                finish(start("train", f"--config={config.name}", f"--workdir={root / model}"))
         return root / model
 
     return workdir

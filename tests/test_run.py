@@ -78,6 +78,20 @@ def test_what_a_run_leaves(whole):
     assert "## Attempt 1, turn 1: reward" in text and "  | <action>(" in text
 
 
+def test_the_figures_of_speed_follow_from_the_others(whole):
+    for row in Workdir(whole).rows()[1:]:
+        seconds = row["time/rollout"] + row["time/update"]
+        assert row["time/trials_per_second"] * seconds == pytest.approx(32)
+        flops = row["time/update_flops_per_second"] * row["time/update"]
+        assert flops == pytest.approx(row["train/update_flops"]) and flops > 0
+        replies = 32 * (row["train/turns"] + row["train/reflections"])
+        prefilled = row["train/prompt_tokens"] * (1 - row["train/cache_reuse"])
+        tokens = prefilled + row["train/reply_tokens"] - 1 + row["train/update_tokens"] / replies
+        per_trained = tokens / row["train/reply_tokens"]
+        assert row["train/tokens_per_trained_token"] == pytest.approx(per_trained)
+        assert 0 < row["train/useful_lanes"] <= 1 and 2**27 < row["time/peak_bytes"] < 2**34
+
+
 def test_a_run_killed_again_and_again_gives_the_same_files(whole, launch, tmp_path):
     def saving():
         return logged(tmp_path) > 6 and any((tmp_path / "checkpoints").glob("*tmp*"))
@@ -110,7 +124,8 @@ def test_signals_save_first_and_a_second_run_is_kept_out(whole, launch, tmp_path
 
 
 def test_raising_the_steps_continues_a_run(whole, launch, tmp_path):
-    finish(launch(tmp_path, **{"train.steps": 8}))
+    finish(launch(tmp_path, **{"train.steps": 8, "log.profile_step": 5}))
+    assert len(list((tmp_path / "profile").rglob("*.xplane.pb"))) == 1
     finish(launch(tmp_path))
     assert untimed(tmp_path) == untimed(whole)
     assert load_config(tmp_path / "config.yaml") == CONFIG

@@ -17,7 +17,7 @@ from lamer_jax.model.products import einsum
 
 # Blocks are computed side by side, up to this many scores.
 SCORES_AT_ONCE = {"cpu": 2**18, "gpu": 2**27, "tpu": 2**25}
-_TILE = {"cpu": 1, "gpu": 4, "tpu": 4}  # in blocks
+_TILE = {"cpu": 2, "gpu": 4, "tpu": 4}  # in blocks
 
 
 class _View(NamedTuple):
