@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (NumPy gets bfloat16 from it.)
 import safetensors.numpy
@@ -20,7 +21,7 @@ def write_first_layers(name: str, layers: int, out: Path) -> int:
     out.mkdir()
     for path in (path for pattern in SMALL_FILES for path in files.folder.glob(pattern)):
         shutil.copyfile(path, out / path.name)
-    config = read_json(out / "config.json") | {"num_hidden_layers": layers}
+    config: dict[str, Any] = read_json(out / "config.json") | {"num_hidden_layers": layers}
     if config.get("layer_types"):
         config["layer_types"] = config["layer_types"][:layers]
     (out / "config.json").write_text(json.dumps(config))

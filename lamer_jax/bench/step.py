@@ -63,8 +63,8 @@ def measure(folder: Path, mean_reply: int | None, profile: str | None) -> dict[s
     jax.block_until_ready(learner)
 
     start = time.perf_counter()
-    roll_out = experiment.train_rollout.lower(learner.model, 1, probe=Probe(limit, watch.mark))
-    roll_out, learn = roll_out.compile(), experiment.traced("update")[0].lower().compile()
+    lowered = experiment.train_rollout.lower(learner.model, 1, probe=Probe(limit, watch.mark))
+    roll_out, learn = lowered.compile(), experiment.traced("update")[0].lower().compile()
     compiling = time.perf_counter() - start
 
     rate = matmul_rate(experiment.dtype)
@@ -115,7 +115,7 @@ def matmul_rate(dtype: str) -> float:
 
 def _write_steps(path: Path, trials: Trials, advantage: np.ndarray, grammar: Grammar) -> None:
     """Arrays are [trials, steps, ...]. A reply token's `mask` is its row of `masks`."""
-    steps = trials._make(x.reshape(-1, *x.shape[2:]) for x in trials)
+    steps = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), trials)
     allowed = jax.jit(jax.vmap(grammar.allowed, (0, None, 0)))
     mask, rows = np.zeros(steps.log_probs.shape, np.int32), dict[bytes, int]()
     for at in zip(*np.nonzero(steps.live), strict=True):
