@@ -69,14 +69,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         number = stop.number if isinstance(stop, Interrupted) else signal.SIGINT
         return _fail(str(stop) or "Interrupted.", 128 + number)
     except Exception:  # A fault of ours. The other processes must not be kept waiting.
-        cluster.leave(1, at_once=False)
+        cluster.leave(1)
         raise
     return 0
 
 
 def _fail(message: str, status: int, at_once: bool = False) -> int:
-    print(message, file=sys.stderr)
-    cluster.leave(status, at_once)
+    cluster.leave(status, message, at_once)
     return status
 
 

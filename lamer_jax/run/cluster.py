@@ -116,14 +116,18 @@ def join(config: ClusterConfig, address: Address | None = None) -> bool:
     return True
 
 
-def leave(status: int, at_once: bool) -> None:
-    """After a failure, bounds the time for which JAX waits for the others to exit too."""
+def leave(status: int, message: str = "", at_once: bool = False) -> None:
+    """Reports a failure, and bounds the time for which JAX waits for the others to exit too."""
+    if at_once and _last_words.started:
+        _last_words.set(message)  # Until the very end, JAX's threads may log the lost connection.
+        sys.stdout.flush()
+        os._exit(status)
+    if message:
+        print(message, file=sys.stderr)
     if not _last_words.started:
         return
     _last_words.set("")
     sys.stdout.flush()
-    if at_once:
-        os._exit(status)
     timer = threading.Timer(_GRACE_SECONDS, os._exit, [status])
     timer.daemon = True
     timer.start()
