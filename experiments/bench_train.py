@@ -1,7 +1,7 @@
 """Times a training step beside a PyTorch host loop. docs/performance.md gives the method.
 
 usage: python experiments/bench_train.py [--case=window|history|long] [--against=torch|rl|none]
-           [--layers=N] [--json] [--profile=DIR] [--config.KEY=VALUE ...]
+           [--layers=N] [--repeats=N] [--json] [--profile=DIR] [--config.KEY=VALUE ...]
 """
 
 import importlib.util
@@ -59,13 +59,14 @@ def main(args: list[str]) -> None:
         result: dict[str, Any] = {"case": options.case, "model": config.model.name}
         result["layers"] = write_first_layers(config.model.name, options.layers, folder / "model")
         config = _changed(config, {"model.name": str(folder / "model")})
-        result["ours"] = _ours(folder, config, mean_reply, options.profile)
+        timing = {"mean_reply": mean_reply, "repeats": options.repeats, "profile": None}
+        result["ours"] = _ours(folder, config, timing | {"profile": options.profile})
         if options.against == "torch":
             _run("the baseline", Path(__file__).with_name("torch_baseline.py"), folder)
             result["baseline"] = json.loads((folder / "baseline.json").read_text())
             _check_agreement(result["ours"], result["baseline"])
         elif options.against == "rl":
-            result["rl"] = _ours(folder, _single_attempts(config), mean_reply)
+            result["rl"] = _ours(folder, _single_attempts(config), timing)
     result = step_report.completed(result)
     print(step_report.table(result), file=sys.stderr if options.json else sys.stdout)
     if options.json:
@@ -77,6 +78,7 @@ def _parse(args: list[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
     flags.DEFINE_enum("case", "window", list(_CASES), "", flag_values=options)
     flags.DEFINE_enum("against", "torch", ["torch", "rl", "none"], "", flag_values=options)
     flags.DEFINE_integer("layers", 4, "", lower_bound=1, flag_values=options)
+    flags.DEFINE_integer("repeats", 2, "", lower_bound=1, flag_values=options)
     flags.DEFINE_bool("json", False, "", flag_values=options)
     names = [name for name in flag_names(args) if name.startswith("config.")]
     parse_flags(args, options, ["profile", *names], command="bench_train.py")
@@ -102,9 +104,9 @@ def _single_attempts(config: Config) -> Config:
     return _changed(config, settings)
 
 
-def _ours(folder: Path, config: Config, mean_reply: int | None, profile: str | None = None) -> dict:
+def _ours(folder: Path, config: Config, timing: dict[str, Any]) -> dict[str, Any]:
     (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
-    (folder / "options.json").write_text(json.dumps({"mean_reply": mean_reply, "profile": profile}))
+    (folder / "options.json").write_text(json.dumps(timing))
     _run(f"lamer-jax with {config.trial.attempts} attempt(s)", "-m", "lamer_jax.bench.step", folder)
     return json.loads((folder / "ours.json").read_text())
 

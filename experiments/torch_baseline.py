@@ -18,8 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
+from torch_products import use_quickest
 
 from lamer_jax import Config, load_config
+from lamer_jax.bench.step_report import quickest
 
 _MOST_PADDING = 0.1  # of a sequence in a batch
 
@@ -88,6 +90,7 @@ class Baseline:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             config.model.name, dtype=torch.float32, use_safetensors=True
         ).to(device)
+        self.matmul_rate = use_quickest(self.model, self.dtype)
         allowed = np.unpackbits(masks, axis=-1, count=self.model.config.vocab_size)
         self.banned = torch.tensor(allowed == 0, device=device)
         self.figures: dict[str, float] = collections.defaultdict(int)
@@ -237,31 +240,31 @@ def read_trials(arrays: dict[str, np.ndarray], device: str) -> list[list[Step]]:
     return trials
 
 
-def measure(folder: Path) -> dict[str, float]:
-    config, ours = (
-        load_config(folder / "config.yaml"),
-        json.loads((folder / "ours.json").read_text()),
-    )
-    device, arrays = (
-        "cpu" if ours["platform"] == "cpu" else "cuda",
-        dict(np.load(folder / "steps.npz")),
-    )
-    baseline = Baseline(config, arrays["masks"], device, ours["dtype"])
+def time_step(config: Config, arrays: dict[str, np.ndarray], device: str, dtype: str) -> dict:
+    baseline = Baseline(config, arrays["masks"], device, dtype)
     trials, figures = read_trials(arrays, device), baseline.figures
-
     baseline.roll_out([trials[0][:1]])  # Warms up, and reads the weights from the disk.
     figures.clear()
     baseline.roll_out(trials)
     with baseline.timed("update"):
         baseline.update(trials)
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    resident *= 1 if sys.platform == "darwin" else 1024
     return {
         "seconds": sum(figures[f"{phase}_seconds"] for phase in ("prefill", "decode", "update")),
-        "peak_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else resident,
+        "matmul_rate": baseline.matmul_rate,
         "useful_lanes": figures["reply_tokens"] / figures.pop("lane_passes"),
         "gap_to_ours": figures.pop("summed_gap") / figures["reply_tokens"],
     } | figures
+
+
+def measure(folder: Path) -> dict[str, float]:
+    config, arrays = load_config(folder / "config.yaml"), dict(np.load(folder / "steps.npz"))
+    ours = json.loads((folder / "ours.json").read_text())
+    device = "cpu" if ours["platform"] == "cpu" else "cuda"
+    runs = [time_step(config, arrays, device, ours["dtype"]) for _ in range(ours["repeats"])]
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    resident *= 1 if sys.platform == "darwin" else 1024
+    peak = torch.cuda.max_memory_allocated() if device == "cuda" else resident
+    return quickest(runs) | {"peak_bytes": peak}
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from commands import finish
 
-from lamer_jax.bench.step_report import completed
+from lamer_jax.bench.step_report import completed, quickest
 
 SCRIPT = Path(__file__).parents[1] / "experiments" / "bench_train.py"
 SMALL = {"env.size": 4, "env.mines": 2, "trial.turns": 2, "train.trials_per_task": 2}
@@ -44,6 +44,11 @@ def test_both_sides_compute_the_same_step(small_folder, tmp_path):
 )
 def test_bad_flags_are_refused(flag, message):
     assert message in finish(bench(flag), 2)
+
+
+def test_the_quickest_run_is_held_against_the_highest_matmul_rate():
+    runs = [{"seconds": 3, "matmul_rate": 9}, {"seconds": 2, "matmul_rate": 5, "loss": 1}]
+    assert quickest(runs) == {"seconds": 2, "matmul_rate": 9, "loss": 1}
 
 
 def test_the_ratios_worked_out_on_paper():

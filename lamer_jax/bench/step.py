@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
+from lamer_jax.bench.step_report import quickest
 from lamer_jax.errors import LamerError
 from lamer_jax.model.products import einsum
 from lamer_jax.rollout.loop import Probe
@@ -47,7 +48,9 @@ class _Stopwatch:
         return io_callback(note, jax.ShapeDtypeStruct(numbers.shape, numbers.dtype), numbers)
 
 
-def measure(folder: Path, mean_reply: int | None, profile: str | None) -> dict[str, Any]:
+def measure(
+    folder: Path, mean_reply: int | None, repeats: int, profile: str | None
+) -> dict[str, Any]:
     """With `mean_reply` each reply gets a log-normal limit, at which the mask ends it."""
 
     def limit(key: jax.Array, usual: jax.Array) -> jax.Array:
@@ -59,35 +62,46 @@ def measure(folder: Path, mean_reply: int | None, profile: str | None) -> dict[s
 
     config = load_config(folder / "config.yaml")
     experiment = Experiment(config, jax.devices()[:1])
-    learner, watch = experiment.start_learner(experiment.initial_model()), _Stopwatch()
-    jax.block_until_ready(learner)
+    model, watch = experiment.abstract_learner().model, _Stopwatch()
 
     start = time.perf_counter()
-    lowered = experiment.train_rollout.lower(learner.model, 1, probe=Probe(limit, watch.mark))
+    lowered = experiment.train_rollout.lower(model, 1, probe=Probe(limit, watch.mark))
     roll_out, learn = lowered.compile(), experiment.traced("update")[0].lower().compile()
     compiling = time.perf_counter() - start
 
-    rate = matmul_rate(experiment.dtype)
-    with jax.profiler.trace(profile) if profile else contextlib.nullcontext():
-        start = watch.last = time.perf_counter()
-        trials = jax.block_until_ready(roll_out(learner.model, 1))
-        middle = time.perf_counter()
-        _, learned, advantage = jax.block_until_ready(learn(learner, trials, 1))
-        end = time.perf_counter()
-    peak = memory.peak_bytes()
+    def time_step(trace: str | None) -> tuple[dict[str, float], tuple]:
+        learner = jax.block_until_ready(experiment.start_learner(experiment.initial_model()))
+        rate = matmul_rate(experiment.dtype)
+        watch.seconds.clear()
+        with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
+            start = watch.last = time.perf_counter()
+            trials = jax.block_until_ready(roll_out(learner.model, 1))
+            middle = time.perf_counter()
+            results = jax.block_until_ready(learn(learner, trials, 1))[1:]
+            end = time.perf_counter()
+        return {
+            "matmul_rate": rate,
+            "seconds": end - start,
+            "prefill_seconds": watch.seconds["prefill"],
+            "decode_seconds": watch.seconds["decode"],
+            "update_seconds": end - middle,
+        }, jax.device_get((trials, *results))
 
-    trials, learned = jax.device_get((trials, learned))
-    _write_steps(folder / "steps.npz", trials, np.asarray(advantage), experiment.dialogue.grammar)
+    runs = []
+    for _ in range(repeats):
+        times, (trials, learned, advantage) = time_step(None)
+        runs.append(times)
+    peak = memory.peak_bytes()
+    if profile:
+        time_step(profile)
+
+    _write_steps(folder / "steps.npz", trials, advantage, experiment.dialogue.grammar)
     sums = metrics.totals(trials, config.trial.attempts)
-    return {
+    return quickest(runs) | {
         "platform": experiment.hardware.platform,
         "dtype": experiment.dtype,
-        "matmul_rate": max(rate, matmul_rate(experiment.dtype)),
+        "repeats": repeats,
         "compile_seconds": compiling,
-        "seconds": end - start,
-        "prefill_seconds": watch.seconds["prefill"],
-        "decode_seconds": watch.seconds["decode"],
-        "update_seconds": end - middle,
         "peak_bytes": peak,
         "trials": config.train.trials,
         "episodes": int((trials.attempt.max(-1) + 1).sum()),
@@ -97,7 +111,8 @@ def measure(folder: Path, mean_reply: int | None, profile: str | None) -> dict[s
         "reply_spread": float(trials.reply_length[trials.live].std()),
         "rollout_tokens": int(metrics.rollout_tokens(sums)),
         "useful_lanes": sums["reply_tokens"] / sums["lane_passes"],
-    } | {name: value.item() for name, value in learned.items()}
+        **{name: value.item() for name, value in learned.items()},
+    }
 
 
 def matmul_rate(dtype: str) -> float:

@@ -21,6 +21,7 @@ _ROWS = [
     ("  update", "update_tokens", 1, ","),
     ("  both, per trained token", "tokens_per_trained_token", 1, ".1f"),
     ("useful lanes in decoding", "useful_lanes", 1, ".0%"),
+    ("matmul rate, GFLOP/s", "matmul_rate", 1e-9, ".0f"),
     ("useful GFLOP/s in the update", "update_flops_per_second", 1e-9, ".1f"),
     ("  share of the matmul rate", "update_share_of_matmul", 1, ".0%"),
     ("peak memory, GiB", "peak_bytes", 2**-30, ".2f"),
@@ -30,11 +31,16 @@ _ROWS = [
 _OF_THE_BATCH = ("trials", "episodes", "steps", "prompt_tokens", "reply_spread", "update_flops")
 
 
+def quickest(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of several runs of one step, with the highest matmul rate that any of them has met."""
+    rate = max(run["matmul_rate"] for run in runs)
+    return min(runs, key=lambda run: run["seconds"]) | {"matmul_rate": rate}
+
+
 def completed(result: dict[str, Any]) -> dict[str, Any]:
     """Adds the rates and ratios to what each side has measured."""
     ours = result["ours"]
-    rate = max(result[side].get("matmul_rate", 0) for side in _SIDES if side in result)
-    result = result | {"matmul_rate": rate, "speedup": None}
+    result = result | {"speedup": None}
     for name in _SIDES.keys() & result.keys():
         side = {key: ours[key] for key in _OF_THE_BATCH} | result[name]
         tokens = side["rollout_tokens"] + side["update_tokens"]
@@ -45,7 +51,7 @@ def completed(result: dict[str, Any]) -> dict[str, Any]:
             "reply_mean": side["reply_tokens"] / side["steps"],
             "tokens_per_trained_token": tokens / side["reply_tokens"],
             "update_flops_per_second": useful,
-            "update_share_of_matmul": useful / rate,
+            "update_share_of_matmul": useful / side["matmul_rate"],
         }
     if "baseline" in result:
         result["speedup"] = result["baseline"]["seconds"] / ours["seconds"]
@@ -60,7 +66,7 @@ def table(result: dict[str, Any]) -> str:
     lines = [
         f"{result['case']}: {ours['trials']} trials, {result['layers']} layer(s) of "
         f"{result['model']}, {ours['dtype']} on {ours['platform']}; "
-        f"matmul rate {result['matmul_rate'] / 1e9:.0f} GFLOP/s",
+        f"the quickest of {ours['repeats']} run(s)",
         " " * 30 + "".join(f"{_SIDES[side]:>12}" for side in sides),
     ]
     for label, key, factor, form in _ROWS:
