@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import LossConfig
+from lamer_jax.fusion import settled
 
 _MAX_LOG_RATIO = 20.0  # far inside the clipped region; keeps exp, and so the gradient, finite
 
@@ -28,4 +29,4 @@ def clipped_policy_loss(
 
 def entropy(log_probs: jax.Array) -> jax.Array:
     """-sum(p log p) over the last axis"""
-    return -(jnp.exp(log_probs) * log_probs).sum(-1)
+    return -settled(jnp.exp(log_probs) * log_probs).sum(-1)
