@@ -27,7 +27,7 @@ _COMMON = {
     "prompt.memory_window": 2,
     "prompt.reflect_window": None,
     "reply.reasoning": False,
-    "train.tasks": 2,
+    "train.tasks": 4,
     "train.trials_per_task": 8,
     "train.minibatch_trials": 8,
     "train.microbatch_tokens": 4096,
@@ -39,7 +39,7 @@ _LONG = {"reply.reasoning": True, "reply.max_tokens": 1024, "reply.reflection_to
 _CASES: dict[str, tuple[dict[str, Any], int | None]] = {
     "window": ({}, None),
     "history": ({"prompt.history_window": 7}, None),
-    "long": (_LONG | {"rollout.lanes": 4}, 200),
+    "long": (_LONG | {"rollout.lanes": 4, "train.tasks": 2}, 200),
 }
 # What the baseline or the method cannot follow.
 _FIXED = ("model.lora.", "model.scratch.", "sampling.top_", "mesh.")
