@@ -7,6 +7,8 @@ import pytest
 from qwen import write_qwen_tokenizer
 from small_model import write_small_model
 
+from envs_jax.host.webshop import index
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -40,6 +42,13 @@ def pytest_runtest_setup(item):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(quick))
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("downloads a model or takes long: pass --slow")
+
+
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    """Keeps WebShop's catalogues and indices out of the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr(index, "default_cache", lambda: folder)
 
 
 @pytest.fixture

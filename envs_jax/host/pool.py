@@ -1,0 +1,153 @@
+"""Runs environments where they can fail, hang or die without taking the caller along."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from envs_jax.host.protocol import Observation
+from envs_jax.host.serving import Request, Server
+
+_START_SECONDS = 300  # for a process to import this package, on a busy network disk
+
+
+class _Thread:
+    """Serves in this process. A thread cannot be stopped, so one that hangs is left behind."""
+
+    def __init__(self, entry: str, arguments: dict[str, Any]) -> None:
+        self._requests = queue.SimpleQueue[Request | None]()
+        self.replies = queue.SimpleQueue[Observation | str | None]()
+        server = Server(entry, arguments)
+        self._thread = threading.Thread(target=self._serve, args=[server], daemon=True)
+        self._thread.start()
+
+    def _serve(self, server: Server) -> None:
+        while request := self._requests.get():
+            self.replies.put(server(request))
+
+    def send(self, request: Request) -> None:
+        self._requests.put(request)
+
+    def stack(self) -> str:
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        return "".join(traceback.format_stack(frame)) if frame else ""
+
+    def stop(self) -> None:
+        self._requests.put(None)
+        self.replies.put(None)
+
+
+class _Process:
+    def __init__(self, entry: str, arguments: dict[str, Any]) -> None:
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
+        numbers = os.getpid(), self._stacks.fileno()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "envs_jax.host.worker", *map(str, numbers)],
+            pass_fds=numbers[1:],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"PYTHONPATH": path, "JAX_PLATFORMS": "cpu"},
+            start_new_session=True,  # Out of Ctrl-C's reach, and one group with its children.
+        )
+        self.replies = queue.SimpleQueue[Observation | str | None]()
+        threading.Thread(target=self._listen, daemon=True).start()
+        self.send((entry, arguments))
+        with contextlib.suppress(queue.Empty):
+            if self.replies.get(timeout=_START_SECONDS) is None:
+                self.replies.put(None)
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines, contextlib.suppress(ValueError):
+            for reply in map(json.loads, lines):
+                self.replies.put(reply if isinstance(reply, str) else Observation(*reply))
+        self.replies.put(None)
+
+    def send(self, message: tuple) -> None:
+        with contextlib.suppress(OSError, ValueError):  # The listener reports a death.
+            print(json.dumps(message), file=self._process.stdin, flush=True)
+
+    def stack(self) -> str:
+        """Where the process is, which it writes to a file when it is signalled."""
+        self._process.send_signal(signal.SIGUSR1)
+        time.sleep(0.2)
+        self._stacks.seek(0)
+        return self._stacks.read().decode(errors="replace")
+
+    def stop(self) -> int:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        self._stacks.close()
+        return self._process.wait()
+
+
+class Pool:
+    """With no `workers`, one thread of this process serves all slots, one call at a time.
+
+    Workers start when they are first needed, and again after a failure. The games that were in a
+    lost worker go on, since a request holds all of its actions.
+    """
+
+    def __init__(self, entry: str, arguments: dict[str, Any], workers: int, timeout: float) -> None:
+        self._start = lambda: (_Process if workers else _Thread)(entry, arguments)
+        self._timeout, self._closed = timeout, False
+        self._running: list[_Process | _Thread | None] = [None] * max(workers, 1)
+        # Linux ends a worker with the thread that started it, so each has one that lasts.
+        self._keepers = [ThreadPoolExecutor(1) for _ in self._running]
+
+    def play(
+        self, requests: Sequence[Request], failed: Callable[[Request, str], bool] = lambda *_: False
+    ) -> list[Observation | None]:
+        """None where a request has failed. `failed` is told why, and says whether to give up."""
+        stop = threading.Event()
+
+        def one(request: Request) -> Observation | None:
+            if stop.is_set() or self._closed:
+                return None
+            reply = self._ask(request.slot % len(self._running), request)
+            if isinstance(reply, str) and failed(request, reply):
+                stop.set()
+            return None if isinstance(reply, str) else reply
+
+        jobs = [self._keepers[r.slot % len(self._keepers)].submit(one, r) for r in requests]
+        return [job.result() for job in jobs]
+
+    def _ask(self, number: int, request: Request) -> Observation | str:
+        try:
+            worker = self._running[number] = self._running[number] or self._start()
+        except OSError as error:
+            return f"A worker process cannot be started: {error}"
+        worker.send(request)
+        try:
+            if (reply := worker.replies.get(timeout=self._timeout)) is not None:
+                return reply
+            fault = f"The worker process has died, with status {worker.stop()}."
+        except queue.Empty:
+            fault = f"The environment did not answer within {self._timeout:g} seconds."
+            fault = worker.stack() + fault
+            worker.stop()
+        self._running[number] = None
+        return fault
+
+    def close(self) -> None:
+        self._closed = True
+        for worker in filter(None, self._running):
+            worker.stop()
+        for keeper in self._keepers:
+            keeper.shutdown(cancel_futures=True)

@@ -1,0 +1,57 @@
+"""What every text environment offers."""
+
+import abc
+import string
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from envs_jax.game import Split
+
+ANY_TEXT = "\uffff"  # In a legal action it stands for words of the agent's own.
+
+
+class Observation(NamedTuple):
+    text: str
+    actions: Sequence[str] = ()  # the legal ones, for the prompt and for the mask
+    reward: float = 0.0
+    done: bool = False  # the attempt is over
+    won: bool = False  # and so is the trial
+    score: float = 0.0  # a side value, which is reported and not trained on
+    summary: str | None = None  # replaces `text` in prompts once there is a newer observation
+    echo: str | None = None  # replaces, in prompts, the action that led here
+
+
+class TextEnv(abc.ABC):
+    """One instance plays one game at a time.
+
+    The task and the actions must decide all that happens: attempts repeat a task, and a game whose
+    process is lost is replayed in another.
+    """
+
+    rules: str = ""  # opens every prompt
+    action_format: str = "your action"  # what the prompt shows between the tags
+    kinds: Sequence[str] = ()  # of tasks; each gets metrics of its own
+    scored: bool = False  # whether observations have a `score`
+
+    @abc.abstractmethod
+    def tasks(self, split: Split) -> Sequence[int]:
+        """The tasks of `train`, `validation`, `test` or `all`. A `range` will do."""
+
+    @abc.abstractmethod
+    def reset(self, task: int) -> Observation: ...
+
+    @abc.abstractmethod
+    def step(self, action: str) -> Observation:
+        """`action` is what stood between the tags, stripped; empty if the reply had none."""
+
+    def kind(self, task: int) -> str:
+        """One of `kinds`, if there are any."""
+        raise NotImplementedError(f"{type(self).__name__} has kinds, so it needs kind(task)")
+
+    def symbols(self) -> Sequence[str]:
+        """The tokens of a model from scratch. They must spell all texts, and actions with tags."""
+        return list(string.printable)
+
+    def digest(self) -> str:
+        """Changes with the data, so that a run is not resumed on other tasks."""
+        return ""

@@ -1,0 +1,85 @@
+"""Plays games on request, in whichever thread or process it is put. Messages are plain JSON."""
+
+import importlib
+import os
+import sys
+import traceback
+from typing import Any, NamedTuple
+
+from envs_jax.host.protocol import Observation, TextEnv
+
+
+class Request(NamedTuple):
+    """For the observation after all of an attempt's actions so far."""
+
+    slot: int  # Each has an environment of its own.
+    task: int
+    actions: list[str]
+
+
+def find_class(entry: str) -> type[TextEnv]:
+    """Imports `module:Class`, from Python's path or else from the current folder."""
+    module, _, name = entry.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), name]):
+        raise ValueError(f"{entry!r} names no class. For Maze in my_env.py, write my_env:Maze.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(
+            f"Cannot import {entry}: {error}. Install the module, or run in its folder."
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, TextEnv)):
+        raise ValueError(f"{entry} is no environment. Derive it from envs_jax.host.TextEnv.")
+    return found
+
+
+class _Game(NamedTuple):
+    env: TextEnv
+    task: int
+    actions: list[str]
+    seen: Observation
+
+
+class Server:
+    def __init__(self, entry: str, arguments: dict[str, Any]) -> None:
+        self._entry, self._arguments = entry, arguments
+        self._games: dict[int, _Game] = {}
+
+    def __call__(self, request: Request) -> Observation | str:
+        """Returns the observation, or a traceback. An environment that has raised is dropped."""
+        try:
+            return self._play(*request)
+        except BaseException:  # Even `sys.exit` in an environment ends only its trial.
+            return traceback.format_exc()
+
+    def _play(self, slot: int, task: int, actions: list[str]) -> Observation:
+        game = self._games.pop(slot, None)
+        if game and game.task == task and game.actions == actions[: len(game.actions)]:
+            env, seen, played = game.env, game.seen, len(game.actions)
+        else:
+            env = game.env if game else find_class(self._entry)(**self._arguments)
+            seen, played = _checked(env.reset(task)), 0
+        for action in actions[played:]:
+            seen = _checked(env.step(action))
+        self._games[slot] = _Game(env, task, actions, seen)
+        return seen
+
+
+def _checked(seen: Any) -> Observation:
+    if not isinstance(seen, Observation):
+        raise TypeError(f"reset and step must return an Observation, not a {type(seen).__name__}")
+    actions = [] if isinstance(seen.actions, str) else list(seen.actions)
+    texts = [seen.text, seen.summary or "", seen.echo or "", *actions]
+    if isinstance(seen.actions, str) or not all(isinstance(text, str) for text in texts):
+        raise TypeError("An Observation's texts must be strings, and its actions a list of them")
+    if not all(abs(x) < 1e30 for x in (seen.reward, seen.score)):
+        raise ValueError(f"The reward {seen.reward} and score {seen.score} must be below 1e30")
+    return seen._replace(
+        actions=actions,
+        reward=float(seen.reward),
+        done=bool(seen.done or seen.won),
+        won=bool(seen.won),
+        score=float(seen.score),
+    )

@@ -1,0 +1,8 @@
+"""The WebShop benchmark (Yao et al., 2022), in process: no Java, server or HTML."""
+
+from envs_jax.host.webshop.goals import Goal
+from envs_jax.host.webshop.pages import Page
+from envs_jax.host.webshop.shop import WebShop
+from envs_jax.host.webshop.synthetic import write_catalogue
+
+__all__ = ["Goal", "Page", "WebShop", "write_catalogue"]

@@ -1,0 +1,151 @@
+"""Turns the official files into one SQLite file, once, in a single pass over each."""
+
+import array
+import collections
+import contextlib
+import hashlib
+import json
+import os
+import random
+import sqlite3
+from pathlib import Path
+
+import filelock
+import numpy as np
+
+from envs_jax.host.webshop import files, goals, search
+from envs_jax.host.webshop.files import Files, Instruction
+from envs_jax.splits import partition
+
+MAX_PRODUCTS = 2**21
+MAX_GOALS = 2**26
+SPLITS = ("train", "validation", "test")
+_FORMAT = 1  # Raise it when the same files would give another index.
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE products (number INTEGER PRIMARY KEY, price REAL, json TEXT);
+    CREATE TABLE instructions (first_goal INTEGER PRIMARY KEY, product INT, cap REAL, json TEXT);
+    CREATE TABLE attributes (json TEXT PRIMARY KEY, goals INT);
+    CREATE TABLE terms (term TEXT PRIMARY KEY, documents BLOB, weights BLOB);
+    CREATE TABLE arrays (name TEXT PRIMARY KEY, data BLOB);
+"""
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "lamer-jax/webshop"
+
+
+def indexed(sources: Files, seed: int, cache: Path) -> Path:
+    """The index of these files, which is built unless it is in the cache and up to date."""
+    paths = [path.resolve() for path in sources if path]
+    versions = [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, paths)]
+    name, version = _digest([list(map(str, paths)), seed, _FORMAT]), _digest(versions)
+    target, partial = cache / f"{name}-{version}.sqlite", cache / f"{name}.partial"
+    if target.exists():
+        return target
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(cache / f"{name}.lock"):
+            if target.exists():
+                return target
+            for outdated in [partial, *cache.glob(f"{name}-*.sqlite")]:
+                outdated.unlink(missing_ok=True)
+            try:
+                with contextlib.closing(sqlite3.connect(partial)) as db:
+                    _build(db, sources, random.Random(seed))
+                    db.commit()
+                with partial.open("rb+") as file:
+                    os.fsync(file.fileno())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+    except (OSError, sqlite3.OperationalError) as error:
+        raise ValueError(
+            f"Cannot write WebShop's index to {cache}: {error}. Make room there, or set "
+            "XDG_CACHE_HOME to another folder."
+        ) from None
+    return target
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _build(db: sqlite3.Connection, sources: Files, rng: random.Random) -> None:
+    db.executescript(_SCHEMA)
+    attributes, instructions = _side_files(sources)
+    indexer, numbers, content = search.Indexer(), dict[str, int](), hashlib.sha256()
+    for product in files.read_products(sources.products):
+        if product.asin in numbers:
+            continue
+        if len(numbers) == MAX_PRODUCTS:
+            raise ValueError(f"{sources.products} has over {MAX_PRODUCTS:,} products. Use a part.")
+        numbers[product.asin] = len(numbers)
+        if product.asin in attributes:
+            product = product._replace(attributes=json.loads(attributes.pop(product.asin)))
+        price = rng.uniform(*product.prices) if len(product.prices) > 1 else product.prices[0]
+        row = numbers[product.asin], price, json.dumps(product)
+        db.execute("INSERT INTO products VALUES (?, ?, ?)", row)
+        content.update(row[2].encode())
+        indexer.add(search.document(product))
+    if not numbers:
+        raise ValueError(f"{sources.products} holds no product. Download it again.")
+
+    # As in the original, caps are drawn after all prices.
+    wanted = {numbers[asin]: text for asin, text in instructions.items() if asin in numbers}
+    _add_goals(db, sources, wanted, rng)
+    content.update(json.dumps(sorted(wanted.items())).encode())
+    db.executemany("INSERT INTO terms VALUES (?, ?, ?)", indexer.postings())
+    order = np.argsort([numbers[asin] for asin in sorted(numbers)]).astype(np.int32)
+    db.execute("INSERT INTO arrays VALUES ('order', ?), ('digest', ?)", [order, content.digest()])
+
+
+def _side_files(sources: Files) -> tuple[dict[str, str], dict[str, str]]:
+    """Attributes and instructions by asin, as JSON, which takes far less memory than lists."""
+    attributes, instructions = {}, {}
+    for asin, names, synthetic in files.read_attributes(sources.attributes):
+        if names is not None:
+            attributes[asin] = json.dumps(names)
+        if synthetic and not sources.human:
+            instructions[asin] = json.dumps(synthetic)
+    if sources.human:
+        instructions = {asin: json.dumps(each) for asin, each in files.read_human(sources.human)}
+    return attributes, instructions
+
+
+def _add_goals(
+    db: sqlite3.Connection, sources: Files, instructions: dict[int, str], rng: random.Random
+) -> None:
+    by_goal, by_product = array.array("I"), array.array("I")
+    uses = collections.Counter[str]()
+    for number in sorted(instructions):
+        query = "SELECT price, json FROM products WHERE number = ?"
+        price, text = db.execute(query, [number]).fetchone()
+        product = files.Product(*json.loads(text))
+        for instruction in map(Instruction._make, json.loads(instructions[number])):
+            cap, count = goals.draw_cap(price, rng), goals.count(product, instruction)
+            if len(by_goal) + count > MAX_GOALS:
+                raise ValueError(
+                    f"With the {count:,} of {product.asin}, {sources.products} has over "
+                    f"{MAX_GOALS:,} goals. Use fewer products or options."
+                )
+            if count:
+                row = len(by_goal), number, cap, json.dumps(instruction)
+                db.execute("INSERT INTO instructions VALUES (?, ?, ?, ?)", row)
+                by_goal.frombytes(goals.hashes(product, instruction).tobytes())
+                by_product.extend([goals.text_hash(product.asin)] * count)
+                for attribute in instruction.attributes:
+                    uses[json.dumps(attribute)] += count
+    if not by_goal:
+        raise ValueError(
+            f"{sources.human or sources.attributes} has no instruction for any product in "
+            f"{sources.products}. Use files that belong together (docs/webshop.md)."
+        )
+    db.executemany("INSERT INTO attributes VALUES (?, ?)", uses.items())
+    for name, hashes in (("goal", by_goal), ("product", by_product)):
+        labels = np.zeros(len(hashes), np.uint8)
+        for split, members in partition(np.asarray(hashes)).items():
+            if split in SPLITS:
+                labels[members] = SPLITS.index(split)
+        db.execute("INSERT INTO arrays VALUES (?, ?)", [name, labels])

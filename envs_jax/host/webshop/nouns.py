@@ -1,0 +1,40 @@
+"""The two ways to find a title's nouns, by which the reward tells a product's type."""
+
+import functools
+import importlib.util
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from envs_jax.host.webshop.search import STOP_WORDS
+
+Tagger = Callable[[str], Sequence[str]]
+_MODEL = "en_core_web_sm"
+
+
+def tagger(name: str) -> Tagger:
+    if name == "rule":
+        return _by_rule
+    if name != "spacy":
+        raise ValueError(f"Unknown noun tagger {name!r}. Choose spacy or rule.")
+    for module, mend in (("spacy", "pip install spacy"), (_MODEL, f"spacy download {_MODEL}")):
+        if importlib.util.find_spec(module) is None:
+            raise ValueError(
+                f"The noun tagger spacy needs {module}: run `{mend}`. Or choose the tagger rule, "
+                "which gives some purchases another score."
+            )
+    return _by_spacy
+
+
+def _by_rule(title: str) -> list[str]:
+    return [word for word in re.findall("[a-z]{2,}", title.lower()) if word not in STOP_WORDS]
+
+
+@functools.cache
+def _pipeline() -> Any:
+    return importlib.import_module(_MODEL).load(exclude=["ner", "lemmatizer"])
+
+
+@functools.lru_cache(2**16)
+def _by_spacy(title: str) -> tuple[str, ...]:
+    return tuple(t.text.lower() for t in _pipeline()(title) if t.pos_ in ("NOUN", "PROPN"))

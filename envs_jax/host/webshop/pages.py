@@ -1,0 +1,76 @@
+"""What each page of the shop shows."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from envs_jax.host.webshop.files import Product
+
+BACK, PREVIOUS, NEXT, BUY = "back to search", "< prev", "next >", "buy now"
+DETAILS = ("description", "features", "reviews")
+# Fields that are the same on every page of their kind.
+CHROME = {"Back to Search", "< Prev", "Next >", "Rating: N.A.", *map(str.title, DETAILS)}
+_HTML_SAFE = {ord(char): f"\\u{ord(char):04x}" for char in "<>&'"}
+
+
+class Page(NamedTuple):
+    fields: tuple[str, ...]
+    clickables: tuple[str, ...]
+    search_bar: bool = False
+    done: bool = False
+    score: float = 0.0  # of the purchase, once done
+    header: int = 0  # how many fields there are up to the goal's text, with it
+
+    @property
+    def text(self) -> str:
+        """The observation of the original's text mode."""
+        return " [SEP] ".join(self.fields)
+
+
+def _inner(goal: str, fields: Iterable[str], clickables: Iterable[str]) -> Page:
+    shown = tuple(field.strip() for field in ("Instruction:", goal, "Back to Search", *fields))
+    return Page(shown, tuple(dict.fromkeys((BACK, *clickables))), header=2)
+
+
+def _label(product: Product) -> str:
+    return " to ".join(f"${price}" for price in product.prices)
+
+
+def start(goal: str) -> Page:
+    fields = "WebShop", "Instruction:", goal.strip(), "Search"
+    return Page(fields, ("search",), search_bar=True, header=3)
+
+
+def results(goal: str, number: int, hits: int, products: Sequence[Product]) -> Page:
+    buttons = ["< Prev", "Next >"] if number > 1 else ["Next >"]
+    listed = [field for p in products for field in (p.asin, p.title, _label(p)) if field]
+    fields = [f"Page {number} (Total results: {hits})", *buttons, *listed]
+    return _inner(goal, fields, map(str.lower, [*buttons, *(p.asin for p in products)]))
+
+
+def item(goal: str, product: Product) -> Page:
+    options = [field for name, values in product.options.items() for field in (name, *values)]
+    facts = [product.title, f"Price: {_label(product)}", "Rating: N.A."]
+    fields = ["< Prev", *options, *facts, "Description", "Features", "Reviews", "Buy Now"]
+    values = [value for values in product.options.values() for value in values]
+    return _inner(goal, filter(None, fields), [PREVIOUS, *DETAILS, BUY, *values])
+
+
+def detail(goal: str, product: Product, which: str) -> Page:
+    description = [product.description] if product.description else []
+    fields = {"description": description, "features": product.bullets, "reviews": []}[which]
+    return _inner(goal, ["< Prev", *fields], [PREVIOUS])
+
+
+def receipt(product: Product, chosen: Mapping[str, str], score: float) -> Page:
+    """The original's wording, to the letter: agents that were trained on it expect it."""
+    options = json.dumps(chosen, sort_keys=True).translate(_HTML_SAFE)
+    fields = (
+        *("Thank you for shopping with us!", "Your code:", "None"),
+        *("(Paste it in your MTurk interface.)", "Purchased", "asin", product.asin),
+        *("options", options, "attrs", "None", "category", "None", "query", "None"),
+        *("product category", "None", "Target", "asin", "options", "attrs", "price upper"),
+        *("instuction text", "category", "product category", "query", "Goal", "None", "Reward"),
+        *("Your score (min 0.0, max 1.0)", str(score), "Reward Details", "None"),
+    )
+    return Page(fields, (), done=True, score=score)

@@ -1,0 +1,102 @@
+"""BM25 as Lucene computes it, with its English analyzer."""
+
+import array
+import collections
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import regex
+import scipy.sparse
+import Stemmer
+
+from envs_jax.host.webshop.files import Product
+
+MAX_HITS = 50
+STOP_WORDS = frozenset(
+    regex.findall(
+        r"\w+",
+        """a an and are as at be but by for if in into is it no not of on or such that the their
+        then there these they this to was will with""",
+    )
+)
+_K1, _B = 0.9, 0.4
+# Unicode's word rules, nearly: `3.5mm`, `1,000` and `size:xl` are one word, and so is each emoji.
+_WORD = regex.compile(
+    r"""[\p{Han}\p{Hiragana}\p{Extended_Pictographic}\u2605]
+    | [\p{L}\p{Nd}_] (?: [\p{L}\p{Nd}\p{M}_]++
+        | (?<=\p{L}) [.:'\u2019] (?=\p{L}) | (?<=\d) [.,;'\u2019] (?=\d) )*+""",
+    regex.VERBOSE,
+)
+
+
+def _term(word: str, stemmer: Stemmer.Stemmer) -> str | None:
+    word = word[:-2] if word.endswith(("'s", "\u2019s")) else word
+    if word in STOP_WORDS:
+        return None
+    return stemmer.stemWord(word) if len(word) > 2 else word
+
+
+def terms(text: str) -> collections.Counter[str]:
+    stemmer = Stemmer.Stemmer("porter", 0)  # One may not be shared between threads.
+    words = _WORD.findall(text.lower())
+    return collections.Counter(term for word in words if (term := _term(word, stemmer)))
+
+
+def document(product: Product) -> str:
+    options = ", and ".join(f"{name}: {', '.join(vs)}" for name, vs in product.options.items())
+    return " ".join([product.title, product.description, *product.bullets[:1], options])
+
+
+def _rounded(lengths: np.ndarray) -> np.ndarray:
+    """Lucene keeps a length in one byte: exact below 24, and then with four significant bits."""
+    excess = np.maximum(lengths - 24, 0)
+    shift = np.maximum(np.frexp(excess)[1] - 4, 0)
+    return lengths - excess + (excess >> shift << shift)
+
+
+class Indexer:
+    """Counts the terms of documents, in 6 bytes for each distinct term of each."""
+
+    def __init__(self) -> None:
+        self._stemmer = Stemmer.Stemmer("porter", 0)
+        self._terms: dict[str, int] = {}
+        self._words: dict[str, int] = {}  # a word's term, or -1
+        self._columns, self._counts = array.array("i"), array.array("H")
+        self._ends, self._lengths = array.array("i", [0]), array.array("i")
+
+    def add(self, text: str) -> None:
+        words = _WORD.findall(text.lower())
+        for word in set(words).difference(self._words):
+            term = _term(word, self._stemmer)
+            self._words[word] = self._terms.setdefault(term, len(self._terms)) if term else -1
+        counts = collections.Counter(map(self._words.__getitem__, words))
+        self._lengths.append(len(words) - counts.pop(-1, 0))
+        self._columns.extend(counts)
+        self._counts.extend([min(count, 2**16 - 1) for count in counts.values()])
+        self._ends.append(len(self._columns))
+
+    def postings(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """Each term, its documents as int32, and what it adds to their scores as float32."""
+        lengths = np.asarray(self._lengths)
+        parts = tuple(map(np.asarray, (self._counts, self._columns, self._ends)))
+        matrix = scipy.sparse.csr_array(parts, (len(lengths), len(self._terms))).tocsc()
+        norms = _K1 * (1 - _B + _B * _rounded(lengths) / (lengths.mean() or 1))
+        found_in = np.diff(matrix.indptr)
+        rarity = np.log1p((len(lengths) - found_in + 0.5) / (found_in + 0.5))
+        for term, column in self._terms.items():
+            span = slice(*matrix.indptr[column : column + 2])
+            documents, counts = matrix.indices[span], matrix.data[span]
+            weights = rarity[column] * counts / (counts + norms[documents])
+            yield term, documents.astype(np.int32), weights.astype(np.float32)
+
+
+def best(postings: Sequence[tuple[np.ndarray, np.ndarray]], order: np.ndarray) -> list[int]:
+    """The best documents for the postings of a query's terms. Ties go to the lowest `order`."""
+    if not postings:
+        return []
+    documents, weights = map(np.concatenate, zip(*postings, strict=True))
+    scores = np.bincount(documents, weights)
+    hits = np.flatnonzero(scores)
+    if len(hits) > MAX_HITS:
+        hits = hits[scores[hits] >= np.partition(scores[hits], -MAX_HITS)[-MAX_HITS]]
+    return hits[np.lexsort((order[hits], -scores[hits]))][:MAX_HITS].tolist()

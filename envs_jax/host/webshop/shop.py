@@ -1,0 +1,144 @@
+"""The shop as a text environment, with the paper's rewards and wording of pages."""
+
+import operator
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from envs_jax.game import Reward, Split
+from envs_jax.host.protocol import ANY_TEXT, Observation, TextEnv
+from envs_jax.host.webshop import files, index, pages
+from envs_jax.host.webshop.catalogue import Catalogue
+from envs_jax.host.webshop.goals import Goal
+from envs_jax.host.webshop.nouns import tagger
+from envs_jax.host.webshop.pages import Page
+from envs_jax.host.webshop.session import Session
+from envs_jax.splits import buckets
+
+_WIN = 10.0
+_SUMMARY_FIELDS = 15
+_MAX_SYMBOLIC_GOALS = 2**14
+_SEARCH = f"search[{ANY_TEXT}]"
+
+
+class WebShop(TextEnv):
+    """Bad arguments and files raise a `ValueError` that names the cause and the mend."""
+
+    rules = (
+        "You are shopping in a web shop. Buy a product that has all that the task asks for: its "
+        "kind, attributes, options and price. search[words] lists products, and click[text] "
+        "presses a button or a link of the page. Click each option that you need before you click "
+        "buy now, which ends the attempt. If an attempt fails, you may get another at this task."
+    )
+    action_format = "search[words] or click[text]"
+    scored = True
+
+    def __init__(
+        self,
+        data: str | os.PathLike,
+        *,
+        nouns: Literal["spacy", "rule"],
+        goals: Literal["synthetic", "human"] = "synthetic",
+        split_by: Literal["goal", "product"] = "goal",
+        reward: Reward = "sparse",
+        terse: bool = False,
+        seed: int = 0,
+        cache: str | os.PathLike | None = None,
+    ) -> None:
+        """`data` is the official file of products, or its folder. `seed` draws prices and caps.
+
+        `terse` leaves out buttons and punctuation, for a model that is trained from scratch.
+        """
+        for name, value, choices in (
+            ("goals", goals, ("synthetic", "human")),
+            ("split_by", split_by, ("goal", "product")),
+            ("reward", reward, ("sparse", "shaped")),
+        ):
+            if value not in choices:
+                raise ValueError(f"{name} is {value!r}. Choose {' or '.join(choices)}.")
+        self._nouns, self._shaped, self._terse = tagger(nouns), reward == "shaped", terse
+        sources = files.find(data, human=goals == "human")
+        folder = index.default_cache() if cache is None else Path(cache).expanduser()
+        self.catalogue = Catalogue(index.indexed(sources, operator.index(seed), folder))
+        self._split_by = split_by
+        self._session: Session | None = None
+
+    def tasks(self, split: Split = "all") -> Any:
+        """The numbers of the split's goals, as an array."""
+        buckets(split)  # Refuses an unknown name.
+        if split == "all":
+            return np.arange(self.catalogue.goals)
+        return np.flatnonzero(self.catalogue.splits(self._split_by) == index.SPLITS.index(split))
+
+    def goal(self, task: int) -> Goal:
+        if not 0 <= task < self.catalogue.goals:
+            raise ValueError(f"There is no task {task}. The last is {self.catalogue.goals - 1}.")
+        return self.catalogue.goal(operator.index(task))
+
+    def weight(self, task: int) -> float:
+        """How often the original draws this goal if it is given none, relative to the others."""
+        return self.catalogue.weight(self.goal(task))
+
+    def digest(self) -> str:
+        return self.catalogue.digest()
+
+    @property
+    def page(self) -> Page:
+        """The current page, as the original shows it."""
+        return self._current().page
+
+    def reset(self, task: int) -> Observation:
+        self._session = Session(self.catalogue, self._nouns, goal := self.goal(task))
+        text = f" {goal.text}" if self._terse else f"Task: {goal.text}\n'Search'"
+        return self._observe(self.page)._replace(text=text, summary=None)
+
+    def step(self, action: str) -> Observation:
+        """Takes `search[words]` or `click[text]`, in any case. A purchase pays only once."""
+        over = self.page.done
+        seen = self._observe(self._current().step(action.lower()))
+        return seen._replace(reward=0.0) if over else seen
+
+    def _current(self) -> Session:
+        if self._session is None:
+            raise ValueError("The shopper has no task yet. Call reset(task) first.")
+        return self._session
+
+    def _observe(self, page: Page) -> Observation:
+        clicks = [f"click[{text}]" for text in page.clickables if text and text != "search"]
+        fields = page.fields[page.header :]
+        if self._terse:
+            fields = ("won" if page.score == 1 else "bought",) if page.done else fields
+            text = summary = "".join(f" {f}" for f in fields if f and f not in pages.CHROME)
+        elif page.done:
+            text = summary = page.text
+        else:
+            quoted, rest = [f"'{field}'" for field in fields], len(fields) - _SUMMARY_FIELDS
+            brief = [*quoted[:_SUMMARY_FIELDS], f"({rest} more)"] if rest > 0 else quoted
+            text, summary = " [SEP] ".join(quoted), " [SEP] ".join(brief)
+        won = page.score == 1
+        # A win ends the trial, so it must pay more than near misses in all attempts together.
+        reward = _WIN if won else page.score * self._shaped
+        actions = [_SEARCH] * page.search_bar + clicks
+        return Observation(text, actions, reward, page.done, won, page.score, summary)
+
+    def symbols(self) -> list[str]:
+        """Each word of the terse pages, and each click as a whole."""
+        catalogue = self.catalogue
+        if max(catalogue.goals, len(catalogue)) > _MAX_SYMBOLIC_GOALS or not self._terse:
+            raise ValueError(
+                f"A model from scratch needs terse pages, and at most {_MAX_SYMBOLIC_GOALS:,} "
+                "goals and products. Use a pretrained model, or a smaller catalogue."
+            )
+        shown = [pages.results("", 2, 0, []), pages.start("")]
+        for product in map(catalogue.product, range(len(catalogue))):
+            shown += [pages.results("", 1, 0, [product]), pages.item("", product)]
+            shown += [pages.detail("", product, which) for which in pages.DETAILS]
+        seen = [self._observe(page) for page in shown]
+        texts = [one.text for one in seen] + [" won bought", " ".join(map(str, range(10)))]
+        texts += [f" {catalogue.goal(task).text}" for task in range(catalogue.goals)]
+        words = {word for text in texts for word in re.findall(r" ?[\w$.]*\w|[\w\W]", text)}
+        clicks = {f"<action>{a}</action>" for one in seen for a in one.actions if a != _SEARCH}
+        return sorted({*words, *clicks, *"0123456789", "<action>search[", "]</action>"})

@@ -1,0 +1,65 @@
+"""Environments that raise, hang or die, and the processes that they run in."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from envs_jax.host.pool import Pool
+from envs_jax.host.serving import Request
+
+
+def alive(pid):
+    found = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return found.stdout.strip()[:1] not in ("", "Z")
+
+
+@pytest.mark.parametrize(
+    ("fault", "workers", "words"),
+    [
+        ("raise", 0, ["text_envs.py", "KeyError: 'no such thing'"]),
+        ("exit", 0, ["SystemExit"]),
+        ("nan", 0, ["The reward nan"]),
+        ("tuple", 0, ["must return an Observation, not a tuple"]),
+        ("hang", 0, ["time.sleep(30)", "did not answer within 2 seconds"]),
+        ("raise", 1, ["text_envs.py", "KeyError: 'no such thing'"]),
+        ("freeze", 1, ["text_envs.py", "in step", "did not answer within 2 seconds"]),
+        ("die", 1, ["has died, with status 7"]),
+    ],
+)
+def test_a_fault_ends_one_game_and_its_neighbour_goes_on(tmp_path, fault, workers, words):
+    arguments, causes = {"faults": {"1": fault, "2": "print"}, "pids": str(tmp_path)}, []
+    timeout = 2 if fault in ("hang", "freeze") else 60
+    with closing(Pool("text_envs:Counter", arguments, workers, timeout)) as pool:
+        first = pool.play([Request(0, 1, ["a"]), Request(1, 2, ["b"])])
+        requests = [Request(0, 1, ["a", "a"]), Request(1, 2, ["b", "b"]), Request(0, 3, [])]
+        failed, won, new = pool.play(requests, lambda _, cause: causes.append(cause))
+    assert [seen.text for seen in first] == [" a", " b"]
+    assert failed is None and (won.text, won.won, won.done, new.text) == (" bb", True, True, " 3")
+    assert len(causes) == 1 and all(word in causes[0] for word in words), causes
+    pids = {int(path.name) for path in tmp_path.iterdir()}
+    assert not any(map(alive, pids)) if workers else pids == {os.getpid()}
+
+
+def test_a_frozen_worker_does_not_outlive_a_killed_run(tmp_path):
+    code = f"""
+from envs_jax.host.pool import Pool, Request
+arguments = {{"faults": {{"0": "freeze"}}, "pids": {str(tmp_path)!r}}}
+Pool("text_envs:Counter", arguments, 1, 600).play([Request(0, 0, ["a", "a"])])
+"""
+    run = subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent)
+    deadline = time.monotonic() + 120
+    while not list(tmp_path.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    time.sleep(0.3)
+    (worker,) = (int(path.name) for path in tmp_path.iterdir())
+    assert alive(worker)
+    run.kill()
+    run.wait()
+    while alive(worker):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

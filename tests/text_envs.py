@@ -1,0 +1,164 @@
+"""Text environments for the tests. Worker processes import them from here."""
+
+import ctypes
+import itertools
+import json
+import os
+import time
+from pathlib import Path
+
+import plain
+
+from envs_jax.host import Observation, TextEnv
+from envs_jax.host.alfworld import ALFWorld
+
+
+class MineSweeper(TextEnv):
+    """The plain-Python game, in the symbols of `minesweeper_tiny`, with shaped rewards."""
+
+    def __init__(self, size, train, test):
+        self.size, self.boards, self.trained = size, [*train, *test], len(train)
+        self.cells = list(itertools.product(range(1, size + 1), repeat=2))
+
+    def tasks(self, split):
+        every = range(len(self.boards))
+        return every[: self.trained] if split == "train" else every[self.trained :]
+
+    def reset(self, task):
+        self.board = plain.Board(self.size, *(map(tuple, cells) for cells in self.boards[task]))
+        return self.show()
+
+    def step(self, action):
+        cell = plain.parse_action(f"<action>{action}</action>")
+        return self.show(self.board.click(cell, shaped=True))._replace(echo=self.word(cell))
+
+    def word(self, cell):
+        return f" {cell[0]},{cell[1]}={self.board.mark(cell)}"
+
+    def show(self, reward=0):
+        board = self.board
+        text = "".join(self.word(cell) for cell in self.cells if cell in board.opened)
+        closed = [str(cell) for cell in self.cells if cell not in board.opened]
+        return Observation(text, closed, reward, board.done, board.won)
+
+    def symbols(self):
+        words = [f" {row},{col}={mark}" for row, col in self.cells for mark in ".12345678*?"]
+        actions = [f"<action>{cell}</action>" for cell in [*self.cells, (0, 0)]]
+        return [*words, *actions, " off", " invalid"]
+
+
+class Counter(TextEnv):
+    """`b` pays 1, and two of them win. On the tasks in `faults` each second step goes wrong.
+
+    While the file `cured` exists nothing does. With `pids`, each instance leaves its process's
+    number in that folder.
+    """
+
+    kinds = ("even", "odd")
+    scored = True
+
+    def __init__(self, faults=None, cured="", pids=None):
+        self.faults, self.cured = faults or {}, cured
+        if pids:
+            Path(pids, str(os.getpid())).touch()
+
+    def tasks(self, split):
+        return range(4) if split == "train" else range(4, 8)
+
+    def kind(self, task):
+        return self.kinds[task % 2]
+
+    def reset(self, task):
+        self.task, self.played = task, ""
+        return Observation(f" {task}", ["a", "b"])
+
+    def step(self, action):
+        self.played += action
+        if len(self.played) == 2 and not os.path.exists(self.cured):
+            match self.faults.get(str(self.task)):
+                case "raise":
+                    raise KeyError("no such thing")
+                case "exit":
+                    raise SystemExit(1)
+                case "hang":
+                    time.sleep(30)
+                case "freeze":  # without letting go of Python's lock
+                    ctypes.PyDLL(None).sleep(600)
+                case "die":
+                    os._exit(7)
+                case "nan":
+                    return Observation("", reward=float("nan"))
+                case "tuple":
+                    return "", 0, False
+                case "print":
+                    print("{not a reply}", flush=True)
+        count = self.played.count("b")
+        text = f" {self.played}"
+        return Observation(text, ["a", "b"], action == "b", won=count == 2, score=count / 2)
+
+    def symbols(self):
+        return [*" ab01234567", "<action>a</action>", "<action>b</action>"]
+
+
+COUNTER = {  # overrides of minesweeper_tiny
+    "env.name": "custom",
+    "env.entry": "text_envs:Counter",
+    "trial.attempts": 2,
+    "trial.turns": 2,
+    "trial.memory": "trajectories",
+    "prompt.observation_tokens": 4,
+    "prompt.summary_tokens": 4,
+    "prompt.menu_tokens": 0,
+    "prompt.action_tokens": 1,
+    "reply.trie_tokens": 8,
+    "rollout.lanes": 4,
+    "train.tasks": 4,
+    "train.trials_per_task": 4,
+    "train.minibatch_trials": 4,
+    "train.microbatch_tokens": 64,
+    "eval.tasks": 4,
+}
+
+
+class Recital(TextEnv):
+    """Shows `text`, and offers `actions`."""
+
+    def __init__(self, text="", actions=("go",)):
+        self.seen = Observation(text, actions)
+
+    def tasks(self, split):
+        return [split == "train"]
+
+    def reset(self, task):
+        return self.seen
+
+    def step(self, action):
+        return self.seen
+
+
+class Walkthrough(ALFWorld):
+    """Offers only each game's next recorded action, so that any model has to play it."""
+
+    def __init__(self, data):
+        super().__init__(data, "valid_seen")
+        rows = map(json.loads, Path(data, "walkthroughs.jsonl").read_text().splitlines())
+        self.recorded = {Path(data, row["game"]): row for row in rows}
+
+    def tasks(self, split):
+        return super().tasks("all")
+
+    def reset(self, task):
+        row, seen = self.recorded[self.games[task]], super().reset(task)
+        assert seen.text == row["observation"]
+        assert seen.actions == [a for a in row["admissible_commands"] if a != "help"]
+        self.todo = list(row["steps"])
+        return self.narrowed(seen)
+
+    def step(self, action):
+        seen, step = super().step(action), self.todo.pop(0)
+        assert (action, seen.text, seen.won) == (step["action"], step["observation"], not self.todo)
+        return self.narrowed(seen)
+
+    def narrowed(self, seen):
+        wanted = [step["action"] for step in self.todo[:1]]
+        return seen._replace(actions=[action for action in seen.actions if action in wanted])
