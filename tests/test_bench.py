@@ -1,7 +1,9 @@
 """What the benchmark counts and prints. Nothing here judges a speed."""
 
+import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 
@@ -10,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lamer_jax.bench import cases, harness, peers, report
+from envs_jax.host.webshop import WebShop, write_catalogue
+from lamer_jax.bench import cases, harness, peers, report, webshop
 from lamer_jax.run.cli import main
 
 pytestmark = pytest.mark.heavy
@@ -87,6 +90,18 @@ def test_the_command_prints_a_table_without_peers(capsys):
     assert table == [["levels", "envs_jax", work, "1", batch] for work, batch in works]
 
 
+def test_each_counted_webshop_step_does_something(tmp_path):
+    write_catalogue(tmp_path, 30)
+    shop, pages = WebShop(tmp_path, nouns="rule", cache=tmp_path), []
+    step = shop.step
+    shop.step = lambda action: pages.append((action, step(action)))
+    for task in shop.tasks():
+        pages.clear()
+        assert webshop.shop_once(shop, task, random.Random(0)) == len(pages)
+        assert pages[0][0].startswith("search[") and pages[-1][1].done
+        assert all(action in seen.actions for (_, seen), (action, _) in itertools.pairwise(pages))
+
+
 def test_json_and_plot_with_peers_on_two_devices(tmp_path):
     pytest.importorskip("jumanji")
     code = "import sys; from lamer_jax.run.cli import main; sys.exit(main())"
@@ -94,6 +109,7 @@ def test_json_and_plot_with_peers_on_two_devices(tmp_path):
     command = [sys.executable, "-c", code, "bench", "env", *flags]
     result = json.loads(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
     assert len(result["rows"]) == 5 * 2 * 2 + 1 and len(result["ratios"]) == 6 + 5
+    assert [shop["products"] for shop in result["webshop"]] == [1000]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -110,6 +126,8 @@ def test_json_and_plot_with_peers_on_two_devices(tmp_path):
         ("--plot=a.txt", "ends in .png"),
         ("--plot=no/such/a.png", "folder that exists"),
         ("--levels=none.xsb", "Cannot read none.xsb"),
+        ("--data=nowhere", "nowhere does not exist"),
+        ("--products=3000000", "use numbers from 1"),
         ("--bach=4", "Unknown flag --bach"),
     ],
 )

@@ -15,12 +15,13 @@ from typing import Any
 import jax
 from absl import flags
 
-from lamer_jax.bench import cases, harness, report
+from envs_jax.host.webshop import files, index
+from lamer_jax.bench import cases, harness, report, webshop
 from lamer_jax.bench.peers import MissingError
 from lamer_jax.errors import LamerError
 from lamer_jax.run.flag_parsing import parse_flags
 
-_GAMES = ("sokoban", "levels", "minesweeper")
+_GAMES = ("sokoban", "levels", "minesweeper", "webshop")
 _BATCHES = "64,1024,8192,65536"
 _MAX_BATCH, _MAX_DEVICES, _MAX_SECONDS = 2**22, 256, 3600
 _LONGEST_CALL = 10  # seconds
@@ -32,8 +33,9 @@ def run(args: Sequence[str]) -> None:
     flags.DEFINE_float("seconds", 1, "To time each row for.", flag_values=options)
     flags.DEFINE_bool("peers", True, "Measure the installed peers too.", flag_values=options)
     flags.DEFINE_bool("json", False, "Print one object.", flag_values=options)
-    parse_flags(args, options, ("games", "batch", "devices", "levels", "plot"))
+    parse_flags(args, options, ("games", "batch", "devices", "levels", "data", "products", "plot"))
     games = _games(options.games)
+    catalogues = _catalogues(options.data, options.products, "webshop" in games)
     batches = _numbers("batch", _BATCHES if options.batch is None else options.batch, _MAX_BATCH)
     counts = _numbers("devices", "1" if options.devices is None else options.devices, _MAX_DEVICES)
     if uneven := [(b, c) for b in batches for c in counts if b % c]:
@@ -43,6 +45,8 @@ def run(args: Sequence[str]) -> None:
     if not 0 <= options.seconds <= _MAX_SECONDS:
         raise LamerError(f"--seconds is {options.seconds}: use 0 to {_MAX_SECONDS}.")
     picture = None if options.plot is None else _picture(options.plot)
+    if picture and games == ["webshop"]:
+        raise LamerError("--plot shows batched games, and webshop is none. Add one to --games.")
     devices = _devices(max(counts))
     try:
         levels = cases.load_levels(options.levels)
@@ -60,7 +64,8 @@ def run(args: Sequence[str]) -> None:
     about = {case.game: about[case.game] for case in chosen}
     title = "{device}, {cores} CPU core(s), JAX {versions[jax]}".format(**machine)
     table = sys.stderr if options.json else sys.stdout
-    print(title, *(f"{k}: {v}" for k, v in about.items()), "", report.HEADING, sep="\n", file=table)
+    heading = ["", report.HEADING] if chosen else []
+    print(title, *(f"{k}: {v}" for k, v in about.items()), *heading, sep="\n", file=table)
     rows = []
     for row in _measure(chosen, batches, [devices[:count] for count in counts], options.seconds):
         rows.append(row)
@@ -69,8 +74,13 @@ def run(args: Sequence[str]) -> None:
         print(
             "\nEach at its best batch size:", *map(report.ratio_line, ratios), sep="\n", file=table
         )
+    shops = []
+    for source in catalogues:
+        shops.append(webshop.measure(source, options.seconds))
+        print("", webshop.line(shops[-1]), sep="\n", file=table, flush=True)
     if options.json:
-        print(json.dumps({"machine": machine, "games": about, "rows": rows, "ratios": ratios}))
+        results = {"rows": rows, "ratios": ratios, "webshop": shops}
+        print(json.dumps({"machine": machine, "games": about} | results))
     if picture:
         report.plot(rows, title, picture)
 
@@ -125,6 +135,19 @@ def _games(text: str | None) -> list[str]:
         if name not in _GAMES:
             raise LamerError(f"Unknown game {name!r} in --games. Choose from {', '.join(_GAMES)}.")
     return games
+
+
+def _catalogues(data: str | None, products: str | None, wanted: bool) -> list[str | int]:
+    if not wanted and (data, products) != (None, None):
+        raise LamerError("--data and --products are for webshop. Add it to --games.")
+    sizes = [] if products is None else _numbers("products", products, index.MAX_PRODUCTS)
+    if data is None:
+        return [*(sizes or [1000] * wanted)]
+    try:
+        files.find(data, human=False)
+    except ValueError as error:
+        raise LamerError(f"In --data: {error}") from None
+    return [data, *sizes]
 
 
 def _numbers(flag: str, text: str, limit: int) -> list[int]:
