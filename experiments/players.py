@@ -1,10 +1,34 @@
 """Prints the scripted players' held-out pass@1, 2 and 3 on the presets' games."""
 
+import random
+from collections.abc import Callable, Iterable
+
 import jax
+import numpy as np
 
 from envs_jax import MineSweeper, Sokoban, players
+from envs_jax.host import ANY_TEXT
+from lamer_jax import load_config
+from lamer_jax.run.games import text_game
+from lamer_jax.text.host_game import HostGame
 
 _TRIALS = 16_384
+
+
+def random_shopper(query: Callable[[str, random.Random], str]) -> np.ndarray:
+    """Takes each legal action of `webshop_tiny` with the same chance. `query` reads the task."""
+    config, rng = load_config("webshop_tiny"), random.Random(0)
+    game = text_game(config)
+    assert isinstance(game, HostGame)
+    won = np.zeros((_TRIALS, config.trial.attempts), bool)
+    for trial, attempt in np.ndindex(won.shape):
+        seen = opening = game.env.reset(game.draw("test", 0, trial))
+        for _ in range(config.trial.turns):
+            action = rng.choice(seen.actions).replace(ANY_TEXT, query(opening.text, rng))
+            if (seen := game.env.step(action)).done:
+                break
+        won[trial, attempt] = seen.won
+    return np.maximum.accumulate(won, 1).mean(0)
 
 
 def main() -> None:
@@ -19,8 +43,13 @@ def main() -> None:
         ("Sokoban, OptimalPlayer", players.OptimalPlayer(Sokoban()), 21),
     ]
     for name, player, steps in rows:
-        scores = players.pass_at_k(player, jax.random.key(0), steps=steps, trials=_TRIALS)
-        print(f"{name:<34}", *(f"{score:.3f}" for score in scores), flush=True)
+        show(name, players.pass_at_k(player, jax.random.key(0), steps=steps, trials=_TRIALS))
+    show("WebShop, a word of the task", random_shopper(lambda task, rng: rng.choice(task.split())))
+    show("WebShop, the whole task", random_shopper(lambda task, rng: task))
+
+
+def show(name: str, scores: Iterable[float]) -> None:
+    print(f"{name:<34}", *(f"{score:.3f}" for score in scores), flush=True)
 
 
 if __name__ == "__main__":

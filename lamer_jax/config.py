@@ -13,6 +13,23 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Temperature = Annotated[float, Field(ge=1e-3)]
 Mass = Annotated[float, Field(gt=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+_MOVES = ("size", "reward", "max_moves", "moves_per_turn")
+_HOST = ("workers", "timeout", "max_failures")
+_ENV_KEYS = {
+    "minesweeper": ("size", "reward", "mines"),
+    "sokoban": (*_MOVES, "boxes", "min_solution", "max_solution"),
+    "the levels of a file": (*_MOVES, "levels"),
+    "webshop": (*_HOST, "reward", "data", "goals", "nouns", "split_by", "products"),
+    "alfworld": (*_HOST, "data", "train_on"),
+    "custom": (*_HOST, "entry", "args"),
+}
+
+
+def applies(key: str, game: str | None) -> bool:
+    """Whether a key of `env` can matter to the game of that `env.name`."""
+    return key in ("name", *_ENV_KEYS.get(game or "", ()), *["levels"] * (game == "sokoban"))
 
 
 class Section(pydantic.BaseModel):
@@ -24,7 +41,7 @@ class Section(pydantic.BaseModel):
 
 
 class EnvConfig(Section):
-    name: Literal["minesweeper", "sokoban"] = "minesweeper"
+    name: Literal["minesweeper", "sokoban", "webshop", "alfworld", "custom"] = "minesweeper"
     size: Annotated[int, Field(ge=2, le=32)] = 6
     reward: Literal["sparse", "shaped"] = "sparse"
     mines: Count = 3
@@ -33,24 +50,37 @@ class EnvConfig(Section):
     max_solution: Count = 21
     max_moves: Count = 30
     moves_per_turn: Annotated[int, Field(ge=1, le=3)] = 3
-    levels: Annotated[str, Field(min_length=1)] | None = None
+    levels: Text | None = None
+
+    data: Text | None = None
+    goals: Literal["synthetic", "human"] = "synthetic"
+    nouns: Literal["spacy", "rule"] | None = None
+    split_by: Literal["goal", "product"] = "goal"
+    products: Annotated[int, Field(ge=1, le=2**21)] | None = None
+    train_on: Literal["train", "valid_seen"] = "train"
+    entry: Text | None = None
+    args: Text = "{}"  # a JSON object
+    workers: Annotated[int, Field(ge=0, le=1024)] = 0
+    timeout: Annotated[float, Field(gt=0, le=86_400)] = 60.0
+    max_failures: Count = 8
+
+    @property
+    def on_host(self) -> bool:
+        return self.name not in ("minesweeper", "sokoban")
 
     @pydantic.model_validator(mode="after")
     def _keys_apply(self) -> Self:
         """A setting that would change nothing is a mistake, and must not pass for a result."""
-        generator, moves = (
-            ["boxes", "min_solution", "max_solution"],
-            ["max_moves", "moves_per_turn"],
-        )
-        if self.name == "minesweeper":
-            unused, game = [*generator, *moves, "levels"], "minesweeper"
-        elif self.levels is None:
-            unused, game = ["mines"], "sokoban"
-        else:
-            unused, game = ["mines", *generator], "the levels of a file"
-        for key in unused:
-            if getattr(self, key) != type(self).model_fields[key].default:
+        game = "the levels of a file" if self.name == "sokoban" and self.levels else self.name
+        for key, field in type(self).model_fields.items():
+            if key not in ("name", *_ENV_KEYS[game]) and getattr(self, key) != field.default:
                 raise ValueError(f"{key} has no effect on {game}: remove it, or use another preset")
+        if self.name == "custom" and self.entry is None:
+            raise ValueError("custom needs its class: set env.entry to module:Class")
+        if self.name == "webshop" and self.nouns is None:
+            raise ValueError("webshop needs a noun tagger: set env.nouns to spacy or rule")
+        if self.data and self.products:
+            raise ValueError("products makes up a catalogue: set it to null to use env.data")
         return self
 
 
@@ -75,6 +105,10 @@ class PromptConfig(Section):
     memory_window: CountOrZero = 2
     reflect_window: CountOrZero | None = None
     remark_tokens: Count = 512
+    observation_tokens: Count = 512
+    summary_tokens: Count = 256
+    menu_tokens: CountOrZero = 512
+    action_tokens: Count = 64
 
 
 class ReplyConfig(Section):
@@ -82,6 +116,7 @@ class ReplyConfig(Section):
     reflection_tokens: Count = 1024
     reasoning: bool = True
     mask: Literal["none", "grammar", "legal"] = "none"
+    trie_tokens: Annotated[int, Field(ge=4, le=2**16)] = 1024
 
     @property
     def longest(self) -> int:
@@ -113,7 +148,7 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
-    name: Annotated[str, Field(min_length=1)] = "Qwen/Qwen3-4B"
+    name: Text = "Qwen/Qwen3-4B"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     scratch: ScratchConfig = ScratchConfig()
     lora: LoraConfig = LoraConfig()
@@ -224,7 +259,7 @@ class MeshConfig(Section):
 class ClusterConfig(Section):
     auto_detect: bool = False
     timeout: Annotated[int, Field(ge=5, le=86_400)] = 100
-    compilation_cache: Annotated[str, Field(min_length=1)] | None = "~/.cache/lamer-jax"
+    compilation_cache: Text | None = "~/.cache/lamer-jax"
 
 
 class Config(Section):

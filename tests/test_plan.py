@@ -36,8 +36,10 @@ def plan(preset, topology, env=None, status=0, **settings):
 
 
 @pytest.mark.slow
-def test_the_tpu_compiler_accepts_a_small_preset(libtpu):
-    output = plan("minesweeper_tiny", "v5e:2x2", libtpu, **{"mesh.fsdp": 2, "mesh.tensor": 2})
+@pytest.mark.parametrize("preset", ["minesweeper_tiny", "webshop_tiny"])
+def test_the_tpu_compiler_accepts_a_small_preset(libtpu, tmp_path, preset):
+    env = libtpu | {"XDG_CACHE_HOME": str(tmp_path)}
+    output = plan(preset, "v5e:2x2", env, **{"mesh.fsdp": 2, "mesh.tensor": 2})
     assert re.findall(r"(\w+) +compiled +0\.\d\d GiB", output) == ["rollout", "update"]
     assert "has 15.75 GiB" in output and output.endswith("The run fits.\n")
 
@@ -91,7 +93,8 @@ print(rollout.lower().compile().as_text(), experiment.arch.vocab)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "gpus"), [("sokoban_qwen3_4b", 8), ("minesweeper_qwen3_4b_lora", 1)]
+    ("preset", "gpus"),
+    [("webshop_qwen3_4b", 8), ("sokoban_qwen3_4b", 8), ("minesweeper_qwen3_4b_lora", 1)],
 )
 def test_both_programs_lower_for_cuda(preset, gpus):
     experiment = Experiment(load_config(preset), Imagined(gpus, "gpu"), shape_only=True)

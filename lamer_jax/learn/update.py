@@ -65,23 +65,23 @@ def update(
         model = jax.tree.map(
             lambda w, d: w - rate * (d + optim.weight_decay * w), learner.model, direction
         )
-        finite = jnp.isfinite(norm)
-        learner = optax.tree.where(finite, Learner(model, adam), learner)
-        return learner, (stats, norm, finite, tokens, useful_flops(model.arch, steps))
+        used = jnp.isfinite(norm) & steps.live.any()  # All of its trials may have failed.
+        learner = optax.tree.where(used, Learner(model, adam), learner)
+        return learner, (stats, norm, used, tokens, useful_flops(model.arch, steps))
 
     size = config.train.minibatch_trials * advantage.shape[-1]
     minibatches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[3:]), (trials, advantage))
     (trained, adam), results = jax.lax.scan(
         on_minibatch, learner._replace(model=base.trained()), minibatches
     )
-    stats, norm, finite, tokens, flops = results
-    metrics = {name: value.mean(where=finite) for name, value in stats._asdict().items()}
+    stats, norm, used, tokens, flops = results
+    metrics = {name: value.mean(where=used) for name, value in stats._asdict().items()}
     return Learner(base.updated(trained), adam), metrics | {
         # Only the first minibatch meets the weights that did the sampling.
-        "logprob_gap": stats.logprob_gap[0],
-        "grad_norm": norm.mean(where=finite),
+        "logprob_gap": stats.logprob_gap[(tokens > 0).argmax()],
+        "grad_norm": norm.mean(where=used),
         "learning_rate": rate,
-        "skipped_updates": (~finite).sum(),
+        "skipped_updates": (~jnp.isfinite(norm)).sum(),
         "update_tokens": tokens.sum(),
         "update_flops": flops.sum(),
     }

@@ -92,6 +92,15 @@ def replica() -> jax.Array | int:
     return jax.lax.axis_index(axes) if axes else 0
 
 
+def leads_replica() -> jax.Array | bool:
+    return jax.lax.axis_index(TENSOR) == 0 if _spread((TENSOR,)) else True
+
+
+def from_leader(array: jax.Array) -> jax.Array:
+    """Gives a replica's devices what its first one holds. The others must hold zeros."""
+    return jax.lax.psum(array, _spread((TENSOR,)))
+
+
 def map_weights(function: Callable[[nnx.Param], Any], tree: T) -> T:
     """Replaces the array of each weight by what `function` makes of the weight."""
 

@@ -9,6 +9,7 @@ from lamer_jax.config import SamplingConfig
 from lamer_jax.model.cache import Cache, cached
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.policy import draw, log_policy
+from lamer_jax.rollout.progress import select
 from lamer_jax.text.automaton import RUNNING
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.grammar import Grammar
@@ -25,7 +26,7 @@ class Context(NamedTuple):
     grammar_states: jax.Array  # int[max_reply]: before each token of the reply
     grammar_state: jax.Array  # after the last
     limit: jax.Array
-    legal: jax.Array  # bool[actions]
+    legal: jax.Array  # see `Grammar.allowed`
     key: jax.Array
     filled: jax.Array  # how many of `tokens` are in the cache
     reused: jax.Array  # how many of them this step did not have to compute
@@ -79,8 +80,9 @@ def decode(
     context: Context,
     cache: Cache,
     active: jax.Array,
+    quorum: int = 1,
 ) -> tuple[Context, Cache]:
-    """Samples a token in every lane, again and again, until some active lane's reply has ended."""
+    """Samples a token in every lane, again and again, until `quorum` active ones have replied."""
 
     def sample(lane: Context, lane_logits: jax.Array) -> Context:
         index, state = lane.reply.length, lane.grammar_state
@@ -92,20 +94,23 @@ def decode(
             reply=Ids(lane.reply.tokens.at[index].set(token), index + 1),
             log_probs=lane.log_probs.at[index].set(log_probs[token]),
             grammar_states=lane.grammar_states.at[index].set(state),
-            grammar_state=grammar.advance(state, token),
+            grammar_state=grammar.advance(state, token, lane.legal),
             filled=lane.filled + 1,
         )
 
     def one_token(carry: tuple[Context, Cache]) -> tuple[Context, Cache]:
         context, cache = carry
         # Idle lanes run along; nothing reads what they sample.
-        positions = jnp.where(active, context.filled, 0)[:, None]
+        busy = active if quorum == 1 else active & ~finished(grammar, context)
+        positions = jnp.where(busy, context.filled, 0)[:, None]
         tokens = jnp.take_along_axis(context.tokens, positions, axis=1)
-        attend = cached(positions, active[:, None], platform=platform)
+        attend = cached(positions, busy[:, None], platform=platform)
         hidden, cache = model(tokens, positions, attend, cache)
-        context = context._replace(lane_passes=context.lane_passes + len(active) / active.sum())
-        return jax.vmap(sample)(context, model.head.logits(hidden[:, 0])), cache
+        counted = context._replace(lane_passes=context.lane_passes + len(busy) / busy.sum())
+        sampled = jax.vmap(sample)(counted, model.head.logits(hidden[:, 0]))
+        return sampled if quorum == 1 else select(busy, sampled, context), cache
 
-    return jax.lax.while_loop(
-        lambda carry: ~(active & finished(grammar, carry[0])).any(), one_token, (context, cache)
-    )
+    def unfinished(carry: tuple[Context, Cache]) -> jax.Array:
+        return (active & finished(grammar, carry[0])).sum() < jnp.minimum(quorum, active.sum())
+
+    return jax.lax.while_loop(unfinished, one_token, (context, cache))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ def rollout(
     hardware: Hardware,
     probe: Probe | None = None,
 ) -> Trials:
-    """Plays one trial for each of the [tasks, trials] keys, on the tasks drawn from [tasks] keys.
+    """Plays one trial for each of the [tasks, trials] keys, on the tasks of `Dialogue.task_keys`.
 
     Each replica plays an equal share, and waits for no other. A token's randomness comes from its
     trial's key, its step and its index, so the replica and the lane that draw it do not matter.
@@ -60,7 +60,7 @@ def rollout(
     tasks, per_task = trial_keys.shape
     # A task whose trials go to several replicas is drawn on each.
     together = math.gcd(per_task, trial_keys.size // hardware.replicas)
-    keys = jnp.repeat(task_keys, per_task // together), trial_keys.reshape(-1, together)
+    keys = jnp.repeat(task_keys, per_task // together, 0), trial_keys.reshape(-1, together)
     play = functools.partial(
         _play, dialogue, split, sampling, config, hardware.platform, probe or Probe()
     )
@@ -86,18 +86,19 @@ def _play(
     model = model.for_sampling()
     count, per_task = trial_keys.size, trial_keys.shape[1]
     lanes = min(config.lanes, count)
-    starts = jax.vmap(lambda key: dialogue.text.game.reset(key, split))(task_keys)
+    prepared = dialogue.prepare(task_keys, split)
+    quorum = max(min(dialogue.quorum, lanes // 2), 1)
 
-    @jax.vmap
-    def begin(trial: jax.Array) -> Progress:
+    def begin(trial: jax.Array, wanted: jax.Array) -> Progress:
         task = jnp.minimum(trial, count - 1) // per_task
-        return progress.begin(dialogue, jax.tree.map(lambda x: x[task], starts))
+        starts = dialogue.open(jax.tree.map(lambda x: x[task], prepared), wanted, split)
+        return jax.vmap(functools.partial(progress.begin, dialogue))(starts)
 
     @jax.vmap
     def open_context(trial: jax.Array, now: Progress, in_cache: Ids) -> Context:
         key = jax.random.fold_in(trial_keys.ravel()[jnp.minimum(trial, count - 1)], now.step)
         prompt, dropped = progress.prompt(dialogue, now)
-        legal = dialogue.text.legal(now.state)
+        legal = dialogue.legal(now.state)
         limit = probe.limit(key, dialogue.grammar.limit(now.reflection))
         return generate.open_context(
             dialogue, prompt, dropped, now.reflection, legal, limit, key, in_cache
@@ -119,39 +120,56 @@ def _play(
             model, config, platform, context, loop.cache, active, donors(loop.trial)
         )
         context, cache = generate.decode(
-            model, dialogue.grammar, sampling, platform, mark("prefill", context), cache, active
+            model,
+            dialogue.grammar,
+            sampling,
+            platform,
+            mark("prefill", context),
+            cache,
+            active,
+            quorum,
         )
         context = mark("decode", context)
 
         replied = active & generate.finished(dialogue.grammar, context)
-        after, steps = close_context(loop.progress, context)
+        first = jax.vmap(progress.first_turn)(loop.progress)
+        served = dialogue.serve(context.reply, first, replied & ~loop.progress.reflection)
+        after, steps = close_context(loop.progress, context, served)
         where = (jnp.where(replied, loop.trial, count), loop.progress.step)
         record = jax.tree.map(lambda x, y: x.at[where].set(y, mode="drop"), loop.record, steps)
 
         freed = replied & after.done
         trial = jnp.where(freed, loop.trial.max() + jnp.cumsum(freed), loop.trial)
-        now = select(freed, begin(trial), select(replied, after, loop.progress))
+        now = select(replied, after, loop.progress)
+        now = select(freed, begin(trial, freed & (trial < count)), now)
         opened = open_context(trial, now, Ids(context.tokens, context.filled))
         return _Loop(trial, now, select(replied, opened, context), cache, record)
 
     trial = jnp.arange(lanes)
-    first = begin(trial)
+    first = begin(trial, trial < count)
     context = open_context(trial, first, Ids.empty(lanes, dialogue.max_context))
+    served = first.state if dialogue.on_host else None
     record = jax.tree.map(
         lambda x: jnp.zeros((count, dialogue.trial.max_steps, *x.shape[1:]), x.dtype),
-        jax.eval_shape(close_context, first, context)[1],
+        jax.eval_shape(close_context, first, context, served)[1],
     )
     cache = empty_cache(model.arch, lanes, dialogue.max_context, model.dtype)
     loop = _Loop(trial, first, context, cache, record)
-    return jax.lax.while_loop(lambda loop: (loop.trial < count).any(), iterate, loop).record
+    record = jax.lax.while_loop(lambda loop: (loop.trial < count).any(), iterate, loop).record
+    if not dialogue.on_host:
+        return record
+    blank = jax.tree.map(jnp.zeros_like, record)._replace(failed=record.failed)
+    return select(record.failed.any(-1), blank, record)
 
 
-def _close_context(dialogue: Dialogue, now: Progress, context: Context) -> tuple[Progress, Trials]:
+def _close_context(
+    dialogue: Dialogue, now: Progress, context: Context, served: Any
+) -> tuple[Progress, Trials]:
     """Applies one lane's reply. Returns the trial's new progress and the step's record."""
     # A reply that is still running has hit its limit.
     outcome = jnp.maximum(dialogue.grammar.outcome(context.grammar_state), INVALID)
-    after, reward, won = progress.advance(
-        dialogue, now, context.reply, context.grammar_states, outcome
+    after, (reward, won, notes) = progress.advance(
+        dialogue, now, context.reply, context.grammar_states, outcome, served
     )
     return after, Trials(
         tokens=context.tokens,
@@ -170,4 +188,5 @@ def _close_context(dialogue: Dialogue, now: Progress, context: Context) -> tuple
         dropped_tokens=context.dropped,
         reused_tokens=context.reused,
         lane_passes=context.lane_passes,
+        **notes._asdict(),
     )

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from envs_jax.splits import mix
-from lamer_jax.text.dialogue import Dialogue
+from lamer_jax.text.dialogue import Dialogue, Notes, Turn
 from lamer_jax.text.ids import Ids
-from lamer_jax.text.prompt import History
+from lamer_jax.text.prompt import History, Page
 
 T = TypeVar("T")
 
@@ -25,6 +24,14 @@ class Progress(NamedTuple):
     done: jax.Array
 
 
+class Result(NamedTuple):
+    """Of a step. All 0 for a reflection."""
+
+    reward: jax.Array
+    won: jax.Array
+    notes: Notes
+
+
 def select(condition: jax.Array, a: T, b: T) -> T:
     """`where` over pytrees whose leaves' leading axes are those of `condition`."""
 
@@ -35,7 +42,7 @@ def select(condition: jax.Array, a: T, b: T) -> T:
 
 
 def begin(dialogue: Dialogue, start: Any) -> Progress:
-    history = dialogue.prompt.new_history(dialogue.observation(start))
+    history = dialogue.prompt.new_history(dialogue.observation(start), dialogue.page(start))
     zero, no = jnp.int32(0), jnp.array(False)
     return Progress(start, start, history, attempt=zero, reflection=no, step=zero, done=no)
 
@@ -47,47 +54,56 @@ def prompt(dialogue: Dialogue, progress: Progress) -> tuple[Ids, jax.Array]:
 
 
 def anchor(dialogue: Dialogue, progress: Progress) -> jax.Array:
-    """uint32[2]: 64 bits of hash of the bare observation. All reflections share one anchor."""
-    seen = dialogue.text.observe(progress.state).astype(jnp.uint32)
-    salts = mix(jnp.arange(1, 2 * len(seen) + 1, dtype=jnp.uint32)).reshape(2, -1)
-    return jnp.where(progress.reflection, 0, mix(seen + salts).sum(-1))
+    """All reflections share one anchor."""
+    return jnp.where(progress.reflection, 0, dialogue.anchor(progress.state))
+
+
+def first_turn(progress: Progress) -> jax.Array:
+    return progress.history.turns[progress.attempt] == 0
 
 
 def advance(
-    dialogue: Dialogue, progress: Progress, reply: Ids, states: jax.Array, outcome: jax.Array
-) -> tuple[Progress, jax.Array, jax.Array]:
-    """Applies a finished reply. Returns the new progress, the reward, and whether it won."""
-    after, reward, won = _play(dialogue, progress, outcome)
+    dialogue: Dialogue,
+    progress: Progress,
+    reply: Ids,
+    states: jax.Array,
+    outcome: jax.Array,
+    served: Any = None,
+) -> tuple[Progress, Result]:
+    """Applies a finished reply. `served` is this lane's part of `Dialogue.serve`."""
+    after, result = _play(dialogue, progress, dialogue.act(progress.state, outcome, served))
     if dialogue.trial.reflects:
         after = select(
             progress.reflection, _reflect(dialogue, progress, reply, states, outcome), after
         )
-    played = ~progress.reflection
-    return after._replace(step=progress.step + 1), jnp.where(played, reward, 0), won & played
+    result = select(progress.reflection, jax.tree.map(jnp.zeros_like, result), result)
+    return after._replace(step=progress.step + 1), result
 
 
-def _play(
-    dialogue: Dialogue, progress: Progress, action: jax.Array
-) -> tuple[Progress, jax.Array, jax.Array]:
+def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progress, Result]:
     trial, history, attempt = dialogue.trial, progress.history, progress.attempt
-    state, reward = dialogue.text.act(progress.state, action)
-    turn = history.turns[attempt]
+    state, notes, turn = played.state, dialogue.notes(played.state), history.turns[attempt]
+    ended = state.done | (turn + 1 == trial.turns)
+    following = select(ended, progress.start, state)
     history = history._replace(
-        actions=history.actions.put((attempt, turn), dialogue.action(action, state)),
+        actions=history.actions.put((attempt, turn), played.action),
         observations=history.observations.put((attempt, turn), dialogue.observation(state)),
         turns=history.turns.at[attempt].add(1),
     )
-    ended = state.done | (turn + 1 == trial.turns)
-    done = state.won | (ended & (attempt + 1 == trial.attempts))
+    if (seen := dialogue.page(state)) and (coming := dialogue.page(following)):
+        history = history._replace(page=Page(seen.text, coming.menu))
+    opening = dialogue.notes(progress.start)
+    notes = notes._replace(trimmed=notes.trimmed + opening.trimmed * (progress.step == 0))
+    done = state.won | notes.failed | (ended & (attempt + 1 == trial.attempts))
     again = ended & ~done
     progress = progress._replace(
-        state=select(ended, progress.start, state),
+        state=following,
         history=history,
         attempt=attempt + again,
         reflection=again & trial.reflects,
         done=done,
     )
-    return progress, reward, state.won
+    return progress, Result(played.reward, state.won, notes)
 
 
 def _reflect(

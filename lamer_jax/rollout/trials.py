@@ -17,7 +17,7 @@ class Trials(NamedTuple):
     reply_length: jax.Array
     log_probs: jax.Array  # float[..., max_reply]: the sampler's, for each reply token
     grammar_states: jax.Array  # int[..., max_reply]: the state before each reply token
-    legal: jax.Array  # bool[..., actions]
+    legal: jax.Array  # bool[..., actions], or the edges of a `TrieGrammar`
     limit: jax.Array  # of the reply's length; with `legal` and the states it gives each mask
     attempt: jax.Array  # from 0; a reflection belongs to the attempt that follows it
     reflection: jax.Array  # bool
@@ -28,6 +28,11 @@ class Trials(NamedTuple):
     dropped_tokens: jax.Array  # history that did not fit into the prompt
     reused_tokens: jax.Array  # the part of the prompt that was in the cache already
     lane_passes: jax.Array  # float: the reply's tokens, and its share of the idle lanes' passes
+    # These are 0 but for a text environment.
+    score: jax.Array  # its side value after a turn
+    kind: jax.Array  # of the task, as an index into its `kinds`
+    trimmed: jax.Array  # this turn's pages or legal actions that did not fit
+    failed: jax.Array  # bool: it failed here. All other fields of the trial are then 0.
 
     @property
     def live(self) -> jax.Array:

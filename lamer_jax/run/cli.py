@@ -26,7 +26,8 @@ usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...
        lamer export --workdir=DIR --out=DIR [--step=N] [--dtype=float32|bfloat16]
        lamer plan --config=NAME_OR_FILE --topology=v5e:4x4|gpu:8x80GB [--config.KEY=VALUE ...]
        lamer bench env [--games=NAMES] [--batch=SIZES] [--devices=COUNTS] [--levels=FILE]
-                       [--seconds=S] [--nopeers] [--json] [--plot=FILE]
+                       [--data=DIR] [--products=COUNTS] [--seconds=S] [--nopeers] [--json]
+                       [--plot=FILE]
 
 train   Trains, or resumes what the workdir holds. The default workdir is runs/NAME.
 eval    Prints the held-out metrics of a checkpoint, or of a config's untrained model, as JSON.

@@ -5,7 +5,9 @@ a string and `010` an eight.
 """
 
 import difflib
+import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,16 @@ import pydantic
 import yaml
 from etils import epath
 
-from lamer_jax.config import Config
+from lamer_jax.config import Config, applies
 from lamer_jax.errors import LamerError, first_line
 
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_BYTES = 2**20
+_PATHS = ("env.levels", "env.data")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
+
+_Settings = dict[str, tuple[str | None, str]]  # each key's text, and where it was set
 
 
 def presets() -> list[str]:
@@ -44,17 +50,23 @@ _DEFAULTS = flatten(Config())
 
 def load_config(source: str | os.PathLike, overrides: Mapping[str, Any] | None = None) -> Config:
     """Reads a preset or a YAML file, and applies overrides such as `{"train.steps": 50}`."""
-    settings = _read(_find(str(source), Path()), ())
+    inherited = _read(_find(str(source), Path()), ())
+    settings: _Settings = {}
     for key, value in (overrides or {}).items():
         _check_key(key, "the overrides")
+        if key == "env.entry" and isinstance(value, type):
+            value = f"{value.__module__}:{value.__qualname__}"
+        elif key == "env.args":
+            value = _arguments(value, "the overrides")
         settings[key] = (None if str(value) in _NULLS else str(value), "the overrides")
+    settings = _layered(inherited, settings)
     name, origin = settings.get("model.name", (None, ""))
     if name and name != "scratch" and os.path.isdir(folder := os.path.expanduser(name)):
         # So that the run can be resumed and evaluated from any directory.
         settings["model.name"] = (os.path.abspath(folder), origin)
-    levels, origin = settings.get("env.levels", (None, ""))
-    if levels:
-        settings["env.levels"] = (os.path.abspath(os.path.expanduser(levels)), origin)
+    for key in _PATHS:
+        if (place := settings.get(key, (None, "")))[0]:
+            settings[key] = (os.path.abspath(os.path.expanduser(place[0])), place[1])
     tree: dict[str, Any] = {}
     for key, (value, _) in settings.items():
         *sections, name = key.split(".")
@@ -107,11 +119,11 @@ def _find(source: str, folder: Any) -> Any:
     return path
 
 
-def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, tuple[str | None, str]]:
+def _read(path: Path, chain: tuple[Path, ...]) -> _Settings:
     """Maps each key that the file, or what it extends, sets to its value and its origin."""
     if path.resolve() in chain:
         raise LamerError(f"{path} extends itself. Remove one `extends`.")
-    settings: dict[str, tuple[str | None, str]] = {}
+    settings: _Settings = {}
     seen: set[str] = set()
 
     def walk(mapping: yaml.MappingNode, prefix: str) -> None:
@@ -124,6 +136,8 @@ def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, tuple[str | None, st
             empty = scalar and node.style is None and node.value in _NULLS
             if _is_section(key) and isinstance(node, yaml.MappingNode):
                 walk(node, f"{key}.")
+            elif key == "env.args":
+                settings[key] = (_arguments(node, origin), origin)
             elif not (_is_section(key) and empty):
                 if key != "extends":
                     _check_key(key, origin)
@@ -132,12 +146,25 @@ def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, tuple[str | None, st
                 settings[key] = (None if empty else node.value, origin)
 
     walk(_parse(path), "")
-    levels, origin = settings.get("env.levels", (None, ""))
-    if levels and os.path.isfile(beside := path.parent / levels):
-        settings["env.levels"] = (str(beside), origin)
+    for key in _PATHS:
+        place, origin = settings.get(key, (None, ""))
+        if place and os.path.exists(beside := path.parent / place):
+            settings[key] = (str(beside), origin)
     base, _ = settings.pop("extends", (None, ""))
     inherited = _read(_find(base, path.parent), (*chain, path.resolve())) if base else {}
-    return inherited | settings
+    return _layered(inherited, settings)
+
+
+def _layered(inherited: _Settings, own: _Settings) -> _Settings:
+    """A change of game leaves behind the inherited keys that only other games have."""
+    game, _ = own.get("env.name", (None, ""))
+    if game and game != inherited.get("env.name", (_DEFAULTS["env.name"],))[0]:
+        inherited = {
+            key: value
+            for key, value in inherited.items()
+            if not key.startswith("env.") or applies(key.removeprefix("env."), game)
+        }
+    return inherited | own
 
 
 def _parse(path: Path) -> yaml.MappingNode:
@@ -160,6 +187,42 @@ def _parse(path: Path) -> yaml.MappingNode:
     if not isinstance(root, yaml.MappingNode):
         raise LamerError(f"{path} holds no settings. Start it with `extends: minesweeper_tiny`.")
     return root
+
+
+def _arguments(given: Any, origin: str) -> str:
+    """`env.args` as JSON, from a mapping, a node or text. No schema knows these values' types."""
+    budget = iter(range(_MAX_BYTES))  # YAML's aliases can multiply.
+
+    def plain(node: yaml.Node) -> Any:
+        if next(budget, None) is None:
+            raise ValueError("it is too large")
+        if isinstance(node, yaml.MappingNode):
+            return {key.value: plain(value) for key, value in node.value}
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item) for item in node.value]
+        if isinstance(node, yaml.ScalarNode) and node.style is None:
+            if node.value in _NULLS or node.value.lower() in ("true", "false"):
+                return {"true": True, "false": False}.get(node.value.lower())
+            if _NUMBER.fullmatch(node.value):
+                return int(node.value) if node.value.lstrip("+-").isdigit() else float(node.value)
+        return node.value
+
+    try:
+        value = plain(given) if isinstance(given, yaml.Node) else given
+        if isinstance(value, str):
+            try:
+                value = json.loads(value)
+            except ValueError:
+                node = yaml.compose(value, yaml.BaseLoader)
+                value = node and plain(node)
+        if value is not None and not isinstance(value, Mapping):
+            raise ValueError("it has no names")
+        return json.dumps(dict(value or {}), sort_keys=True)
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise LamerError(
+            f"Cannot read env.args ({origin}): {first_line(error)}. Give names with plain values, "
+            "like {size: 5, words: [a, b]}."
+        ) from None
 
 
 def _is_section(key: str) -> bool:

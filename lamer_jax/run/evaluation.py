@@ -3,6 +3,7 @@
 import collections
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -10,7 +11,7 @@ from tqdm.auto import tqdm
 from lamer_jax.config import Config, MeshConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.run import games, hosts, memory, metrics, startup
+from lamer_jax.run import failures, games, hosts, memory, metrics, startup
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.transcripts import transcript
@@ -33,16 +34,19 @@ def evaluate(
         config = _config_for(run, config)
     if config is None or (run is None and step is not None):
         raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
-    with startup.running(config):
-        experiment, digests = startup.prepare(config)
+    with startup.running(config), startup.prepared(config) as (experiment, digests):
         if run is None:
             step, model = 0, startup.initial_model(experiment)
         else:
             step, model = _restore(run, experiment, digests, step)
         progress = progress and hosts.leads()
-        for note in games.notes(config, experiment.dialogue.text.game) if progress else ():
+        for note in games.notes(config, experiment.dialogue.text) if progress else ():
             print(note, file=sys.stderr)
-        return {"step": step} | held_out(experiment, model, step, progress)[0]
+        return {"step": step} | held_out(experiment, model, step, progress, _print_failures)[0]
+
+
+def _print_failures(causes: list[str]) -> None:
+    print(*map(failures.printable, causes), sep="\n\n", file=sys.stderr)
 
 
 def _config_for(run: Workdir, config: Config | None) -> Config:
@@ -63,6 +67,8 @@ def _restore(
     run.check_model(digests, experiment.config)
     if "levels" in run.changed(digests) and levels == run.config().env.levels:
         print(f"{levels} has changed since the run began.", file=sys.stderr)
+    if "tasks" in run.changed(digests) and experiment.config.env == run.config().env:
+        print("The environment's tasks have changed since the run began.", file=sys.stderr)
     with (
         Checkpoints(run.checkpoints) as checkpoints,
         memory.explained(experiment.config, "weights"),
@@ -73,7 +79,11 @@ def _restore(
 
 
 def held_out(
-    experiment: Experiment, model: Decoder, step: int, progress: bool
+    experiment: Experiment,
+    model: Decoder,
+    step: int,
+    progress: bool,
+    report: Callable[[list[str]], Any],
 ) -> tuple[dict[str, Any], str]:
     """Plays one trial on each of `eval.tasks` tasks. Returns the metrics and a transcript."""
     config, batch = experiment.config, experiment.eval_batch
@@ -92,8 +102,9 @@ def held_out(
             count = min(batch, config.eval.tasks - first)
             with memory.explained(config, "rollout"):
                 played = hosts.fetch(experiment.eval_rollout(model, step, first))
+            failures.review(experiment, played.failed, report)
             trials = played._make(field[:count] for field in played)
-            sums.update(metrics.totals(trials, config.trial.attempts))
+            sums.update(experiment.totals(trials))
             if first == 0:
                 text = transcript(trials, experiment.dialogue.vocabulary, config.log.trials)
             bar.update(count)

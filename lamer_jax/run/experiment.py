@@ -1,7 +1,6 @@
 """Turns a config into a model, a dialogue and the compiled programs."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,9 +16,9 @@ from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.weights import abstract_decoder
 from lamer_jax.rollout.loop import Probe, rollout
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import games, mesh
+from lamer_jax.run import games, mesh, metrics
 from lamer_jax.run.models import find_model
-from lamer_jax.text.dialogue import Dialogue
+from lamer_jax.text.host_dialogue import HostDialogue
 
 # Every key is folded from a seed, one of these streams, and then (step, task, trial).
 _WEIGHTS, _TRAIN_TASKS, _TRAIN_TRIALS, _EVAL_TASKS, _EVAL_TRIALS = range(5)
@@ -38,9 +37,11 @@ class Experiment:
         """`devices` default to all that JAX has. For `shape_only` see `find_model`."""
         self.config = config
         text = games.text_game(config)
+        if not shape_only:
+            games.check_data(config, text)
         self.source = find_model(config, text, shape_only)
         self.arch = self.source.arch
-        self.dialogue = Dialogue(text, self.source.vocabulary, config)
+        self.dialogue = games.dialogue(config, text, self.source.vocabulary)
 
         devices = devices or jax.devices()
         platform = (devices if isinstance(devices, mesh.Imagined) else devices[0]).platform
@@ -67,9 +68,20 @@ class Experiment:
 
     def digests(self) -> dict[str, str]:
         """Of what decides a run's meaning but is not in its config."""
-        boards = getattr(self.dialogue.text.game, "boards", None)
-        levels = {} if boards is None else {"levels": hashlib.sha256(boards).hexdigest()}
-        return levels | self.source.digests()
+        return games.digests(self.dialogue.text) | self.source.digests()
+
+    def close(self) -> None:
+        """Ends a text environment's workers."""
+        if isinstance(self.dialogue, HostDialogue):
+            self.dialogue.bridge.close()
+
+    def totals(self, trials: Trials) -> dict[str, float]:
+        """`metrics.totals`, with those of a text environment."""
+        attempts, sums = self.config.trial.attempts, {}
+        if isinstance(self.dialogue, HostDialogue):
+            env = self.dialogue.text.env
+            sums = metrics.host_totals(trials, attempts, env.kinds, env.scored)
+        return metrics.totals(trials, attempts) | sums
 
     def initial_model(self) -> Decoder:
         return self.source.initial(self._shapes.model, _key(self.config.seed, _WEIGHTS))
@@ -94,7 +106,7 @@ class Experiment:
     def _train_rollout(self, model: Decoder, step: jax.Array, probe: Probe | None = None) -> Trials:
         config = self.config
         tasks, trials = np.arange(config.train.tasks), np.arange(config.train.trials_per_task)
-        task_keys = _fold(_key(config.seed, _TRAIN_TASKS, step), tasks)
+        task_keys = self.dialogue.task_keys(_key(config.seed, _TRAIN_TASKS, step), tasks)
         trial_keys = _fold(_fold(_key(config.seed, _TRAIN_TRIALS, step), tasks), trials)
         return self._rollout("train", config.sampling)(model, task_keys, trial_keys, probe=probe)
 
@@ -102,7 +114,7 @@ class Experiment:
         """One trial on each of `eval_batch` tasks, which are the same for every seed and step."""
         config = self.config
         tasks = first_task + np.arange(self.eval_batch)
-        task_keys = _fold(_key(config.eval.task_seed, _EVAL_TASKS), tasks)
+        task_keys = self.dialogue.task_keys(_key(config.eval.task_seed, _EVAL_TASKS), tasks)
         trial_keys = _fold(_key(config.seed, _EVAL_TRIALS, step), tasks)[:, None]
         return self._rollout(config.eval.split, config.eval.sampling)(model, task_keys, trial_keys)
 

@@ -1,21 +1,34 @@
 """From a config to its game. The only part of a run that knows which games there are."""
 
+import contextlib
 import functools
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
 
 import jax
 
-from envs_jax import Game, MineSweeper, Sokoban, SokobanLevels
+from envs_jax import MineSweeper, Sokoban, SokobanLevels
 from envs_jax.sokoban.rules import Rules
 from lamer_jax.config import Config, EnvConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.text.game import TextGame
+from lamer_jax.text.game_dialogue import GameDialogue
+from lamer_jax.text.host_dialogue import HostDialogue
+from lamer_jax.text.host_game import HostGame
 from lamer_jax.text.minesweeper import MineSweeperText
 from lamer_jax.text.sokoban import SokobanText
+from lamer_jax.text.vocabulary import Vocabulary
 
 
-def text_game(config: Config) -> TextGame:
+def text_game(config: Config) -> TextGame | HostGame:
     """The game that `config.env` names, in the wording that suits the model."""
     env = config.env
+    if env.on_host:
+        return _host_game(config)
     try:
         game = _game(env)
         for split in ("train", config.eval.split):  # Tracing finds a split with no tasks.
@@ -28,9 +41,50 @@ def text_game(config: Config) -> TextGame:
     return SokobanText(game, env.moves_per_turn, *style)
 
 
-def notes(config: Config, game: Game) -> list[str]:
+def dialogue(
+    config: Config, text: TextGame | HostGame, vocabulary: Vocabulary
+) -> GameDialogue | HostDialogue:
+    if isinstance(text, HostGame):
+        return HostDialogue(text, vocabulary, config)
+    return GameDialogue(text, vocabulary, config)
+
+
+def check_data(config: Config, text: TextGame | HostGame) -> None:
+    """Reads what only playing needs."""
+    if not isinstance(text, HostGame):
+        return
+    env = config.env
+    if env.name == "webshop" and not (env.data or env.products):
+        raise LamerError(
+            "WebShop needs its files: set env.data to their folder. docs/webshop.md says where to "
+            "get them. Or try webshop_tiny, which makes up a catalogue."
+        )
+    if env.workers and text.entry.startswith("__main__:"):
+        raise LamerError(
+            f"Worker processes cannot import {text.entry}. Move the class to a module, or set "
+            "env.workers to 0."
+        )
+    if text.symbolic and config.prompt.menu_tokens:
+        raise LamerError("A model from scratch is shown no menu. Set prompt.menu_tokens to 0.")
+    text.check_held_out(config.eval.split)
+
+
+def digests(text: TextGame | HostGame) -> dict[str, str]:
+    if isinstance(text, HostGame):
+        return {"tasks": text.digest()}
+    boards = getattr(text.game, "boards", None)
+    return {} if boards is None else {"levels": hashlib.sha256(boards).hexdigest()}
+
+
+def notes(config: Config, text: TextGame | HostGame) -> list[str]:
     """What a reader of the run's figures has to know about its tasks."""
-    if not isinstance(game, Rules):
+    if isinstance(text, HostGame):
+        split, made_up = config.eval.split, config.env.products
+        counts = f"{len(text.tasks('train')):,} train and {len(text.tasks(split)):,} {split} tasks"
+        shop = getattr(text.env, "catalogue", None) if config.env.name == "webshop" else None
+        size = f", from {len(shop):,} {'synthetic ' * bool(made_up)}products" if shop else ""
+        return [f"{config.env.entry or config.env.name}: {counts}{size}."]
+    if not isinstance(game := text.game, Rules):
         return []
     env, lines = config.env, []
     moves = min(env.max_moves, config.trial.turns * env.moves_per_turn)
@@ -52,6 +106,36 @@ def notes(config: Config, game: Game) -> list[str]:
             "cornered or frozen box, and goes on at other dead ends."
         )
     return lines
+
+
+def _host_game(config: Config) -> HostGame:
+    env, symbolic = config.env, config.model.from_scratch
+    arguments: dict[str, Any]
+    if env.name == "webshop":
+        entry = "envs_jax.host.webshop:WebShop"
+        arguments = env.model_dump(include={"data", "nouns", "goals", "split_by", "reward"})
+        arguments["terse"] = symbolic
+        if env.products:
+            arguments["data"] = str(_synthetic_catalogue(env.products))
+    elif env.name == "alfworld":
+        entry = "envs_jax.host.alfworld:ALFWorld"
+        arguments = env.model_dump(include={"data", "train_on"})
+    else:
+        entry, arguments = str(env.entry), json.loads(env.args)
+    return HostGame(entry, arguments, config.reply.reasoning, symbolic)
+
+
+def _synthetic_catalogue(products: int) -> Path:
+    from envs_jax.host.webshop import index, write_catalogue
+
+    folder = index.default_cache() / f"synthetic-{products}"
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            write_catalogue(written := Path(scratch, "new"), products)
+            with contextlib.suppress(OSError):  # Another process has been quicker.
+                os.rename(written, folder)
+    return folder
 
 
 def _game(env: EnvConfig) -> MineSweeper | Sokoban | SokobanLevels:

@@ -98,7 +98,8 @@ def estimate(experiment: Experiment) -> dict[str, dict[str, int]]:
     converted = [w for w in jax.tree.leaves(learner.model) if w.dtype.itemsize != size or fsdp > 1]
     copy = sum(w.size for w in converted) * size // tensor
     prefill = min(config.rollout.prefill_lanes, lanes) * config.rollout.prefill_tokens
-    record = config.trial.max_steps * (context + 2 * config.reply.longest) * 4
+    trie = 4 * config.reply.trie_tokens * (config.env.on_host and config.reply.mask == "legal")
+    record = config.trial.max_steps * (context + 2 * config.reply.longest + trie) * 4
     kept = arch.layers * (length * arch.width * size if config.train.remat else activations(length))
     state = {"weights": device_bytes(learner.model), "optimizer": device_bytes(learner.adam)}
     return {

@@ -1,8 +1,14 @@
 """What a batch of trials says about the policy. Computed on the host."""
 
+import re
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from lamer_jax.rollout.trials import Trials, won_within
+
+_RATE = re.compile(r"(pass|score)@\d+$")
 
 
 def totals(trials: Trials, attempts: int) -> dict[str, float]:
@@ -26,6 +32,26 @@ def totals(trials: Trials, attempts: int) -> dict[str, float]:
     return {name: float(np.asarray(x).sum(dtype=np.float64)) for name, x in summed.items()}
 
 
+def host_totals(
+    trials: Trials, attempts: int, kinds: Sequence[str], scored: bool
+) -> dict[str, float]:
+    """More sums, for a text environment."""
+    played, wins = trials.live[..., 0], won_within(trials, attempts)
+    summed: dict[str, Any] = {"failed_trials": trials.failed.any(-1)}
+    summed["trimmed_pages"] = trials.trimmed
+    # An attempt's score is that of its last turn.
+    turns = trials.live & ~trials.reflection
+    last = turns & ((np.roll(trials.attempt, -1, -1) != trials.attempt) | ~np.roll(turns, -1, -1))
+    last[..., -1] = turns[..., -1]
+    for k in range(attempts if scored else 0):
+        best = np.where(last & (trials.attempt <= k), trials.score, -np.inf).max(-1)
+        summed[f"score@{k + 1}"] = np.where(played, best, 0)
+    for index, kind in enumerate(kinds):
+        summed[f"{kind}/trials"] = chosen = played & (trials.kind[..., 0] == index)
+        summed |= {f"{kind}/pass@{k + 1}": chosen & wins[..., k] for k in range(attempts)}
+    return {name: float(np.asarray(x).sum(dtype=np.float64)) for name, x in summed.items()}
+
+
 def rollout_tokens(sums: dict[str, float]) -> float:
     """How many tokens went through the model. The last of a reply does not."""
     steps = sums["turns"] + sums["reflections"]
@@ -39,19 +65,28 @@ def summarise(sums: dict[str, float]) -> dict[str, float | None]:
         return sums[name] / count if count else None
 
     trials, steps = sums["trials"], sums["turns"] + sums["reflections"]
-    return {name: mean(name, trials) for name in sums if name.startswith("pass@")} | {
-        "reward": mean("reward", trials),
-        "turns": mean("turns", trials),
-        "reflections": mean("reflections", trials),
-        "invalid_turns": mean("invalid_turns", sums["turns"]),
-        "invalid_reflections": mean("invalid_reflections", sums["reflections"]),
-        "prompt_tokens": mean("prompt_tokens", steps),
-        "reply_tokens": mean("reply_tokens", steps),
-        "cache_reuse": mean("reused_tokens", sums["prompt_tokens"]),
-        "useful_lanes": mean("reply_tokens", sums["lane_passes"]),
-        "truncated_prompts": int(sums["truncated_prompts"]),
-        "dropped_tokens": int(sums["dropped_tokens"]),
+    # Each rate is over the trials of its kind, if it names one.
+    rates = {
+        n: mean(n, sums["".join(n.rpartition("/")[:2]) + "trials"]) for n in sums if _RATE.search(n)
     }
+    counts = {n: int(sums[n]) for n in sums if n.endswith(("/trials", "_trials", "_pages"))}
+    return (
+        rates
+        | counts
+        | {
+            "reward": mean("reward", trials),
+            "turns": mean("turns", trials),
+            "reflections": mean("reflections", trials),
+            "invalid_turns": mean("invalid_turns", sums["turns"]),
+            "invalid_reflections": mean("invalid_reflections", sums["reflections"]),
+            "prompt_tokens": mean("prompt_tokens", steps),
+            "reply_tokens": mean("reply_tokens", steps),
+            "cache_reuse": mean("reused_tokens", sums["prompt_tokens"]),
+            "useful_lanes": mean("reply_tokens", sums["lane_passes"]),
+            "truncated_prompts": int(sums["truncated_prompts"]),
+            "dropped_tokens": int(sums["dropped_tokens"]),
+        }
+    )
 
 
 def of_step(

@@ -15,8 +15,9 @@ from lamer_jax.model.architecture import Architecture, Lora, read_architecture, 
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import ModelFiles
 from lamer_jax.model.weights import WeightFiles, load_decoder
-from lamer_jax.text.dialogue import stand_in_vocabulary, symbolic_vocabulary
 from lamer_jax.text.game import TextGame
+from lamer_jax.text.host_game import HostGame
+from lamer_jax.text.symbols import stand_in_vocabulary, symbolic_vocabulary
 from lamer_jax.text.vocabulary import Vocabulary, pretrained
 
 _SHAPES = Path(__file__).parent / "presets" / "shapes.json"
@@ -58,7 +59,7 @@ class ModelSource:
         return model if self.files is None else load_decoder(model, self.files.weights())
 
 
-def find_model(config: Config, text: TextGame, shape_only: bool = False) -> ModelSource:
+def find_model(config: Config, text: TextGame | HostGame, shape_only: bool = False) -> ModelSource:
     """With `shape_only` a preset's model needs no hub, and can be compiled for but not run."""
     model, shapes = config.model, json.loads(_SHAPES.read_bytes())
     if model.from_scratch:

@@ -30,7 +30,8 @@ def running(config: Config) -> Iterator[None]:
             yield
 
 
-def prepare(config: Config) -> tuple[Experiment, dict[str, str]]:
+@contextlib.contextmanager
+def prepared(config: Config) -> Iterator[tuple[Experiment, dict[str, str]]]:
     """The experiment and its digests. Each host has read files of its own, which must agree."""
     with hosts.together():
         experiment = Experiment(config)
@@ -39,7 +40,8 @@ def prepare(config: Config) -> tuple[Experiment, dict[str, str]]:
     model = experiment.arch, words.spellings, words.before, words.after, sorted(words.end)
     everything = digests | {"model's config and tokenizer": _digest(repr(model).encode())}
     hosts.check_same({f"The digest of the {name}": value for name, value in everything.items()})
-    return experiment, digests
+    with contextlib.closing(experiment):
+        yield experiment, digests
 
 
 def initial_model(experiment: Experiment) -> Decoder:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.update import Learner
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import games, hosts, memory, mesh, metrics, startup
+from lamer_jax.run import failures, games, hosts, memory, mesh, metrics, startup
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.evaluation import held_out
 from lamer_jax.run.experiment import Experiment
@@ -36,7 +36,7 @@ def train(
         stack.enter_context(startup.running(config))
         run = Workdir(workdir)
         hosts.by_leader(run.check, config)
-        experiment, digests = startup.prepare(config)
+        experiment, digests = stack.enter_context(startup.prepared(config))
         new = not hosts.by_leader(run.config_file.exists)
         # A new run reads its weights before it writes anything, so a bad file leaves no workdir.
         learner = _first_learner(experiment) if new else None
@@ -116,7 +116,7 @@ class _Trainer:
             f"{'Resuming at' if rows else 'Starting from'} step {saved} of {last} in "
             f"{self.run.path}, on {devices} in {self.experiment.dtype}."
         )
-        for note in games.notes(config, self.experiment.dialogue.text.game):
+        for note in games.notes(config, self.experiment.dialogue.text):
             self._say(note)
         if saved == 0 and not rows:
             hosts.by_leader(self.run.log, {"step": 0} | self._evaluate(0))
@@ -131,17 +131,27 @@ class _Trainer:
                 disable=not self.progress,
             ) as bar,
         ):
-            step, playing = saved, None
+            step, playing, stop = saved, None, None
             while step < last and (playing or not _agreed(signals)):
                 with self._profiled(step + 1):
                     trials, seconds = self._finish(*playing or self._start(step + 1))
                     if _agreed(signals):  # The weights are still those of `step`: save at once.
                         break
+                    try:
+                        report = self._reporter(f"step {step + 1}")
+                        failures.review(self.experiment, trials.failed, report)
+                    except failures.RepeatedFailures as error:
+                        stop = error
+                        break
                     step, playing = step + 1, None
                     outcome = self._learn(step, trials, seconds)
-                scores = (
-                    self._evaluate(step) if step % config.eval.every == 0 or step == last else {}
-                )
+                try:
+                    due = step % config.eval.every == 0 or step == last
+                    scores = self._evaluate(step) if due else {}
+                except failures.RepeatedFailures as error:
+                    hosts.by_leader(self._log, step, outcome, {})
+                    stop = error
+                    break
                 saving = step % config.checkpoint.every == 0
                 # The next rollout runs while this step is logged. A save would queue up behind it.
                 waits = saving or step in (last, (config.log.profile_step or 0) - 1)
@@ -156,6 +166,8 @@ class _Trainer:
             if step > saved:
                 checkpoints.save(step, self.learner)
             checkpoints.wait()
+        if stop:
+            raise LamerError(f"{stop} The same command resumes from step {step}.") from None
         if number := _agreed(signals):
             raise Interrupted(number, f"Saved step {step}. The same command resumes from there.")
 
@@ -184,7 +196,7 @@ class _Trainer:
             self.run.write_trials(step, "train", text)
         if skipped := outcome.learned["skipped_updates"]:
             self._say(f"step {step}: skipped {skipped} update(s) with a non-finite gradient")
-        sums = metrics.totals(trials, self.config.trial.attempts)
+        sums = self.experiment.totals(trials)
         figures = metrics.of_step(sums, outcome.learned, outcome.rollout, outcome.update)
         row = {"step": step} | figures | {"time/peak_bytes": memory.peak_bytes()} | scores
         self.run.log(row)
@@ -201,12 +213,30 @@ class _Trainer:
 
     def _evaluate(self, step: int) -> dict[str, Any]:
         start = time.perf_counter()
-        row, text = held_out(self.experiment, self.learner.model, step, self.progress)
+        row, text = held_out(
+            self.experiment,
+            self.learner.model,
+            step,
+            self.progress,
+            self._reporter(f"evaluation at step {step}"),
+        )
         hosts.by_leader(self.run.write_trials, step, "eval", text)
-        passes = [f"{name[5:]} {value:.3f}" for name, value in row.items() if "pass@" in name]
+        passes = [
+            f"{name[5:]} {value:.3f}"
+            for name, value in row.items()
+            if name.startswith("eval/pass@")
+        ]
         tasks = "all tasks, not held out:" if self.config.eval.split == "all" else "held-out"
         self._say(f"step {step}: {tasks} {', '.join(passes)}")
         return row | {"time/eval": time.perf_counter() - start}
+
+    def _reporter(self, when: str) -> Callable[[list[str]], None]:
+        def report(causes: list[str]) -> None:
+            text = "".join(f"# In {when}\n{failures.printable(cause)}\n\n" for cause in causes)
+            path = self.run.log_failures(text)
+            self._say(f"{when}: {len(causes)} trial(s) failed, and are left out. See {path}")
+
+        return report
 
     def _say(self, text: str) -> None:
         if self.progress:

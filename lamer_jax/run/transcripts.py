@@ -19,6 +19,7 @@ def transcript(
         steps = Trials(*(field[task, trial] for field in trials))
         wins = steps.attempt[steps.won]
         outcome = f"won in attempt {wins[0] + 1}" if len(wins) else "not won"
+        outcome = "the environment failed" if steps.failed.any() else outcome
         lines += [f"# Task {task + 1}, trial {trial + 1}: {outcome}", ""]
         for i in np.flatnonzero(steps.live):
             attempt, cut = steps.attempt[i], steps.prompt_length[i]

@@ -25,6 +25,9 @@ _ADJUSTABLE = (
     "train.remat",
     "train.attention",
     "rollout.",
+    "env.workers",
+    "env.timeout",
+    "env.max_failures",
     "eval.every",
     "checkpoint.",
     "log.",
@@ -102,7 +105,7 @@ class Workdir:
             raise LamerError(
                 f"The model in {self.path} was trained from scratch, on other symbols than this "
                 "game has. Keep env.name, env.size and env.moves_per_turn, and for Sokoban levels "
-                "over 10x10 their size."
+                "over 10x10 their size. A text environment must keep its symbols."
             )
         if "base" in changed:
             raise LamerError(
@@ -135,6 +138,11 @@ class Workdir:
                 raise LamerError(
                     f"{config.env.levels} holds other levels than when the run in {self.path} "
                     "began. Put them back, or choose another --workdir."
+                )
+            if "tasks" in self.changed(digests):
+                raise LamerError(
+                    f"The environment has other tasks than when the run in {self.path} began. "
+                    "Put its data back, or choose another --workdir."
                 )
             self.check_model(digests, config)
             yield
@@ -176,6 +184,15 @@ class Workdir:
         if text:
             self._trials.mkdir(exist_ok=True)
             self._write(self._trials / f"step-{step:06d}-{kind}.txt", text)
+
+    def log_failures(self, text: str) -> epath.Path:
+        """Adds to the file of an environment's failures, and returns it."""
+        path = self.path / "failures.log"
+        if self._bucket:
+            self._write(path, (path.read_text() if path.exists() else "") + text)
+        else:
+            _write_through(path, "a", text)
+        return path
 
     def _check_content(self, config: Config) -> None:
         # An empty folder in a bucket is an object, which is listed under the folder's own name.

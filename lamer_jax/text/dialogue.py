@@ -1,83 +1,94 @@
 """A game joined to a vocabulary: all that the rollout and the loss know about either."""
 
-import dataclasses
-import re
-from collections.abc import Sequence
-from typing import Any
+import abc
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from lamer_jax.config import Config, TrialConfig
-from lamer_jax.text.game import TextGame
-from lamer_jax.text.grammar import ACTION_TAG, REMARK_TAG, Grammar
-from lamer_jax.text.ids import Ids, Pieces
-from lamer_jax.text.prompt import Prompter, fixed_texts
+from envs_jax import Split
+from lamer_jax.config import Config
+from lamer_jax.text.game import Wording
+from lamer_jax.text.grammar import Grammar
+from lamer_jax.text.ids import Ids
+from lamer_jax.text.prompt import Page, Prompter, Sizes
 from lamer_jax.text.remark import RemarkCutter
-from lamer_jax.text.vocabulary import Vocabulary, symbolic
+from lamer_jax.text.vocabulary import Vocabulary
 
 
-def _distinct(slots: Sequence[Sequence[str]]) -> list[Sequence[str]]:
-    """Many slots may share one long list of choices, which is then stored once."""
-    return list({id(slot): slot for slot in slots}.values())
+class Turn(NamedTuple):
+    """What an action has led to."""
+
+    state: Any  # a pytree with `done` and `won`
+    reward: jax.Array
+    action: Ids  # as later prompts show it
 
 
-class _Slots:
-    """Renders one choice for each slot."""
+class Notes(NamedTuple):
+    """What a step's record says beside its reward. See `Trials`."""
 
-    def __init__(self, slots: Sequence[Sequence[str]], vocabulary: Vocabulary) -> None:
-        lists = _distinct(slots)
-        encoded = {text: vocabulary.encode(text) for text in {t for slot in lists for t in slot}}
-        self._pieces = Pieces([encoded[text] for slot in lists for text in slot])
-        first = dict(zip(map(id, lists), np.cumsum([0, *map(len, lists)]), strict=False))
-        longest = {id(slot): max(len(encoded[text]) for text in slot) for slot in lists}
-        self._first = np.array([first[id(slot)] for slot in slots])
-        self.capacity = sum(longest[id(slot)] for slot in slots)
-
-    def __call__(self, choices: jax.Array) -> Ids:
-        return self._pieces.join(self._first + choices, self.capacity)
+    score: Any = np.float32(0)
+    kind: Any = np.int32(0)
+    trimmed: Any = np.int32(0)
+    failed: Any = np.False_
 
 
-class Dialogue:
-    """Holds the tables, built once, that turn states into tokens and tokens into actions."""
+class Dialogue(abc.ABC):
+    """Turns states into tokens and replies into turns.
 
-    def __init__(self, text: TextGame, vocabulary: Vocabulary, config: Config) -> None:
-        self.text = text
-        self.vocabulary = vocabulary
+    `open` and `serve` take all lanes at once, so that they can ask the host. The other methods
+    that take a state are pure and unbatched.
+    """
+
+    on_host = False  # If so, `serve` returns states, and a trial can fail.
+    quorum = 1  # `serve` is quickest with this many replies at a time
+
+    def __init__(
+        self, wording: Wording, sizes: Sizes, grammar: Grammar, words: Vocabulary, config: Config
+    ) -> None:
+        self.vocabulary = words
         self.trial = config.trial
-        self._observation = _Slots(text.observation_slots, vocabulary)
-        self._action = _Slots(text.action_slots, vocabulary)
-        sizes = self._observation.capacity, self._action.capacity, config.prompt.remark_tokens
-        self.prompt = Prompter(text.wording, vocabulary, config.trial, config.prompt, sizes)
-        self.grammar = Grammar(text, vocabulary, config.reply)
-        self.cut_remark = RemarkCutter(self.grammar, vocabulary, config.prompt.remark_tokens)
+        self.prompt = Prompter(wording, words, config.trial, config.prompt, sizes)
+        self.grammar = grammar
+        self.cut_remark = RemarkCutter(grammar, words, config.prompt.remark_tokens)
         self.max_reply = config.reply.longest
         self.max_context = self.prompt.capacity + self.max_reply
 
+    @abc.abstractmethod
+    def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
+        """What names each of those tasks in the sequence that `key` draws."""
+
+    @abc.abstractmethod
+    def prepare(self, task_keys: jax.Array, split: Split) -> Any:
+        """What `open` needs for each task."""
+
+    def open(self, prepared: Any, wanted: jax.Array, split: Split) -> Any:
+        """The first state of a new trial, for each lane that is `wanted`."""
+        return prepared
+
+    def serve(self, replies: Ids, first: jax.Array, wanted: jax.Array) -> Any:
+        """What `act` needs for each lane that is `wanted`. `first`: of its attempt's turns."""
+        return None
+
+    @abc.abstractmethod
+    def act(self, state: Any, outcome: jax.Array, served: Any) -> Turn: ...
+
+    @abc.abstractmethod
     def observation(self, state: Any) -> Ids:
-        return self._observation(self.text.observe(state))
+        """As the history shows it."""
 
-    def action(self, action: jax.Array, state: Any) -> Ids:
-        """How later prompts show an action, given the state that it led to."""
-        return self._action(self.text.describe(action, state))
+    def page(self, state: Any) -> Page | None:
+        """More, for as long as this observation is the newest."""
+        return None
 
+    @abc.abstractmethod
+    def legal(self, state: Any) -> jax.Array:
+        """For `Grammar.allowed`."""
 
-def symbolic_vocabulary(text: TextGame, trial: TrialConfig) -> Vocabulary:
-    """One token for each text that the game can show, each whole action, and each remark tag."""
-    return symbolic(_all_texts(text, trial))
+    @abc.abstractmethod
+    def anchor(self, state: Any) -> jax.Array:
+        """uint32[2]: 64 bits of hash of the bare observation."""
 
-
-def stand_in_vocabulary(text: TextGame, trial: TrialConfig, rows: int) -> Vocabulary:
-    """For sizing programs without the model's tokenizer: a token for each word and character."""
-    texts = "\n".join(_all_texts(text, trial))
-    vocabulary = symbolic([*re.findall(r" ?[A-Za-z]+| \W", texts), *texts])
-    unused = (b"",) * (rows - len(vocabulary.spellings))
-    return dataclasses.replace(vocabulary, spellings=vocabulary.spellings + unused)
-
-
-def _all_texts(text: TextGame, trial: TrialConfig) -> list[str]:
-    slots = _distinct([*text.observation_slots, *text.action_slots])
-    slots += fixed_texts(text.wording, trial).values()
-    actions = [f"<{ACTION_TAG}>{spelling}</{ACTION_TAG}>" for spelling in text.spellings]
-    tags = [f"<{REMARK_TAG}>", f"</{REMARK_TAG}>"]
-    return [*(word for slot in slots for word in slot), *actions, *tags]
+    def notes(self, state: Any) -> Notes:
+        return jax.tree.map(jnp.asarray, Notes())

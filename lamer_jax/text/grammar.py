@@ -10,7 +10,7 @@ from lamer_jax.config import ReplyConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.fusion import settled
 from lamer_jax.text.automaton import FAILED, RUNNING, Tagged, byte_automaton, lift
-from lamer_jax.text.game import TextGame
+from lamer_jax.text.game import Syntax
 from lamer_jax.text.vocabulary import Vocabulary
 
 ACTION_TAG = "action"
@@ -39,11 +39,13 @@ class Grammar:
     A finished reply's outcome is INVALID, an action, or, one past the last action, a remark.
     """
 
-    def __init__(self, text: TextGame, vocabulary: Vocabulary, config: ReplyConfig) -> None:
+    def __init__(
+        self, syntax: Syntax, actions: int, vocabulary: Vocabulary, config: ReplyConfig
+    ) -> None:
         self.config = config
-        remark = len(text.spellings)
+        remark = actions
         masked = config.mask != "none"
-        kinds = [Tagged(ACTION_TAG, text.syntax), Tagged(REMARK_TAG, _AnyText(remark))]
+        kinds = [Tagged(ACTION_TAG, syntax), Tagged(REMARK_TAG, _AnyText(remark))]
         states, by_byte = byte_automaton(kinds, masked, config.reasoning)
         token_class, table = lift(by_byte, vocabulary.spellings)
 
@@ -66,7 +68,9 @@ class Grammar:
         """The most tokens that a reply may have."""
         return jnp.where(reflection, self.config.reflection_tokens, self.config.max_tokens)
 
-    def advance(self, state: jax.Array, token: jax.Array) -> jax.Array:
+    def advance(
+        self, state: jax.Array, token: jax.Array, legal: jax.Array | None = None
+    ) -> jax.Array:
         return jnp.asarray(self._table)[state, jnp.asarray(self._token_class)[token]]
 
     def outcome(self, state: jax.Array) -> jax.Array:

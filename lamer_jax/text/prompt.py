@@ -16,6 +16,22 @@ from lamer_jax.text.vocabulary import Vocabulary
 _KEPT = 2**30  # the age of a part that is never dropped
 
 
+class Sizes(NamedTuple):
+    """The most tokens of each."""
+
+    observation: int
+    action: int
+    remark: int
+    page: tuple[int, int] | None = None  # its text and its menu, in a game that has pages
+
+
+class Page(NamedTuple):
+    """The newest observation at full length, of which the history keeps a summary."""
+
+    text: Ids
+    menu: Ids  # the legal actions
+
+
 class History(NamedTuple):
     """All that a prompt can show of a trial."""
 
@@ -24,6 +40,7 @@ class History(NamedTuple):
     observations: Ids  # [attempts, turns]: the one after each action
     remarks: Ids  # [attempts]: the one written after each attempt
     turns: jax.Array  # int[attempts]: how many each attempt has had
+    page: Page | None = None  # the text after the latest action, and the menu for the next
 
 
 class _Part(NamedTuple):
@@ -56,9 +73,8 @@ class Prompter:
         vocabulary: Vocabulary,
         trial: TrialConfig,
         config: PromptConfig,
-        sizes: tuple[int, int, int],
+        sizes: Sizes,
     ) -> None:
-        """`sizes` are the most tokens in an observation, an action and a remark."""
         self._trial, self._config, self._sizes = trial, config, sizes
         texts = fixed_texts(wording, trial)
         encoded = {name: [vocabulary.encode(t) for t in each] for name, each in texts.items()}
@@ -71,22 +87,24 @@ class Prompter:
 
         longest, least = map(int, jax.jit(self._worst_case)())
         if least > config.max_tokens:
+            mend = "lower prompt.observation_tokens" if sizes.page else "use a smaller board"
             raise LamerError(
                 f"prompt.max_tokens is {config.max_tokens}, but the rules, the first and latest "
                 f"observations and the request can need {least} tokens. Raise it to at least "
-                "that, or use a smaller board."
+                f"that, or {mend}."
             )
         self.capacity = min(longest, config.max_tokens)
 
-    def new_history(self, opening: Ids) -> History:
+    def new_history(self, opening: Ids, page: Page | None = None) -> History:
         attempts, turns = self._trial.attempts, self._trial.turns
-        observation, action, remark = self._sizes
+        observation, action, remark, _ = self._sizes
         return History(
-            opening,
+            opening if page is None else page.text,
             Ids.empty(attempts, turns, action),
             Ids.empty(attempts, turns, observation),
             Ids.empty(attempts, remark),
             jnp.zeros(attempts, jnp.int32),
+            page,
         )
 
     def __call__(
@@ -125,9 +143,10 @@ class Prompter:
         opening, actions, observations, remarks = map(stored, history[:4])
         turn = np.arange(trial.turns)
 
-        def trajectory(n: Any, window: Any, shown: Any, age: Any) -> _Part:
+        def trajectory(n: Any, window: Any, shown: Any, age: Any, whole_last: Any = False) -> _Part:
             played = shown & (turn < history.turns[n])
             recent = played & (turn >= history.turns[n] - window)
+            recent &= ~(whole_last & (turn == history.turns[n] - 1))
             return _interleave(
                 _Part(*fixed("turn", turn), played, age),
                 _Part(actions.start[n], actions.length[n], played, age),
@@ -151,7 +170,13 @@ class Prompter:
         parts += [
             _Part(*fixed("this_attempt")),
             _Part(*fixed("no_turns"), history.turns[attempt] == 0),
-            trajectory(attempt, window, True, ages),
+            trajectory(attempt, window, True, ages, history.page is not None),
+        ]
+        if history.page is not None:
+            text, menu = map(stored, history.page)
+            parts.append(text._replace(shown=(history.turns[attempt] > 0) & (window > 0)))
+            parts.append(menu._replace(shown=~reflection))
+        parts += [
             _Part(*fixed("act"), ~reflection),
             _Part(*fixed("reflect"), reflection),
             _Part(*fixed("after")),
@@ -167,9 +192,11 @@ class Prompter:
             return ids._replace(length=jnp.full_like(ids.length, ids.tokens.shape[-1]))
 
         def sizes(turns: jax.Array, reflection: jax.Array) -> jax.Array:
-            empty = self.new_history(Ids.empty(self._sizes[0]))
+            room = self._sizes.page
+            page = None if room is None else Page(*(full(Ids.empty(size)) for size in room))
+            empty = self.new_history(Ids.empty(self._sizes.observation), page)
             played = jnp.full(trial.attempts, trial.turns).at[-1].set(turns)
-            history = History(*map(full, empty[:4]), played)  # type: ignore[call-arg, arg-type]
+            history = History(*map(full, empty[:4]), played, page)  # type: ignore[call-arg, arg-type]
             _, _, lengths, ages = self._layout(history, jnp.int32(trial.attempts - 1), reflection)
             return jnp.stack([lengths.sum(), jnp.where(ages == _KEPT, lengths, 0).sum()])
 

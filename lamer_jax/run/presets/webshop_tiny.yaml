@@ -1,0 +1,29 @@
+# A small decoder, trained from scratch in a synthetic shop. Minutes on a CPU, with no download.
+env: {name: webshop, products: 40, nouns: rule, reward: shaped}
+trial: {attempts: 3, turns: 6, memory: both}
+model:
+  name: scratch
+  scratch: {layers: 2, width: 64, heads: 4, mlp: 64}
+prompt:
+  history_window: 1
+  memory_window: 0
+  reflect_window: 0
+  remark_tokens: 1
+  observation_tokens: 64
+  summary_tokens: 1
+  menu_tokens: 0
+  action_tokens: 3
+reply: {max_tokens: 3, reflection_tokens: 3, reasoning: false, mask: legal, trie_tokens: 24}
+rollout: {lanes: 64, prefill_lanes: 16, prefill_tokens: 24}
+loss: {entropy_bonus: 0.01}
+optim: {learning_rate: 1e-3, decay_steps: 300}
+train:
+  steps: 300
+  tasks: 8
+  trials_per_task: 8
+  minibatch_trials: 16
+  microbatch_tokens: 512
+  remat: false
+eval: {every: 50, tasks: 512, top_k: null, top_p: 1}
+checkpoint: {every: 50}
+log: {trials_every: 50}

@@ -1,0 +1,247 @@
+"""The host's side of a text environment: ids of replies in, ids of observations out."""
+
+import dataclasses
+import functools
+import hashlib
+import re
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from envs_jax import Split
+from envs_jax.host import ANY_TEXT, Observation
+from envs_jax.host.pool import Pool
+from envs_jax.host.serving import Request
+from lamer_jax.config import Config
+from lamer_jax.text.dialogue import Notes
+from lamer_jax.text.grammar import ACTION_TAG, Grammar
+from lamer_jax.text.host_game import HostGame
+from lamer_jax.text.ids import Ids
+from lamer_jax.text.prompt import Page
+from lamer_jax.text.trie import TrieGrammar
+from lamer_jax.text.vocabulary import Vocabulary
+
+_CHARACTERS = 64  # More than this for each token of room are cut before tokenizing.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class View(NamedTuple):
+    """An observation in arrays. It is a text environment's state on the device."""
+
+    page: Page
+    summary: Ids
+    action: Ids  # the one that led here
+    legal: Any
+    anchor: Any
+    reward: Any
+    done: Any
+    won: Any
+    notes: Notes
+
+
+@dataclasses.dataclass
+class _Trial:
+    task: int
+    actions: list[str]
+    opening: str | None = None
+    failed: bool = False
+
+
+def read_action(reply: str) -> str:
+    """What stands between the first closing tag and the last opening tag before it."""
+    head, closed, _ = reply.partition(f"</{ACTION_TAG}>")
+    _, opened, action = head.rpartition(f"<{ACTION_TAG}>")
+    return action.strip() if closed and opened else ""
+
+
+class Bridge:
+    """Replicas call this at the same time, each for slots of its own. It never raises."""
+
+    def __init__(self, game: HostGame, words: Vocabulary, grammar: Grammar, config: Config) -> None:
+        self._game, self._words, self._grammar, self._config = game, words, grammar, config
+        env = config.env
+        self._pool = Pool(game.entry, game.arguments, env.workers, env.timeout)
+        self._trials: dict[int, _Trial] = {}
+        self._failures: list[str] = []
+        self._lock = threading.Lock()
+        # A group's trials see the same pages, again and again.
+        self._fit = functools.lru_cache(1024)(self._fit_anew)
+        self._legal = functools.lru_cache(256)(self._legal_anew)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def take_failures(self) -> list[str]:
+        """Why trials have failed since the last call."""
+        with self._lock:
+            failures, self._failures = self._failures, []
+        return failures
+
+    def blank(self, lanes: int) -> View:
+        sizes, trie = self._config.prompt, isinstance(self._grammar, TrieGrammar)
+
+        def zeros(dtype: Any, *shape: int) -> Any:
+            return np.zeros((lanes, *shape), dtype)
+
+        def ids(capacity: int) -> Ids:
+            return Ids(zeros(np.int32, capacity), zeros(np.int32))
+
+        return View(
+            page=Page(ids(sizes.observation_tokens), ids(max(sizes.menu_tokens, 1))),
+            summary=ids(sizes.summary_tokens),
+            action=ids(sizes.action_tokens),
+            legal=zeros(np.int32, self._config.reply.trie_tokens, 4) if trie else ~zeros(bool, 1),
+            anchor=zeros(np.uint32, 2),
+            reward=zeros(np.float32),
+            done=zeros(bool),
+            won=zeros(bool),
+            notes=Notes(*(zeros(np.asarray(default).dtype) for default in Notes())),
+        )
+
+    def open(self, split: Split, replica: Any, wanted: Any, task_keys: Any) -> View:
+        def begin(lane: int, slot: int) -> None:
+            high, low, number = np.asarray(task_keys)[lane].tolist()
+            self._trials[slot] = _Trial(self._game.draw(split, high << 32 | low, number), [])
+
+        return self._serve(replica, wanted, begin)
+
+    def step(self, replica: Any, wanted: Any, replies: Ids, first: Any) -> View:
+        tokens, lengths, first = map(np.asarray, (*replies, first))
+
+        def restart(lane: int, slot: int) -> None:
+            self._trials[slot].actions = []
+
+        def play(lane: int, slot: int) -> None:
+            action = read_action(self._words.decode(tokens[lane, : lengths[lane]]))
+            self._trials[slot].actions = [*self._trials[slot].actions, action]
+
+        # The device shows the first attempt's opening again. This makes sure that it is true.
+        slots = self._slots(replica, np.asarray(wanted) & first)
+        again = np.zeros(len(first), bool)
+        again[[lane for lane, slot in slots.items() if self._trials[slot].actions]] = True
+        if again.any():
+            self._serve(replica, again, restart)
+        return self._serve(replica, wanted, play)
+
+    def _slots(self, replica: Any, wanted: np.ndarray) -> dict[int, int]:
+        return {lane: int(replica) * len(wanted) + lane for lane in np.flatnonzero(wanted).tolist()}
+
+    def _serve(self, replica: Any, wanted: Any, change: Callable[[int, int], None]) -> View:
+        slots, views = self._slots(replica, np.asarray(wanted)), self.blank(len(wanted))
+        for lane, slot in slots.items():
+            change(lane, slot)
+        trials = {lane: self._trials[slot] for lane, slot in slots.items()}
+        requests = {
+            lane: Request(slots[lane], trial.task, trial.actions)
+            for lane, trial in trials.items()
+            if not trial.failed and len(self._failures) < self._config.env.max_failures
+        }
+        answers = dict(
+            zip(requests, self._pool.play([*requests.values()], self._fail), strict=True)
+        )
+        arrays = jax.tree.leaves(views)
+        for lane, trial in trials.items():
+            try:
+                if (seen := answers.get(lane)) is not None:
+                    for array, value in zip(
+                        arrays, jax.tree.leaves(self._view(trial, seen)), strict=True
+                    ):
+                        array[lane] = value
+                    continue
+            except Exception:
+                self._fail(requests[lane], traceback.format_exc())
+            trial.failed = views.done[lane] = views.notes.failed[lane] = True
+        return views
+
+    def _fail(self, request: Request, cause: str) -> bool:
+        """Returns whether there have been so many failures that the run will stop."""
+        with self._lock:
+            where = f"Task {request.task}, after the actions {request.actions!r}:"
+            self._failures.append(f"{where}\n{cause.rstrip()}")
+            return len(self._failures) >= self._config.env.max_failures
+
+    def _view(self, trial: _Trial, seen: Observation) -> View:
+        sizes, env, symbolic = self._config.prompt, self._game.env, self._game.symbolic
+        if not trial.actions:
+            if trial.opening not in (None, seen.text):
+                raise ValueError("reset gave another observation for the same task. Seed it by it.")
+            if seen.done:
+                raise ValueError("The game is over before its first action. Leave this task out.")
+            trial.opening = seen.text
+
+        def line(text: str, indent: str = "") -> str:
+            return text if symbolic else indent + text.rstrip("\n") + "\n"
+
+        echo = (trial.actions or [""])[-1] if seen.echo is None else seen.echo
+        offered = [action.replace(ANY_TEXT, "...") for action in seen.actions]
+        menu = "\n".join(["Possible actions:", *offered, ""]) * bool(offered and sizes.menu_tokens)
+        summary = seen.text if seen.summary is None else seen.summary
+        text, trimmed = self._fit(line(seen.text), sizes.observation_tokens)
+        menu_ids, menu_trimmed = self._fit(menu, max(sizes.menu_tokens, 1))
+        legal, left_out = self._legal(None if seen.done else tuple(seen.actions))
+        digest = hashlib.blake2b(seen.text.encode(errors="replace"), digest_size=8).digest()
+        kind = list(env.kinds).index(env.kind(trial.task)) if env.kinds else 0
+        if seen.echo is None:
+            echo = self._spelled(echo) if symbolic else echo or "no valid action"
+        return View(
+            page=Page(text, menu_ids),
+            summary=self._fit(line(summary), sizes.summary_tokens)[0],
+            action=self._fit(line(echo, " "), sizes.action_tokens)[0],
+            legal=legal,
+            anchor=np.frombuffer(digest, "<u4"),
+            reward=seen.reward,
+            done=seen.done,
+            won=seen.won,
+            notes=Notes(seen.score, kind, trimmed or menu_trimmed or left_out > 0, False),
+        )
+
+    def _spelled(self, action: str) -> str:
+        """In symbols an action may have a token only together with its tags."""
+        tagged = f"<{ACTION_TAG}>{action}</{ACTION_TAG}>"
+        for text in (tagged, action):
+            try:
+                self._words.encode(text)
+            except ValueError:
+                continue
+            return text
+        return ""
+
+    def _fit_anew(self, text: str, capacity: int) -> tuple[Ids, bool]:
+        """A text that is too long loses its middle: titles, prices and tasks stand at the ends."""
+        room = _CHARACTERS * capacity
+        cut = len(text) > 2 * room and not self._game.symbolic
+        text = text[:room] + text[-room:] if cut else text
+        ids = self._words.encode(_SURROGATE.sub("\ufffd", text))
+        if trimmed := cut or len(ids) > capacity:
+            gap = [] if self._game.symbolic else self._words.encode(" ...")[: capacity // 4]
+            kept = min(capacity - len(gap), len(ids))
+            head, tail = kept - kept // 3, len(ids) - kept // 3
+            while 0 < head < len(ids) and self._continues(ids[head]):
+                head -= 1
+            while tail < len(ids) and self._continues(ids[tail]):
+                tail += 1
+            ids = [*ids[:head], *gap, *ids[tail:]]
+        tokens: Any = np.zeros(capacity, np.int32)
+        tokens[: len(ids)] = ids
+        return Ids(tokens, np.int32(len(ids))), trimmed  # type: ignore[arg-type]
+
+    def _continues(self, token: int) -> bool:
+        """Whether it starts in the middle of a character."""
+        return self._words.spellings[token][0] & 0xC0 == 0x80
+
+    def _legal_anew(self, actions: tuple[str, ...] | None) -> tuple[Any, int]:
+        if not isinstance(self._grammar, TrieGrammar):
+            return True, 0
+        if actions is None:
+            return 0, 0
+        legal, left_out = self._grammar.build(_SURROGATE.sub("\ufffd", a) for a in actions)
+        if not legal[1:].any():
+            raise ValueError(
+                f"None of the {len(actions)} legal actions fits a reply. List some, raise "
+                "reply.max_tokens and reply.trie_tokens, or set reply.mask to grammar."
+            )
+        return legal, left_out

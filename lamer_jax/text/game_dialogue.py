@@ -1,0 +1,84 @@
+"""The dialogue of a game that runs on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from envs_jax import Split
+from envs_jax.splits import mix
+from lamer_jax.config import Config
+from lamer_jax.text.dialogue import Dialogue, Turn
+from lamer_jax.text.game import TextGame
+from lamer_jax.text.grammar import ACTION_TAG, Grammar
+from lamer_jax.text.ids import Ids, Pieces
+from lamer_jax.text.prompt import Sizes
+from lamer_jax.text.vocabulary import Vocabulary
+
+
+def _distinct(slots: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+    """Many slots may share one long list of choices, which is then stored once."""
+    return list({id(slot): slot for slot in slots}.values())
+
+
+class _Slots:
+    """Renders one choice for each slot."""
+
+    def __init__(self, slots: Sequence[Sequence[str]], vocabulary: Vocabulary) -> None:
+        lists = _distinct(slots)
+        encoded = {text: vocabulary.encode(text) for text in {t for slot in lists for t in slot}}
+        self._pieces = Pieces([encoded[text] for slot in lists for text in slot])
+        first = dict(zip(map(id, lists), np.cumsum([0, *map(len, lists)]), strict=False))
+        longest = {id(slot): max(len(encoded[text]) for text in slot) for slot in lists}
+        self._first = np.array([first[id(slot)] for slot in slots])
+        self.capacity = sum(longest[id(slot)] for slot in slots)
+
+    def __call__(self, choices: jax.Array) -> Ids:
+        return self._pieces.join(self._first + choices, self.capacity)
+
+
+class GameDialogue(Dialogue):
+    """Holds the tables, built once, that turn states into tokens and tokens into actions."""
+
+    def __init__(self, text: TextGame, vocabulary: Vocabulary, config: Config) -> None:
+        self.text = text
+        self._observation = _Slots(text.observation_slots, vocabulary)
+        self._action = _Slots(text.action_slots, vocabulary)
+        room = config.prompt.remark_tokens
+        sizes = Sizes(self._observation.capacity, self._action.capacity, room)
+        grammar = Grammar(text.syntax, len(text.spellings), vocabulary, config.reply)
+        super().__init__(text.wording, sizes, grammar, vocabulary, config)
+
+    def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
+        return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+
+    def prepare(self, task_keys: jax.Array, split: Split) -> Any:
+        return jax.vmap(lambda key: self.text.game.reset(key, split))(task_keys)
+
+    def act(self, state: Any, outcome: jax.Array, served: None) -> Turn:
+        state, reward = self.text.act(state, outcome)
+        return Turn(state, reward, self.action(outcome, state))
+
+    def action(self, action: jax.Array, state: Any) -> Ids:
+        """How later prompts show an action, given the state that it led to."""
+        return self._action(self.text.describe(action, state))
+
+    def observation(self, state: Any) -> Ids:
+        return self._observation(self.text.observe(state))
+
+    def legal(self, state: Any) -> jax.Array:
+        return self.text.legal(state)
+
+    def anchor(self, state: Any) -> jax.Array:
+        seen = self.text.observe(state).astype(jnp.uint32)
+        salts = mix(jnp.arange(1, 2 * len(seen) + 1, dtype=jnp.uint32)).reshape(2, -1)
+        return mix(seen + salts).sum(-1)
+
+
+def symbols(text: TextGame) -> list[str]:
+    """Each text that the game can show, and each whole action."""
+    slots = _distinct([*text.observation_slots, *text.action_slots])
+    actions = [f"<{ACTION_TAG}>{spelling}</{ACTION_TAG}>" for spelling in text.spellings]
+    return [*(word for slot in slots for word in slot), *actions]

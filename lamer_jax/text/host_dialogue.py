@@ -1,0 +1,110 @@
+"""The device's side of a text environment: two callbacks in the compiled trial."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+
+from envs_jax import Split
+from lamer_jax.config import Config
+from lamer_jax.model import sharding
+from lamer_jax.text.bridge import Bridge, View
+from lamer_jax.text.dialogue import Dialogue, Notes, Turn
+from lamer_jax.text.grammar import Grammar
+from lamer_jax.text.host_game import HostGame
+from lamer_jax.text.ids import Ids
+from lamer_jax.text.prompt import Page, Sizes
+from lamer_jax.text.trie import FreeSyntax, TrieGrammar
+from lamer_jax.text.vocabulary import Vocabulary
+
+
+class HostDialogue(Dialogue):
+    """Its states are `View`s. Each process serves the lanes of its own devices."""
+
+    on_host = True
+
+    def __init__(self, text: HostGame, vocabulary: Vocabulary, config: Config) -> None:
+        room, reply = config.prompt, config.reply
+        grammar = (
+            TrieGrammar(vocabulary, reply, reply.trie_tokens)
+            if reply.mask == "legal"
+            else Grammar(FreeSyntax(), 1, vocabulary, reply)
+        )
+        page = room.observation_tokens, room.menu_tokens
+        sizes = Sizes(room.summary_tokens, room.action_tokens, room.remark_tokens, page)
+        super().__init__(text.wording, sizes, grammar, vocabulary, config)
+        self.text = text
+        self.quorum = max(config.env.workers, 1)
+        self.bridge = Bridge(text, vocabulary, grammar, config)
+
+    def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
+        seed = jnp.broadcast_to(jax.random.bits(key, (2,)), (len(numbers), 2))
+        return jnp.column_stack([seed, jnp.asarray(numbers, jnp.uint32)])
+
+    def prepare(self, task_keys: jax.Array, split: Split) -> jax.Array:
+        return task_keys
+
+    def open(self, prepared: jax.Array, wanted: jax.Array, split: Split) -> View:
+        return self._ask(functools.partial(self.bridge.open, split), wanted, prepared)
+
+    def serve(self, replies: Ids, first: jax.Array, wanted: jax.Array) -> View:
+        return self._ask(self.bridge.step, wanted, replies, first)
+
+    def _ask(self, function: Callable[..., View], wanted: jax.Array, *args: Any) -> View:
+        """Of a replica's devices only the first asks, or every action would be played again."""
+        blank = self.bridge.blank(len(wanted))
+        answer = jax.eval_shape(lambda: _pack(blank, jnp))
+        question = jnp.int32(sharding.replica()), wanted, *args
+        form = jax.eval_shape(lambda: question)
+
+        def on_host(words: jax.Array) -> np.ndarray:
+            return _pack(function(*_unpack(np.asarray(words), form)), np)
+
+        words = jax.lax.cond(
+            wanted.any() & sharding.leads_replica(),
+            lambda: io_callback(on_host, answer, _pack(question, jnp)),
+            lambda: jnp.zeros_like(answer),
+        )
+        return _unpack(sharding.from_leader(words), blank)
+
+    def act(self, state: View, outcome: jax.Array, served: View) -> Turn:
+        return Turn(served, served.reward, served.action)
+
+    def observation(self, state: View) -> Ids:
+        return state.summary
+
+    def page(self, state: View) -> Page:
+        return state.page
+
+    def legal(self, state: View) -> jax.Array:
+        return state.legal
+
+    def anchor(self, state: View) -> jax.Array:
+        return state.anchor
+
+    def notes(self, state: View) -> Notes:
+        return state.notes
+
+
+def _pack(tree: Any, xp: ModuleType) -> Any:
+    """One vector each way is one transfer, and the TPU compiler refuses a mix of ranks."""
+    leaves = [xp.ravel(leaf) for leaf in jax.tree.leaves(tree)]
+    return xp.concatenate([(x.astype if x.dtype == bool else x.view)(np.int32) for x in leaves])
+
+
+def _unpack(words: Any, like: Any) -> Any:
+    leaves, structure = jax.tree.flatten(like)
+    ends = itertools.accumulate(leaf.size for leaf in leaves)
+    parts = [
+        words[end - x.size : end].reshape(x.shape) for x, end in zip(leaves, ends, strict=True)
+    ]
+    return structure.unflatten(
+        part != 0 if x.dtype == bool else part.view(x.dtype)
+        for part, x in zip(parts, leaves, strict=True)
+    )

@@ -1,0 +1,137 @@
+"""A text environment as a run knows it before any game is played."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import json
+import random
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from envs_jax import Split
+from envs_jax.host import TextEnv
+from envs_jax.host.serving import find_class
+from lamer_jax.errors import LamerError, first_line
+from lamer_jax.text.game import SYMBOLS, Wording, english
+
+
+class HostGame:
+    """Makes one instance in this process, to list the tasks, and only when it is needed."""
+
+    def __init__(self, entry: str, arguments: dict[str, Any], reasoning: bool, symbolic: bool):
+        self.entry, self.arguments, self.symbolic = entry, arguments, symbolic
+        self._reasoning = reasoning
+        self._tasks: dict[Split, Sequence[int]] = {}
+        with self._explained():
+            self._class = find_class(entry)
+        if missing := sorted(self._class.__abstractmethods__):
+            raise LamerError(f"{entry} lacks {', '.join(missing)}. See docs/text-environments.md.")
+        try:
+            inspect.signature(self._class).bind(**arguments)
+        except TypeError as error:
+            raise LamerError(f"env.args do not suit {entry}: {error}. Change them.") from None
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            if type(error) is ValueError and "envs_jax" in where.filename:
+                raise LamerError(f"In env: {error}") from None
+            raise LamerError(
+                f"{self.entry} raised {type(error).__name__} in {where.filename}, line "
+                f"{where.lineno}: {first_line(error)}. Mend it, or its env.args."
+            ) from error
+
+    @functools.cached_property
+    def env(self) -> TextEnv:
+        with self._explained():
+            return self._class(**self.arguments)
+
+    @property
+    def described(self) -> Any:
+        """The instance, or its class if that says as much. Then planning needs no data."""
+        ours = self._class.__module__.startswith("envs_jax.")
+        return self._class if ours else self.env
+
+    @functools.cached_property
+    def wording(self) -> Wording:
+        if self.symbolic:
+            return SYMBOLS
+        env = self.described
+        action = f"one action, as <action>{env.action_format}</action>"
+        rules = f"{env.rules.strip()}\n\nThe start:\n".lstrip()
+        wording = english(rules, action, self._reasoning)
+        return dataclasses.replace(wording, this_attempt="This attempt, from the start:\n")
+
+    def symbols(self) -> Sequence[str]:
+        env = self.env
+        with self._explained():
+            return list(env.symbols())
+
+    def tasks(self, split: Split) -> Sequence[int]:
+        if split not in self._tasks:
+            env = self.env
+            with self._explained():
+                tasks = env.tasks(split)
+                first = [int(tasks[0])] if len(tasks) else []
+            if not first:
+                raise LamerError(f"{self.entry} has no {split} task. Give it more data.")
+            self._tasks[split] = tasks
+        return self._tasks[split]
+
+    def check_held_out(self, split: Split) -> None:
+        train, held_out = self.tasks("train"), self.tasks(split)
+        if split != "all" and _overlap(train, held_out):
+            raise LamerError(
+                f"Some {split} tasks of {self.entry} are training tasks too. Keep them apart, or "
+                "set eval.split to all, which reports scores as not held out."
+            )
+
+    def draw(self, split: Split, seed: int, number: int) -> int:
+        """The task at `number` in a random order, in which none repeats before all have come."""
+        tasks = self.tasks(split)
+        return int(tasks[_shuffle(len(tasks), seed, number // len(tasks))[number % len(tasks)]])
+
+    def digest(self) -> str:
+        env, tasks = self.env, self.tasks("train")
+        with self._explained():
+            facts = env.digest(), len(tasks), int(tasks[0]), int(tasks[-1])
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _overlap(a: Sequence[int], b: Sequence[int]) -> bool:
+    if isinstance(a, range) and isinstance(b, range):  # These may be too long to go through.
+        return any(task in b for task in a[:4096]) or any(task in a for task in b[:4096])
+    listed, other = (b, a) if isinstance(a, range) else (a, b)
+    if isinstance(other, range):
+        return any(int(task) in other for task in listed)
+    return bool(np.isin(listed, other).any())
+
+
+class _Shuffle:
+    """Fisher and Yates's, carried only as far as it is read."""
+
+    def __init__(self, size: int, seed: int, round: int) -> None:
+        self._size, self._rng = size, random.Random(f"{seed} {round}")
+        self._drawn: list[int] = []
+        self._moved: dict[int, int] = {}
+        self._lock = threading.Lock()
+
+    def __getitem__(self, index: int) -> int:
+        with self._lock:
+            while (i := len(self._drawn)) <= index:
+                j = self._rng.randrange(i, self._size)
+                self._drawn.append(self._moved.get(j, j))
+                self._moved[j] = self._moved.get(i, i)
+            return self._drawn[index]
+
+
+_shuffle = functools.lru_cache(16)(_Shuffle)
