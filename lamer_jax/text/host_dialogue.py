@@ -104,7 +104,8 @@ def _unpack(words: Any, like: Any) -> Any:
     parts = [
         words[end - x.size : end].reshape(x.shape) for x, end in zip(leaves, ends, strict=True)
     ]
-    return structure.unflatten(
-        part != 0 if x.dtype == bool else part.view(x.dtype)
-        for part, x in zip(parts, leaves, strict=True)
+    return jax.tree.map(
+        lambda part, x: part != 0 if x.dtype == bool else part.view(x.dtype),
+        jax.tree.unflatten(structure, parts),
+        like,
     )

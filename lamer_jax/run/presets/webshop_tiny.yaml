@@ -1,5 +1,5 @@
 # A small decoder, trained from scratch in a synthetic shop. Minutes on a CPU, with no download.
-env: {name: webshop, products: 40, nouns: rule, reward: shaped}
+env: {name: webshop, products: 30, nouns: rule, reward: shaped}
 trial: {attempts: 3, turns: 6, memory: both}
 model:
   name: scratch
@@ -15,15 +15,15 @@ prompt:
   action_tokens: 3
 reply: {max_tokens: 3, reflection_tokens: 3, reasoning: false, mask: legal, trie_tokens: 24}
 rollout: {lanes: 64, prefill_lanes: 16, prefill_tokens: 24}
-loss: {entropy_bonus: 0.01}
-optim: {learning_rate: 1e-3, decay_steps: 300}
+loss: {entropy_bonus: 0.03}
+optim: {learning_rate: 1e-3, decay_steps: 700}
 train:
-  steps: 300
+  steps: 600
   tasks: 8
   trials_per_task: 8
   minibatch_trials: 16
   microbatch_tokens: 512
   remat: false
-eval: {every: 50, tasks: 512, top_k: null, top_p: 1}
+eval: {every: 100, tasks: 512, top_k: null, top_p: 1}
 checkpoint: {every: 50}
 log: {trials_every: 50}
