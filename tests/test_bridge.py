@@ -127,6 +127,27 @@ def test_repeated_failures_stop_the_run_with_a_checkpoint(tmp_path, monkeypatch)
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4] and rows[4]["train/failed_trials"] == 8
 
 
+def test_an_evaluation_that_failed_is_made_up_for(tmp_path, monkeypatch):
+    cured, workdir = tmp_path / "cured", tmp_path / "run"
+    settings = counter(faults=dict.fromkeys("4567", "raise"), cured=str(cured))
+    config = load_config("minesweeper_tiny", settings | {"train.steps": 1})
+    cured.touch()
+    totals = Experiment.totals
+    with monkeypatch.context() as patch, pytest.raises(LamerError, match="resumes from step 1"):
+        patch.setattr(Experiment, "totals", lambda *a: cured.unlink(missing_ok=True) or totals(*a))
+        train(config, workdir, progress=False)
+    cured.touch()
+    _, last = train(config, workdir, progress=False)
+    assert last["eval/failed_trials"] == 0 and "train/loss" in last
+
+
+def test_what_fills_up_the_last_batch_of_an_evaluation_is_not_played():
+    with closing(Experiment(load_config("minesweeper_tiny", COUNTER))) as experiment:
+        bridge, keys = experiment.dialogue.bridge, np.array([[0, 0, 3], [0, 0, 4]], np.uint32)
+        assert bridge.open("test", 0, np.ones(2, bool), keys).done.tolist() == [False, True]
+        assert not bridge.take_failures()
+
+
 def recital(name, **arguments):
     settings = {"env.name": "custom", "env.entry": "text_envs:Recital", "env.args": arguments}
     settings |= {"model.name": name, "prompt.observation_tokens": 64}

@@ -43,9 +43,10 @@ def test_a_fault_ends_one_game_and_its_neighbour_goes_on(tmp_path, fault, worker
     assert len(causes) == 1 and all(word in causes[0] for word in words), causes
     pids = {int(path.name) for path in tmp_path.iterdir()}
     assert not any(map(alive, pids)) if workers else pids == {os.getpid()}
+    assert pool.play(requests) == [None] * 3  # A rollout may outlast its run.
 
 
-def test_a_frozen_worker_does_not_outlive_a_killed_run(tmp_path):
+def test_a_frozen_worker_and_its_child_do_not_outlive_a_killed_run(tmp_path):
     code = f"""
 from envs_jax.host.pool import Pool, Request
 arguments = {{"faults": {{"0": "freeze"}}, "pids": {str(tmp_path)!r}}}
@@ -53,13 +54,13 @@ Pool("text_envs:Counter", arguments, 1, 600).play([Request(0, 0, ["a", "a"])])
 """
     run = subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent)
     deadline = time.monotonic() + 120
-    while not list(tmp_path.iterdir()) and time.monotonic() < deadline:
+    while len(list(tmp_path.iterdir())) < 2 and time.monotonic() < deadline:
         time.sleep(0.05)
     time.sleep(0.3)
-    (worker,) = (int(path.name) for path in tmp_path.iterdir())
-    assert alive(worker)
+    worker, child = (int(path.name) for path in tmp_path.iterdir())
+    assert alive(worker) and alive(child)
     run.kill()
     run.wait()
-    while alive(worker):
+    while alive(worker) or alive(child):
         assert time.monotonic() < deadline
         time.sleep(0.05)

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import json
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -58,7 +59,7 @@ class Counter(TextEnv):
     scored = True
 
     def __init__(self, faults=None, cured="", pids=None):
-        self.faults, self.cured = faults or {}, cured
+        self.faults, self.cured, self.pids = faults or {}, cured, pids
         if pids:
             Path(pids, str(os.getpid())).touch()
 
@@ -82,7 +83,8 @@ class Counter(TextEnv):
                     raise SystemExit(1)
                 case "hang":
                     time.sleep(30)
-                case "freeze":  # without letting go of Python's lock
+                case "freeze":  # with a child, and without letting go of Python's lock
+                    Path(self.pids, str(subprocess.Popen(["sleep", "600"]).pid)).touch()
                     ctypes.PyDLL(None).sleep(600)
                 case "die":
                     os._exit(7)

@@ -51,16 +51,19 @@ class _Process:
     def __init__(self, entry: str, arguments: dict[str, Any]) -> None:
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
-        numbers = os.getpid(), self._stacks.fileno()
+        lifeline, held = os.pipe()
+        self._lifeline = os.fdopen(held, "wb")
+        numbers = lifeline, self._stacks.fileno()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "envs_jax.host.worker", *map(str, numbers)],
-            pass_fds=numbers[1:],
+            pass_fds=numbers,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             env=os.environ | {"PYTHONPATH": path, "JAX_PLATFORMS": "cpu"},
             start_new_session=True,  # Out of Ctrl-C's reach, and one group with its children.
         )
+        os.close(lifeline)
         self.replies = queue.SimpleQueue[Observation | str | None]()
         threading.Thread(target=self._listen, daemon=True).start()
         self.send((entry, arguments))
@@ -94,6 +97,7 @@ class _Process:
         with contextlib.suppress(OSError):
             self._process.stdin.close()
         self._stacks.close()
+        self._lifeline.close()
         return self._process.wait()
 
 
@@ -108,7 +112,6 @@ class Pool:
         self._start = lambda: (_Process if workers else _Thread)(entry, arguments)
         self._timeout, self._closed = timeout, False
         self._running: list[_Process | _Thread | None] = [None] * max(workers, 1)
-        # Linux ends a worker with the thread that started it, so each has one that lasts.
         self._keepers = [ThreadPoolExecutor(1) for _ in self._running]
 
     def play(
@@ -125,7 +128,10 @@ class Pool:
                 stop.set()
             return None if isinstance(reply, str) else reply
 
-        jobs = [self._keepers[r.slot % len(self._keepers)].submit(one, r) for r in requests]
+        try:
+            jobs = [self._keepers[r.slot % len(self._keepers)].submit(one, r) for r in requests]
+        except RuntimeError:  # The pool is closed, or Python is exiting, under a running rollout.
+            return [None] * len(requests)
         return [job.result() for job in jobs]
 
     def _ask(self, number: int, request: Request) -> Observation | str:
@@ -150,4 +156,4 @@ class Pool:
         for worker in filter(None, self._running):
             worker.stop()
         for keeper in self._keepers:
-            keeper.shutdown(cancel_futures=True)
+            keeper.shutdown()

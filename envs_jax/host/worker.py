@@ -1,21 +1,21 @@
 """The program of a worker process: a line of JSON in, a line of JSON out."""
 
-import ctypes
 import faulthandler
 import json
 import os
 import signal
+import subprocess
 import sys
-import threading
-import time
 
 from envs_jax.host.serving import Request, Server
 
-_PR_SET_PDEATHSIG = 1
+# When the run's end of the lifeline closes, this kills the worker and all that it has started. It
+# is a process, because an environment may hang in code that holds Python's lock.
+_WATCH = 'trap "" TERM; read line; kill -9 0'
 
 
-def main(parent: int, stacks: int) -> None:
-    _die_with(parent)
+def main(lifeline: int, stacks: int) -> None:
+    subprocess.Popen(["/bin/sh", "-c", _WATCH], stdin=lifeline, stdout=subprocess.DEVNULL)
     faulthandler.register(signal.SIGUSR1, stacks)
     # A scheduler signals all of a job's processes, and the run needs this one until it has saved.
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -27,19 +27,6 @@ def main(parent: int, stacks: int) -> None:
     print(json.dumps("ready"), file=replies, flush=True)
     for line in requests:
         print(json.dumps(server(Request(*json.loads(line)))), file=replies, flush=True)
-
-
-def _die_with(parent: int) -> None:
-    """Even if that is killed, and the environment hangs in code that holds Python's lock."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progres
     if (seen := dialogue.page(state)) and (coming := dialogue.page(following)):
         history = history._replace(page=Page(seen.text, coming.menu))
     opening = dialogue.notes(progress.start)
-    notes = notes._replace(trimmed=notes.trimmed + opening.trimmed * (progress.step == 0))
+    notes = notes._replace(trimmed=notes.trimmed + opening.trimmed * (turn == 0))
     done = state.won | notes.failed | (ended & (attempt + 1 == trial.attempts))
     again = ended & ~done
     progress = progress._replace(

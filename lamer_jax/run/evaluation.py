@@ -102,8 +102,8 @@ def held_out(
             count = min(batch, config.eval.tasks - first)
             with memory.explained(config, "rollout"):
                 played = hosts.fetch(experiment.eval_rollout(model, step, first))
-            failures.review(experiment, played.failed, report)
             trials = played._make(field[:count] for field in played)
+            failures.review(experiment, trials.failed, report)
             sums.update(experiment.totals(trials))
             if first == 0:
                 text = transcript(trials, experiment.dialogue.vocabulary, config.log.trials)

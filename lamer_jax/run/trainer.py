@@ -74,8 +74,7 @@ def _check_resumable(run: Workdir, saved: int | None, steps: int) -> None:
                 "starting again would erase them. Put checkpoints/ back, or use another --workdir."
             )
         return
-    evaluated = any(row["step"] == saved and "eval/pass@1" in row for row in rows)
-    if steps < saved or (steps == saved and not evaluated):
+    if steps < saved:
         raise LamerError(
             f"{run.path} has already reached step {saved}. Raise train.steps above that, "
             "or evaluate it with `lamer eval`."
@@ -110,7 +109,7 @@ class _Trainer:
     def train_from(self, saved: int, checkpoints: Checkpoints) -> None:
         """A step is logged before it is saved, so the log never lags behind a checkpoint."""
         config, last = self.config, self.config.train.steps
-        rows = hosts.by_leader(lambda: len(self.run.rows()))
+        rows = hosts.by_leader(lambda: self.run.rows()[-1:])
         devices = mesh.describe(self.experiment.hardware, jax.device_count())
         self._say(
             f"{'Resuming at' if rows else 'Starting from'} step {saved} of {last} in "
@@ -120,6 +119,10 @@ class _Trainer:
             self._say(note)
         if saved == 0 and not rows:
             hosts.by_leader(self.run.log, {"step": 0} | self._evaluate(0))
+        elif (
+            rows and rows[0]["step"] == saved and self._due(saved) and "eval/pass@1" not in rows[0]
+        ):
+            hosts.by_leader(self.run.amend, self._evaluate(saved))
         with (
             deferred_signals() as signals,
             tqdm(
@@ -146,8 +149,7 @@ class _Trainer:
                     step, playing = step + 1, None
                     outcome = self._learn(step, trials, seconds)
                 try:
-                    due = step % config.eval.every == 0 or step == last
-                    scores = self._evaluate(step) if due else {}
+                    scores = self._evaluate(step) if self._due(step) else {}
                 except failures.RepeatedFailures as error:
                     hosts.by_leader(self._log, step, outcome, {})
                     stop = error
@@ -170,6 +172,10 @@ class _Trainer:
             raise LamerError(f"{stop} The same command resumes from step {step}.") from None
         if number := _agreed(signals):
             raise Interrupted(number, f"Saved step {step}. The same command resumes from there.")
+
+    def _due(self, step: int) -> bool:
+        """Whether the step is evaluated."""
+        return step % self.config.eval.every == 0 or step == self.config.train.steps
 
     def _start(self, step: int) -> tuple[Trials, float]:
         """Returns at once, with the time."""

@@ -174,6 +174,11 @@ class Workdir:
             if number.isdecimal() and int(number) > step:
                 path.unlink()
 
+    def amend(self, figures: dict[str, Any]) -> None:
+        """Adds to the last row."""
+        *rows, last = self.rows()
+        self._write(self._metrics, "".join(map(_line, [*rows, last | figures])))
+
     def log(self, row: dict[str, Any]) -> None:
         if self._bucket:  # An object cannot grow.
             self._write(self._metrics, "".join(map(_line, [*self.rows(), row])))

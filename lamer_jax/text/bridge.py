@@ -105,7 +105,10 @@ class Bridge:
     def open(self, split: Split, replica: Any, wanted: Any, task_keys: Any) -> View:
         def begin(lane: int, slot: int) -> None:
             high, low, number = np.asarray(task_keys)[lane].tolist()
-            self._trials[slot] = _Trial(self._game.draw(split, high << 32 | low, number), [])
+            task = self._game.draw(split, high << 32 | low, number)
+            # What only fills up an evaluation's last batch is not played.
+            padding = split != "train" and number >= self._config.eval.tasks
+            self._trials[slot] = _Trial(task, [], failed=padding)
 
         return self._serve(replica, wanted, begin)
 

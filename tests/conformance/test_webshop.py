@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import random
+import statistics
 from types import SimpleNamespace
 
 import pytest
@@ -115,6 +116,15 @@ def test_the_goals_own_product_does_not_always_win(open_shop, title_nouns):
     goals = [shop.goal(task) for task in shop.tasks()]
     scores = [reward.score(g, g.product, 0, g.options.values(), title_nouns.get) for g in goals]
     assert (scores.count(1), len(scores)) == (6452, 6910)
+    for by in ("goal", "product"):
+        tasks = open_shop(split_by=by).tasks
+        for split in ("train", "validation", "test"):
+            ceiling = statistics.fmean(scores[task] == 1 for task in tasks(split))
+            print(f"ceiling by {by}, {split}: {ceiling:.1%}")
+        trained = {goals[task].product.asin for task in tasks("train")}
+        known = [goals[task].product.asin in trained for task in tasks("test")]
+        print(f"by {by}, {sum(known)} of {len(known)} test goals have a product of training")
+        assert any(known) == (by == "goal")
 
 
 @pytest.mark.slow
