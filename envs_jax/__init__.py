@@ -1,10 +1,16 @@
 """Games as pure JAX functions: arrays in, arrays out."""
 
-from envs_jax import minesweeper, players, sokoban
-from envs_jax.auto_reset import AutoReset
-from envs_jax.game import BoardGame, Game, Split
-from envs_jax.minesweeper import MineSweeper
-from envs_jax.sokoban import Sokoban, SokobanLevels
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from envs_jax.splits import Split
+
+if TYPE_CHECKING:
+    from envs_jax import minesweeper, players, sokoban
+    from envs_jax.auto_reset import AutoReset
+    from envs_jax.game import BoardGame, Game
+    from envs_jax.minesweeper import MineSweeper
+    from envs_jax.sokoban import Sokoban, SokobanLevels
 
 __all__ = [
     "AutoReset",
@@ -18,3 +24,24 @@ __all__ = [
     "players",
     "sokoban",
 ]
+
+# These import JAX, which would cost each worker of a text environment time and memory.
+_HOMES = {
+    "AutoReset": "auto_reset",
+    "BoardGame": "game",
+    "Game": "game",
+    "MineSweeper": "minesweeper",
+    "Sokoban": "sokoban",
+    "SokobanLevels": "sokoban",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return __all__

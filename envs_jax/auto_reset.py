@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from envs_jax.batching import first_success, varying
-from envs_jax.game import Game, Split, compiled
+from envs_jax.game import Game, compiled
+from envs_jax.splits import Split
 
 _LANES = 256  # games that are reset at once
 

@@ -6,7 +6,8 @@ from typing import Any, Literal, Protocol, TypeVar, cast
 
 import jax
 
-Split = Literal["train", "validation", "test", "all"]
+from envs_jax.splits import Split
+
 Reward = Literal["sparse", "shaped"]
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from envs_jax.game import BoardGame, Split
+from envs_jax.game import BoardGame
+from envs_jax.splits import Split
 
 try:
     import gymnasium

@@ -11,8 +11,8 @@ import numpy as np
 from envs_jax import tiles
 from envs_jax.batching import first_success, fixed_point
 from envs_jax.bits import Bits, Grid
-from envs_jax.game import Reward, Split, check_reward, compiled
-from envs_jax.splits import in_split
+from envs_jax.game import Reward, check_reward, compiled
+from envs_jax.splits import Split, in_split
 
 __all__ = ["CLOSED", "MINE", "MineSweeper", "State"]
 

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from envs_jax.game import Game, Split
+from envs_jax.game import Game
 from envs_jax.minesweeper import CLOSED, MINE, MineSweeper
 from envs_jax.sokoban import Sokoban, SokobanLevels
+from envs_jax.splits import Split
 
 __all__ = ["MineAvoider", "OptimalPlayer", "Player", "PosteriorPlayer", "RandomPlayer", "pass_at_k"]
 

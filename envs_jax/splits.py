@@ -1,10 +1,10 @@
 """Assigns a layout to a split by its content, so that no seed can put it in two."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from envs_jax.game import Split
+Split = Literal["train", "validation", "test", "all"]
 
 # Of eight equally likely buckets. Changing these, or the hash, changes every user's held-out set.
 _BUCKETS: dict[Split, tuple[int, int]] = {

@@ -46,6 +46,14 @@ def test_a_fault_ends_one_game_and_its_neighbour_goes_on(tmp_path, fault, worker
     assert pool.play(requests) == [None] * 3  # A rollout may outlast its run.
 
 
+def test_text_environments_need_no_jax():
+    modules = ", ".join(f"envs_jax.host.{name}" for name in ("worker", "webshop", "alfworld"))
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {modules}; assert 'jax' not in sys.modules"],
+        check=True,
+    )
+
+
 def test_a_frozen_worker_and_its_child_do_not_outlive_a_killed_run(tmp_path):
     code = f"""
 from envs_jax.host.pool import Pool, Request

@@ -9,9 +9,8 @@ import threading
 from pathlib import Path
 from typing import Any, Literal
 
-from envs_jax.game import Split
 from envs_jax.host.protocol import Observation, TextEnv
-from envs_jax.splits import buckets
+from envs_jax.splits import Split, buckets
 
 __all__ = ["ALFWorld"]
 

@@ -5,7 +5,7 @@ import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from envs_jax.game import Split
+from envs_jax.splits import Split
 
 ANY_TEXT = "\uffff"  # In a legal action it stands for words of the agent's own.
 

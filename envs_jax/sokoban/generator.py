@@ -12,10 +12,11 @@ import numpy as np
 from envs_jax import splits
 from envs_jax.batching import first_success
 from envs_jax.bits import DIRECTIONS, Bits, Grid
-from envs_jax.game import Reward, Split, compiled
+from envs_jax.game import Reward, compiled
 from envs_jax.sokoban import search
 from envs_jax.sokoban.levels import layout_code
 from envs_jax.sokoban.rules import BOX, PLAYER, TARGET, WALL, Rules, State
+from envs_jax.splits import Split
 
 # What the walk that carves a room leaves around each cell that it visits, besides that cell.
 _SHAPES = (

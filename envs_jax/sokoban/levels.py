@@ -10,9 +10,10 @@ import numpy as np
 
 from envs_jax import splits
 from envs_jax.bits import Grid
-from envs_jax.game import Reward, Split, compiled
+from envs_jax.game import Reward, compiled
 from envs_jax.sokoban import files, search
 from envs_jax.sokoban.rules import BOX, PLAYER, TARGET, WALL, XSB, Rules, State
+from envs_jax.splits import Split
 
 _MAX_CELLS = 2**26  # of all boards together, which become a constant of the compiled program
 _VALUES = bytes.maketrans(XSB.encode(), bytes(range(len(XSB))))

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from envs_jax.game import Reward, Split
 from envs_jax.host.protocol import ANY_TEXT, Observation, TextEnv
 from envs_jax.host.webshop import files, index, pages
 from envs_jax.host.webshop.catalogue import Catalogue
@@ -16,7 +15,7 @@ from envs_jax.host.webshop.goals import Goal
 from envs_jax.host.webshop.nouns import tagger
 from envs_jax.host.webshop.pages import Page
 from envs_jax.host.webshop.session import Session
-from envs_jax.splits import buckets
+from envs_jax.splits import Split, buckets
 
 _WIN = 10.0
 _SUMMARY_FIELDS = 15
@@ -43,7 +42,7 @@ class WebShop(TextEnv):
         nouns: Literal["spacy", "rule"],
         goals: Literal["synthetic", "human"] = "synthetic",
         split_by: Literal["goal", "product"] = "goal",
-        reward: Reward = "sparse",
+        reward: Literal["sparse", "shaped"] = "sparse",
         terse: bool = False,
         seed: int = 0,
         cache: str | os.PathLike | None = None,
