@@ -69,9 +69,9 @@ class Catalogue:
 
     def search(self, words: str) -> list[int]:
         query = "SELECT documents, weights FROM terms WHERE term = ?"
-        postings = [
+        postings = (
             (np.frombuffer(documents, np.int32), np.frombuffer(weights, np.float32) * repeats)
             for term, repeats in search.terms(words).items()
             for documents, weights in self._rows(query, term)
-        ]
+        )
         return search.best(postings, self._order)

@@ -2,7 +2,7 @@
 
 import array
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import regex
@@ -90,13 +90,12 @@ class Indexer:
             yield term, documents.astype(np.int32), weights.astype(np.float32)
 
 
-def best(postings: Sequence[tuple[np.ndarray, np.ndarray]], order: np.ndarray) -> list[int]:
+def best(postings: Iterable[tuple[np.ndarray, np.ndarray]], order: np.ndarray) -> list[int]:
     """The best documents for the postings of a query's terms. Ties go to the lowest `order`."""
-    if not postings:
-        return []
-    documents, weights = map(np.concatenate, zip(*postings, strict=True))
-    scores = np.bincount(documents, weights)
-    hits = np.flatnonzero(scores)
-    if len(hits) > MAX_HITS:
-        hits = hits[scores[hits] >= np.partition(scores[hits], -MAX_HITS)[-MAX_HITS]]
+    # A term at a time, and in float32: large temporary arrays would take longer than the sums.
+    scores = np.zeros(len(order), np.float32)
+    for documents, weights in postings:
+        np.add.at(scores, documents, weights)
+    least = np.partition(scores, -MAX_HITS)[-MAX_HITS] if len(scores) > MAX_HITS else 0
+    hits = np.flatnonzero(scores >= least if least else scores)
     return hits[np.lexsort((order[hits], -scores[hits]))][:MAX_HITS].tolist()
