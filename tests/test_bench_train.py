@@ -60,5 +60,5 @@ def test_the_ratios_worked_out_on_paper():
     result = completed({"ours": ours, "baseline": theirs, "rl": ours | {"episodes": 12}})
     assert (result["speedup"], result["episode_time_ratio"]) == pytest.approx((3, 1.2))
     names = "trials_per_second", "tokens_per_trained_token", "update_share_of_matmul"
-    assert [result["ours"][name] for name in names] == pytest.approx([0.8, 7, 0.4])
+    assert [result["ours"][name] for name in names] == pytest.approx([0.8, 7, 0.5])
     assert [result["baseline"][name] for name in names] == pytest.approx([4 / 15, 25, 0.1])

@@ -93,15 +93,21 @@ print(rollout.lower().compile().as_text(), experiment.arch.vocab)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "gpus"),
-    [("webshop_qwen3_4b", 8), ("sokoban_qwen3_4b", 8), ("minesweeper_qwen3_4b_lora", 1)],
+    ("preset", "count", "platform"),
+    [
+        ("sokoban_qwen3_4b", 8, "cuda"),
+        ("minesweeper_qwen3_4b_lora", 1, "cuda"),
+        ("minesweeper_qwen3_4b", 16, "tpu"),
+    ],
 )
-def test_both_programs_lower_for_cuda(preset, gpus):
-    experiment = Experiment(load_config(preset), Imagined(gpus, "gpu"), shape_only=True)
+def test_both_programs_lower_for_accelerators(preset, count, platform):
+    devices = Imagined(count, platform.replace("cuda", "gpu"))
+    experiment = Experiment(load_config(preset), devices, shape_only=True)
     for stage in ("rollout", "update"):
         (traced,) = experiment.traced(stage)
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        assert ("all_reduce" in text) == (gpus > 1) and "tpu_custom_call" not in text
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert ("all_reduce" in text) == (count > 1)
+        assert ("tpu_custom_call" in text) == ((platform, stage) == ("tpu", "update"))
 
 
 def test_the_estimate_worked_out_on_paper():
