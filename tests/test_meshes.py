@@ -89,7 +89,7 @@ def test_a_checkpoint_from_four_devices_resumes_on_one_and_on_two(single, tmp_pa
     reference, four = single("qwen3"), tmp_path / "4"
     finish(train_like(reference, four, settings=mesh(1, 2, 2), devices=4))
     assert_same_run(four, reference, 2, RATE)
-    evaluated = json.loads(finish(start("eval", f"--workdir={four}")))
+    evaluated = json.loads(finish(start("eval", f"--workdir={four}")).splitlines()[-1])
     assert evaluated["eval/reward"] == untimed(four)[2]["eval/reward"]
     for devices in (1, 2):
         workdir = shutil.copytree(four, tmp_path / str(devices))
