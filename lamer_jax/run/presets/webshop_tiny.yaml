@@ -18,7 +18,7 @@ rollout: {lanes: 64, prefill_lanes: 16, prefill_tokens: 24}
 loss: {entropy_bonus: 0.03}
 optim: {learning_rate: 1e-3, decay_steps: 700}
 train:
-  steps: 600
+  steps: 300  # It goes on improving up to 600.
   tasks: 8
   trials_per_task: 8
   minibatch_trials: 16
