@@ -1,5 +1,5 @@
 # SmolLM2-135M-Instruct on a CPU, with the mask. Set env.data to the folder of WebShop's files.
-# The reward is the raw score, because four trials seldom hold a win.
+# It checks a setup: the model is too small to shop, even with the raw score as its reward.
 extends: minesweeper_smol
 env: {name: webshop, nouns: rule, reward: shaped}
 trial: {attempts: 2, turns: 4}
