@@ -14,6 +14,8 @@ import numpy as np
 from envs_jax.host.webshop import goals, search
 from envs_jax.host.webshop.files import Instruction, Product
 
+_CACHED_POSTINGS = 2**23  # of 8 bytes each, if every cached term is in every product
+
 
 class Catalogue:
     """Read-only, so any number of shoppers and threads may share one."""
@@ -25,6 +27,7 @@ class Catalogue:
         weakref.finalize(self, self._db.close)
         self._order = np.frombuffer(self._array("order"), np.int32)
         self.product = functools.lru_cache(4096)(self._product)
+        self._postings = functools.lru_cache(_CACHED_POSTINGS // max(len(self), 2**9))(self._term)
         [(self.goals,)] = self._rows("SELECT length(data) FROM arrays WHERE name = 'goal'")
 
     def __len__(self) -> int:
@@ -67,11 +70,14 @@ class Catalogue:
         query = "SELECT goals FROM attributes WHERE json = ?"
         return statistics.fmean(1 / self._rows(query, json.dumps(a))[0][0] for a in goal.attributes)
 
+    def _term(self, term: str) -> list[tuple[np.ndarray, np.ndarray]]:
+        rows = self._rows("SELECT documents, weights FROM terms WHERE term = ?", term)
+        return [(np.frombuffer(a, np.int32), np.frombuffer(b, np.float32)) for a, b in rows]
+
     def search(self, words: str) -> list[int]:
-        query = "SELECT documents, weights FROM terms WHERE term = ?"
         postings = (
-            (np.frombuffer(documents, np.int32), np.frombuffer(weights, np.float32) * repeats)
+            (documents, weights * repeats if repeats > 1 else weights)
             for term, repeats in search.terms(words).items()
-            for documents, weights in self._rows(query, term)
+            for documents, weights in self._postings(term)
         )
         return search.best(postings, self._order)

@@ -1,5 +1,6 @@
 """The score of a purchase, from 0 to 1, with all the quirks of the original."""
 
+import functools
 import re
 from collections.abc import Collection, Iterable
 
@@ -38,11 +39,13 @@ def score(goal: Goal, bought: Product, price: float, chosen: Iterable[str], noun
     return met / (len(goal.attributes) + len(options) + 1) * _type(goal.product, bought, nouns)
 
 
-def _similar(text: str, others: Collection[str]) -> bool:
-    def plain(text: str) -> str:
-        return utils.default_process(text.translate(_LATIN_1))
+@functools.lru_cache(2**14)
+def _plain(text: str) -> str:
+    return utils.default_process(text.translate(_LATIN_1))
 
-    return any(round(fuzz.token_set_ratio(text, other, processor=plain)) > 85 for other in others)
+
+def _similar(text: str, others: Collection[str]) -> bool:
+    return any(round(fuzz.token_set_ratio(_plain(text), _plain(other))) > 85 for other in others)
 
 
 def _colour(option: str | tuple[str, str]) -> str:

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -36,10 +37,13 @@ def _term(word: str, stemmer: Stemmer.Stemmer) -> str | None:
     return stemmer.stemWord(word) if len(word) > 2 else word
 
 
+@functools.lru_cache(2**14)
+def _query_term(word: str) -> str | None:
+    return _term(word, Stemmer.Stemmer("porter", 0))  # One may not be shared between threads.
+
+
 def terms(text: str) -> collections.Counter[str]:
-    stemmer = Stemmer.Stemmer("porter", 0)  # One may not be shared between threads.
-    words = _WORD.findall(text.lower())
-    return collections.Counter(term for word in words if (term := _term(word, stemmer)))
+    return collections.Counter(filter(None, map(_query_term, _WORD.findall(text.lower()))))
 
 
 def document(product: Product) -> str:
