@@ -92,6 +92,7 @@ def test_the_figures_of_speed_follow_from_the_others(whole):
         assert 0 < row["train/useful_lanes"] <= 1 and 2**27 < row["time/peak_bytes"] < 2**34
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_gives_the_same_files(whole, launch, tmp_path):
     def saving():
         return logged(tmp_path) > 6 and any((tmp_path / "checkpoints").glob("*tmp*"))
@@ -109,6 +110,7 @@ def test_a_run_killed_again_and_again_gives_the_same_files(whole, launch, tmp_pa
     assert contents(tmp_path / "trials") == contents(whole / "trials")
 
 
+@pytest.mark.slow
 def test_signals_save_first_and_a_second_run_is_kept_out(whole, launch, tmp_path):
     for number, moment in ((signal.SIGINT, 2), (signal.SIGTERM, 10)):
         process = launch(tmp_path, **{"checkpoint.every": 1000})

@@ -79,6 +79,7 @@ def test_symbols_name_each_cell_from_the_player():
     assert "".join(slot[i] for slot, i in words) == expected
 
 
+@pytest.mark.slow
 def test_a_compiled_trial_in_english_replays_in_plain_python(small_folder):
     settings = {"model.name": small_folder, "reply.max_tokens": 40, "trial.turns": 3}
     settings |= {"train.tasks": 2, "train.trials_per_task": 2, "sampling.temperature": 0.7}
