@@ -42,7 +42,7 @@ _CASES: dict[str, tuple[dict[str, Any], int | None]] = {
     "long": (_LONG | {"rollout.lanes": 4, "train.tasks": 2}, 200),
 }
 # What the baseline or the method cannot follow.
-_FIXED = ("model.lora.", "model.scratch.", "sampling.top_", "mesh.")
+_FIXED = ("model.lora.", "model.scratch.", "sampling.top_", "mesh.", "method", "loss.kl_weight")
 
 
 def main(args: list[str]) -> None:
@@ -51,6 +51,8 @@ def main(args: list[str]) -> None:
     config = load_config(_PRESET, _COMMON | settings | overrides)
     if config.model.from_scratch or (mean_reply and config.reply.longest < 64):
         raise LamerError("The benchmark needs a pretrained model, and for long replies 64 tokens.")
+    if config.credit.estimator == "ppo":
+        raise LamerError("The benchmark has no value head. Use another credit.estimator.")
     if options.against == "torch" and importlib.util.find_spec("torch") is None:
         raise LamerError('The baseline needs torch: pip install ".[reference]", or --against=none.')
 
@@ -66,7 +68,7 @@ def main(args: list[str]) -> None:
             result["baseline"] = json.loads((folder / "baseline.json").read_text())
             _check_agreement(result["ours"], result["baseline"])
         elif options.against == "rl":
-            result["rl"] = _ours(folder, _single_attempts(config), timing)
+            result["rl"] = _ours(folder, config, timing, config.credit.estimator)
     result = step_report.completed(result)
     print(step_report.table(result), file=sys.stderr if options.json else sys.stdout)
     if options.json:
@@ -93,21 +95,12 @@ def _changed(config: Config, settings: dict[str, Any]) -> Config:
     return load_config(_PRESET, flatten(config) | settings)
 
 
-def _single_attempts(config: Config) -> Config:
-    """Plain RL with the same budget: as many episodes at most, in a batch and in a minibatch."""
-    attempts, train = config.trial.attempts, config.train
-    settings = {
-        "trial.attempts": 1,
-        "train.trials_per_task": attempts * train.trials_per_task,
-        "train.minibatch_trials": attempts * train.minibatch_trials,
-    }
-    return _changed(config, settings)
-
-
-def _ours(folder: Path, config: Config, timing: dict[str, Any]) -> dict[str, Any]:
+def _ours(
+    folder: Path, config: Config, timing: dict[str, Any], method: str = "lamer"
+) -> dict[str, Any]:
     (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
-    (folder / "options.json").write_text(json.dumps(timing))
-    _run(f"lamer-jax with {config.trial.attempts} attempt(s)", "-m", "lamer_jax.bench.step", folder)
+    (folder / "options.json").write_text(json.dumps(timing | {"method": method}))
+    _run(f"lamer-jax with {method}", "-m", "lamer_jax.bench.step", folder)
     return json.loads((folder / "ours.json").read_text())
 
 

@@ -1,34 +1,24 @@
 """Prints the scripted players' held-out pass@1, 2 and 3 on the presets' games."""
 
-import random
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import jax
 import numpy as np
 
 from envs_jax import MineSweeper, Sokoban, players
-from envs_jax.host import ANY_TEXT
 from lamer_jax import load_config
 from lamer_jax.run.games import text_game
+from lamer_jax.run.scripted import Query, play_randomly
 from lamer_jax.text.host_game import HostGame
 
 _TRIALS = 16_384
 
 
-def random_shopper(query: Callable[[str, random.Random], str]) -> np.ndarray:
-    """Takes each legal action of `webshop_tiny` with the same chance. `query` reads the task."""
-    config, rng = load_config("webshop_tiny"), random.Random(0)
+def random_shopper(query: Query) -> np.ndarray:
+    config = load_config("webshop_tiny", {"eval.tasks": _TRIALS})
     game = text_game(config)
     assert isinstance(game, HostGame)
-    won = np.zeros((_TRIALS, config.trial.attempts), bool)
-    for trial, attempt in np.ndindex(won.shape):
-        seen = opening = game.env.reset(game.draw("test", 0, trial))
-        for _ in range(config.trial.turns):
-            action = rng.choice(seen.actions).replace(ANY_TEXT, query(opening.text, rng))
-            if (seen := game.env.step(action)).done:
-                break
-        won[trial, attempt] = seen.won
-    return np.maximum.accumulate(won, 1).mean(0)
+    return np.logical_or.accumulate(play_randomly(config, game, query).won, -1).mean(0)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """The settings of an experiment. The defaults are the paper's."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -24,6 +24,20 @@ _ENV_KEYS = {
     "webshop": (*_HOST, "reward", "data", "goals", "nouns", "split_by", "products"),
     "alfworld": (*_HOST, "data", "train_on"),
     "custom": (*_HOST, "entry", "args"),
+}
+
+
+# The baselines that train on single attempts, and those that do not train.
+RL_METHODS = ("gigpo", "grpo", "rloo", "ppo")
+PROMPTING_METHODS = ("zero_shot", "react", "reflexion")
+# The keys that each method decides.
+METHODS: dict[str, dict[str, Any]] = {
+    "lamer": {},
+    **{name: {"trial.memory": "none", "credit.estimator": name} for name in RL_METHODS},
+    "memory_rl": {"trial.memory": "trajectories", "credit.gamma_traj": 0.0},
+    "zero_shot": {"trial.memory": "none", "reply.reasoning": False},
+    "react": {"trial.memory": "none", "reply.reasoning": True},
+    "reflexion": {"trial.memory": "reflections", "reply.reasoning": True},
 }
 
 
@@ -178,12 +192,14 @@ class RolloutConfig(Section):
 
 class CreditConfig(Section):
     rule: Literal["paper", "release"] = "paper"
-    estimator: Literal["gigpo", "grpo", "rloo"] = "gigpo"
+    estimator: Literal["gigpo", "grpo", "rloo", "ppo"] = "gigpo"
+    attempt_reward: Literal["own", "improvement"] = "own"
     gamma_step: Fraction = 0.95
     gamma_traj: Fraction = 0.6
     invalid_penalty: NonNegative = 0.5
     step_weight: NonNegative = 1.0
     divide_by_std: bool = False
+    gae_lambda: Fraction = 1.0
 
 
 class LossConfig(Section):
@@ -191,6 +207,9 @@ class LossConfig(Section):
     clip_high: NonNegative = 0.2
     dual_clip: Annotated[float, Field(gt=1)] = 3.0
     entropy_bonus: NonNegative = 0.001
+    kl_weight: NonNegative = 0.0
+    value_weight: NonNegative = 0.1
+    value_clip: Positive = 0.5
 
 
 class OptimConfig(Section):
@@ -228,11 +247,23 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     every: Count = 10
     tasks: Count = 128
+    trials_per_task: Count = 1
+    memory: Literal["own", "blank", "swapped"] = "own"
     split: Literal["test", "validation", "all"] = "test"
     task_seed: Seed = 0
     temperature: Temperature = 0.7
     top_k: Count | None = 20
     top_p: Mass = 0.8
+
+    @property
+    def trials(self) -> int:
+        return self.tasks * self.trials_per_task
+
+    @pydantic.model_validator(mode="after")
+    def _trials_fit(self) -> Self:
+        if self.trials > 2**24:
+            raise ValueError(f"tasks x trials_per_task is over {2**24:,}: lower one of them")
+        return self
 
     @property
     def sampling(self) -> SamplingConfig:
@@ -266,7 +297,9 @@ class Config(Section):
     """A whole experiment. `docs/configuration.md` describes every key."""
 
     seed: Seed = 0
-    method: Literal["lamer"] = "lamer"
+    method: Literal[
+        "lamer", "gigpo", "grpo", "rloo", "ppo", "memory_rl", "zero_shot", "react", "reflexion"
+    ] = "lamer"
     env: EnvConfig = EnvConfig()
     trial: TrialConfig = TrialConfig()
     prompt: PromptConfig = PromptConfig()
@@ -283,3 +316,49 @@ class Config(Section):
     log: LogConfig = LogConfig()
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def last_step(self) -> int:
+        return 0 if self.method in PROMPTING_METHODS else self.train.steps
+
+    def for_training(self) -> Self:
+        """An RL baseline spends each trial's attempts as that many trials of one attempt."""
+        if self.method not in RL_METHODS:
+            return self
+        sizes = ("trials_per_task", "minibatch_trials")
+        train = {key: getattr(self.train, key) * self.trial.attempts for key in sizes}
+        return self.model_copy(
+            update={
+                "trial": self.trial.model_copy(update={"attempts": 1}),
+                "train": self.train.model_copy(update=train),
+            }
+        )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _fill_in_the_method(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = dict(given)
+        for key, value in METHODS.get(str(given.get("method")), {}).items():
+            name, field = key.split(".")
+            if isinstance(section := given.get(name, {}), Section):
+                section = {set_: getattr(section, set_) for set_ in section.model_fields_set}
+            given[name] = {field: value} | section if isinstance(section, dict) else section
+        return given
+
+    @pydantic.model_validator(mode="after")
+    def _the_method_holds(self) -> Self:
+        for key, value in METHODS[self.method].items():
+            name, field = key.split(".")
+            if (found := getattr(getattr(self, name), field)) != value:
+                raise ValueError(
+                    f"method {self.method} has {key} {value}, not {found}: remove that key, or "
+                    "set method to lamer, which leaves every key free"
+                )
+        if self.eval.memory != "own" and (self.trial.memory == "none" or self.trial.attempts == 1):
+            raise ValueError(
+                f"eval.memory is {self.eval.memory}, but this agent has no memory: remove that "
+                "key, or use a method that has one, with several attempts"
+            )
+        return self

@@ -33,7 +33,7 @@ def play(experiment, model, config=None):
         config=config or experiment.config.rollout,
         hardware=experiment.hardware,
     )
-    return jax.device_get(jax.jit(program)(model, TASK_KEYS, TRIAL_KEYS))
+    return jax.device_get(jax.jit(program)(model, TASK_KEYS, TRIAL_KEYS)[0])
 
 
 def replies(trials):

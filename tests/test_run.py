@@ -204,7 +204,8 @@ def test_nothing_compiles_after_the_first_step_and_evaluation(tmp_path, monkeypa
 def test_training_and_evaluation_draw_the_right_tasks(monkeypatch):
     def draw(model, task_keys, trial_keys, *, dialogue, split, **_):
         states = jax.vmap(lambda key: dialogue.text.game.reset(key, split))(task_keys)
-        return (states.cells == 9).reshape(len(task_keys), -1), jax.random.key_data(trial_keys)
+        mines = (states.cells == 9).reshape(len(task_keys), -1)
+        return (mines, jax.random.key_data(trial_keys)), None
 
     monkeypatch.setattr("lamer_jax.run.experiment.rollout", draw)
     runs = [Experiment(load_config("minesweeper_tiny", {"seed": seed})) for seed in (0, 1)]

@@ -49,7 +49,7 @@ class _Stopwatch:
 
 
 def measure(
-    folder: Path, mean_reply: int | None, repeats: int, profile: str | None
+    folder: Path, mean_reply: int | None, repeats: int, profile: str | None, method: str
 ) -> dict[str, Any]:
     """With `mean_reply` each reply gets a log-normal limit, at which the mask ends it."""
 
@@ -60,7 +60,7 @@ def measure(
         drawn = mean_reply * jnp.exp(_SPREAD * normal - _SPREAD**2 / 2)
         return jnp.clip(jnp.round(drawn).astype(jnp.int32), _SHORTEST, usual)
 
-    config = load_config(folder / "config.yaml")
+    config = load_config(folder / "config.yaml", {"method": method})
     experiment = Experiment(config, jax.devices()[:1])
     model, watch = experiment.abstract_learner().model, _Stopwatch()
 
@@ -96,14 +96,14 @@ def measure(
         time_step(profile)
 
     _write_steps(folder / "steps.npz", trials, advantage, experiment.dialogue.grammar)
-    sums = metrics.totals(trials, config.trial.attempts)
+    sums = metrics.totals(trials, experiment.training.trial.attempts)
     return quickest(runs) | {
         "platform": experiment.hardware.platform,
         "dtype": experiment.dtype,
         "repeats": repeats,
         "compile_seconds": compiling,
         "peak_bytes": peak,
-        "trials": config.train.trials,
+        "trials": experiment.training.train.trials,
         "episodes": int((trials.attempt.max(-1) + 1).sum()),
         "steps": int(trials.live.sum()),
         "prompt_tokens": int(sums["prompt_tokens"]),

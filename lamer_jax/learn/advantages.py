@@ -1,4 +1,4 @@
-"""GiGPO, GRPO and RLOO. A group is every step of every trial of one task, flattened to [steps]."""
+"""GiGPO, GRPO, RLOO and PPO. A group is every step of every trial of one task, as [steps]."""
 
 import functools
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import CreditConfig
-from lamer_jax.learn.returns import returns, scores
+from lamer_jax.learn.returns import improvements, lambda_returns, returns, scores
 from lamer_jax.rollout.trials import Trials
 
 _STD_EPSILON = 1e-6
@@ -17,6 +17,10 @@ _ROUNDING = 2e-6
 
 def advantages(trials: Trials, config: CreditConfig) -> jax.Array:
     """The advantage of each step, float[tasks, trials, steps]; 0 for unused steps."""
+    if config.estimator == "ppo":
+        target = value_targets(trials, config) - config.invalid_penalty * ~trials.valid
+        whitened = ppo(*(x.ravel() for x in (target, trials.value, trials.live)))
+        return whitened.reshape(trials.live.shape)
 
     def of_group(group: Trials) -> jax.Array:
         score, value = (
@@ -34,7 +38,19 @@ def advantages(trials: Trials, config: CreditConfig) -> jax.Array:
         value = value - penalty if config.rule == "paper" else value
         return gigpo(score, value.ravel(), group.anchor.reshape(len(live), -1), live, config)
 
-    return jax.vmap(of_group)(trials).reshape(trials.live.shape)
+    return jax.vmap(of_group)(_rewarded(trials, config)).reshape(trials.live.shape)
+
+
+def value_targets(trials: Trials, config: CreditConfig) -> jax.Array:
+    """What PPO's value head is to predict for each step, float[tasks, trials, steps]."""
+    trials = _rewarded(trials, config)
+    each = jax.vmap(jax.vmap(functools.partial(lambda_returns, config=config)))
+    return each(trials.reward, trials.attempt, trials.reflection, trials.value)
+
+
+def ppo(target: jax.Array, value: jax.Array, live: jax.Array) -> jax.Array:
+    """target - value, whitened over the whole batch"""
+    return _centre(target - value, live, divide_by_std=True)
 
 
 def grpo(score: jax.Array, live: jax.Array) -> jax.Array:
@@ -56,6 +72,12 @@ def gigpo(
     episode_term = _centre(score, live, divide_by_std=config.divide_by_std)
     step_term = _centre(value, live, peers.ravel(), config.divide_by_std)
     return episode_term + config.step_weight * step_term
+
+
+def _rewarded(trials: Trials, config: CreditConfig) -> Trials:
+    if config.attempt_reward == "own":
+        return trials
+    return trials._replace(reward=jax.vmap(jax.vmap(improvements))(trials.reward, trials.attempt))
 
 
 def _centre(

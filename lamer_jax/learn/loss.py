@@ -1,4 +1,4 @@
-"""The loss of a reply token."""
+"""The terms of the loss."""
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,19 @@ def clipped_policy_loss(
     dual_clipped = (advantage < 0) & (ratio > config.dual_clip)
     loss = jnp.where(clipped, bounded, plain)
     return jnp.where(dual_clipped, -advantage * config.dual_clip, loss), clipped, dual_clipped
+
+
+def clipped_value_loss(
+    value: jax.Array, old_value: jax.Array, target: jax.Array, config: LossConfig
+) -> jax.Array:
+    """Elementwise, max((V - G)^2, (V' - G)^2) / 2, with V' clipped to the old V +- value_clip."""
+    bounded = old_value + jnp.clip(value - old_value, -config.value_clip, config.value_clip)
+    return jnp.maximum((value - target) ** 2, (bounded - target) ** 2) / 2
+
+
+def kl_divergence(log_probs: jax.Array, reference: jax.Array) -> jax.Array:
+    """sum(p (log p - log q)) over the last axis: exact, as both distributions are at hand."""
+    return settled(jnp.exp(log_probs) * (log_probs - reference)).sum(-1)
 
 
 def entropy(log_probs: jax.Array) -> jax.Array:

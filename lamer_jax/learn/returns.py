@@ -11,6 +11,12 @@ import jax.numpy as jnp
 from lamer_jax.config import CreditConfig
 
 
+def improvements(reward: jax.Array, attempt: jax.Array) -> jax.Array:
+    """MAGE's reward (arXiv 2603.03680): an attempt's last turn pays back R of the one before."""
+    before = jnp.where(attempt == attempt[:, None] - 1, reward, 0).sum(-1)
+    return reward - jnp.where(_last_turn(attempt), before, 0)
+
+
 def returns(
     reward: jax.Array, attempt: jax.Array, reflection: jax.Array, config: CreditConfig
 ) -> jax.Array:
@@ -23,7 +29,6 @@ def returns(
     """
     chex.assert_equal_shape([reward, attempt, reflection])
     fade = config.gamma_step if config.rule == "release" else 1.0
-    last_turn = attempt != jnp.append(attempt[1:], -1)
 
     def backward(carry: tuple, step: tuple) -> tuple[tuple, jax.Array]:
         within, across = carry
@@ -35,7 +40,38 @@ def returns(
         within, across = (jnp.where(reflection, a, b) for a, b in zip(carry, turn, strict=True))
         return (within, across), within + across
 
-    steps = (reward, last_turn, reflection)
+    steps = (reward, _last_turn(attempt), reflection)
+    return jax.lax.scan(backward, (jnp.float32(0), jnp.float32(0)), steps, reverse=True)[1]
+
+
+def lambda_returns(
+    reward: jax.Array,
+    attempt: jax.Array,
+    reflection: jax.Array,
+    value: jax.Array,
+    config: CreditConfig,
+) -> jax.Array:
+    """GAE's target: G, with each later G in it replaced by M = lambda G + (1 - lambda) V.
+
+    With X = gamma_traj M_0^(n+1), an attempt's last turn gets r + X, a reflection M_(t+1), and
+
+    paper:    r_t + gamma_step M_(t+1) + (1 - gamma_step) X
+    release:  r_t + gamma_step M_(t+1)
+
+    The value V of an unused step must be 0. At lambda = 1 these are the `returns`.
+    """
+    chex.assert_equal_shape([reward, attempt, reflection, value])
+    restored = 1 - config.gamma_step if config.rule == "paper" else 0.0
+
+    def backward(carry: tuple, step: tuple) -> tuple[tuple, jax.Array]:
+        following, across = carry
+        reward, last_turn, reflection, value = step
+        across = jnp.where(last_turn, config.gamma_traj * following, across)
+        later = jnp.where(last_turn, across, config.gamma_step * following + restored * across)
+        target = jnp.where(reflection, following, reward + later)
+        return (config.gae_lambda * target + (1 - config.gae_lambda) * value, across), target
+
+    steps = (reward, _last_turn(attempt), reflection, value)
     return jax.lax.scan(backward, (jnp.float32(0), jnp.float32(0)), steps, reverse=True)[1]
 
 
@@ -52,3 +88,7 @@ def scores(
     if config.rule == "release":
         return jnp.where((ahead == 0) & ~reflection[:, None], reward, 0).sum(-1)
     return jnp.where(ahead >= 0, config.gamma_traj ** jnp.abs(ahead) * reward, 0).sum(-1)
+
+
+def _last_turn(attempt: jax.Array) -> jax.Array:
+    return attempt != jnp.append(attempt[1:], -1)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from lamer_jax.config import Config, OptimConfig
+from lamer_jax.learn.advantages import value_targets
 from lamer_jax.learn.flops import useful_flops
 from lamer_jax.learn.gradient import gradient
 from lamer_jax.model.decoder import Decoder
@@ -22,10 +23,12 @@ class Learner(NamedTuple):
 
     model: Decoder
     adam: optax.OptState
+    reference: Decoder | None = None  # those weights as they began, for the KL term
 
     @classmethod
-    def start(cls, model: Decoder) -> "Learner":
-        return cls(model, _ADAM.init(model.trained()))
+    def start(cls, model: Decoder, keep_reference: bool = False) -> "Learner":
+        reference = jax.tree.map(jnp.copy, model.trained()) if keep_reference else None
+        return cls(model, _ADAM.init(model.trained()), reference)
 
 
 def learning_rate(config: OptimConfig, step: jax.Array) -> jax.Array:
@@ -53,12 +56,15 @@ def update(
 ) -> tuple[Learner, dict[str, jax.Array]]:
     """Trains on [tasks, trials, steps], a minibatch of consecutive whole trials at a time."""
     optim = config.optim
-    rate, base = learning_rate(optim, step), learner.model
+    rate, base, reference = learning_rate(optim, step), learner.model, learner.reference
+    targets = value_targets(trials, config.credit) if base.arch.value_head else None
 
     def on_minibatch(learner: Learner, minibatch: tuple) -> tuple[Learner, Any]:
-        steps, credit = minibatch
+        steps, credit, target = minibatch
         model = base.updated(learner.model)
-        grads, stats, tokens = gradient(model, steps, credit, grammar, config, hardware)
+        grads, stats, tokens = gradient(
+            model, steps, credit, grammar, config, hardware, target, reference
+        )
         norm = optax.tree.norm(grads)
         grads = optax.tree.scale(jnp.minimum(1, optim.max_grad_norm / norm), grads)
         direction, adam = _ADAM.update(grads, learner.adam)
@@ -70,13 +76,18 @@ def update(
         return learner, (stats, norm, used, tokens, useful_flops(model.arch, steps))
 
     size = config.train.minibatch_trials * advantage.shape[-1]
-    minibatches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[3:]), (trials, advantage))
-    (trained, adam), results = jax.lax.scan(
-        on_minibatch, learner._replace(model=base.trained()), minibatches
+    minibatches = jax.tree.map(
+        lambda x: x.reshape(-1, size, *x.shape[3:]), (trials, advantage, targets)
+    )
+    (trained, adam, _), results = jax.lax.scan(
+        on_minibatch, Learner(base.trained(), learner.adam), minibatches
     )
     stats, norm, used, tokens, flops = results
     metrics = {name: value.mean(where=used) for name, value in stats._asdict().items()}
-    return Learner(base.updated(trained), adam), metrics | {
+    for name, term in (("kl", reference), ("value_loss", targets)):
+        if term is None:
+            del metrics[name]
+    return Learner(base.updated(trained), adam, reference), metrics | {
         # Only the first minibatch meets the weights that did the sampling.
         "logprob_gap": stats.logprob_gap[(tokens > 0).argmax()],
         "grad_norm": norm.mean(where=used),

@@ -47,6 +47,7 @@ class Architecture:
     tied: bool = False
     max_positions: int | None = None
     lora: Lora | None = None
+    value_head: bool = False  # for PPO
 
 
 def read_json(path: Path) -> dict[str, Any]:

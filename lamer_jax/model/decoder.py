@@ -9,7 +9,7 @@ from flax import nnx
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Attend, causal
 from lamer_jax.model.cache import Cache, LayerCache
-from lamer_jax.model.layers import Embedding, Linear, RMSNorm, rotate, rotation
+from lamer_jax.model.layers import Embedding, Linear, RMSNorm, ValueHead, rotate, rotation
 from lamer_jax.model.sharding import gather, map_weights
 
 Rotation = tuple[jax.Array, jax.Array]
@@ -82,6 +82,7 @@ class Decoder(nnx.Module):
         self.layers = nnx.List([Layer(arch, rngs) for _ in range(arch.layers)])
         self.norm = RMSNorm(arch.width, arch.norm_eps)
         self.lm_head = None if arch.tied else embedding(gain=_HEAD_GAIN)
+        self.value_head = ValueHead(arch.width) if arch.value_head else None
 
     def __call__(
         self,
@@ -126,7 +127,8 @@ class Decoder(nnx.Module):
         """The same tree with None in place of each frozen weight."""
         if self.arch.lora is None:
             return self
-        return map_weights(lambda w: w.get_value() if "rank" in w.logical_axes else None, self)
+        added = {"rank", "value"}
+        return map_weights(lambda w: w.get_value() if added & {*w.logical_axes} else None, self)
 
     def updated(self, trained: "Decoder") -> "Decoder":
         """This model with the weights that `trained` holds."""

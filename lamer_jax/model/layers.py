@@ -70,6 +70,18 @@ class Embedding(Linear):
         return scores
 
 
+class ValueHead(nnx.Module):
+    """PPO's critic, which shares the policy's trunk. It starts at 0."""
+
+    def __init__(self, width: int) -> None:
+        self.weight = parameter(jnp.zeros(width), "value")
+        self.bias = parameter(jnp.zeros(1), "value")
+
+    def estimate(self, hidden: jax.Array) -> jax.Array:
+        """Maps [..., width] to float32[...]."""
+        return (hidden.astype(jnp.float32) * self.weight[...]).sum(-1) + self.bias[0]
+
+
 class RMSNorm(nnx.Module):
     def __init__(self, size: int, eps: float) -> None:
         self.weight = parameter(jnp.ones(size), "norm")

@@ -47,7 +47,7 @@ class WeightFiles(contextlib.ExitStack):
 
     def __init__(self, arch: Architecture, paths: Sequence[Path]) -> None:
         super().__init__()
-        base = abstract_decoder(dataclasses.replace(arch, lora=None), "float32")
+        base = abstract_decoder(dataclasses.replace(arch, lora=None, value_head=False), "float32")
         self.shapes = {name: leaf.shape for name, leaf in named_leaves(base).items()}
         self._files: dict[str, Any] = {}
         for path in paths:
@@ -71,7 +71,7 @@ class WeightFiles(contextlib.ExitStack):
 def load_decoder(like: Decoder, paths: Sequence[Path]) -> Decoder:
     """Fills in the shapes of `like` from the files. A process reads only its own devices' shards.
 
-    LoRA's matrices are not in the files, and stay as they are in `like`.
+    LoRA's matrices are not in the files, and stay as they are in `like`. A value head is 0.
     """
     default = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     with WeightFiles(like.arch, paths) as files:
@@ -81,8 +81,16 @@ def load_decoder(like: Decoder, paths: Sequence[Path]) -> Decoder:
             array = jax.make_array_from_callback(leaf.shape, leaf.sharding or default, read)
             return array.block_until_ready()  # or copies would queue up in the host's memory
 
+        def added(leaf: Any) -> jax.Array:
+            if isinstance(leaf, jax.Array):
+                return leaf
+            zeros = np.zeros(leaf.shape, leaf.dtype)
+            return jax.make_array_from_callback(
+                leaf.shape, leaf.sharding or default, zeros.__getitem__
+            )
+
         weights = [
-            load(name, leaf) if name in files.shapes else leaf
+            load(name, leaf) if name in files.shapes else added(leaf)
             for name, leaf in named_leaves(like).items()
         ]
     return jax.tree.unflatten(jax.tree.structure(like), weights)

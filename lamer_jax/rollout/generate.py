@@ -32,6 +32,7 @@ class Context(NamedTuple):
     reused: jax.Array  # how many of them this step did not have to compute
     dropped: jax.Array
     lane_passes: jax.Array  # see `Trials`
+    value: jax.Array
 
 
 def open_context(
@@ -64,6 +65,7 @@ def open_context(
         reused=kept,
         dropped=dropped,
         lane_passes=jnp.float32(0),
+        value=jnp.float32(0),
     )
 
 
@@ -107,6 +109,9 @@ def decode(
         attend = cached(positions, busy[:, None], platform=platform)
         hidden, cache = model(tokens, positions, attend, cache)
         counted = context._replace(lane_passes=context.lane_passes + len(busy) / busy.sum())
+        if model.value_head is not None:
+            first, value = context.reply.length == 0, model.value_head.estimate(hidden[:, 0])
+            counted = counted._replace(value=jnp.where(first, value, context.value))
         sampled = jax.vmap(sample)(counted, model.head.logits(hidden[:, 0]))
         return sampled if quorum == 1 else select(busy, sampled, context), cache
 

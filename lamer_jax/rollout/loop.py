@@ -16,11 +16,12 @@ from lamer_jax.model.sharding import TABLE, Hardware
 from lamer_jax.rollout import generate, progress
 from lamer_jax.rollout.generate import Context
 from lamer_jax.rollout.prefill import prefill
-from lamer_jax.rollout.progress import Progress, select
+from lamer_jax.rollout.progress import Loan, Progress, select
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.game import INVALID
 from lamer_jax.text.ids import Ids
+from lamer_jax.text.prompt import Memory
 
 
 class Probe(NamedTuple):
@@ -38,6 +39,7 @@ class _Loop(NamedTuple):
     context: Context  # [lanes]
     cache: Cache
     record: Trials  # [trials, steps]
+    memories: Memory | None  # [trials]
 
 
 def rollout(
@@ -51,11 +53,14 @@ def rollout(
     config: RolloutConfig,
     hardware: Hardware,
     probe: Probe | None = None,
-) -> Trials:
+    loans: Loan | None = None,
+) -> tuple[Trials, Memory | None]:
     """Plays one trial for each of the [tasks, trials] keys, on the tasks of `Dialogue.task_keys`.
 
     Each replica plays an equal share, and waits for no other. A token's randomness comes from its
     trial's key, its step and its index, so the replica and the lane that draw it do not matter.
+
+    With `loans`, one for each trial, it also returns each trial's own memory. Both are flat.
     """
     tasks, per_task = trial_keys.shape
     # A task whose trials go to several replicas is drawn on each.
@@ -65,10 +70,10 @@ def rollout(
         _play, dialogue, split, sampling, config, hardware.platform, probe or Probe()
     )
     shared_out = jax.P(TABLE["trials"])
-    specs = hardware.specs(model), shared_out, shared_out
-    trials = hardware.on_each(play, specs, shared_out)(model, *keys)
+    specs = hardware.specs(model), shared_out, shared_out, shared_out
+    trials, memories = hardware.on_each(play, specs, shared_out)(model, *keys, loans)
     trials = jax.tree.map(lambda x: x.reshape(tasks, per_task, *x.shape[1:]), trials)
-    return jax.lax.with_sharding_constraint(trials, hardware.by_task(tasks))
+    return jax.lax.with_sharding_constraint(trials, hardware.by_task(tasks)), memories
 
 
 def _play(
@@ -81,7 +86,8 @@ def _play(
     model: Decoder,
     task_keys: jax.Array,
     trial_keys: jax.Array,
-) -> Trials:
+    loans: Loan | None,
+) -> tuple[Trials, Memory | None]:
     """One replica's [trials, steps]. Lanes advance on their own, and a free one takes the next."""
     model = model.for_sampling()
     count, per_task = trial_keys.size, trial_keys.shape[1]
@@ -96,8 +102,9 @@ def _play(
 
     @jax.vmap
     def open_context(trial: jax.Array, now: Progress, in_cache: Ids) -> Context:
-        key = jax.random.fold_in(trial_keys.ravel()[jnp.minimum(trial, count - 1)], now.step)
-        prompt, dropped = progress.prompt(dialogue, now)
+        trial = jnp.minimum(trial, count - 1)
+        key = jax.random.fold_in(trial_keys.ravel()[trial], now.step)
+        prompt, dropped = progress.prompt(dialogue, now, jax.tree.map(lambda x: x[trial], loans))
         legal = dialogue.legal(now.state)
         limit = probe.limit(key, dialogue.grammar.limit(now.reflection))
         return generate.open_context(
@@ -135,15 +142,16 @@ def _play(
         first = jax.vmap(progress.first_turn)(loop.progress)
         served = dialogue.serve(context.reply, first, replied & ~loop.progress.reflection)
         after, steps = close_context(loop.progress, context, served)
-        where = (jnp.where(replied, loop.trial, count), loop.progress.step)
-        record = jax.tree.map(lambda x, y: x.at[where].set(y, mode="drop"), loop.record, steps)
+        replying = jnp.where(replied, loop.trial, count)
+        record = _put(loop.record, (replying, loop.progress.step), steps)
+        memories = loop.memories and _put(loop.memories, replying, after.history.memory)
 
         freed = replied & after.done
         trial = jnp.where(freed, loop.trial.max() + jnp.cumsum(freed), loop.trial)
         now = select(replied, after, loop.progress)
         now = select(freed, begin(trial, freed & (trial < count)), now)
         opened = open_context(trial, now, Ids(context.tokens, context.filled))
-        return _Loop(trial, now, select(replied, opened, context), cache, record)
+        return _Loop(trial, now, select(replied, opened, context), cache, record, memories)
 
     trial = jnp.arange(lanes)
     first = begin(trial, trial < count)
@@ -154,12 +162,16 @@ def _play(
         jax.eval_shape(close_context, first, context, served)[1],
     )
     cache = empty_cache(model.arch, lanes, dialogue.max_context, model.dtype)
-    loop = _Loop(trial, first, context, cache, record)
-    record = jax.lax.while_loop(lambda loop: (loop.trial < count).any(), iterate, loop).record
+    loop = _Loop(trial, first, context, cache, record, loans and loans.memory)
+    *_, record, memories = jax.lax.while_loop(lambda x: (x.trial < count).any(), iterate, loop)
     if not dialogue.on_host:
-        return record
+        return record, memories
     blank = jax.tree.map(jnp.zeros_like, record)._replace(failed=record.failed)
-    return select(record.failed.any(-1), blank, record)
+    return select(record.failed.any(-1), blank, record), memories
+
+
+def _put(table: Any, where: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda x, y: x.at[where].set(y, mode="drop"), table, rows)
 
 
 def _close_context(
@@ -168,7 +180,7 @@ def _close_context(
     """Applies one lane's reply. Returns the trial's new progress and the step's record."""
     # A reply that is still running has hit its limit.
     outcome = jnp.maximum(dialogue.grammar.outcome(context.grammar_state), INVALID)
-    after, (reward, won, notes) = progress.advance(
+    after, (reward, won, action, mistake, notes) = progress.advance(
         dialogue, now, context.reply, context.grammar_states, outcome, served
     )
     return after, Trials(
@@ -185,6 +197,9 @@ def _close_context(
         reward=reward,
         won=won,
         anchor=progress.anchor(dialogue, now),
+        action=action,
+        mistake=mistake,
+        value=context.value,
         dropped_tokens=context.dropped,
         reused_tokens=context.reused,
         lane_passes=context.lane_passes,

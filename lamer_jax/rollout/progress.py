@@ -6,10 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.text.dialogue import Dialogue, Notes, Turn
-from lamer_jax.text.ids import Ids
-from lamer_jax.text.prompt import History, Page
+from lamer_jax.text.ids import Ids, fingerprint
+from lamer_jax.text.prompt import History, Memory, Page
 
 T = TypeVar("T")
+
+
+class Loan(NamedTuple):
+    """A memory of earlier attempts that a trial is shown in place of its own, if it is `used`."""
+
+    memory: Memory
+    used: jax.Array
 
 
 class Progress(NamedTuple):
@@ -29,6 +36,8 @@ class Result(NamedTuple):
 
     reward: jax.Array
     won: jax.Array
+    action: jax.Array
+    mistake: jax.Array
     notes: Notes
 
 
@@ -47,10 +56,15 @@ def begin(dialogue: Dialogue, start: Any) -> Progress:
     return Progress(start, start, history, attempt=zero, reflection=no, step=zero, done=no)
 
 
-def prompt(dialogue: Dialogue, progress: Progress) -> tuple[Ids, jax.Array]:
+def prompt(
+    dialogue: Dialogue, progress: Progress, loan: Loan | None = None
+) -> tuple[Ids, jax.Array]:
     """The next step's prompt, and how many tokens of history it had to drop."""
-    shown = progress.attempt - progress.reflection
-    return dialogue.prompt(progress.history, shown, progress.reflection)
+    shown, history = progress.attempt - progress.reflection, progress.history
+    if loan is not None:
+        lent = loan.used & (jnp.arange(len(history.turns)) < shown)
+        history = history._replace(**select(lent, loan.memory, history.memory)._asdict())
+    return dialogue.prompt(history, shown, progress.reflection)
 
 
 def anchor(dialogue: Dialogue, progress: Progress) -> jax.Array:
@@ -103,7 +117,8 @@ def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progres
         reflection=again & trial.reflects,
         done=done,
     )
-    return progress, Result(played.reward, state.won, notes)
+    action = fingerprint(played.action.tokens)
+    return progress, Result(played.reward, state.won, action, played.mistake, notes)
 
 
 def _reflect(

@@ -25,6 +25,9 @@ class Trials(NamedTuple):
     reward: jax.Array
     won: jax.Array  # bool: this turn won the game
     anchor: jax.Array  # uint32[..., 2]: a hash of the observation before a turn; 0 for reflections
+    action: jax.Array  # uint32: a hash of a turn's action, as later prompts show it
+    mistake: jax.Array  # uint32: for a turn that lost the game, a hash of what went wrong; else 0
+    value: jax.Array  # the value head's estimate before the reply; 0 without one
     dropped_tokens: jax.Array  # history that did not fit into the prompt
     reused_tokens: jax.Array  # the part of the prompt that was in the cache already
     lane_passes: jax.Array  # float: the reply's tokens, and its share of the idle lanes' passes

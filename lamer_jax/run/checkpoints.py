@@ -125,7 +125,8 @@ class Checkpoints:
 
 
 def _stored(learner: Learner) -> dict[str, Any]:
-    return learner._replace(model=learner.model.trained())._asdict()
+    items = learner._replace(model=learner.model.trained())._asdict()
+    return {name: tree for name, tree in items.items() if tree is not None}
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from lamer_jax.run.workdir import Workdir
 _USAGE = """\
 usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...]
        lamer eval --workdir=DIR [--step=N] [--config.KEY=VALUE ...]
-       lamer eval --config=NAME_OR_FILE [--config.KEY=VALUE ...]
+       lamer eval --config=NAME_OR_FILE [--player=NAME] [--config.KEY=VALUE ...]
        lamer export --workdir=DIR --out=DIR [--step=N] [--dtype=float32|bfloat16]
        lamer plan --config=NAME_OR_FILE --topology=v5e:4x4|gpu:8x80GB [--config.KEY=VALUE ...]
        lamer bench env [--games=NAMES] [--batch=SIZES] [--devices=COUNTS] [--levels=FILE]
@@ -30,7 +30,7 @@ usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...
                        [--plot=FILE]
 
 train   Trains, or resumes what the workdir holds. The default workdir is runs/NAME.
-eval    Prints the held-out metrics of a checkpoint, or of a config's untrained model, as JSON.
+eval    Prints the held-out metrics of a checkpoint, an untrained model or a scripted player.
 export  Writes a checkpoint as a Hugging Face folder, with LoRA merged.
 plan    Says whether a run fits a TPU slice (compiled; extra `tpu`) or GPUs (estimated).
 bench   Measures the games' steps and resets per second, beside the peers that are installed.
@@ -90,7 +90,7 @@ def _train(args: Sequence[str]) -> None:
 
 
 def _eval(args: Sequence[str]) -> None:
-    options, overrides = _parse(args, _with_step(), "workdir", *_ADDRESS)
+    options, overrides = _parse(args, _with_step(), "workdir", "player", *_ADDRESS)
     source = options.config
     if options.workdir:
         run = Workdir(options.workdir)
@@ -104,6 +104,13 @@ def _eval(args: Sequence[str]) -> None:
     for key in overrides:
         if key.startswith("sampling."):
             raise LamerError(f"{key} is for training. Use {key.replace('sampling', 'eval')}.")
+    if options.player is not None:
+        if options.step is not None:
+            raise LamerError("A scripted player has no checkpoints. Give --player or --step.")
+        from lamer_jax.run.scripted import evaluate_player
+
+        print(json.dumps(evaluate_player(config, options.player)))
+        return
     _join(config, options)
     row = lamer_jax.evaluate(config, options.workdir, options.step)
     from lamer_jax.run import hosts

@@ -5,6 +5,7 @@ a string and `010` an eight.
 """
 
 import difflib
+import functools
 import json
 import os
 import re
@@ -16,7 +17,7 @@ import pydantic
 import yaml
 from etils import epath
 
-from lamer_jax.config import Config, applies
+from lamer_jax.config import METHODS, Config, applies
 from lamer_jax.errors import LamerError, first_line
 
 _PRESETS = Path(__file__).parent / "presets"
@@ -24,6 +25,13 @@ _MAX_BYTES = 2**20
 _PATHS = ("env.levels", "env.data")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
+_DIRECTIVES = ("extends", "overlay")  # They stand for other keys, and are not in a `Config`.
+# Where the authors' scripts differ from their paper.
+_RELEASE = {
+    "all": {"credit.rule": "release", "trial.memory": "reflections"},
+    "minesweeper": {"env.reward": "shaped"},
+    "sokoban": {"env.reward": "shaped", "credit.gamma_traj": "0.9"},
+}
 
 _Settings = dict[str, tuple[str | None, str]]  # each key's text, and where it was set
 
@@ -50,16 +58,17 @@ _DEFAULTS = flatten(Config())
 
 def load_config(source: str | os.PathLike, overrides: Mapping[str, Any] | None = None) -> Config:
     """Reads a preset or a YAML file, and applies overrides such as `{"train.steps": 50}`."""
-    inherited = _read(_find(str(source), Path()), ())
+    layers = _read(_find(str(source), Path()), ())
     settings: _Settings = {}
     for key, value in (overrides or {}).items():
-        _check_key(key, "the overrides")
+        if key != "overlay":
+            _check_key(key, "the overrides")
         if key == "env.entry" and isinstance(value, type):
             value = f"{value.__module__}:{value.__qualname__}"
         elif key == "env.args":
             value = _arguments(value, "the overrides")
         settings[key] = (None if str(value) in _NULLS else str(value), "the overrides")
-    settings = _layered(inherited, settings)
+    settings = functools.reduce(_layered, _with_overlays([*layers, settings]), {})
     name, origin = settings.get("model.name", (None, ""))
     if name and name != "scratch" and os.path.isdir(folder := os.path.expanduser(name)):
         # So that the run can be resumed and evaluated from any directory.
@@ -80,7 +89,8 @@ def load_config(source: str | os.PathLike, overrides: Mapping[str, Any] | None =
         problem = error.errors()[0]
         key, message = ".".join(map(str, problem["loc"])), problem["msg"]
         if key not in settings:
-            raise LamerError(f"In {key}, {message.removeprefix('Value error, ')}.") from None
+            cause = message.removeprefix("Value error, ")
+            raise LamerError(f"In {key or 'the config'}, {cause}.") from None
         value, origin = settings[key]
         found = "empty" if value is None else repr(value)
         need = message.removeprefix("Input ").partition(", unable to")[0]
@@ -119,8 +129,8 @@ def _find(source: str, folder: Any) -> Any:
     return path
 
 
-def _read(path: Path, chain: tuple[Path, ...]) -> _Settings:
-    """Maps each key that the file, or what it extends, sets to its value and its origin."""
+def _read(path: Path, chain: tuple[Path, ...]) -> list[_Settings]:
+    """The settings of what the file extends, and then its own."""
     if path.resolve() in chain:
         raise LamerError(f"{path} extends itself. Remove one `extends`.")
     settings: _Settings = {}
@@ -139,7 +149,7 @@ def _read(path: Path, chain: tuple[Path, ...]) -> _Settings:
             elif key == "env.args":
                 settings[key] = (_arguments(node, origin), origin)
             elif not (_is_section(key) and empty):
-                if key != "extends":
+                if key not in _DIRECTIVES:
                     _check_key(key, origin)
                 if not scalar:
                     raise LamerError(f"{key} ({origin}) takes a single value.")
@@ -151,12 +161,30 @@ def _read(path: Path, chain: tuple[Path, ...]) -> _Settings:
         if place and os.path.exists(beside := path.parent / place):
             settings[key] = (str(beside), origin)
     base, _ = settings.pop("extends", (None, ""))
-    inherited = _read(_find(base, path.parent), (*chain, path.resolve())) if base else {}
-    return _layered(inherited, settings)
+    inherited = _read(_find(base, path.parent), (*chain, path.resolve())) if base else []
+    return [*inherited, settings]
+
+
+def _with_overlays(layers: list[_Settings]) -> Iterator[_Settings]:
+    """Puts an overlay beneath the layer that names it, so that the keys beside it win."""
+    final = {key: value for layer in layers for key, (value, _) in layer.items()}
+    for layer in layers:
+        name, origin = layer.get("overlay", (None, ""))
+        if name not in (None, "release"):
+            raise LamerError(f"overlay is {name!r} in {origin}, but the only one is release.")
+        if name and final["overlay"]:
+            decided = METHODS.get(final.get("method") or "", {})
+            keys = _RELEASE["all"] | _RELEASE.get(final.get("env.name") or "minesweeper", {})
+            yield {key: (value, origin) for key, value in keys.items() if key not in decided}
+        yield {key: setting for key, setting in layer.items() if key != "overlay"}
 
 
 def _layered(inherited: _Settings, own: _Settings) -> _Settings:
-    """A change of game leaves behind the inherited keys that only other games have."""
+    """A change of game or of method leaves behind the inherited keys that belong to either."""
+    (old, _), (new, _) = (layer.get("method", (None, "")) for layer in (inherited, own))
+    if new and new != old:
+        decided = METHODS.get(old or "", {}) | METHODS.get(new, {})
+        inherited = {key: value for key, value in inherited.items() if key not in decided}
     game, _ = own.get("env.name", (None, ""))
     if game and game != inherited.get("env.name", (_DEFAULTS["env.name"],))[0]:
         inherited = {
@@ -237,7 +265,8 @@ def _check_key(key: str, origin: str) -> None:
         raise LamerError(f"{key} ({origin}) is a section, not a value. Set one of {inside}.")
     same_name = [known for known in _DEFAULTS if known.split(".")[-1] == key.split(".")[-1]]
     sections = {known.rpartition(".")[0] for known in _DEFAULTS}
-    hint = _suggest(key, same_name, cutoff=0) or _suggest(key, [*_DEFAULTS, *sections, "extends"])
+    known_keys = [*_DEFAULTS, *sections, *_DIRECTIVES]
+    hint = _suggest(key, same_name, cutoff=0) or _suggest(key, known_keys)
     raise LamerError(
         f"Unknown config key {key} ({origin}).{hint or ' See docs/configuration.md for the keys.'}"
     )

@@ -3,17 +3,22 @@
 import collections
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from lamer_jax.config import Config, MeshConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.run import failures, games, hosts, memory, metrics, startup
+from lamer_jax.rollout.progress import Loan
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.run import exploration, failures, games, hosts, memory, metrics, startup
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.experiment import Experiment
+from lamer_jax.run.exploration import Attempts
+from lamer_jax.run.loans import Lenders
 from lamer_jax.run.transcripts import transcript
 from lamer_jax.run.workdir import Workdir, differences
 
@@ -52,7 +57,9 @@ def _print_failures(causes: list[str]) -> None:
 def _config_for(run: Workdir, config: Config | None) -> Config:
     trained = run.config()
     config = config or trained.model_copy(update={"mesh": MeshConfig()})
-    model = ("model.name", "model.scratch.", "model.lora.")
+    model: tuple[str, ...] = ("model.name", "model.scratch.", "model.lora.")
+    if "ppo" in (trained.credit.estimator, config.credit.estimator):
+        model += ("credit.estimator",)  # Only PPO's model has a value head.
     if changed := differences(trained, config, only=model):
         raise LamerError(f"{run.path} holds another model ({changed}). Leave those as they are.")
     if changed := differences(trained, config, but=("mesh.", "cluster.")):
@@ -85,27 +92,44 @@ def held_out(
     progress: bool,
     report: Callable[[list[str]], Any],
 ) -> tuple[dict[str, Any], str]:
-    """Plays one trial on each of `eval.tasks` tasks. Returns the metrics and a transcript."""
+    """Plays `eval.trials_per_task` trials on each task. Returns the metrics and a transcript."""
     config, batch = experiment.config, experiment.eval_batch
+    settings, attempts = config.eval, config.trial.attempts
+    swapped = settings.memory == "swapped"
+
+    def play(loans: Callable[[int], Loan] | None) -> Iterator[tuple[int, Trials, Any]]:
+        for first in range(0, settings.trials, batch):
+            with memory.explained(config, "rollout"):
+                if loans is None:
+                    played = experiment.eval_rollout(model, step, first), None
+                else:
+                    played = experiment.eval_rollout_on_loan(model, step, first, loans(first))
+                trials, memories = hosts.fetch(played)
+            # A short last batch is played in full, so that one program serves, and then cut.
+            trials = trials._make(field[: settings.trials - first] for field in trials)
+            failures.review(experiment, trials.failed, report)
+            bar.update(len(trials.failed))
+            yield first, trials, memories
+
     sums: collections.Counter = collections.Counter()
-    text = ""
+    lenders, records, short, text = Lenders(experiment), [], 0, ""
     with tqdm(
-        total=config.eval.tasks,
+        total=settings.trials * (1 + swapped),
         desc="eval",
         unit="trial",
         leave=False,
         delay=5,
         disable=not progress,
     ) as bar:
-        for first in range(0, config.eval.tasks, batch):
-            # A short last batch is played in full, so that one program serves, and then cut.
-            count = min(batch, config.eval.tasks - first)
-            with memory.explained(config, "rollout"):
-                played = hosts.fetch(experiment.eval_rollout(model, step, first))
-            trials = played._make(field[:count] for field in played)
-            failures.review(experiment, trials.failed, report)
-            sums.update(experiment.totals(trials))
+        for _, trials, memories in play(lambda _: lenders.unused()) if swapped else ():
+            lenders.add(trials, memories)
+        for first, trials, _ in play(None if settings.memory == "own" else lenders.loans):
+            sums.update(experiment.totals(trials, attempts))
+            records.append(Attempts.of(trials, attempts))
+            short += lenders.short(first, trials) if swapped else 0
             if first == 0:
                 text = transcript(trials, experiment.dialogue.vocabulary, config.log.trials)
-            bar.update(count)
-    return {f"eval/{name}": value for name, value in metrics.summarise(dict(sums)).items()}, text
+    record = Attempts(*map(np.concatenate, zip(*records, strict=True)))
+    row = metrics.summarise(dict(sums)) | exploration.summarise(record, settings.trials_per_task)
+    row |= {"short_swaps": short} if swapped else {}
+    return {f"eval/{name}": value for name, value in row.items()}, text

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from envs_jax import Split
@@ -15,14 +16,31 @@ from lamer_jax.learn.update import Learner, update
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.weights import abstract_decoder
 from lamer_jax.rollout.loop import Probe, rollout
+from lamer_jax.rollout.progress import Loan
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.run import games, mesh, metrics
 from lamer_jax.run.models import find_model
+from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.host_dialogue import HostDialogue
+from lamer_jax.text.prompt import Memory
 
 # Every key is folded from a seed, one of these streams, and then (step, task, trial).
 _WEIGHTS, _TRAIN_TASKS, _TRAIN_TRIALS, _EVAL_TASKS, _EVAL_TRIALS = range(5)
 _MAX_BATCH_TOKENS = 2**30  # indices into a batch's tokens are int32
+
+
+class _Seeded:
+    """A jitted function that takes the seed as data, so that all seeds share its machine code."""
+
+    def __init__(self, function: Callable[..., Any], seed: int, **options: Any) -> None:
+        self._jitted, self._seed = jax.jit(function, **options), np.uint32(seed)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted(self._seed, *args, **kwargs)
+
+    def __getattr__(self, stage: str) -> Callable[..., Any]:
+        """`trace`, `lower` or `eval_shape`."""
+        return functools.partial(getattr(self._jitted, stage), self._seed)
 
 
 class Experiment:
@@ -36,6 +54,7 @@ class Experiment:
     ) -> None:
         """`devices` default to all that JAX has. For `shape_only` see `find_model`."""
         self.config = config
+        self.training = training = config.for_training()
         text = games.text_game(config)
         if not shape_only:
             games.check_data(config, text)
@@ -48,20 +67,22 @@ class Experiment:
         self.dtype: str = config.model.dtype
         if self.dtype == "auto":
             self.dtype = "float32" if platform == "cpu" else "bfloat16"
-        shapes = jax.eval_shape(Learner.start, abstract_decoder(self.arch, self.dtype))
-        self.hardware = mesh.arrange(config, shapes.model, devices)
+        start = functools.partial(Learner.start, keep_reference=config.loss.kl_weight > 0)
+        shapes = jax.eval_shape(start, abstract_decoder(self.arch, self.dtype))
+        self.hardware = mesh.arrange(training, shapes.model, devices)
         self._shapes = self.hardware.placed(shapes)
 
         replicas = self.hardware.replicas
-        wanted = min(config.eval.tasks, max(config.train.trials, config.rollout.lanes * replicas))
+        wanted = min(config.eval.trials, max(config.train.trials, config.rollout.lanes * replicas))
         self.eval_batch = wanted + -wanted % replicas
-        self.largest_batch = max(config.train.trials, self.eval_batch)
+        self.largest_batch = max(training.train.trials, self.eval_batch)
         self._check_sizes()
 
         placed, everywhere = self.hardware.shardings(shapes), self.hardware.everywhere
-        self.start_learner = jax.jit(Learner.start, out_shardings=placed, donate_argnums=0)
-        self.train_rollout = jax.jit(self._train_rollout, static_argnames="probe")
-        self.eval_rollout = jax.jit(self._eval_rollout)
+        self.start_learner = jax.jit(start, out_shardings=placed, donate_argnums=0)
+        self.train_rollout = _Seeded(self._train_rollout, config.seed, static_argnames="probe")
+        self.eval_rollout = _Seeded(self._eval_rollout, config.seed)
+        self.eval_rollout_on_loan = _Seeded(self._eval_rollout_on_loan, config.seed)
         self.learn = jax.jit(
             self._learn, out_shardings=(placed, everywhere, everywhere), donate_argnums=0
         )
@@ -75,9 +96,9 @@ class Experiment:
         if isinstance(self.dialogue, HostDialogue):
             self.dialogue.bridge.close()
 
-    def totals(self, trials: Trials) -> dict[str, float]:
+    def totals(self, trials: Trials, attempts: int) -> dict[str, float]:
         """`metrics.totals`, with those of a text environment."""
-        attempts, sums = self.config.trial.attempts, {}
+        sums = {}
         if isinstance(self.dialogue, HostDialogue):
             env = self.dialogue.text.env
             sums = metrics.host_totals(trials, attempts, env.kinds, env.scored)
@@ -99,29 +120,44 @@ class Experiment:
             trials = trials._make(x.update(sharding=where) for x in trials)
             return [self.learn.trace(self._shapes, trials, 1)]
         programs = [self.train_rollout.trace(model, 1)]
-        if self.eval_batch > self.config.train.trials:  # Otherwise it needs no more memory.
+        # Otherwise it needs no more memory.
+        if self.eval_batch > self.config.train.trials or self.training.trial != self.config.trial:
             programs.append(self.eval_rollout.trace(model, 1, 0))
         return programs
 
-    def _train_rollout(self, model: Decoder, step: jax.Array, probe: Probe | None = None) -> Trials:
-        config = self.config
+    def _train_rollout(
+        self, seed: jax.Array, model: Decoder, step: jax.Array, probe: Probe | None = None
+    ) -> Trials:
+        config = self.training
         tasks, trials = np.arange(config.train.tasks), np.arange(config.train.trials_per_task)
-        task_keys = self.dialogue.task_keys(_key(config.seed, _TRAIN_TASKS, step), tasks)
-        trial_keys = _fold(_fold(_key(config.seed, _TRAIN_TRIALS, step), tasks), trials)
-        return self._rollout("train", config.sampling)(model, task_keys, trial_keys, probe=probe)
+        task_keys = self.dialogue.task_keys(_key(seed, _TRAIN_TASKS, step), tasks)
+        trial_keys = _fold(_fold(_key(seed, _TRAIN_TRIALS, step), tasks), trials)
+        play = self._rollout(self.dialogue.shortened(config.trial), "train", config.sampling)
+        return play(model, task_keys, trial_keys, probe=probe)[0]
 
-    def _eval_rollout(self, model: Decoder, step: jax.Array, first_task: jax.Array) -> Trials:
-        """One trial on each of `eval_batch` tasks, which are the same for every seed and step."""
-        config = self.config
-        tasks = first_task + np.arange(self.eval_batch)
-        task_keys = self.dialogue.task_keys(_key(config.eval.task_seed, _EVAL_TASKS), tasks)
-        trial_keys = _fold(_key(config.seed, _EVAL_TRIALS, step), tasks)[:, None]
-        return self._rollout(config.eval.split, config.eval.sampling)(model, task_keys, trial_keys)
+    def _eval_rollout(self, *args: Any) -> Trials:
+        return self._eval_rollout_on_loan(*args)[0]
 
-    def _rollout(self, split: Split, sampling: SamplingConfig) -> Callable[..., Trials]:
+    def _eval_rollout_on_loan(
+        self,
+        seed: jax.Array,
+        model: Decoder,
+        step: jax.Array,
+        first: jax.Array,
+        loans: Loan | None = None,
+    ) -> tuple[Trials, Memory | None]:
+        """[eval_batch, 1] trials from number `first` on. Their tasks depend on no seed or step."""
+        config, numbers = self.config.eval, first + np.arange(self.eval_batch)
+        tasks = numbers // config.trials_per_task
+        task_keys = self.dialogue.task_keys(eval_tasks_key(self.config), tasks)
+        trial_keys = _fold(_key(seed, _EVAL_TRIALS, step), numbers)[:, None]
+        play = self._rollout(self.dialogue, config.split, config.sampling)
+        return play(model, task_keys, trial_keys, loans=loans)
+
+    def _rollout(self, dialogue: Dialogue, split: Split, sampling: SamplingConfig) -> Callable:
         return functools.partial(
             rollout,
-            dialogue=self.dialogue,
+            dialogue=dialogue,
             split=split,
             sampling=sampling,
             config=self.config.rollout,
@@ -140,7 +176,7 @@ class Experiment:
             advantage,
             step,
             grammar=self.dialogue.grammar,
-            config=self.config,
+            config=self.training,
             hardware=self.hardware,
         )
         return learner, metrics, advantage
@@ -152,7 +188,8 @@ class Experiment:
                 f"A prompt and its reply can reach {context} tokens, but the model takes {limit}. "
                 "Lower prompt.max_tokens, reply.max_tokens or reply.reflection_tokens."
             )
-        tokens = self.largest_batch * self.config.trial.max_steps * context
+        trained = self.training.train.trials * self.training.trial.max_steps
+        tokens = max(trained, self.eval_batch * self.config.trial.max_steps) * context
         if tokens > _MAX_BATCH_TOKENS:
             raise LamerError(
                 f"A batch can hold {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. "
@@ -160,8 +197,12 @@ class Experiment:
             )
 
 
-def _key(seed: int, *path: int | jax.Array) -> jax.Array:
-    return functools.reduce(jax.random.fold_in, path, jax.random.key(np.uint32(seed)))
+def eval_tasks_key(config: Config) -> jax.Array:
+    return _key(config.eval.task_seed, _EVAL_TASKS)
+
+
+def _key(seed: int | jax.Array, *path: int | jax.Array) -> jax.Array:
+    return functools.reduce(jax.random.fold_in, path, jax.random.key(jnp.uint32(seed)))
 
 
 def _fold(keys: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:

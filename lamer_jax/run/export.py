@@ -1,6 +1,7 @@
 """`lamer export`: a checkpoint as a Hugging Face folder."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -50,7 +51,7 @@ def export(
     with contextlib.ExitStack() as stack:
         checkpoints = stack.enter_context(Checkpoints(run.checkpoints))
         step = checkpoints.choose(step)
-        like = abstract_decoder(source.arch, "float32")
+        like = abstract_decoder(dataclasses.replace(source.arch, value_head=False), "float32")
         checkpoints.check_shapes(step, like.trained())
         base = stack.enter_context(source.open_weights()) if source.arch.lora else None
         partial = stack.enter_context(_whole_or_nothing(folder))

@@ -82,7 +82,7 @@ def device_bytes(tree: Any) -> int:
 
 def estimate(experiment: Experiment) -> dict[str, dict[str, int]]:
     """For each program, the bytes of its large arrays on one device. No compiler is asked."""
-    config, arch, hardware = experiment.config, experiment.arch, experiment.hardware
+    config, arch, hardware = experiment.training, experiment.arch, experiment.hardware
     learner, context = experiment.abstract_learner(), experiment.dialogue.max_context
     tensor, fsdp = hardware.mesh.shape[TENSOR], hardware.mesh.shape[FSDP]
     size = jnp.dtype(experiment.dtype).itemsize
@@ -101,7 +101,8 @@ def estimate(experiment: Experiment) -> dict[str, dict[str, int]]:
     trie = 4 * config.reply.trie_tokens * (config.env.on_host and config.reply.mask == "legal")
     record = config.trial.max_steps * (context + 2 * config.reply.longest + trie) * 4
     kept = arch.layers * (length * arch.width * size if config.train.remat else activations(length))
-    state = {"weights": device_bytes(learner.model), "optimizer": device_bytes(learner.adam)}
+    # The KL term's reference counts with the optimizer: only the update is given either.
+    state = {"weights": device_bytes(learner.model), "optimizer": device_bytes(learner[1:])}
     return {
         "rollout": state
         | {

@@ -18,6 +18,7 @@ def totals(trials: Trials, attempts: int) -> dict[str, float]:
     summed = {
         "trials": trials.live[..., 0],
         "reward": trials.reward,
+        "attempts": trials.attempt.max(-1) + trials.live[..., 0],
         "turns": turns,
         "reflections": trials.reflection,
         "invalid_turns": turns & ~trials.valid,
@@ -75,6 +76,8 @@ def summarise(sums: dict[str, float]) -> dict[str, float | None]:
         | counts
         | {
             "reward": mean("reward", trials),
+            "trials": int(trials),
+            "attempts": mean("attempts", trials),
             "turns": mean("turns", trials),
             "reflections": mean("reflections", trials),
             "invalid_turns": mean("invalid_turns", sums["turns"]),

@@ -72,6 +72,7 @@ def find_model(config: Config, text: TextGame | HostGame, shape_only: bool = Fal
         files = ModelFiles.find(model.name)
         arch = read_architecture(files.folder)
         vocabulary = pretrained(files.folder, arch.vocab, read_end_tokens(files.folder))
+    arch = dataclasses.replace(arch, value_head=config.credit.estimator == "ppo")
     if rank := model.lora.rank:
         arch = dataclasses.replace(arch, lora=Lora(rank, model.lora.alpha / rank))
     return ModelSource(arch, vocabulary, files)
@@ -87,4 +88,5 @@ def _scratch_architecture(config: Config, vocab: int) -> Architecture:
         kv_heads=shape.heads,
         head_size=shape.width // shape.heads,
         mlp=shape.mlp,
+        value_head=config.credit.estimator == "ppo",
     )

@@ -31,7 +31,7 @@ def plan(config: Config, topology: str) -> None:
         experiment = Experiment(config, devices, shape_only=True)
     print(
         f"{config.model.name} on {mesh.describe(experiment.hardware, count)}: "
-        f"{config.train.trials} trials a batch, contexts of up to "
+        f"{experiment.training.train.trials} trials a batch, contexts of up to "
         f"{experiment.dialogue.max_context} tokens, {experiment.dtype}.\n"
         f"Each device has {capacity / _GIB:.2f} GiB"
         + (f", the {_GPU_SHARE:.0%} that JAX takes by default." if gpus else "."),

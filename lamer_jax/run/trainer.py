@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from lamer_jax.config import Config
+from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.update import Learner
 from lamer_jax.rollout.trials import Trials
@@ -45,7 +45,7 @@ def train(
             run.check_shared(config.cluster.timeout)
         checkpoints = stack.enter_context(Checkpoints(run.checkpoints, config.checkpoint.keep))
         saved = hosts.by_leader(checkpoints.latest)
-        hosts.by_leader(_check_resumable, run, saved, config.train.steps)
+        hosts.by_leader(_check_resumable, run, saved, config.last_step)
         if saved is not None:
             with memory.explained(config, "weights"):
                 learner = checkpoints.restore(saved, experiment.abstract_learner())
@@ -81,6 +81,23 @@ def _check_resumable(run: Workdir, saved: int | None, steps: int) -> None:
         )
 
 
+def _notes(config: Config) -> Iterator[str]:
+    """What the method makes of the settings, where that is not plain from them."""
+    if config.method in PROMPTING_METHODS:
+        yield f"{config.method} does not train: the model is evaluated as it is."
+    elif config.method in RL_METHODS:
+        yield (
+            f"{config.method} trains on {config.for_training().train.trials_per_task} single "
+            f"attempts a task, and is evaluated as {config.trial.attempts} independent tries."
+        )
+    sparse = config.env.reward == "sparse" and config.env.name != "custom"
+    if config.credit.attempt_reward == "improvement" and (sparse or config.method in RL_METHODS):
+        yield (
+            "credit.attempt_reward changes nothing here: it needs several attempts in training, "
+            "and a reward for those that fail (env.reward: shaped)."
+        )
+
+
 def _agreed(signals: list[int]) -> int:
     """A signal that some process has had, or 0. So all of them stop at the same step."""
     return max(hosts.gather(signals[0] if signals else 0))
@@ -108,14 +125,14 @@ class _Trainer:
 
     def train_from(self, saved: int, checkpoints: Checkpoints) -> None:
         """A step is logged before it is saved, so the log never lags behind a checkpoint."""
-        config, last = self.config, self.config.train.steps
+        config, last = self.config, self.config.last_step
         rows = hosts.by_leader(lambda: self.run.rows()[-1:])
         devices = mesh.describe(self.experiment.hardware, jax.device_count())
         self._say(
             f"{'Resuming at' if rows else 'Starting from'} step {saved} of {last} in "
             f"{self.run.path}, on {devices} in {self.experiment.dtype}."
         )
-        for note in games.notes(config, self.experiment.dialogue.text):
+        for note in (*_notes(config), *games.notes(config, self.experiment.dialogue.text)):
             self._say(note)
         if saved == 0 and not rows:
             hosts.by_leader(self.run.log, {"step": 0} | self._evaluate(0))
@@ -160,7 +177,7 @@ class _Trainer:
                 if not waits and not _agreed(signals):
                     playing = self._start(step + 1)
                 row = hosts.by_leader(self._log, step, outcome, scores)
-                shown = f"train/pass@{config.trial.attempts}"
+                shown = f"train/pass@{self.experiment.training.trial.attempts}"
                 bar.set_postfix({shown: f"{row[shown]:.3f}"}, refresh=False)
                 bar.update()
                 if saving:
@@ -175,7 +192,7 @@ class _Trainer:
 
     def _due(self, step: int) -> bool:
         """Whether the step is evaluated."""
-        return step % self.config.eval.every == 0 or step == self.config.train.steps
+        return step % self.config.eval.every == 0 or step == self.config.last_step
 
     def _start(self, step: int) -> tuple[Trials, float]:
         """Returns at once, with the time."""
@@ -202,7 +219,7 @@ class _Trainer:
             self.run.write_trials(step, "train", text)
         if skipped := outcome.learned["skipped_updates"]:
             self._say(f"step {step}: skipped {skipped} update(s) with a non-finite gradient")
-        sums = self.experiment.totals(trials)
+        sums = self.experiment.totals(trials, self.experiment.training.trial.attempts)
         figures = metrics.of_step(sums, outcome.learned, outcome.rollout, outcome.update)
         row = {"step": step} | figures | {"time/peak_bytes": memory.peak_bytes()} | scores
         self.run.log(row)
@@ -233,6 +250,8 @@ class _Trainer:
             if name.startswith("eval/pass@")
         ]
         tasks = "all tasks, not held out:" if self.config.eval.split == "all" else "held-out"
+        kind = self.config.eval.memory
+        tasks += "" if kind == "own" else f" ({kind} memory)"
         self._say(f"step {step}: {tasks} {', '.join(passes)}")
         return row | {"time/eval": time.perf_counter() - start}
 

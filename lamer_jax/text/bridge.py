@@ -104,11 +104,10 @@ class Bridge:
 
     def open(self, split: Split, replica: Any, wanted: Any, task_keys: Any) -> View:
         def begin(lane: int, slot: int) -> None:
-            high, low, number = np.asarray(task_keys)[lane].tolist()
-            task = self._game.draw(split, high << 32 | low, number)
+            key = np.asarray(task_keys)[lane]
             # What only fills up an evaluation's last batch is not played.
-            padding = split != "train" and number >= self._config.eval.tasks
-            self._trials[slot] = _Trial(task, [], failed=padding)
+            padding = split != "train" and int(key[-1]) >= self._config.eval.tasks
+            self._trials[slot] = _Trial(self._game.task(split, key), [], failed=padding)
 
         return self._serve(replica, wanted, begin)
 

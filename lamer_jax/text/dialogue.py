@@ -1,14 +1,15 @@
 """A game joined to a vocabulary: all that the rollout and the loss know about either."""
 
 import abc
-from typing import Any, NamedTuple
+import copy
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from envs_jax import Split
-from lamer_jax.config import Config
+from lamer_jax.config import Config, TrialConfig
 from lamer_jax.text.game import Wording
 from lamer_jax.text.grammar import Grammar
 from lamer_jax.text.ids import Ids
@@ -23,6 +24,7 @@ class Turn(NamedTuple):
     state: Any  # a pytree with `done` and `won`
     reward: jax.Array
     action: Ids  # as later prompts show it
+    mistake: jax.Array  # see `Trials`
 
 
 class Notes(NamedTuple):
@@ -54,6 +56,12 @@ class Dialogue(abc.ABC):
         self.cut_remark = RemarkCutter(grammar, words, config.prompt.remark_tokens)
         self.max_reply = config.reply.longest
         self.max_context = self.prompt.capacity + self.max_reply
+
+    def shortened(self, trial: TrialConfig) -> Self:
+        """The same tables and workers, for trials of no more attempts."""
+        other = copy.copy(self)
+        other.trial = trial
+        return other
 
     @abc.abstractmethod
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:

@@ -115,5 +115,8 @@ class TextGame(Protocol):
     def legal(self, state: Any) -> jax.Array:
         """bool[len(spellings)]: what the legal-action mask lets through. Never all false."""
 
+    def mistake(self, state: Any) -> jax.Array:
+        """bool[N]: what has lost the game, the same however it was reached. Else all false."""
+
     def act(self, state: Any, action: jax.Array) -> tuple[Any, jax.Array]:
         """Plays one turn, with an action of the syntax or INVALID. Returns state and reward."""

@@ -13,7 +13,7 @@ from lamer_jax.config import Config
 from lamer_jax.text.dialogue import Dialogue, Turn
 from lamer_jax.text.game import TextGame
 from lamer_jax.text.grammar import ACTION_TAG, Grammar
-from lamer_jax.text.ids import Ids, Pieces
+from lamer_jax.text.ids import Ids, Pieces, fingerprint
 from lamer_jax.text.prompt import Sizes
 from lamer_jax.text.vocabulary import Vocabulary
 
@@ -52,14 +52,14 @@ class GameDialogue(Dialogue):
         super().__init__(text.wording, sizes, grammar, vocabulary, config)
 
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
-        return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+        return task_keys(key, numbers)
 
     def prepare(self, task_keys: jax.Array, split: Split) -> Any:
         return jax.vmap(lambda key: self.text.game.reset(key, split))(task_keys)
 
     def act(self, state: Any, outcome: jax.Array, served: None) -> Turn:
         state, reward = self.text.act(state, outcome)
-        return Turn(state, reward, self.action(outcome, state))
+        return Turn(state, reward, self.action(outcome, state), mistake(self.text, state))
 
     def action(self, action: jax.Array, state: Any) -> Ids:
         """How later prompts show an action, given the state that it led to."""
@@ -75,6 +75,16 @@ class GameDialogue(Dialogue):
         seen = self.text.observe(state).astype(jnp.uint32)
         salts = mix(jnp.arange(1, 2 * len(seen) + 1, dtype=jnp.uint32)).reshape(2, -1)
         return mix(seen + salts).sum(-1)
+
+
+def task_keys(key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+
+
+def mistake(text: TextGame, state: Any) -> jax.Array:
+    """See `Trials.mistake`."""
+    what = text.mistake(state)
+    return jnp.where(what.any(), fingerprint(what), 0)
 
 
 def symbols(text: TextGame) -> list[str]:

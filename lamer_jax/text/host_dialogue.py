@@ -18,7 +18,7 @@ from lamer_jax.text.bridge import Bridge, View
 from lamer_jax.text.dialogue import Dialogue, Notes, Turn
 from lamer_jax.text.grammar import Grammar
 from lamer_jax.text.host_game import HostGame
-from lamer_jax.text.ids import Ids
+from lamer_jax.text.ids import Ids, fingerprint
 from lamer_jax.text.prompt import Page, Sizes
 from lamer_jax.text.trie import FreeSyntax, TrieGrammar
 from lamer_jax.text.vocabulary import Vocabulary
@@ -44,8 +44,7 @@ class HostDialogue(Dialogue):
         self.bridge = Bridge(text, vocabulary, grammar, config)
 
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
-        seed = jnp.broadcast_to(jax.random.bits(key, (2,)), (len(numbers), 2))
-        return jnp.column_stack([seed, jnp.asarray(numbers, jnp.uint32)])
+        return task_keys(key, numbers)
 
     def prepare(self, task_keys: jax.Array, split: Split) -> jax.Array:
         return task_keys
@@ -74,7 +73,11 @@ class HostDialogue(Dialogue):
         return _unpack(sharding.from_leader(words), blank)
 
     def act(self, state: View, outcome: jax.Array, served: View) -> Turn:
-        return Turn(served, served.reward, served.action)
+        """A mistake is a losing action, with the page that it was taken on and the score."""
+        score = served.notes.score.view(jnp.uint32)
+        what = jnp.stack([*state.anchor, fingerprint(served.action.tokens), score])
+        mistake = jnp.where(served.done & ~served.won, fingerprint(what), 0)
+        return Turn(served, served.reward, served.action, mistake)
 
     def observation(self, state: View) -> Ids:
         return state.summary
@@ -90,6 +93,12 @@ class HostDialogue(Dialogue):
 
     def notes(self, state: View) -> Notes:
         return state.notes
+
+
+def task_keys(key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
+    """uint32[tasks, 3], for `HostGame.task`: a seed in two halves, and the number."""
+    seed = jnp.broadcast_to(jax.random.bits(key, (2,)), (len(numbers), 2))
+    return jnp.column_stack([seed, jnp.asarray(numbers, jnp.uint32)])
 
 
 def _pack(tree: Any, xp: ModuleType) -> Any:

@@ -100,6 +100,10 @@ class HostGame:
         tasks = self.tasks(split)
         return int(tasks[_shuffle(len(tasks), seed, number // len(tasks))[number % len(tasks)]])
 
+    def task(self, split: Split, key: np.ndarray) -> int:
+        high, low, number = key.tolist()
+        return self.draw(split, high << 32 | low, number)
+
     def digest(self) -> str:
         env, tasks = self.env, self.tasks("train")
         with self._explained():

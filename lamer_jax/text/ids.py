@@ -1,11 +1,13 @@
 """Token sequences of varying length in arrays of fixed size."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from envs_jax.splits import mix
 
 
 class Ids(NamedTuple):
@@ -37,6 +39,12 @@ def common_prefix(a: jax.Array, b: jax.Array) -> jax.Array:
     """The number of leading tokens in which two int[..., N] arrays agree."""
     size = a.shape[-1]
     return jnp.where(a == b, size, jnp.arange(size)).min(-1)
+
+
+def fingerprint(numbers: Any) -> Any:
+    """A uint32 hash of the last axis of integers, in NumPy or JAX. It is never 0."""
+    salts = mix(np.arange(1, numbers.shape[-1] + 1, dtype=np.uint32))
+    return mix(numbers.astype(np.uint32) + salts).sum(-1, dtype=np.uint32) | np.uint32(1)
 
 
 class Pieces:

@@ -103,6 +103,10 @@ class MineSweeperText:
     def legal(self, state: State) -> jax.Array:
         return jnp.append(self.game.legal_actions(state), False)
 
+    def mistake(self, state: State) -> jax.Array:
+        """The mine that is open."""
+        return self.observe(state) == MINE
+
     def act(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
         # To the game an invalid reply is a click off the board: no change, and the same reward.
         return self.game.step(state, action)

@@ -32,6 +32,15 @@ class Page(NamedTuple):
     menu: Ids  # the legal actions
 
 
+class Memory(NamedTuple):
+    """What a trial's attempts leave for later ones. The fields are `History`'s."""
+
+    actions: Ids
+    observations: Ids
+    remarks: Ids
+    turns: jax.Array
+
+
 class History(NamedTuple):
     """All that a prompt can show of a trial."""
 
@@ -41,6 +50,10 @@ class History(NamedTuple):
     remarks: Ids  # [attempts]: the one written after each attempt
     turns: jax.Array  # int[attempts]: how many each attempt has had
     page: Page | None = None  # the text after the latest action, and the menu for the next
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(self.actions, self.observations, self.remarks, self.turns)
 
 
 class _Part(NamedTuple):
@@ -96,15 +109,16 @@ class Prompter:
         self.capacity = min(longest, config.max_tokens)
 
     def new_history(self, opening: Ids, page: Page | None = None) -> History:
+        return History(opening if page is None else page.text, *self.new_memory(), page)
+
+    def new_memory(self) -> Memory:
         attempts, turns = self._trial.attempts, self._trial.turns
         observation, action, remark, _ = self._sizes
-        return History(
-            opening if page is None else page.text,
+        return Memory(
             Ids.empty(attempts, turns, action),
             Ids.empty(attempts, turns, observation),
             Ids.empty(attempts, remark),
             jnp.zeros(attempts, jnp.int32),
-            page,
         )
 
     def __call__(
@@ -155,7 +169,7 @@ class Prompter:
 
         parts = [_Part(*fixed("before")), _Part(*fixed("rules")), opening]
         for n in range(trial.attempts - 1):
-            remembered = (n < attempt) & ~reflection
+            remembered = (n < attempt) & ~reflection & (history.turns[n] > 0)
             if trial.memory in ("both", "trajectories"):
                 parts.append(_Part(*fixed("earlier_attempt", n), remembered, 2 * n))
                 parts.append(trajectory(n, config.memory_window, remembered, 2 * n))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from envs_jax.sokoban import MOVES, PLAYER, WALL, Sokoban, SokobanLevels, State
+from envs_jax.sokoban import BOX, MOVES, PLAYER, WALL, Sokoban, SokobanLevels, State
 from lamer_jax.text.game import INVALID, SYMBOLS, Wording, counted, english
 
 _RULES = """\
@@ -111,8 +111,12 @@ class SokobanText:
         return jnp.where(board == WALL, side * side * PLAYER, word)[1:-1, 1:-1].ravel()
 
     def describe(self, action: jax.Array, state: State) -> jax.Array:
-        stuck = state.done & ~state.won & ~state.timed_out
-        return jnp.stack([jnp.where(action == INVALID, len(self.spellings), action), stuck])
+        shown = jnp.where(action == INVALID, len(self.spellings), action)
+        return jnp.stack([shown, _stuck(state)])
+
+    def mistake(self, state: State) -> jax.Array:
+        """Where the boxes stand at a dead end."""
+        return _stuck(state) & (state.board >= BOX) & (state.board < PLAYER)
 
     def legal(self, state: State) -> jax.Array:
         """The turns in which no move is blocked. The mask gives no hint of dead ends."""
@@ -137,6 +141,10 @@ class SokobanText:
         state, rewards = jax.lax.scan(self.game.step, state, moves)
         # To the game -1 is an invalid action, which an invalid reply pays for once.
         return state, jnp.where(moves >= 0, rewards, 0).at[0].set(rewards[0]).sum()
+
+
+def _stuck(state: State) -> jax.Array:
+    return state.done & ~state.won & ~state.timed_out
 
 
 def _english(game: Sokoban | SokobanLevels, per_turn: int, turns: int, reasoning: bool) -> Wording:

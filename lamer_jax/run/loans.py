@@ -1,0 +1,64 @@
+"""Evaluation with the memory of earlier attempts blanked, or swapped for another task's."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from lamer_jax.rollout.progress import Loan
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.run.experiment import Experiment
+from lamer_jax.text.prompt import Memory
+
+_MAX_LENDERS = 1024
+
+
+class Lenders:
+    """The memories of those trials of an ordinary evaluation that had the most attempts.
+
+    Without any, it lends blank ones.
+    """
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._batch = experiment.eval_batch
+        like = jax.eval_shape(experiment.dialogue.prompt.new_memory)
+        self._blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
+        self._lenders: list[tuple[int, bytes, Memory]] = []  # attempts, opening, memory
+        self._openings: list[bytes] = []  # of every trial, by its number
+
+    def unused(self) -> Loan:
+        """Leaves each trial of a batch its own memory."""
+        return self.loans(None)._replace(used=np.zeros(self._batch, bool))  # type: ignore[arg-type]
+
+    def add(self, trials: Trials, memories: Memory) -> None:
+        """Takes the next [trials, 1] of the ordinary evaluation."""
+        openings = [anchor.tobytes() for anchor in trials.anchor[:, 0, 0]]
+        self._openings += openings
+        for i, attempt in enumerate(trials.attempt.max((1, 2)).tolist()):
+            if attempt:
+                memory = jax.tree.map(functools.partial(np.take, indices=i, axis=0), memories)
+                self._lenders.append((attempt, openings[i], memory))
+        self._lenders = sorted(self._lenders, key=lambda lender: -lender[0])[:_MAX_LENDERS]
+
+    def loans(self, first: int | None) -> Loan:
+        """For the batch that starts with that trial."""
+        numbers = range(first or 0, (first or 0) + self._batch)
+        lent = [self._blank if first is None else self._lend(n)[1] for n in numbers]
+        used: Any = np.ones(self._batch, bool)
+        return Loan(jax.tree.map(lambda *each: np.stack(each), *lent), used)
+
+    def short(self, first: int, trials: Trials) -> int:
+        """How many of [trials, 1] went on for more attempts than their lenders."""
+        attempts = trials.attempt.max((1, 2)).tolist()
+        return sum(attempt > self._lend(n)[0] for n, attempt in enumerate(attempts, first))
+
+    def _lend(self, number: int) -> tuple[int, Memory]:
+        """Tasks that look the same at the start might be the same, and lend each other nothing."""
+        own = self._openings[number : number + 1]
+        others = [lender for lender in self._lenders if own and lender[1] != own[0]]
+        longest = [lender for lender in others if lender[0] == others[0][0]]
+        if not longest:
+            return 0, self._blank
+        attempts, _, memory = longest[number % len(longest)]
+        return attempts, memory
