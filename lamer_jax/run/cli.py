@@ -14,7 +14,7 @@ from lamer_jax.config import Config, MeshConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.run import cluster
 from lamer_jax.run.config_files import load_config, presets
-from lamer_jax.run.flag_parsing import flag_names, parse_flags
+from lamer_jax.run.flag_parsing import ADDRESS, parse_flags, parse_with_config
 from lamer_jax.run.quiet import hide_repeated_failures
 from lamer_jax.run.signals import Interrupted
 from lamer_jax.run.workdir import Workdir
@@ -23,6 +23,9 @@ _USAGE = """\
 usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...]
        lamer eval --workdir=DIR [--step=N] [--config.KEY=VALUE ...]
        lamer eval --config=NAME_OR_FILE [--player=NAME] [--config.KEY=VALUE ...]
+       lamer study tune|main|gamma|memory|credit|harder|attempts|diversity --config=NAME_OR_FILE
+                   [--out=DIR] [--seeds=0,1,2] [--methods=lamer,gigpo] [--tuned=FILE] [--list]
+                   [--config.KEY=VALUE ...]
        lamer export --workdir=DIR --out=DIR [--step=N] [--dtype=float32|bfloat16]
        lamer plan --config=NAME_OR_FILE --topology=v5e:4x4|gpu:8x80GB [--config.KEY=VALUE ...]
        lamer bench env [--games=NAMES] [--batch=SIZES] [--devices=COUNTS] [--levels=FILE]
@@ -31,14 +34,14 @@ usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...
 
 train   Trains, or resumes what the workdir holds. The default workdir is runs/NAME.
 eval    Prints the held-out metrics of a checkpoint, an untrained model or a scripted player.
+study   Runs what is left of an experiment of the paper, and writes its table and figure.
 export  Writes a checkpoint as a Hugging Face folder, with LoRA merged.
 plan    Says whether a run fits a TPU slice (compiled; extra `tpu`) or GPUs (estimated).
 bench   Measures the games' steps and resets per second, beside the peers that are installed.
 
 An override looks like --config.train.steps=50.
-On several hosts, train and eval take --coordinator=HOST:PORT --processes=N --process_id=I.
+On several hosts, train, eval and study take --coordinator=HOST:PORT --processes=N --process_id=I.
 Presets: {presets}"""
-_ADDRESS = ("coordinator", "processes", "process_id")
 # Keeps libtpu from looking for chips, for other hosts and for a cloud's metadata service.
 _COMPILER_ONLY = {
     "JAX_PLATFORMS": "cpu",
@@ -81,7 +84,8 @@ def _fail(message: str, status: int, at_once: bool = False) -> int:
 
 
 def _train(args: Sequence[str]) -> None:
-    options, overrides = _parse(args, flags.FlagValues(), "workdir", *_ADDRESS)
+    options = flags.FlagValues()
+    overrides = parse_with_config(args, options, "workdir", *ADDRESS)
     config = _load(options.config, overrides)
     workdir = options.workdir or Path("runs", Path(options.config).stem)
     if not _join(config, options):
@@ -90,7 +94,8 @@ def _train(args: Sequence[str]) -> None:
 
 
 def _eval(args: Sequence[str]) -> None:
-    options, overrides = _parse(args, _with_step(), "workdir", "player", *_ADDRESS)
+    options = _with_step()
+    overrides = parse_with_config(args, options, "workdir", "player", *ADDRESS)
     source = options.config
     if options.workdir:
         run = Workdir(options.workdir)
@@ -130,7 +135,8 @@ def _export(args: Sequence[str]) -> None:
 
 
 def _plan(args: Sequence[str]) -> None:
-    options, overrides = _parse(args, flags.FlagValues(), "topology")
+    options = flags.FlagValues()
+    overrides = parse_with_config(args, options, "topology")
     config = _load(options.config, overrides)
     if not options.topology:
         raise LamerError("Give --topology, such as v5e:4x4, v6e:2x4 or gpu:8x80GB.")
@@ -148,7 +154,20 @@ def _bench(args: Sequence[str]) -> None:
     command.run(args[1:])
 
 
-_COMMANDS = {"train": _train, "eval": _eval, "export": _export, "plan": _plan, "bench": _bench}
+def _study(args: Sequence[str]) -> None:
+    from lamer_jax.studies import command
+
+    command.run(args)
+
+
+_COMMANDS = {
+    "train": _train,
+    "eval": _eval,
+    "study": _study,
+    "export": _export,
+    "plan": _plan,
+    "bench": _bench,
+}
 
 
 def _load(source: str | None, overrides: dict[str, str]) -> Config:
@@ -159,7 +178,7 @@ def _load(source: str | None, overrides: dict[str, str]) -> Config:
 
 def _join(config: Config, options: flags.FlagValues) -> bool:
     """Returns whether there are other processes."""
-    address = cluster.Address.parse(*(getattr(options, name) for name in _ADDRESS))
+    address = cluster.Address.parse(*(getattr(options, name) for name in ADDRESS))
     return cluster.join(config.cluster, address)
 
 
@@ -167,14 +186,3 @@ def _with_step() -> flags.FlagValues:
     options = flags.FlagValues()
     flags.DEFINE_integer("step", None, "A checkpoint.", flag_values=options)
     return options
-
-
-def _parse(
-    args: Sequence[str], options: flags.FlagValues, *strings: str
-) -> tuple[flags.FlagValues, dict[str, str]]:
-    """Adds `strings` and a config's flags, and parses. Returns the flags and the overrides."""
-    # The config's schema judges these keys, and can suggest the nearest.
-    overridden = [name for name in flag_names(args) if name.startswith("config.")]
-    names = ("config", *strings, *overridden)
-    parse_flags(args, options, names, "A setting is given as --config.KEY=VALUE; see")
-    return options, {name.removeprefix("config."): getattr(options, name) for name in overridden}

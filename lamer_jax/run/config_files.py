@@ -97,6 +97,25 @@ def load_config(source: str | os.PathLike, overrides: Mapping[str, Any] | None =
         raise LamerError(f"{key} is {found} in {origin}, but it {need}.") from None
 
 
+def load_by_method(source: str) -> dict[str, dict[str, str | None]]:
+    """Reads a YAML file that has overrides under the name of each method."""
+    path: Any = bucket_path(source) or Path(source).expanduser()
+    if not path.exists() or path.is_dir():
+        raise LamerError(f"{source} is not a file. Give the tuned.yaml that the study tune wrote.")
+    found = {}
+    for name, node in _parse(path).value:
+        method, origin = str(name.value), f"{path}, line {name.start_mark.line + 1}"
+        if method not in METHODS or method in found or not isinstance(node, yaml.MappingNode):
+            raise LamerError(
+                f"{origin} must name a method, once, with settings under it, like "
+                f"`gigpo: {{optim.learning_rate: 1e-3}}`. The methods are {', '.join(METHODS)}."
+            )
+        found[method] = {key: value for key, (value, _) in _settings(node, path).items()}
+        for key in found[method].keys() & {"seed", "method", "extends"}:
+            raise LamerError(f"{key} cannot be set for one method ({origin}). Remove it.")
+    return found
+
+
 def to_yaml(config: Config) -> str:
     """The resolved config, which `load_config` reads back."""
     return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
@@ -133,6 +152,13 @@ def _read(path: Path, chain: tuple[Path, ...]) -> list[_Settings]:
     """The settings of what the file extends, and then its own."""
     if path.resolve() in chain:
         raise LamerError(f"{path} extends itself. Remove one `extends`.")
+    settings = _settings(_parse(path), path)
+    base, _ = settings.pop("extends", (None, ""))
+    inherited = _read(_find(base, path.parent), (*chain, path.resolve())) if base else []
+    return [*inherited, settings]
+
+
+def _settings(root: yaml.MappingNode, path: Path) -> _Settings:
     settings: _Settings = {}
     seen: set[str] = set()
 
@@ -155,14 +181,12 @@ def _read(path: Path, chain: tuple[Path, ...]) -> list[_Settings]:
                     raise LamerError(f"{key} ({origin}) takes a single value.")
                 settings[key] = (None if empty else node.value, origin)
 
-    walk(_parse(path), "")
+    walk(root, "")
     for key in _PATHS:
         place, origin = settings.get(key, (None, ""))
         if place and os.path.exists(beside := path.parent / place):
             settings[key] = (str(beside), origin)
-    base, _ = settings.pop("extends", (None, ""))
-    inherited = _read(_find(base, path.parent), (*chain, path.resolve())) if base else []
-    return [*inherited, settings]
+    return settings
 
 
 def _with_overlays(layers: list[_Settings]) -> Iterator[_Settings]:

@@ -6,6 +6,8 @@ from absl import flags
 
 from lamer_jax.errors import LamerError
 
+ADDRESS = ("coordinator", "processes", "process_id")
+
 
 def flag_names(args: Sequence[str]) -> list[str]:
     """Refuses a repeated flag, of which absl would quietly keep the last."""
@@ -35,3 +37,14 @@ def parse_flags(
         raise LamerError(f"{error}. See `{command} --help`.") from None
     if extra:
         raise LamerError(f"Unexpected argument {extra[0]!r}. Flags look like --NAME=VALUE.")
+
+
+def parse_with_config(
+    args: Sequence[str], options: flags.FlagValues, *strings: str
+) -> dict[str, str]:
+    """Adds `strings` and a config's flags, and fills `options`. Returns the overrides."""
+    # The config's schema judges these keys, and can suggest the nearest.
+    overridden = [name for name in flag_names(args) if name.startswith("config.")]
+    names = ("config", *strings, *overridden)
+    parse_flags(args, options, names, "A setting is given as --config.KEY=VALUE; see")
+    return {name.removeprefix("config."): getattr(options, name) for name in overridden}

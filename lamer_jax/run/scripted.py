@@ -29,6 +29,10 @@ _BATCH = 64  # A player's tables can take megabytes for each trial.
 Query = Callable[[str, random.Random], str]
 
 
+class CannotPlay(LamerError):
+    """The game is too large for the player, or gives it nothing to choose from."""
+
+
 def names(config: Config) -> tuple[str, ...]:
     return _PLAYERS.get(config.env.name, ("RandomPlayer",))
 
@@ -47,7 +51,7 @@ def evaluate_player(config: Config, name: str) -> dict[str, Any]:
         try:
             attempts = _play(config, text, getattr(players, name)(text.game))
         except ValueError as error:
-            raise LamerError(f"{name} cannot play this game. {error}") from None
+            raise CannotPlay(f"{name} cannot play this game. {error}") from None
     passes = np.logical_or.accumulate(attempts.won, -1).mean(0)
     row: dict[str, Any] = {f"pass@{k}": float(share) for k, share in enumerate(passes, 1)}
     row |= {"trials": config.eval.trials}
@@ -69,7 +73,7 @@ def play_randomly(config: Config, game: HostGame, query: Query) -> Attempts:
         turns = []
         while len(turns) < config.trial.turns and not seen.done:
             if not seen.actions:
-                raise LamerError(f"{game.entry} lists no legal actions for a player to draw from.")
+                raise CannotPlay(f"{game.entry} lists no legal actions for a player to draw from.")
             action = rng.choice(seen.actions).replace(ANY_TEXT, query(opening.text, rng))
             turns.append((seen.text, action))
             seen = game.env.step(action)

@@ -38,6 +38,11 @@ _ADJUSTABLE = (
 _LEFTOVERS = {".lock", ".partial", "format.json", "digests.json"}
 
 
+def essentials(config: Config) -> dict[str, Any]:
+    """The settings that make an experiment what it is."""
+    return {key: value for key, value in flatten(config).items() if not key.startswith(_ADJUSTABLE)}
+
+
 def differences(
     old: Config, new: Config, only: tuple[str, ...] = ("",), but: tuple[str, ...] = ()
 ) -> str:

@@ -1,0 +1,64 @@
+"""`lamer study`: checks its flags, before JAX is imported."""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from lamer_jax.config import METHODS
+from lamer_jax.errors import LamerError
+from lamer_jax.run import cluster
+from lamer_jax.run.config_files import load_by_method, load_config
+from lamer_jax.run.flag_parsing import ADDRESS, parse_with_config
+from lamer_jax.run.workdir import Workdir
+from lamer_jax.studies.catalogue import STUDIES
+
+
+def run(args: Sequence[str]) -> None:
+    name, *args = args or [""]
+    if name not in STUDIES:
+        raise LamerError(f"Name a study first. Choose from {', '.join(STUDIES)}.")
+    study, options = STUDIES[name], flags.FlagValues()
+    flags.DEFINE_bool("list", False, "", flag_values=options)
+    overrides = parse_with_config(args, options, "out", "seeds", "methods", "tuned", *ADDRESS)
+    if not options.config:
+        raise LamerError("Give --config: a preset such as minesweeper_tiny, or a YAML file.")
+    for key in overrides.keys() & {"seed", "method"}:
+        raise LamerError(f"A study sets {key} itself. Use --{key}s.")
+    config = load_config(options.config, overrides)
+    if config.method != "lamer":
+        raise LamerError(f"{options.config} sets method. Remove that, and use --methods.")
+    if config.eval.memory != "own":
+        raise LamerError("The study memory sets eval.memory itself. Remove that key.")
+
+    seeds = _items("seeds", options.seeds) or list(map(str, study.seeds))
+    if not all(seed.isascii() and seed.isdecimal() and len(seed) <= 10 for seed in seeds):
+        raise LamerError(f"--seeds={options.seeds} is not a list of seeds. Write it like 0,1,2.")
+    methods = _items("methods", options.methods) or study.methods
+    if unknown := [method for method in methods if method not in METHODS]:
+        raise LamerError(f"Unknown method {unknown[0]!r}. Choose from {', '.join(METHODS)}.")
+    if study.lamer_only and list(methods) != ["lamer"]:
+        raise LamerError(f"The study {name} varies lamer alone. Remove --methods.")
+    if options.tuned and name == "tune":
+        raise LamerError("The study tune starts from the config's settings. Remove --tuned.")
+    tuned = load_by_method(options.tuned) if options.tuned else {}
+    if not options.list and importlib.util.find_spec("matplotlib") is None:
+        raise LamerError('A study\'s figure needs matplotlib: pip install ".[plot]".')
+    out = Workdir(options.out or Path("studies", Path(options.config).stem)).path
+    if out.exists() and (not out.is_dir() or (out / "config.yaml").exists()):
+        raise LamerError(f"{out} is a file or a run's workdir. Give --out a folder for studies.")
+
+    cluster.join(config.cluster, cluster.Address.parse(*(options[n].value for n in ADDRESS)))
+    from lamer_jax.studies.conduct import conduct
+    from lamer_jax.studies.plan import Setup
+
+    setup = Setup(options.config, overrides, tuned, str(out))
+    conduct(name, setup, methods, list(dict.fromkeys(map(int, seeds))), options.list)
+
+
+def _items(flag: str, text: str | None) -> list[str]:
+    items = [item.strip() for item in (text or "").split(",") if item.strip()]
+    if text is not None and not items:
+        raise LamerError(f"--{flag} is empty. List some with commas between them, or remove it.")
+    return list(dict.fromkeys(items))

@@ -1,0 +1,75 @@
+"""Does what is left of a study, and writes its table and figure from the runs' metrics."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+from etils import epath
+
+from lamer_jax.errors import LamerError
+from lamer_jax.run import hosts, scripted
+from lamer_jax.studies import tables
+from lamer_jax.studies.catalogue import STUDIES, Arm
+from lamer_jax.studies.jobs import Test, describe, perform, say
+from lamer_jax.studies.plan import Cell, Setup
+
+
+def conduct(
+    name: str, setup: Setup, methods: Sequence[str], seeds: Sequence[int], only_list: bool = False
+) -> None:
+    """With several processes each calls this alike, and the first reads and writes the results."""
+    study, config = STUDIES[name], setup.config()
+    arms = study.arms(config, [*methods, *scripted.names(config) * study.players])
+    cells = setup.cells(arms, seeds)
+    sources = [cell.source for cell in cells]
+    tested = [source.run for source in sources if isinstance(source, Test) and source.run]
+    needed = list(dict.fromkeys([*tested, *sources]))
+    done = hosts.by_leader(lambda: [source.scores() is not None for source in needed])
+    left = [source for source, finished in zip(needed, done, strict=True) if not finished]
+    say(
+        f"The study {name} needs {len(needed)} runs and evaluations, of which {len(left)} are left."
+    )
+    for number, source in enumerate(left, 1):
+        say(f"[{number}/{len(left)}] {describe(source)}")
+        if not only_list:
+            perform(source)
+    if not only_list:
+        hosts.by_leader(_write, name, setup, arms, cells)
+
+
+def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) -> None:
+    from lamer_jax.studies.figures import figure
+
+    study, out, results, notes = STUDIES[name], epath.Path(setup.out), [], []
+    for arm in arms:
+        curves = {cell.seed: cell.source.scores() or [] for cell in cells if cell.arm is arm}
+        if not all(curves.values()):
+            raise LamerError(f"Results in {out} have changed meanwhile. Run the study again.")
+        result = tables.Result(arm, curves)
+        if cause := result.finals[0].get("left_out"):
+            notes.append(f"Left out: {cause}")
+        else:
+            results.append(result)
+        for metric in ("failed_trials", "short_swaps"):
+            if count := sum(result.values(metric)):
+                notes.append(f"{result.label}: {metric} is {count}, over all seeds.")
+
+    title = f"{study.title}: {Path(setup.source).stem}"
+    settings = cells[0].source.config.eval
+    notes.insert(
+        0,
+        f"Percent of {settings.trials:,} trials a seed, on the split `{settings.split}`. ± is the "
+        "standard deviation over seeds, and [ ] is the 95% interval of a single one."
+        + " Diversity is in bits."
+        * ("diversity" in study.columns),
+    )
+    text = "\n".join([f"# {title}\n", tables.markdown(results, study.columns), *notes, ""])
+    out.mkdir(parents=True, exist_ok=True)
+    (out / f"{name}.md").write_text(text, encoding="utf-8")
+    (out / f"{name}.csv").write_text(tables.as_csv(results), encoding="utf-8")
+    (out / f"{name}.png").write_bytes(figure(name, title, results))
+    print(text)
+    say(f"Wrote {name}.md, {name}.csv and {name}.png to {out}.")
+    if name == "tune":
+        (out / "tuned.yaml").write_text(yaml.safe_dump(tables.best(results), sort_keys=False))
+        say(f"Give the other studies each method's best settings with --tuned={out / 'tuned.yaml'}")

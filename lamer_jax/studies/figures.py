@@ -1,0 +1,89 @@
+"""A study's results as a picture: means over seeds, with their range as a band or a whisker."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from lamer_jax.studies.tables import Result
+
+
+def figure(study: str, title: str, results: Sequence[Result]) -> bytes:
+    """A PNG."""
+    last = f"pass@{results[0].attempts}"
+    height = max(3.6, 0.24 * len(results)) if study == "tune" else 3.6
+    picture = Figure(figsize=(9.5, height), layout="constrained")
+    if study == "tune":
+        _bars(picture.subplots(), results, last)
+    elif study == "diversity":
+        left, right = picture.subplots(1, 2, sharey=True)
+        _bars(left, results, "diversity")
+        _bars(right, results, "repeated_mistakes")
+    elif study == "harder":
+        for axes, metric in zip(picture.subplots(1, 2), ("pass@1", last), strict=True):
+            _by_condition(axes, results, metric)
+    else:
+        learning = any(len(rows) > 1 for result in results for rows in result.curves.values())
+        left, *rest = picture.subplots(1, 1 + learning, sharey=True, squeeze=False)[0]
+        _by_attempt(left, results)
+        for right in rest:
+            _by_step(right, results, last)
+    if (legend := picture.axes[0].get_legend_handles_labels())[0]:
+        picture.legend(*legend, loc="outside right center", frameon=False)
+    for axes in picture.axes:
+        axes.grid(alpha=0.3)
+        axes.set_axisbelow(True)
+    picture.suptitle(title, parse_math=False)
+    picture.savefig(png := io.BytesIO(), format="png", dpi=100)
+    return png.getvalue()
+
+
+def _line(axes: Any, x: Sequence, seeds: Sequence[Sequence], result: Result, number: int) -> None:
+    """`seeds` has the fractions of all seeds for each x."""
+    mean, low, high = ([100 * f(v or [np.nan]) for v in seeds] for f in (np.mean, min, max))
+    style = "o" + (":" if result.arm.scripted else "-" if number < 10 else "--")
+    label = result.arm.agent if isinstance(x[0], str) else result.label
+    axes.plot(x, mean, style, color=f"C{number}", markersize=3, label=label)
+    axes.fill_between(x, low, high, color=f"C{number}", alpha=0.2, linewidth=0)
+
+
+def _by_attempt(axes: Any, results: Sequence[Result]) -> None:
+    for number, result in enumerate(results):
+        ks = range(1, result.attempts + 1)
+        _line(axes, ks, [result.values(f"pass@{k}") for k in ks], result, number)
+    axes.set(xlabel="attempts k", ylabel="pass@k, %", ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _by_step(axes: Any, results: Sequence[Result], metric: str) -> None:
+    for number, result in enumerate(results):
+        points: dict[int, list[float]] = {}
+        for row in (row for rows in result.curves.values() for row in rows):
+            if row.get(f"eval/{metric}") is not None:
+                points.setdefault(row.get("step", 0), []).append(row[f"eval/{metric}"])
+        steps = sorted(step for step, seeds in points.items() if len(seeds) == len(result.curves))
+        if len(steps) > 1:
+            _line(axes, steps, [points[step] for step in steps], result, number)
+    axes.set(xlabel="training step", ylabel=f"{metric}, %")
+
+
+def _by_condition(axes: Any, results: Sequence[Result], metric: str) -> None:
+    for number, agent in enumerate(dict.fromkeys(result.arm.agent for result in results)):
+        own = [result for result in results if result.arm.agent == agent]
+        _line(axes, [r.arm.condition for r in own], [r.values(metric) for r in own], own[0], number)
+    axes.set(ylabel=f"{metric}, %", ylim=(0, None))
+
+
+def _bars(axes: Any, results: Sequence[Result], metric: str) -> None:
+    scale, unit = (1, "bits") if metric == "diversity" else (100, "%")
+    agents = list(dict.fromkeys(result.arm.agent for result in results))
+    for place, result in enumerate(results):
+        if len(values := scale * np.array(result.values(metric))):
+            mean, colour = values.mean(), f"C{agents.index(result.arm.agent)}"
+            reach = np.maximum([[mean - values.min()], [values.max() - mean]], 0)
+            axes.barh(-place, mean, xerr=reach if len(values) > 1 else None, color=colour)
+    axes.set_yticks(-np.arange(len(results)), [result.label for result in results])
+    axes.set(xlabel=f"{metric.replace('_', ' ')}, {unit}")

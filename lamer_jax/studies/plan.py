@@ -1,0 +1,63 @@
+"""From a study's arms to runs and evaluations. Studies with one folder share their runs."""
+
+import dataclasses
+import urllib.parse
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lamer_jax.config import Config
+from lamer_jax.run import games
+from lamer_jax.run.config_files import flatten, load_config
+from lamer_jax.studies.catalogue import Arm
+from lamer_jax.studies.jobs import Run, Source, Test
+
+
+class Cell(NamedTuple):
+    """One arm at one seed."""
+
+    arm: Arm
+    seed: int
+    source: Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What all arms start from. An arm's settings win over `overrides`, and those over `tuned`."""
+
+    source: str  # a preset or a file
+    overrides: Mapping[str, Any]
+    tuned: Mapping[str, Mapping[str, Any]]  # by method
+    out: str
+
+    def config(self, method: str = "lamer", **settings: Any) -> Config:
+        chosen = {**self.tuned.get(method, {}), **self.overrides, "method": method, **settings}
+        return load_config(self.source, chosen)
+
+    def cells(self, arms: Sequence[Arm], seeds: Sequence[int]) -> list[Cell]:
+        """Checks every config, and every game that is only tested on, before anything runs."""
+        cells = [
+            Cell(arm, seed, self._source(arm, seed))
+            for arm in arms
+            for seed in (seeds[:1] if arm.scripted else seeds)
+        ]
+        for config in {cell.source.config.env: cell.source.config for cell in cells}.values():
+            games.text_game(config)
+        return cells
+
+    def _source(self, arm: Arm, seed: int) -> Source:
+        method, kept = "lamer" if arm.scripted else arm.agent, f"{self.out}/evaluations"
+        trained = self.config(method, seed=seed, **arm.train)
+        tested = self.config(method, seed=seed, **arm.train | arm.test)
+        if arm.scripted:
+            return Test(tested, kept, player=arm.agent)
+        if arm.untrained or (tested != trained and not trained.last_step):
+            return Test(tested, kept)
+        run = Run(trained, f"{self.out}/runs/{self._name(trained)}/seed-{seed}")
+        return run if tested == trained else Test(tested, kept, run)
+
+    def _name(self, config: Config) -> str:
+        """The method, and the settings that the study or the tuning has changed."""
+        plain = dataclasses.replace(self, tuned={}).config(config.method, seed=config.seed)
+        before = flatten(plain)
+        changed = [f"{k}={v}" for k, v in flatten(config).items() if v != before[k]]
+        return urllib.parse.quote(",".join([config.method, *changed]), safe=",=")
