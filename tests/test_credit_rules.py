@@ -4,10 +4,11 @@ import statistics
 import jax
 import numpy as np
 import pytest
+import scipy.stats
 from batches import batch, step
 
 from lamer_jax.config import CreditConfig
-from lamer_jax.learn.advantages import advantages
+from lamer_jax.learn.advantages import advantages, value_targets
 from lamer_jax.learn.returns import returns
 
 ESTIMATORS = [("gigpo", False), ("gigpo", True), ("grpo", False), ("rloo", False)]
@@ -96,3 +97,53 @@ def test_tied_and_single_scores_give_exactly_zero(estimator, divide):
     trials = batch([[[step(reward=10.9)]] * 24, [[step(reward=10)]], reordered])
     config = CreditConfig(estimator=estimator, divide_by_std=divide)
     assert not np.asarray(compiled(trials, config)).any()
+
+
+def test_mage_pays_each_attempt_its_improvement():
+    rng = random.Random(1)
+    tasks = [[random_trial(rng) for _ in range(4)] for _ in range(8)]
+    ours, trials = compiled(batch(tasks), CreditConfig(attempt_reward="improvement")), batch(tasks)
+    for trial in (trial for group in tasks for trial in group):
+        attempts = [
+            [s for s in trial if s["attempt"] == n] for n in range(trial[-1]["attempt"] + 1)
+        ]
+        sums = [sum(s["reward"] for s in steps) for steps in attempts]
+        for steps, before in zip(attempts[1:], sums, strict=False):
+            steps[-1]["reward"] -= before
+    expected = [a for group in tasks for a in paper_advantages(group, CreditConfig())]
+    np.testing.assert_allclose(ours[trials.live], expected, atol=1e-4)
+
+
+def valued(seed):
+    rng = random.Random(seed)
+    tasks = [[random_trial(rng) for _ in range(4)] for _ in range(8)]
+    trials = batch(tasks)
+    value = np.random.default_rng(seed).normal(3, 2, trials.live.shape) * trials.live
+    return tasks, trials._replace(value=value.astype(np.float32))
+
+
+@pytest.mark.parametrize("lam", [0.0, 0.8, 1.0])
+def test_ppo_under_the_release_rule_is_textbook_gae(lam):
+    (tasks, trials), expected = valued(2), []
+    for task, number in np.ndindex(8, 4):
+        trial, values, gae = tasks[task][number], trials.value[task, number].tolist(), [0]
+        for t, s in reversed(list(enumerate(trial))):
+            ends = t + 1 == len(trial) or trial[t + 1]["attempt"] != s["attempt"]
+            gamma = 1 if s["reflection"] else 0.6 if ends else 0.95
+            gae.insert(0, s["reward"] + gamma * values[t + 1] - values[t] + gamma * lam * gae[0])
+        expected += [a - 0.5 * (not s["valid"]) for a, s in zip(gae, trial, strict=False)]
+    ours = compiled(trials, CreditConfig(estimator="ppo", rule="release", gae_lambda=lam))
+    np.testing.assert_allclose(ours[trials.live], scipy.stats.zscore(expected, ddof=1), atol=1e-4)
+    assert not ours[~trials.live].any()
+
+
+@pytest.mark.parametrize("rule", ["paper", "release"])
+def test_gae_gives_the_returns_at_lambda_1_and_for_a_perfect_critic(rule):
+    (_, trials), config = valued(3), CreditConfig(rule=rule)
+    each = jax.vmap(jax.vmap(lambda *trial: returns(*trial, config)))
+    true = each(trials.reward, trials.attempt, trials.reflection) * trials.live
+    for lam, value in ((1.0, trials.value), (0.3, true)):
+        target = value_targets(
+            trials._replace(value=value), CreditConfig(rule=rule, gae_lambda=lam)
+        )
+        np.testing.assert_allclose(target[trials.live], true[trials.live], atol=1e-4)

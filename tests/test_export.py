@@ -48,7 +48,7 @@ def test_transformers_gives_our_logits(request, small_folder, tmp_path, monkeypa
     torch = pytest.importorskip("torch", reason="needs torch: install the extra `reference`")
     workdir = request.getfixturevalue("lora") if kind == "lora" else tmp_path / "run"
     if kind == "full":
-        train(english_config(small_folder, SHORT), workdir, progress=False)
+        train(english_config(small_folder, SHORT | {"method": "ppo"}), workdir, progress=False)
     if kind == "scratch":
         train(load_config("minesweeper_tiny", SHORT), workdir, progress=False)
     else:

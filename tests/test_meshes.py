@@ -23,6 +23,7 @@ SHORT |= {"train.minibatch_trials": 6, "train.remat": True, "env.reward": "shape
 SHORT |= {"optim.learning_rate": RATE, "log.trials": 12, "log.trials_every": 1}
 SHORT |= {"checkpoint.every": 1, "checkpoint.keep": 2, "train.microbatch_tokens": 1}
 SHORT |= {"trial.attempts": 2, "trial.turns": 2}
+EXTRAS = {"credit.estimator": "ppo", "loss.kl_weight": 0.5, "eval.memory": "swapped"}
 
 
 def mesh(*sizes):
@@ -39,7 +40,7 @@ def single(small_folder, tmp_path_factory):
     configs = {
         "scratch": load_config("minesweeper_tiny", SHORT | {"train.tasks": 6}),
         "qwen3": english_config(small_folder, english),
-        "lora": english_config(small_folder, english | {"model.lora.rank": 3}),
+        "lora": english_config(small_folder, english | {"model.lora.rank": 3} | EXTRAS),
     }
 
     def workdir(model):

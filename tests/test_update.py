@@ -209,3 +209,50 @@ def test_the_learning_rate_decays_to_a_floor():
     config = OptimConfig(learning_rate=1.0, decay_steps=10, final_fraction=0.2)
     rates = [learning_rate(config, jnp.int32(n)) for n in (1, 6, 11, 500)]
     np.testing.assert_allclose(rates, [1, 0.6, 0.2, 0.2], rtol=1e-6)
+
+
+def test_the_value_loss_and_the_kl_term_equal_one_pass_per_turn():
+    settings = {"credit.estimator": "ppo", "loss.kl_weight": 0.7, "loss.value_weight": 0.3}
+    settings |= {"loss.entropy_bonus": 0, "sampling.top_k": 4, "train.microbatch_tokens": 1}
+    config, rng = load_config("minesweeper_tiny", TINY | settings), np.random.default_rng(0)
+    experiment = Experiment(config)
+
+    def moved(model):
+        return jax.tree.map(lambda w: w + rng.normal(0, 0.06, w.shape).astype(np.float32), model)
+
+    sampler, grammar = moved(experiment.initial_model()), experiment.dialogue.grammar
+    steps, model, reference = (
+        flat(experiment.train_rollout(sampler, 1)),
+        moved(sampler),
+        moved(sampler),
+    )
+    target, index = rng.normal(size=steps.live.shape).astype(np.float32), jnp.arange(3)
+
+    def read(model, step):
+        hidden = model(step.tokens[None], jnp.arange(len(step.tokens))[None])[0][0]
+        hidden, head = hidden[step.prompt_length - 1 + index], model.value_head
+        allowed = jax.vmap(grammar.allowed, (0, None, 0))(
+            step.grammar_states, step.legal, step.limit - index
+        )
+        logits = jnp.where(allowed, model.head.logits(hidden), -1e4)
+        return hidden[0] @ head.weight[...] + head.bias[0], logits
+
+    def loss(model):
+        (old, _), (new, ours), (_, theirs) = (
+            jax.vmap(read, (None, 0))(m, steps) for m in (sampler, model, reference)
+        )
+        kl = optax.kl_divergence_with_log_targets(*map(jax.nn.log_softmax, (theirs, ours)))
+        kl = kl.mean(where=index < steps.reply_length[:, None])
+        errors = (optax.l2_loss(v, target) for v in (new, new.clip(old - 0.5, old + 0.5)))
+        error = jnp.maximum(*errors).mean(where=steps.live)
+        return 0.7 * kl + 0.3 * error, (kl, error, old * steps.live, abs(new - old) > 0.5)
+
+    expected, (kl, error, old, clipped) = jax.jit(jax.grad(loss, has_aux=True))(model)
+    np.testing.assert_allclose(steps.value, old, atol=1e-4)
+    assert 0 < clipped[steps.live].mean() < 1 and steps.reflection.any()
+    grads, stats, _ = compiled(gradient, experiment, config)(
+        model, steps, 0 * target, target=target, reference=reference
+    )
+    np.testing.assert_allclose([stats.kl, stats.value_loss], [kl, error], rtol=1e-4)
+    for ours, theirs in zip(jax.tree.leaves(grads), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())

@@ -97,6 +97,19 @@ def load_config(source: str | os.PathLike, overrides: Mapping[str, Any] | None =
         raise LamerError(f"{key} is {found} in {origin}, but it {need}.") from None
 
 
+def validated(config: Config) -> Config:
+    """Pydantic's `model_copy` checks nothing, and could name a method without its set-up."""
+    try:
+        return Config.model_validate(config.model_dump())
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        key, cause = (
+            ".".join(map(str, problem["loc"])),
+            problem["msg"].removeprefix("Value error, "),
+        )
+        raise LamerError(f"In {key or 'the config'}, {cause}. Or use load_config.") from None
+
+
 def load_by_method(source: str) -> dict[str, dict[str, str | None]]:
     """Reads a YAML file that has overrides under the name of each method."""
     path: Any = bucket_path(source) or Path(source).expanduser()

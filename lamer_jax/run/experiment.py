@@ -19,6 +19,7 @@ from lamer_jax.rollout.loop import Probe, rollout
 from lamer_jax.rollout.progress import Loan
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.run import games, mesh, metrics
+from lamer_jax.run.config_files import validated
 from lamer_jax.run.models import find_model
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.host_dialogue import HostDialogue
@@ -53,7 +54,7 @@ class Experiment:
         shape_only: bool = False,
     ) -> None:
         """`devices` default to all that JAX has. For `shape_only` see `find_model`."""
-        self.config = config
+        self.config = config = validated(config)
         self.training = training = config.for_training()
         text = games.text_game(config)
         if not shape_only:

@@ -20,6 +20,9 @@ def conduct(
     """With several processes each calls this alike, and the first reads and writes the results."""
     study, config = STUDIES[name], setup.config()
     arms = study.arms(config, [*methods, *scripted.names(config) * study.players])
+    for key in setup.overrides:
+        if name != "tune" and any(key in arm.train for arm in arms):
+            raise LamerError(f"The study {name} varies {key} itself. Remove --config.{key}.")
     cells = setup.cells(arms, seeds)
     sources = [cell.source for cell in cells]
     tested = [source.run for source in sources if isinstance(source, Test) and source.run]
