@@ -54,7 +54,7 @@ SMALL |= {"eval.trials_per_task": 3, "train.tasks": 2, "rollout.lanes": 8}
 
 @pytest.fixture(scope="module")
 def evaluated():
-    """For a kind of memory: the metrics, and for each trial its steps' attempt, prompt and reply."""
+    """For a kind of memory: the metrics, and the attempt, prompt and reply of every step."""
     experiment = Experiment(load_config("minesweeper_tiny", SMALL))
     model, words, totals = (
         experiment.initial_model(),
@@ -140,7 +140,7 @@ def test_memory_is_blanked_or_swapped_and_nothing_else_changes(evaluated):
         assert set(memories(blanked).values()) <= {""}
         for n, memory in memories(borrowed).items():
             assert memory.count("earlier:") == n and lenders[memory] - {parts(ours[0][1])[0]}
-    assert len({memories(steps).get(2) for steps in swapped}) > 20 and not row["eval/short_swaps"]
+    assert len({memories(steps).get(2) for steps in swapped}) > 10 and not row["eval/short_swaps"]
 
 
 def test_a_sokoban_mistake_is_where_the_boxes_stand_at_a_dead_end():

@@ -241,7 +241,7 @@ def test_the_value_loss_and_the_kl_term_equal_one_pass_per_turn():
         (old, _), (new, ours), (_, theirs) = (
             jax.vmap(read, (None, 0))(m, steps) for m in (sampler, model, reference)
         )
-        kl = optax.kl_divergence_with_log_targets(*map(jax.nn.log_softmax, (theirs, ours)))
+        kl = optax.losses.kl_divergence_with_log_targets(*map(jax.nn.log_softmax, (theirs, ours)))
         kl = kl.mean(where=index < steps.reply_length[:, None])
         errors = (optax.l2_loss(v, target) for v in (new, new.clip(old - 0.5, old + 0.5)))
         error = jnp.maximum(*errors).mean(where=steps.live)
