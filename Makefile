@@ -13,6 +13,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install --quiet -e ".[lint]"
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/lint-imports
 	$(VENV)/bin/mypy
 
 $(VENV)/.installed: setup.cfg

@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from envs_jax.splits import Split
+from envs_jax.splits import Split, in_split
 
 if TYPE_CHECKING:
     from envs_jax import minesweeper, players, sokoban
     from envs_jax.auto_reset import AutoReset
-    from envs_jax.game import BoardGame, Game
+    from envs_jax.game import BoardGame, Game, MarkedGame
     from envs_jax.minesweeper import MineSweeper
     from envs_jax.sokoban import Sokoban, SokobanLevels
 
@@ -16,10 +16,12 @@ __all__ = [
     "AutoReset",
     "BoardGame",
     "Game",
+    "MarkedGame",
     "MineSweeper",
     "Sokoban",
     "SokobanLevels",
     "Split",
+    "in_split",
     "minesweeper",
     "players",
     "sokoban",
@@ -30,6 +32,7 @@ _HOMES = {
     "AutoReset": "auto_reset",
     "BoardGame": "game",
     "Game": "game",
+    "MarkedGame": "game",
     "MineSweeper": "minesweeper",
     "Sokoban": "sokoban",
     "SokobanLevels": "sokoban",

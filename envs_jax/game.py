@@ -1,7 +1,7 @@
 """What every game offers."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar, cast
 
 import jax
@@ -36,12 +36,16 @@ class Game(Protocol):
         """Returns bool[num_actions]: the actions that change the board, if the game is not over."""
 
 
-class BoardGame(Game, Protocol):
-    """A game whose observation is int8[rows, cols], and which can be shown."""
+class MarkedGame(Game, Protocol):
+    """A game whose observation is integers, with at most two axes. A language model can play it."""
 
     @property
-    def marks(self) -> str:
-        """A character for each value that an observed cell can have."""
+    def marks(self) -> Sequence[str]:
+        """A word for each value that an observed cell can have."""
+
+
+class BoardGame(MarkedGame, Protocol):
+    """A game whose observation is int8[rows, cols], and which can be drawn."""
 
     def render_text(self, state: Any) -> str:
         """The board, a line for each row. Not for use under `jit`."""

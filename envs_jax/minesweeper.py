@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from typing import NamedTuple
 
 import jax
@@ -34,6 +35,11 @@ class State(NamedTuple):
     closed: Bits
     done: jax.Array  # bool[]
     won: jax.Array  # bool[]
+
+    def _repr_png_(self) -> bytes | None:
+        """For Jupyter."""
+        size = math.isqrt(self.cells.shape[-1])
+        return tiles.preview(self, tiles.minesweeper(), MineSweeper(size, 1).observe)
 
 
 @dataclasses.dataclass(frozen=True)

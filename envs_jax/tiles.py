@@ -1,12 +1,16 @@
 """Pictures of boards: one small tile for each value that a cell can have."""
 
 import functools
+import io
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 SIDE = 24  # pixels
+_PREVIEWS, _IN_A_ROW = 16, 4
 
 Colour = tuple[int, int, int]
 
@@ -17,10 +21,36 @@ _SQUARE, _RADIUS = np.maximum(_X, _Y), np.hypot(_X, _Y)
 _DIGITS = ("26227", "71747", "71317", "55711", "74717", "74757", "71122", "75757")
 
 
-def draw(tiles: np.ndarray, observation: jax.Array) -> jax.Array:
-    """Lays out uint8[values, SIDE, SIDE, 3] tiles as int[rows, cols] says."""
+def draw(tiles: np.ndarray, observation: Any) -> Any:
+    """Lays out uint8[values, SIDE, SIDE, 3] tiles as int[rows, cols] says, in NumPy or JAX."""
     rows, cols = observation.shape
-    return jnp.asarray(tiles)[observation].swapaxes(1, 2).reshape(rows * SIDE, cols * SIDE, 3)
+    table = tiles if isinstance(observation, np.ndarray) else jnp.asarray(tiles)
+    return table[observation].swapaxes(1, 2).reshape(rows * SIDE, cols * SIDE, 3)
+
+
+def png(pixels: np.ndarray) -> bytes:
+    from PIL import Image
+
+    # Tiles have fewer colours than this, so none is lost.
+    Image.fromarray(pixels).quantize(32).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def preview(states: Any, tiles: np.ndarray, observe: Callable[[Any], jax.Array]) -> bytes | None:
+    """A PNG of a state, or of the first few of a batch. None for what holds no values."""
+    arrays = all(
+        isinstance(x, jax.Array | np.ndarray | np.generic) for x in jax.tree.leaves(states)
+    )
+    if not arrays or not states.done.size:
+        return None
+    axes = states.done.ndim
+    first = jax.tree.map(lambda x: x.reshape(-1, *x.shape[axes:])[:_PREVIEWS], states)
+    boards = np.stack([draw(tiles, board) for board in np.asarray(jax.vmap(observe)(first))])
+    across = min(len(boards), _IN_A_ROW)
+    gaps = (0, -len(boards) % across), (0, SIDE), (0, SIDE), (0, 0)
+    boards = np.pad(boards, gaps, constant_values=255)
+    grid = boards.reshape(-1, across, *boards.shape[1:]).swapaxes(1, 2)
+    return png(grid.reshape(-1, across * boards.shape[2], 3)[:-SIDE, :-SIDE])
 
 
 @functools.cache

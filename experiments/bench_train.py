@@ -18,8 +18,8 @@ from absl import flags
 from lamer_jax import Config, LamerError, load_config
 from lamer_jax.bench import step_report
 from lamer_jax.bench.short_model import write_first_layers
-from lamer_jax.run.config_files import flatten, to_yaml
-from lamer_jax.run.flag_parsing import flag_names, parse_flags
+from lamer_jax.config.files import flatten, to_yaml
+from lamer_jax.config.flags import flag_names, parse_flags
 
 _PRESET = "minesweeper_smol"
 _COMMON = {

@@ -2,7 +2,7 @@
 
 import sys
 
-from lamer_jax.run.cli import main
+from lamer_jax.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

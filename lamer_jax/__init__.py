@@ -4,25 +4,54 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lamer_jax.config import Config
+from lamer_jax.config.files import load_config, presets
 from lamer_jax.errors import LamerError
-from lamer_jax.run.config_files import load_config
+from lamer_jax.view.transcript import Step, Transcript
 
 if TYPE_CHECKING:
+    from lamer_jax.learn.advantages import advantages, step_returns
+    from lamer_jax.rollout.trials import Trials
+    from lamer_jax.run.api import Run
     from lamer_jax.run.evaluation import evaluate
     from lamer_jax.run.export import export
+    from lamer_jax.run.report import report
     from lamer_jax.run.trainer import train
 
-__all__ = ["Config", "LamerError", "evaluate", "export", "load_config", "train"]
+__all__ = [
+    "Config",
+    "LamerError",
+    "Run",
+    "Step",
+    "Transcript",
+    "Trials",
+    "advantages",
+    "evaluate",
+    "export",
+    "load_config",
+    "presets",
+    "report",
+    "step_returns",
+    "train",
+]
 
 # These import JAX, which takes seconds that `--help` and a config error should not wait for.
-_LAZY = {
-    "evaluate": "lamer_jax.run.evaluation",
-    "export": "lamer_jax.run.export",
-    "train": "lamer_jax.run.trainer",
+_HOMES = {
+    "Run": "run.api",
+    "Trials": "rollout.trials",
+    "advantages": "learn.advantages",
+    "evaluate": "run.evaluation",
+    "export": "run.export",
+    "report": "run.report",
+    "step_returns": "learn.advantages",
+    "train": "run.trainer",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

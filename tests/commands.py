@@ -10,7 +10,7 @@ import time
 import numpy as np
 import orbax.checkpoint as ocp
 
-_MAIN = "import sys; from lamer_jax.run.cli import main; sys.exit(main())"
+_MAIN = "import sys; from lamer_jax.cli.main import main; sys.exit(main())"
 _OF_THE_LANES = ("/cache_reuse", "/useful_lanes", "/tokens_per_trained_token")
 
 

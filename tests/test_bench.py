@@ -14,7 +14,7 @@ import pytest
 
 from envs_jax.host.webshop import WebShop, write_catalogue
 from lamer_jax.bench import cases, harness, peers, report, webshop
-from lamer_jax.run.cli import main
+from lamer_jax.cli.main import main
 
 pytestmark = pytest.mark.heavy
 
@@ -104,7 +104,7 @@ def test_each_counted_webshop_step_does_something(tmp_path):
 
 def test_json_and_plot_with_peers_on_two_devices(tmp_path):
     pytest.importorskip("jumanji")
-    code = "import sys; from lamer_jax.run.cli import main; sys.exit(main())"
+    code = "import sys; from lamer_jax.cli.main import main; sys.exit(main())"
     flags = ["--batch=4", "--devices=1,2", "--seconds=0", "--json", f"--plot={tmp_path}/a.png"]
     command = [sys.executable, "-c", code, "bench", "env", *flags]
     result = json.loads(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}))

@@ -1,15 +1,15 @@
 import os
 import random
-import re
 import shlex
-from pathlib import Path
+import subprocess
+import sys
 
 import pydantic
 import pytest
 
 from lamer_jax import Config, LamerError, load_config
-from lamer_jax.run.cli import main
-from lamer_jax.run.config_files import flatten, presets, to_yaml
+from lamer_jax.cli.main import main
+from lamer_jax.config.files import flatten, presets, to_yaml
 
 CLEAN = "extends: minesweeper_tiny\nseed: 10\noptim:\n  learning_rate: 0.000001\n"
 
@@ -137,6 +137,13 @@ TINY = "train --config=minesweeper_tiny"
         (f"{TINY} --config.model.lora.alpha=4", "no effect without a rank"),
         (f"{TINY} --config.mesh.tensor=3", "must be 1, the number of devices"),
         (f"{TINY} --workdir=https://a/b", "reads as a URL"),
+        ("play", "Give --workdir"),
+        ("play --config=minesweeper_tiny --task=0", "Choose from 1 to 2048"),
+        ("play --config=minesweeper_tiny --step=1", "Give its --workdir"),
+        ("play --config=minesweeper_tiny --gif=a.png", "Name a .gif file"),
+        ("presets sokoban_tini", "Did you mean sokoban_tiny"),
+        (f"{TINY} --config.prompt.wording.act={{n}}", "has no number"),
+        (f"{TINY} --config.credit.advantage_function=nowhere:f", "Cannot import nowhere:f"),
         ("export --workdir=a", "and --out"),
         ("export --workdir=a --out=b", "not a run's workdir"),
         ("plan --config=minesweeper_tiny", "Give --topology"),
@@ -160,8 +167,11 @@ def test_a_bad_command_gets_one_line_and_leaves_nothing(
     assert not list(tmp_path.iterdir())
 
 
-def test_the_manual_lists_every_key_with_its_default():
-    page = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
-    listed = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]+)` \|", page, re.MULTILINE))
-    assert listed.keys() == flatten(Config()).keys()
-    assert load_config("minesweeper_tiny", listed) == Config()
+def test_presets_are_listed_and_printed_without_jax(tmp_path, capsys):
+    code = "from lamer_jax.cli.main import main; main(['-h']); main(['presets']); import sys; "
+    code += "assert not {'jax', 'matplotlib'} & set(sys.modules)"
+    listed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert all(f"\n{name} " in listed for name in presets())
+    for flags in ([], ["--resolved"]):
+        assert main(["presets", "sokoban_tiny", *flags]) == 0
+        assert load_text(tmp_path, capsys.readouterr().out) == load_config("sokoban_tiny")

@@ -13,8 +13,8 @@ from text_envs import COUNTER
 
 from envs_jax import MineSweeper, Sokoban
 from lamer_jax import LamerError, load_config
+from lamer_jax.cli.main import main
 from lamer_jax.run import evaluation, games
-from lamer_jax.run.cli import main
 from lamer_jax.run.experiment import Experiment, eval_tasks_key
 from lamer_jax.run.exploration import Attempts, interval, summarise
 from lamer_jax.run.scripted import evaluate_player

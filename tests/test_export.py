@@ -11,9 +11,9 @@ from commands import stored, untimed
 from small_model import english_config
 
 from lamer_jax import LamerError, evaluate, export, load_config, train
+from lamer_jax.cli.main import main
 from lamer_jax.model.weights import named_leaves
 from lamer_jax.run.checkpoints import Checkpoints
-from lamer_jax.run.cli import main
 from lamer_jax.run.experiment import Experiment
 
 SHORT = {"train.steps": 2, "eval.tasks": 4, "optim.learning_rate": 0.02, "env.reward": "shaped"}

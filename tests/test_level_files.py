@@ -10,7 +10,7 @@ import pytest
 
 from envs_jax import SokobanLevels
 from envs_jax.sokoban import files, read_levels
-from lamer_jax.run.cli import main
+from lamer_jax.cli.main import main
 
 ONE = ["#####", "#@$.#", "#####"]
 TWO = ["  ####", "###  #", "#+$  #", "# * ##", "#   #", "#####"]

@@ -11,7 +11,7 @@ from commands import addresses, assert_same_run, finish, start, untimed
 from small_model import english_config
 
 from lamer_jax import LamerError, load_config
-from lamer_jax.run.config_files import to_yaml
+from lamer_jax.config.files import to_yaml
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.memory import device_bytes
 from lamer_jax.run.mesh import Imagined

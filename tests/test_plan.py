@@ -11,7 +11,7 @@ import pytest
 from commands import finish, start
 
 from lamer_jax import load_config
-from lamer_jax.run.cli import _COMPILER_ONLY
+from lamer_jax.cli.main import _COMPILER_ONLY
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.memory import estimate
 from lamer_jax.run.mesh import Imagined

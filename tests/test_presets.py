@@ -1,4 +1,4 @@
-"""The presets, as shipped."""
+"""The presets, as shipped. The first notebook's test checks that `minesweeper_tiny` learns."""
 
 import pytest
 
@@ -7,12 +7,6 @@ from lamer_jax.learn.update import Learner
 from lamer_jax.run.experiment import Experiment
 
 pytestmark = pytest.mark.heavy
-
-
-@pytest.mark.slow
-def test_the_tiny_model_learns(tmp_path):
-    rows = train(load_config("minesweeper_tiny"), tmp_path, progress=False)
-    assert rows[0]["eval/pass@3"] < 0.2 and rows[-1]["eval/pass@3"] >= 0.45
 
 
 @pytest.mark.slow

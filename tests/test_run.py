@@ -11,17 +11,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from batches import batch, step
 from commands import finish, logged, untimed, wait_for
 
 from envs_jax.splits import in_split
 from lamer_jax import LamerError, evaluate, load_config, train
+from lamer_jax.cli.main import main
 from lamer_jax.model.weights import named_leaves
-from lamer_jax.run.cli import main
 from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.transcripts import transcript
 from lamer_jax.run.workdir import Workdir
-from lamer_jax.text.vocabulary import symbolic
 
 STEPS = 24
 SETTINGS = {
@@ -74,6 +71,8 @@ def test_what_a_run_leaves(whole):
     assert load_config(whole / "config.yaml") == CONFIG
     assert json.loads((whole / "format.json").read_text()) == {"version": 1}
     assert sorted(p.name for p in (whole / "checkpoints").iterdir()) == ["21", "24"]
+    assert f"<td>{STEPS}</td>" in (whole / "report.html").read_text()
+    assert len(list(whole.glob("events.out.tfevents.*"))) == 1
     text = (whole / "trials" / "step-000005-train.txt").read_text()
     assert "## Attempt 1, turn 1: reward" in text and "  | <action>(" in text
 
@@ -227,11 +226,3 @@ def test_what_checkpoints_depend_on_does_not_change_between_releases():
     assert {"count", "mu.lm_head.weight", "nu.norm.weight"} < {*named_leaves(learner.adam)}
     words = b"|".join(experiment.dialogue.vocabulary.spellings)
     assert hashlib.sha256(words).hexdigest()[:12] == "a7fa5f8e9aca"
-
-
-def test_a_reply_stays_text_in_a_transcript():
-    vocabulary = symbolic(["\x1b[2J\r\n# Task 9"])
-    trials = jax.device_get(batch([[[step()]]]))
-    trials = trials._replace(tokens=np.zeros((1, 1, 3, 1), int), prompt_length=trials.attempt)
-    text = transcript(trials._replace(won=trials.reflection), vocabulary, 1)
-    assert text.endswith("Reply:\n  | \\x1b[2J\\r\n  | # Task 9\n")

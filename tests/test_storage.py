@@ -11,7 +11,7 @@ import pytest
 from commands import finish, start, stored
 from etils.epath import backend
 
-from lamer_jax import LamerError, load_config, train
+from lamer_jax import LamerError, Transcript, load_config, train
 from lamer_jax.run.workdir import Workdir
 
 SHORT = {"train.steps": 1, "train.tasks": 2, "eval.tasks": 4, "trial.attempts": 1, "trial.turns": 1}
@@ -62,10 +62,10 @@ def test_a_bucket_holds_a_workdirs_files(bucket, tmp_path, monkeypatch):
     with run.claim(config, {"levels": "a"}):
         for step in range(3):
             run.log({"step": step})
-            run.write_trials(step, "train", "é")
+            run.write_trials(step, "train", [Transcript("é", "train", step, 1, 1, ())])
         run.rewind(1)
     assert objects["gs://mock/run/metrics.jsonl"] == b'{"step": 0}\n{"step": 1}\n'
-    assert len(store.listdir("gs://mock/run/trials")) == 2
+    assert len(store.listdir("gs://mock/run/trials")) == 4 and run.transcripts(1)[0].env == "é"
     assert run.config() == load_config("gs://mock/run/config.yaml") == config
     assert str(run.checkpoints) == "gs://mock/run/checkpoints" and not list(tmp_path.iterdir())
     with pytest.raises(LamerError, match="different experiment"):

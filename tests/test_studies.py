@@ -8,8 +8,8 @@ import statistics
 
 import pytest
 
-from lamer_jax.run.cli import main
-from lamer_jax.run.config_files import load_by_method
+from lamer_jax.cli.main import main
+from lamer_jax.config.files import load_by_method
 from lamer_jax.studies import tables
 from lamer_jax.studies.catalogue import STUDIES, Arm
 from lamer_jax.studies.figures import figure

@@ -1,11 +1,9 @@
 """Plays games on request, in whichever thread or process it is put. Messages are plain JSON."""
 
-import importlib
-import os
-import sys
 import traceback
 from typing import Any, NamedTuple
 
+from envs_jax.entries import find
 from envs_jax.host.protocol import Observation, TextEnv
 
 
@@ -18,18 +16,7 @@ class Request(NamedTuple):
 
 
 def find_class(entry: str) -> type[TextEnv]:
-    """Imports `module:Class`, from Python's path or else from the current folder."""
-    module, _, name = entry.partition(":")
-    if not all(part.isidentifier() for part in [*module.split("."), name]):
-        raise ValueError(f"{entry!r} names no class. For Maze in my_env.py, write my_env:Maze.")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        found = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(
-            f"Cannot import {entry}: {error}. Install the module, or run in its folder."
-        ) from None
+    found = find(entry)
     if not (isinstance(found, type) and issubclass(found, TextEnv)):
         raise ValueError(f"{entry} is no environment. Derive it from envs_jax.host.TextEnv.")
     return found

@@ -1,5 +1,6 @@
 """How a game of Sokoban goes on from any start."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,14 @@ _NEAR = [(a, s) for a in range(-1, 3) for s in range(abs(a) - 2, 3 - abs(a)) if 
 _LENGTH_BITS = 22  # a shortest solution visits no position twice, and there are at most 2^22
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Width:
+    """No array, so it costs a state nothing."""
+
+    cols: int
+
+
 class State(NamedTuple):
     """One game in progress."""
 
@@ -37,6 +46,11 @@ class State(NamedTuple):
     done: jax.Array  # bool[]
     won: jax.Array  # bool[]
     timed_out: jax.Array  # bool[]: ended by `max_moves` alone
+    width: _Width
+
+    def _repr_png_(self) -> bytes | None:
+        """For Jupyter."""
+        return tiles.preview(self, tiles.sokoban(), lambda s: s.board.reshape(-1, s.width.cols))
 
 
 class Rules:
@@ -163,7 +177,8 @@ class Rules:
         player = jnp.where(board & ~TARGET == PLAYER, np.arange(len(board)), 0).sum(dtype=jnp.int32)
         loose = (board == BOX).sum(dtype=jnp.int32)
         no = jnp.array(False)
-        state = State(board, player, loose, zero, box_set, solvable or Bits(()), no, no, no)
+        solvable, width = solvable or Bits(()), _Width(self.shape[1])
+        state = State(board, player, loose, zero, box_set, solvable, no, no, no, width)
         return varying(state, like=board)
 
     def _search(

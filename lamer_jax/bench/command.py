@@ -18,8 +18,8 @@ from absl import flags
 from envs_jax.host.webshop import files, index
 from lamer_jax.bench import cases, harness, report, webshop
 from lamer_jax.bench.peers import MissingError
+from lamer_jax.config.flags import parse_flags
 from lamer_jax.errors import LamerError
-from lamer_jax.run.flag_parsing import parse_flags
 
 _GAMES = ("sokoban", "levels", "minesweeper", "webshop")
 _BATCHES = "64,1024,8192,65536"
@@ -165,8 +165,6 @@ def _picture(text: str) -> Path:
         raise LamerError(f"--plot is {text!r}: use a name that ends in {', '.join(_PICTURES)}.")
     if path.is_dir() or not path.parent.is_dir():
         raise LamerError(f"--plot is {text!r}: name a file in a folder that exists.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise LamerError('--plot needs Matplotlib: pip install -e ".[bench]"')
     return path
 
 

@@ -18,12 +18,12 @@ import numpy as np
 from jax.experimental import io_callback
 
 from lamer_jax.bench.step_report import quickest
+from lamer_jax.config.files import load_config
 from lamer_jax.errors import LamerError
 from lamer_jax.model.products import einsum
 from lamer_jax.rollout.loop import Probe
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.run import memory, metrics
-from lamer_jax.run.config_files import load_config
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.text.grammar import Grammar
 

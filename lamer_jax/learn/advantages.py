@@ -41,6 +41,13 @@ def advantages(trials: Trials, config: CreditConfig) -> jax.Array:
     return jax.vmap(of_group)(_rewarded(trials, config)).reshape(trials.live.shape)
 
 
+def step_returns(trials: Trials, config: CreditConfig) -> jax.Array:
+    """The return G of each step, float[tasks, trials, steps], without penalty; 0 if unused."""
+    trials = _rewarded(trials, config)
+    each = jax.vmap(jax.vmap(functools.partial(returns, config=config)))
+    return jnp.where(trials.live, each(trials.reward, trials.attempt, trials.reflection), 0)
+
+
 def value_targets(trials: Trials, config: CreditConfig) -> jax.Array:
     """What PPO's value head is to predict for each step, float[tasks, trials, steps]."""
     trials = _rewarded(trials, config)

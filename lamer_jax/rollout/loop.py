@@ -180,7 +180,7 @@ def _close_context(
     """Applies one lane's reply. Returns the trial's new progress and the step's record."""
     # A reply that is still running has hit its limit.
     outcome = jnp.maximum(dialogue.grammar.outcome(context.grammar_state), INVALID)
-    after, (reward, won, action, mistake, notes) = progress.advance(
+    after, result = progress.advance(
         dialogue, now, context.reply, context.grammar_states, outcome, served
     )
     return after, Trials(
@@ -194,14 +194,16 @@ def _close_context(
         attempt=now.attempt,
         reflection=now.reflection,
         valid=outcome != INVALID,
-        reward=reward,
-        won=won,
+        reward=result.reward,
+        won=result.won,
+        before=result.before,
+        after=result.after,
         anchor=progress.anchor(dialogue, now),
-        action=action,
-        mistake=mistake,
+        action=result.action,
+        mistake=result.mistake,
         value=context.value,
         dropped_tokens=context.dropped,
         reused_tokens=context.reused,
         lane_passes=context.lane_passes,
-        **notes._asdict(),
+        **result.notes._asdict(),
     )

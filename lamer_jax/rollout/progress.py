@@ -36,6 +36,8 @@ class Result(NamedTuple):
 
     reward: jax.Array
     won: jax.Array
+    before: jax.Array
+    after: jax.Array
     action: jax.Array
     mistake: jax.Array
     notes: Notes
@@ -97,6 +99,7 @@ def advance(
 def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progress, Result]:
     trial, history, attempt = dialogue.trial, progress.history, progress.attempt
     state, notes, turn = played.state, dialogue.notes(played.state), history.turns[attempt]
+    before = dialogue.board(progress.state)
     ended = state.done | (turn + 1 == trial.turns)
     following = select(ended, progress.start, state)
     history = history._replace(
@@ -117,8 +120,8 @@ def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progres
         reflection=again & trial.reflects,
         done=done,
     )
-    action = fingerprint(played.action.tokens)
-    return progress, Result(played.reward, state.won, action, played.mistake, notes)
+    action, after = fingerprint(played.action.tokens), dialogue.board(state)
+    return progress, Result(played.reward, state.won, before, after, action, played.mistake, notes)
 
 
 def _reflect(

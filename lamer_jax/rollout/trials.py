@@ -24,6 +24,10 @@ class Trials(NamedTuple):
     valid: jax.Array  # bool: the reply held a well-formed action or remark
     reward: jax.Array
     won: jax.Array  # bool: this turn won the game
+    # int[..., rows, cols]: a game's observation before and after a turn. For a text environment
+    # int[..., prompt.observation_tokens]: its ids, and then -1.
+    before: jax.Array
+    after: jax.Array
     anchor: jax.Array  # uint32[..., 2]: a hash of the observation before a turn; 0 for reflections
     action: jax.Array  # uint32: a hash of a turn's action, as later prompts show it
     mistake: jax.Array  # uint32: for a turn that lost the game, a hash of what went wrong; else 0

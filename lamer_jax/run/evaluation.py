@@ -1,26 +1,27 @@
 """Held-out pass@k."""
 
 import collections
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
-from lamer_jax.config import Config, MeshConfig
+from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.progress import Loan
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import exploration, failures, games, hosts, memory, metrics, startup
+from lamer_jax.run import exploration, failures, games, hosts, memory, metrics, startup, transcripts
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.exploration import Attempts
 from lamer_jax.run.loans import Lenders
-from lamer_jax.run.transcripts import transcript
 from lamer_jax.run.workdir import Workdir, differences
+from lamer_jax.view.transcript import Transcript
 
 
 def evaluate(
@@ -34,6 +35,18 @@ def evaluate(
     `config` defaults to the workdir's, less its mesh. The workdir is only read, so the run may
     still be training.
     """
+    with loaded(config, workdir, step) as (experiment, model, step):
+        progress = progress and hosts.leads()
+        for note in games.notes(experiment.config, experiment.dialogue.text) if progress else ():
+            print(note, file=sys.stderr)
+        return {"step": step} | held_out(experiment, model, step, progress, failures.show)[0]
+
+
+@contextlib.contextmanager
+def loaded(
+    config: Config | None, workdir: str | os.PathLike | None, step: int | None
+) -> Iterator[tuple[Experiment, Decoder, int]]:
+    """What `evaluate` evaluates, and its step."""
     run = None if workdir is None else Workdir(workdir)
     if run is not None:
         config = _config_for(run, config)
@@ -41,22 +54,14 @@ def evaluate(
         raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
     with startup.running(config), startup.prepared(config) as (experiment, digests):
         if run is None:
-            step, model = 0, startup.initial_model(experiment)
+            yield experiment, startup.initial_model(experiment), 0
         else:
-            step, model = _restore(run, experiment, digests, step)
-        progress = progress and hosts.leads()
-        for note in games.notes(config, experiment.dialogue.text) if progress else ():
-            print(note, file=sys.stderr)
-        return {"step": step} | held_out(experiment, model, step, progress, _print_failures)[0]
-
-
-def _print_failures(causes: list[str]) -> None:
-    print(*map(failures.printable, causes), sep="\n\n", file=sys.stderr)
+            yield experiment, *_restore(run, experiment, digests, step)
 
 
 def _config_for(run: Workdir, config: Config | None) -> Config:
     trained = run.config()
-    config = config or trained.model_copy(update={"mesh": MeshConfig()})
+    config = config or run.config_here()
     model: tuple[str, ...] = ("model.name", "model.scratch.", "model.lora.")
     if "ppo" in (trained.credit.estimator, config.credit.estimator):
         model += ("credit.estimator",)  # Only PPO's model has a value head.
@@ -69,20 +74,22 @@ def _config_for(run: Workdir, config: Config | None) -> Config:
 
 def _restore(
     run: Workdir, experiment: Experiment, digests: dict[str, str], step: int | None
-) -> tuple[int, Decoder]:
+) -> tuple[Decoder, int]:
     levels = experiment.config.env.levels
     run.check_model(digests, experiment.config)
     if "levels" in run.changed(digests) and levels == run.config().env.levels:
         print(f"{levels} has changed since the run began.", file=sys.stderr)
     if "tasks" in run.changed(digests) and experiment.config.env == run.config().env:
         print("The environment's tasks have changed since the run began.", file=sys.stderr)
+    if "env.entry" in run.changed(digests) and experiment.config.env == run.config().env:
+        print("The game's code has changed since the run began.", file=sys.stderr)
     with (
         Checkpoints(run.checkpoints) as checkpoints,
         memory.explained(experiment.config, "weights"),
     ):
         chosen = hosts.by_leader(checkpoints.choose, step)
         trained = checkpoints.restore_model(chosen, experiment.abstract_learner().model)
-    return chosen, startup.completed(experiment, trained)
+    return startup.completed(experiment, trained), chosen
 
 
 def held_out(
@@ -91,8 +98,8 @@ def held_out(
     step: int,
     progress: bool,
     report: Callable[[list[str]], Any],
-) -> tuple[dict[str, Any], str]:
-    """Plays `eval.trials_per_task` trials on each task. Returns the metrics and a transcript."""
+) -> tuple[dict[str, Any], list[Transcript]]:
+    """Plays `eval.trials_per_task` trials on each task. Returns the metrics and some trials."""
     config, batch = experiment.config, experiment.eval_batch
     settings, attempts = config.eval, config.trial.attempts
     swapped = settings.memory == "swapped"
@@ -112,7 +119,8 @@ def held_out(
             yield first, trials, memories
 
     sums: collections.Counter = collections.Counter()
-    lenders, records, short, text = Lenders(experiment), [], 0, ""
+    lenders, records, short = Lenders(experiment), [], 0
+    some: list[Transcript] = []
     with tqdm(
         total=settings.trials * (1 + swapped),
         desc="eval",
@@ -127,9 +135,9 @@ def held_out(
             sums.update(experiment.totals(trials, attempts))
             records.append(Attempts.of(trials, attempts))
             short += lenders.short(first, trials) if swapped else 0
-            if first == 0:
-                text = transcript(trials, experiment.dialogue.vocabulary, config.log.trials)
+            wanted = config.log.trials - len(some)
+            some += transcripts.of_evaluation(experiment, trials, step, wanted, first)
     record = Attempts(*map(np.concatenate, zip(*records, strict=True)))
     row = metrics.summarise(dict(sums)) | exploration.summarise(record, settings.trials_per_task)
     row |= {"short_swaps": short} if swapped else {}
-    return {f"eval/{name}": value for name, value in row.items()}, text
+    return {f"eval/{name}": value for name, value in row.items()}, some

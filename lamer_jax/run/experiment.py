@@ -10,16 +10,15 @@ import numpy as np
 
 from envs_jax import Split
 from lamer_jax.config import Config, SamplingConfig
+from lamer_jax.config.files import validated
 from lamer_jax.errors import LamerError
-from lamer_jax.learn.advantages import advantages
 from lamer_jax.learn.update import Learner, update
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.weights import abstract_decoder
 from lamer_jax.rollout.loop import Probe, rollout
 from lamer_jax.rollout.progress import Loan
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import games, mesh, metrics
-from lamer_jax.run.config_files import validated
+from lamer_jax.run import games, mesh, metrics, plugins
 from lamer_jax.run.models import find_model
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.host_dialogue import HostDialogue
@@ -82,15 +81,21 @@ class Experiment:
         placed, everywhere = self.hardware.shardings(shapes), self.hardware.everywhere
         self.start_learner = jax.jit(start, out_shardings=placed, donate_argnums=0)
         self.train_rollout = _Seeded(self._train_rollout, config.seed, static_argnames="probe")
-        self.eval_rollout = _Seeded(self._eval_rollout, config.seed)
+        self.eval_rollout = _Seeded(self._eval_rollout, config.seed, static_argnames="size")
         self.eval_rollout_on_loan = _Seeded(self._eval_rollout_on_loan, config.seed)
         self.learn = jax.jit(
             self._learn, out_shardings=(placed, everywhere, everywhere), donate_argnums=0
         )
+        self._advantages = plugins.advantage_function(config)
+        self.advantages = jax.jit(self._advantages)
+        if config.credit.advantage_function:  # Its faults should not wait for the first batch.
+            self.advantages.eval_shape(self.abstract_trials())
 
     def digests(self) -> dict[str, str]:
         """Of what decides a run's meaning but is not in its config."""
-        return games.digests(self.dialogue.text) | self.source.digests()
+        return (
+            games.digests(self.dialogue.text) | self.source.digests() | plugins.digests(self.config)
+        )
 
     def close(self) -> None:
         """Ends a text environment's workers."""
@@ -112,11 +117,15 @@ class Experiment:
         """Shapes, with their shardings."""
         return self._shapes
 
+    def abstract_trials(self) -> Trials:
+        """The shapes of a training batch. JAX keeps the trace, so only the first call is slow."""
+        return self.train_rollout.eval_shape(self._shapes.model, 1)
+
     def traced(self, stage: str) -> list[Any]:
         """The programs of the "rollout" or the "update", traced on shapes alone."""
         model = self._shapes.model
         if stage == "update":
-            trials = self.train_rollout.eval_shape(model, 1)
+            trials = self.abstract_trials()
             where = self.hardware.by_task(self.config.train.tasks)
             trials = trials._make(x.update(sharding=where) for x in trials)
             return [self.learn.trace(self._shapes, trials, 1)]
@@ -136,8 +145,8 @@ class Experiment:
         play = self._rollout(self.dialogue.shortened(config.trial), "train", config.sampling)
         return play(model, task_keys, trial_keys, probe=probe)[0]
 
-    def _eval_rollout(self, *args: Any) -> Trials:
-        return self._eval_rollout_on_loan(*args)[0]
+    def _eval_rollout(self, *args: Any, size: int | None = None) -> Trials:
+        return self._eval_rollout_on_loan(*args, size=size)[0]
 
     def _eval_rollout_on_loan(
         self,
@@ -146,9 +155,10 @@ class Experiment:
         step: jax.Array,
         first: jax.Array,
         loans: Loan | None = None,
+        size: int | None = None,
     ) -> tuple[Trials, Memory | None]:
-        """[eval_batch, 1] trials from number `first` on. Their tasks depend on no seed or step."""
-        config, numbers = self.config.eval, first + np.arange(self.eval_batch)
+        """[size or eval_batch, 1] trials from number `first` on. Any seed has the same tasks."""
+        config, numbers = self.config.eval, first + np.arange(size or self.eval_batch)
         tasks = numbers // config.trials_per_task
         task_keys = self.dialogue.task_keys(eval_tasks_key(self.config), tasks)
         trial_keys = _fold(_key(seed, _EVAL_TRIALS, step), numbers)[:, None]
@@ -166,11 +176,11 @@ class Experiment:
         )
 
     def _learn(
-        self, learner: Learner, trials: Trials, step: jax.Array
+        self, learner: Learner, trials: Trials, step: jax.Array, advantage: jax.Array | None = None
     ) -> tuple[Learner, dict[str, jax.Array], jax.Array]:
         # Any replica may get any step to train on. Ids are small beside the weights.
         trials = jax.lax.with_sharding_constraint(trials, self.hardware.everywhere)
-        advantage = advantages(trials, self.config.credit)
+        advantage = self._advantages(trials) if advantage is None else advantage
         learner, metrics = update(
             learner,
             trials,

@@ -1,11 +1,12 @@
 """What a run does about trials whose environment has raised, hung or died."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from lamer_jax.errors import LamerError
+from lamer_jax.errors import LamerError, printable
 from lamer_jax.run import hosts
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.text.host_dialogue import HostDialogue
@@ -31,11 +32,11 @@ def review(experiment: Experiment, failed: Any, report: Callable[[list[str]], An
         )
 
 
+def show(causes: list[str]) -> None:
+    """A `report` for when there is no workdir to write to."""
+    print(*map(printable, causes), sep="\n\n", file=sys.stderr)
+
+
 def gist(cause: str) -> str:
     """The last line of a traceback."""
     return printable(cause.splitlines()[-1][:300]).rstrip(".") + "."
-
-
-def printable(text: str) -> str:
-    """A cause may quote a reply, which must not command a terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)

@@ -15,7 +15,8 @@ from envs_jax import MineSweeper, Sokoban, SokobanLevels
 from envs_jax.sokoban.rules import Rules
 from lamer_jax.config import Config, EnvConfig
 from lamer_jax.errors import LamerError
-from lamer_jax.text.game import TextGame
+from lamer_jax.run import plugins
+from lamer_jax.text.game import TextGame, reworded
 from lamer_jax.text.game_dialogue import GameDialogue
 from lamer_jax.text.host_dialogue import HostDialogue
 from lamer_jax.text.host_game import HostGame
@@ -26,8 +27,17 @@ from lamer_jax.text.vocabulary import Vocabulary
 
 def text_game(config: Config) -> TextGame | HostGame:
     """The game that `config.env` names, in the wording that suits the model."""
+    text = _with_own_wording(config)
+    if texts := config.prompt.wording.model_dump(exclude_none=True):
+        text.wording = reworded(text.wording, texts)
+    return text
+
+
+def _with_own_wording(config: Config) -> TextGame | HostGame:
     env = config.env
-    if env.on_host:
+    if env.name == "custom" and plugins.is_game(env):
+        return plugins.game_text(config)
+    if env.name not in ("minesweeper", "sokoban"):
         return _host_game(config)
     try:
         game = _game(env)
@@ -72,8 +82,9 @@ def check_data(config: Config, text: TextGame | HostGame) -> None:
 def digests(text: TextGame | HostGame) -> dict[str, str]:
     if isinstance(text, HostGame):
         return {"tasks": text.digest()}
-    boards = getattr(text.game, "boards", None)
-    return {} if boards is None else {"levels": hashlib.sha256(boards).hexdigest()}
+    if isinstance(text.game, SokobanLevels):
+        return {"levels": hashlib.sha256(text.game.boards).hexdigest()}
+    return {}
 
 
 def notes(config: Config, text: TextGame | HostGame) -> list[str]:
@@ -84,7 +95,7 @@ def notes(config: Config, text: TextGame | HostGame) -> list[str]:
         shop = getattr(text.env, "catalogue", None) if config.env.name == "webshop" else None
         size = f", from {len(shop):,} {'synthetic ' * bool(made_up)}products" if shop else ""
         return [f"{config.env.entry or config.env.name}: {counts}{size}."]
-    if not isinstance(game := text.game, Rules):
+    if config.env.name != "sokoban" or not isinstance(game := text.game, Rules):
         return []
     env, lines = config.env, []
     moves = min(env.max_moves, config.trial.turns * env.moves_per_turn)

@@ -98,8 +98,9 @@ def estimate(experiment: Experiment) -> dict[str, dict[str, int]]:
     converted = [w for w in jax.tree.leaves(learner.model) if w.dtype.itemsize != size or fsdp > 1]
     copy = sum(w.size for w in converted) * size // tensor
     prefill = min(config.rollout.prefill_lanes, lanes) * config.rollout.prefill_tokens
-    trie = 4 * config.reply.trie_tokens * (config.env.on_host and config.reply.mask == "legal")
-    record = config.trial.max_steps * (context + 2 * config.reply.longest + trie) * 4
+    trie = config.reply.trie_tokens * (config.reply.mask == "legal")
+    pages = (4 * trie + 2 * config.prompt.observation_tokens) * experiment.dialogue.on_host
+    record = config.trial.max_steps * (context + 2 * config.reply.longest + pages) * 4
     kept = arch.layers * (length * arch.width * size if config.train.remat else activations(length))
     # The KL term's reference counts with the optimizer: only the update is given either.
     state = {"weights": device_bytes(learner.model), "optimizer": device_bytes(learner[1:])}

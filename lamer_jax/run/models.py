@@ -20,7 +20,7 @@ from lamer_jax.text.host_game import HostGame
 from lamer_jax.text.symbols import stand_in_vocabulary, symbolic_vocabulary
 from lamer_jax.text.vocabulary import Vocabulary, pretrained
 
-_SHAPES = Path(__file__).parent / "presets" / "shapes.json"
+_SHAPES = Path(__file__).parent / "shapes.json"
 
 
 @dataclasses.dataclass(frozen=True)

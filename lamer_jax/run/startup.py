@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import jax
 
 from lamer_jax.config import Config
+from lamer_jax.config.files import flatten
 from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.run import cluster, hosts, memory
 from lamer_jax.run.compilation_cache import cached_in
-from lamer_jax.run.config_files import flatten
 from lamer_jax.run.experiment import Experiment
 
 

@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config
-from lamer_jax.errors import LamerError
-from lamer_jax.learn.update import Learner
+from lamer_jax.errors import LamerError, printable
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import failures, games, hosts, memory, mesh, metrics, startup
+from lamer_jax.run import failures, games, hosts, memory, mesh, metrics, startup, transcripts
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.evaluation import held_out
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.signals import Interrupted, deferred_signals
-from lamer_jax.run.transcripts import transcript
+from lamer_jax.run.standing import Standing
 from lamer_jax.run.workdir import Workdir
 
 
@@ -32,53 +31,15 @@ def train(
     On Ctrl-C or SIGTERM it saves the last whole step and raises a `KeyboardInterrupt`. With several
     processes each calls this alike, and the first writes the logs.
     """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(startup.running(config))
-        run = Workdir(workdir)
-        hosts.by_leader(run.check, config)
-        experiment, digests = stack.enter_context(startup.prepared(config))
-        new = not hosts.by_leader(run.config_file.exists)
-        # A new run reads its weights before it writes anything, so a bad file leaves no workdir.
-        learner = _first_learner(experiment) if new else None
-        hosts.by_leader(stack.enter_context, run.claim(config, digests))
-        with hosts.together():
-            run.check_shared(config.cluster.timeout)
-        checkpoints = stack.enter_context(Checkpoints(run.checkpoints, config.checkpoint.keep))
-        saved = hosts.by_leader(checkpoints.latest)
-        hosts.by_leader(_check_resumable, run, saved, config.last_step)
-        if saved is not None:
-            with memory.explained(config, "weights"):
-                learner = checkpoints.restore(saved, experiment.abstract_learner())
-            learner = learner._replace(model=startup.completed(experiment, learner.model))
-        trainer = _Trainer(experiment, run, learner or _first_learner(experiment), progress)
-        del learner
-        hosts.by_leader(run.rewind, saved or 0)
-        hosts.by_leader(run.write_config, config)
-        trainer.train_from(saved or 0, checkpoints)
-        return hosts.by_leader(run.rows)
-
-
-def _first_learner(experiment: Experiment) -> Learner:
-    model = startup.initial_model(experiment)
-    with memory.explained(experiment.config, "weights"):
-        return jax.block_until_ready(experiment.start_learner(model))
-
-
-def _check_resumable(run: Workdir, saved: int | None, steps: int) -> None:
-    rows = run.rows()
-    if saved is None:
-        # A save waits for the one before, so a kill cannot leave the log further ahead than this.
-        if rows and rows[-1]["step"] > 2 * run.config().checkpoint.every:
-            raise LamerError(
-                f"{run.path} has metrics up to step {rows[-1]['step']} but no checkpoint, and "
-                "starting again would erase them. Put checkpoints/ back, or use another --workdir."
-            )
-        return
-    if steps < saved:
-        raise LamerError(
-            f"{run.path} has already reached step {saved}. Raise train.steps above that, "
-            "or evaluate it with `lamer eval`."
-        )
+    with startup.running(config):
+        folder = Workdir(workdir)
+        hosts.by_leader(folder.check, config)
+        with (
+            startup.prepared(config) as (experiment, digests),
+            contextlib.closing(Trainer(experiment, digests, folder, progress)) as trainer,
+        ):
+            trainer.train(config)
+        return hosts.by_leader(folder.rows)
 
 
 def _notes(config: Config) -> Iterator[str]:
@@ -113,116 +74,178 @@ class _Outcome(NamedTuple):
     update: float
 
 
-class _Trainer:
+class Trainer:
+    """A step is logged before it is saved, so the log never lags behind a checkpoint."""
+
     def __init__(
-        self, experiment: Experiment, run: Workdir, learner: Learner, progress: bool
+        self, experiment: Experiment, digests: dict[str, str], workdir: Workdir, progress: bool
     ) -> None:
-        self.experiment = experiment
-        self.config = experiment.config
-        self.run = run
-        self.learner = learner
+        self.experiment, self.workdir = experiment, workdir
+        self.now = Standing(experiment, digests, workdir)
         self.progress = progress and hosts.leads()
 
-    def train_from(self, saved: int, checkpoints: Checkpoints) -> None:
-        """A step is logged before it is saved, so the log never lags behind a checkpoint."""
-        config, last = self.config, self.config.last_step
-        rows = hosts.by_leader(lambda: self.run.rows()[-1:])
-        devices = mesh.describe(self.experiment.hardware, jax.device_count())
-        self._say(
-            f"{'Resuming at' if rows else 'Starting from'} step {saved} of {last} in "
-            f"{self.run.path}, on {devices} in {self.experiment.dtype}."
-        )
-        for note in (*_notes(config), *games.notes(config, self.experiment.dialogue.text)):
-            self._say(note)
-        if saved == 0 and not rows:
-            hosts.by_leader(self.run.log, {"step": 0} | self._evaluate(0))
-        elif (
-            rows and rows[0]["step"] == saved and self._due(saved) and "eval/pass@1" not in rows[0]
-        ):
-            hosts.by_leader(self.run.amend, self._evaluate(saved))
+    @property
+    def config(self) -> Config:
+        return self.now.config
+
+    def close(self) -> None:
+        self.now.logbook.close()
+
+    def train(self, config: Config, until: int | None = None) -> None:
+        """`config` is the experiment's, but for `train.steps`, which is the default of `until`."""
+        now, last = self.now, config.last_step if until is None else until
         with (
-            deferred_signals() as signals,
+            self._writing(config) as (checkpoints, signals),
             tqdm(
                 total=last,
-                initial=saved,
+                initial=now.step,
                 desc="train",
                 unit="step",
                 mininterval=0.2 if sys.stderr.isatty() else 10,
                 disable=not self.progress,
             ) as bar,
         ):
-            step, playing, stop = saved, None, None
-            while step < last and (playing or not _agreed(signals)):
-                with self._profiled(step + 1):
-                    trials, seconds = self._finish(*playing or self._start(step + 1))
-                    if _agreed(signals):  # The weights are still those of `step`: save at once.
+            playing = None
+            while now.step < last and (playing or not _agreed(signals)):
+                with self._profiled(now.step + 1):
+                    trials, seconds = self._finish(*playing or self._start())
+                    if _agreed(signals):  # The weights are still those of this step: save at once.
                         break
-                    try:
-                        report = self._reporter(f"step {step + 1}")
-                        failures.review(self.experiment, trials.failed, report)
-                    except failures.RepeatedFailures as error:
-                        stop = error
-                        break
-                    step, playing = step + 1, None
-                    outcome = self._learn(step, trials, seconds)
-                try:
-                    scores = self._evaluate(step) if self._due(step) else {}
-                except failures.RepeatedFailures as error:
-                    hosts.by_leader(self._log, step, outcome, {})
-                    stop = error
-                    break
-                saving = step % config.checkpoint.every == 0
+                    self._review(trials)
+                    outcome, playing = self._learn(trials, None, seconds), None
+                scores = self._scores(outcome)
                 # The next rollout runs while this step is logged. A save would queue up behind it.
-                waits = saving or step in (last, (config.log.profile_step or 0) - 1)
+                pause = bool(scores) or now.step % config.checkpoint.every == 0
+                waits = pause or now.step in (last, (config.log.profile_step or 0) - 1)
                 if not waits and not _agreed(signals):
-                    playing = self._start(step + 1)
-                row = hosts.by_leader(self._log, step, outcome, scores)
+                    playing = self._start()
+                row = hosts.by_leader(self._log, outcome, scores)
                 shown = f"train/pass@{self.experiment.training.trial.attempts}"
                 bar.set_postfix({shown: f"{row[shown]:.3f}"}, refresh=False)
                 bar.update()
-                if saving:
-                    checkpoints.save(saved := step, self.learner)
-            if step > saved:
-                checkpoints.save(step, self.learner)
-            checkpoints.wait()
+                if pause:
+                    self._keep(checkpoints)
+            self._save(checkpoints)
+
+    def rollout(self) -> tuple[Trials, float]:
+        """The next step's batch, and its seconds."""
+        self.now.refresh()
+        trials, seconds = self._finish(*self._start())
+        failures.review(self.experiment, trials.failed, failures.show)
+        return trials, seconds
+
+    def update(
+        self, config: Config, trials: Trials, advantage: jax.Array | None, seconds: float
+    ) -> dict[str, Any]:
+        """The rest of one step. Returns its metrics."""
+        with self._writing(config) as (checkpoints, _):
+            outcome = self._learn(trials, advantage, seconds)
+            scores = self._scores(outcome)
+            row = hosts.by_leader(self._log, outcome, scores)
+            if scores or self.now.step % config.checkpoint.every == 0:
+                self._keep(checkpoints)
+        return row
+
+    def save(self) -> None:
+        if self.now.unsaved:
+            with self._writing(self.config) as (checkpoints, _):
+                self._save(checkpoints)
+
+    @contextlib.contextmanager
+    def _writing(self, config: Config) -> Iterator[tuple[Checkpoints, list[int]]]:
+        """Yields the signals so far too. After one, or a broken environment, saves and raises."""
+        stop = None
+        with self.now.claimed(config) as (checkpoints, resumed):
+            if resumed:
+                self._begin()
+            with deferred_signals() as signals:
+                try:
+                    yield checkpoints, signals
+                except failures.RepeatedFailures as error:
+                    stop = error
+                if stop or _agreed(signals):
+                    self._save(checkpoints)
+                checkpoints.wait()
+        step = self.now.step
         if stop:
             raise LamerError(f"{stop} The same command resumes from step {step}.") from None
         if number := _agreed(signals):
             raise Interrupted(number, f"Saved step {step}. The same command resumes from there.")
 
-    def _due(self, step: int) -> bool:
-        """Whether the step is evaluated."""
-        return step % self.config.eval.every == 0 or step == self.config.last_step
+    def _begin(self) -> None:
+        """Says where the run stands, and makes up for an evaluation that is missing there."""
+        config, step, logbook = self.config, self.now.step, self.now.logbook
+        rows = hosts.by_leader(lambda: self.workdir.rows()[-1:])
+        devices = mesh.describe(self.experiment.hardware, jax.device_count())
+        self._say(
+            f"{'Resuming at' if rows else 'Starting from'} step {step} of {config.last_step} in "
+            f"{self.workdir.path}, on {devices} in {self.experiment.dtype}."
+        )
+        for note in (*_notes(config), *games.notes(config, self.experiment.dialogue.text)):
+            self._say(note)
+        if step == 0 and not rows:
+            hosts.by_leader(logbook.log, {"step": 0} | self._evaluate())
+            hosts.by_leader(logbook.report, False)
+        elif rows and rows[0]["step"] == step and self._due() and "eval/pass@1" not in rows[0]:
+            hosts.by_leader(logbook.amend, step, self._evaluate())
 
-    def _start(self, step: int) -> tuple[Trials, float]:
+    def _keep(self, checkpoints: Checkpoints) -> None:
+        """After a step that was evaluated or is to be saved."""
+        step, config = self.now.step, self.config
+        # First, as a run whose last step is saved has nothing left to do.
+        hosts.by_leader(self.now.logbook.report, step == config.last_step)
+        if step % config.checkpoint.every == 0 or step == config.last_step:
+            self.now.save(checkpoints)
+
+    def _save(self, checkpoints: Checkpoints) -> None:
+        self.now.save(checkpoints)
+        hosts.by_leader(self.now.logbook.report, True)
+
+    def _due(self) -> bool:
+        """Whether the step is evaluated."""
+        return self.now.step % self.config.eval.every == 0 or self.now.step == self.config.last_step
+
+    def _start(self) -> tuple[Trials, float]:
         """Returns at once, with the time."""
         start = time.perf_counter()
         with memory.explained(self.config, "rollout"):
-            return self.experiment.train_rollout(self.learner.model, step), start
+            return self.experiment.train_rollout(self.now.learner.model, self.now.step + 1), start
 
     def _finish(self, trials: Trials, start: float) -> tuple[Trials, float]:
         with memory.explained(self.config, "rollout"):
             return jax.block_until_ready(trials), time.perf_counter() - start
 
-    def _learn(self, step: int, trials: Trials, rollout_seconds: float) -> _Outcome:
-        start = time.perf_counter()
-        with memory.explained(self.config, "update"):
-            self.learner, learned, advantage = self.experiment.learn(self.learner, trials, step)
-            trials, learned, advantage = hosts.fetch((trials, learned, advantage))
-        return _Outcome(trials, learned, advantage, rollout_seconds, time.perf_counter() - start)
+    def _review(self, trials: Trials) -> None:
+        failures.review(self.experiment, trials.failed, self._reporter(f"step {self.now.step + 1}"))
 
-    def _log(self, step: int, outcome: _Outcome, scores: dict[str, Any]) -> dict[str, Any]:
-        trials, log = outcome.trials, self.config.log
+    def _learn(self, trials: Trials, advantage: jax.Array | None, rollout: float) -> _Outcome:
+        now, start = self.now, time.perf_counter()
+        with memory.explained(self.config, "update"):
+            now.learner, *rest = self.experiment.learn(now.learner, trials, now.step + 1, advantage)
+            now.step += 1
+            trials, learned, credit = hosts.fetch((trials, *rest))
+        return _Outcome(trials, learned, credit, rollout, time.perf_counter() - start)
+
+    def _scores(self, outcome: _Outcome) -> dict[str, Any]:
+        try:
+            return self._evaluate() if self._due() else {}
+        except failures.RepeatedFailures:
+            hosts.by_leader(self._log, outcome, {})
+            raise
+
+    def _log(self, outcome: _Outcome, scores: dict[str, Any]) -> dict[str, Any]:
+        step, trials, log = self.now.step, outcome.trials, self.config.log
         if step == 1 or step % log.trials_every == 0:
-            words = self.experiment.dialogue.vocabulary
-            text = transcript(trials, words, log.trials, outcome.advantage)
-            self.run.write_trials(step, "train", text)
+            some = transcripts.of_training(
+                self.experiment, trials, step, outcome.advantage, log.trials
+            )
+            self.workdir.write_trials(step, "train", some)
         if skipped := outcome.learned["skipped_updates"]:
             self._say(f"step {step}: skipped {skipped} update(s) with a non-finite gradient")
         sums = self.experiment.totals(trials, self.experiment.training.trial.attempts)
         figures = metrics.of_step(sums, outcome.learned, outcome.rollout, outcome.update)
         row = {"step": step} | figures | {"time/peak_bytes": memory.peak_bytes()} | scores
-        self.run.log(row)
+        self.now.logbook.log(row)
         return row
 
     @contextlib.contextmanager
@@ -230,20 +253,20 @@ class _Trainer:
         if step != self.config.log.profile_step or not hosts.leads():
             yield
             return
-        with jax.profiler.trace(str(self.run.path / "profile")):
+        with jax.profiler.trace(str(self.workdir.path / "profile")):
             yield
-        self._say(f"step {step}: the profiler's trace is in {self.run.path / 'profile'}")
+        self._say(f"step {step}: the profiler's trace is in {self.workdir.path / 'profile'}")
 
-    def _evaluate(self, step: int) -> dict[str, Any]:
-        start = time.perf_counter()
-        row, text = held_out(
+    def _evaluate(self) -> dict[str, Any]:
+        step, start = self.now.step, time.perf_counter()
+        row, some = held_out(
             self.experiment,
-            self.learner.model,
+            self.now.learner.model,
             step,
             self.progress,
             self._reporter(f"evaluation at step {step}"),
         )
-        hosts.by_leader(self.run.write_trials, step, "eval", text)
+        hosts.by_leader(self.workdir.write_trials, step, "eval", some)
         passes = [
             f"{name[5:]} {value:.3f}"
             for name, value in row.items()
@@ -257,8 +280,9 @@ class _Trainer:
 
     def _reporter(self, when: str) -> Callable[[list[str]], None]:
         def report(causes: list[str]) -> None:
-            text = "".join(f"# In {when}\n{failures.printable(cause)}\n\n" for cause in causes)
-            path = self.run.log_failures(text)
+            text = "".join(f"# In {when}\n{printable(cause)}\n\n" for cause in causes)
+            self.workdir.append("failures.log", text.encode())
+            path = self.workdir.path / "failures.log"
             self._say(f"{when}: {len(causes)} trial(s) failed, and are left out. See {path}")
 
         return report

@@ -1,46 +1,72 @@
-"""Trials as text for people."""
+"""From `Trials` to trials in words."""
 
 import itertools
-import unicodedata
 
 import numpy as np
 
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.text.vocabulary import Vocabulary
+from lamer_jax.run.experiment import Experiment
+from lamer_jax.text.dialogue import Dialogue
+from lamer_jax.view.transcript import Step, Transcript
 
 
-def transcript(
-    trials: Trials, vocabulary: Vocabulary, count: int, advantage: np.ndarray | None = None
-) -> str:
-    """Up to `count` trials, from different tasks first, with every exact prompt and reply."""
+def of_training(
+    experiment: Experiment,
+    trials: Trials,
+    step: int,
+    advantage: np.ndarray | None,
+    count: int | None = None,
+) -> list[Transcript]:
+    """Up to `count` trials of a batch on the host, from different tasks first."""
     tasks, per_task, _ = trials.live.shape
-    lines = []
+    found = []
     for trial, task in itertools.islice(np.ndindex(per_task, tasks), count):
-        steps = Trials(*(field[task, trial] for field in trials))
-        wins = steps.attempt[steps.won]
-        outcome = f"won in attempt {wins[0] + 1}" if len(wins) else "not won"
-        outcome = "the environment failed" if steps.failed.any() else outcome
-        lines += [f"# Task {task + 1}, trial {trial + 1}: {outcome}", ""]
-        for i in np.flatnonzero(steps.live):
-            attempt, cut = steps.attempt[i], steps.prompt_length[i]
-            if steps.reflection[i]:
-                title = f"Reflection after attempt {attempt}"
-            else:
-                turn = ((steps.attempt == attempt) & ~steps.reflection)[: i + 1].sum()
-                title = f"Attempt {attempt + 1}, turn {turn}: reward {steps.reward[i]:g}"
-            title += "" if steps.valid[i] else ", invalid reply"
-            title += "" if advantage is None else f", advantage {advantage[task, trial, i]:.3f}"
-            prompt = vocabulary.decode(steps.tokens[i, :cut])
-            reply = vocabulary.decode(steps.tokens[i, cut : cut + steps.reply_length[i]])
-            lines += [f"## {title}", "Prompt:", *_quote(prompt), "Reply:", *_quote(reply), ""]
-    return "\n".join(lines)
+        steps = _steps(experiment.dialogue, trials, (task, trial), advantage)
+        env = experiment.config.env.name
+        found.append(Transcript(env, "train", step, task + 1, trial + 1, steps))
+    return found
 
 
-def _quote(text: str) -> list[str]:
-    """Marks each line, and escapes what a terminal would obey, so that a reply stays text."""
+def of_evaluation(
+    experiment: Experiment, trials: Trials, step: int, count: int, first: int = 0
+) -> list[Transcript]:
+    """Up to `count` of an evaluation's [trials, 1], which begin at its trial number `first`."""
+    config, found = experiment.config, []
+    for row in range(min(count, len(trials.live))):
+        task, trial = divmod(first + row, config.eval.trials_per_task)
+        steps = _steps(experiment.dialogue, trials, (row, 0), None)
+        found.append(
+            Transcript(config.env.name, config.eval.split, step, task + 1, trial + 1, steps)
+        )
+    return found
 
-    def shown(char: str) -> str:
-        unsafe = unicodedata.category(char) in ("Cc", "Cf", "Zl", "Zp")
-        return char.encode("unicode_escape").decode() if unsafe else char
 
-    return [f"  | {''.join(map(shown, line))}" for line in text.split("\n")]
+def _steps(
+    dialogue: Dialogue, trials: Trials, where: tuple[int, int], advantage: np.ndarray | None
+) -> tuple[Step, ...]:
+    own, decode = (
+        Trials(*(np.asarray(field[where]) for field in trials)),
+        dialogue.vocabulary.decode,
+    )
+
+    def step(i: int) -> Step:
+        cut, reflection = own.prompt_length[i], bool(own.reflection[i])
+        turn = ((own.attempt == own.attempt[i]) & ~own.reflection)[: i + 1].sum()
+        before, after = (
+            "" if reflection else dialogue.spell_board(np.asarray(board[i]))
+            for board in (own.before, own.after)
+        )
+        return Step(
+            attempt=int(own.attempt[i]) + (not reflection),
+            turn=None if reflection else int(turn),
+            prompt=decode(own.tokens[i, :cut]),
+            reply=decode(own.tokens[i, cut : cut + own.reply_length[i]]),
+            valid=bool(own.valid[i]),
+            reward=float(own.reward[i]),
+            won=bool(own.won[i]),
+            advantage=None if advantage is None else float(advantage[where][i]),
+            before=before,
+            after=after,
+        )
+
+    return tuple(map(step, np.flatnonzero(own.live)))

@@ -1,46 +1,37 @@
 """A run's folder, on a disk or in a bucket. It can be resumed whenever the process is killed."""
 
 import contextlib
+import dataclasses
 import errno
 import fcntl
+import hashlib
 import json
 import math
 import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import pydantic
 from etils import epath
 
-from lamer_jax.config import Config
+from lamer_jax.config import Config, MeshConfig
+from lamer_jax.config.files import bucket_path, flatten, load_config, to_yaml, with_overrides
+from lamer_jax.config.keys import ADJUSTABLE, KEYS
 from lamer_jax.errors import LamerError, first_line
-from lamer_jax.run.config_files import bucket_path, flatten, load_config, to_yaml
+from lamer_jax.view.transcript import Transcript
 
 FORMAT_VERSION = 1
 
-# These may change when a run is resumed: they decide how long and how fast, not what is learned.
-_ADJUSTABLE = (
-    "train.steps",
-    "train.microbatch_tokens",
-    "train.remat",
-    "train.attention",
-    "rollout.",
-    "env.workers",
-    "env.timeout",
-    "env.max_failures",
-    "eval.every",
-    "checkpoint.",
-    "log.",
-    "mesh.",
-    "cluster.",
-)
 # What a run that was killed before it wrote its config can have left.
 _LEFTOVERS = {".lock", ".partial", "format.json", "digests.json"}
 
 
 def essentials(config: Config) -> dict[str, Any]:
-    """The settings that make an experiment what it is."""
-    return {key: value for key, value in flatten(config).items() if not key.startswith(_ADJUSTABLE)}
+    """What makes an experiment what it is. Without defaults, so that a new key changes nothing."""
+    settings = flatten(config).items()
+    return {k: value for k, value in settings if k not in ADJUSTABLE and value != KEYS[k].default}
 
 
 def differences(
@@ -55,14 +46,15 @@ def differences(
 
 class Workdir:
     def __init__(self, path: str | os.PathLike) -> None:
-        self._bucket = bucket_path(path) is not None
+        self.in_bucket = bucket_path(path) is not None
         local = os.path.expanduser(path)
         # pathlib turns gs://x into gs:/x, and epath takes /gs/x for gs://x.
-        if not self._bucket and (":/" in local or "://" in str(epath.Path(local))):
+        if not self.in_bucket and (":/" in local or "://" in str(epath.Path(local))):
             raise LamerError(
                 f"The workdir {path} reads as a URL. Give a folder, or a gs:// path as a string."
             )
         self.path = epath.Path(local)
+        self.absolute = str(self.path) if self.in_bucket else os.path.abspath(local)
         self.config_file = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
         self._format = self.path / "format.json"
@@ -86,14 +78,49 @@ class Workdir:
             )
         return load_config(self.config_file)
 
+    def config_here(self, overrides: Mapping[str, Any] | None = None) -> Config:
+        """The same less its mesh, which is for the run's devices, and with overrides."""
+        chosen = {f"mesh.{axis}": None for axis in MeshConfig.model_fields}
+        return with_overrides(self.config(), {**chosen, **(overrides or {})})
+
     def check(self, config: Config) -> None:
         """Refuses a folder that holds anything but this experiment, or that is in use."""
-        if self.path.exists() and not self.path.is_dir():
-            raise LamerError(f"The workdir {self.path} is a file. Give a new or empty folder.")
-        if (self.path / ".lock").exists():
+        if self.path.is_dir() and (self.path / ".lock").exists():
             with self._lock():
                 pass
-        self._check_content(config)
+        self.check_content(config, {})
+
+    def check_content(self, config: Config, digests: dict[str, str]) -> None:
+        """Refuses a folder that holds anything but this experiment."""
+        if self.path.exists() and not self.path.is_dir():
+            raise LamerError(f"The workdir {self.path} is a file. Give a new or empty folder.")
+        # An empty folder in a bucket is an object, which is listed under the folder's own name.
+        harmless = _LEFTOVERS | ({self.path.name} if self.in_bucket else set())
+        if not self.path.exists() or {p.name for p in self.path.iterdir()} <= harmless:
+            return
+        if different := differences(self.config(), config, but=ADJUSTABLE):
+            raise LamerError(
+                f"{self.path} holds a different experiment ({different}). Choose another "
+                f"--workdir, or resume that run with --config={self.config_file} "
+                f"--workdir={self.path}"
+            )
+        changed = self.changed(digests)
+        if "levels" in changed:
+            raise LamerError(
+                f"{config.env.levels} holds other levels than when the run in {self.path} "
+                "began. Put them back, or choose another --workdir."
+            )
+        if "tasks" in changed:
+            raise LamerError(
+                f"The environment has other tasks than when the run in {self.path} began. "
+                "Put its data back, or choose another --workdir."
+            )
+        self.check_model(digests, config)
+        for key in sorted(changed & KEYS.keys()):
+            raise LamerError(
+                f"The code of {key} has changed since the run in {self.path} began. Choose another "
+                f"--workdir or, if it does the same, delete that key from {self._digests}."
+            )
 
     def changed(self, digests: dict[str, str]) -> set[str]:
         """The names of the digests that differ from those of the run that is here."""
@@ -109,8 +136,8 @@ class Workdir:
         if "vocabulary" in changed:
             raise LamerError(
                 f"The model in {self.path} was trained from scratch, on other symbols than this "
-                "game has. Keep env.name, env.size and env.moves_per_turn, and for Sokoban levels "
-                "over 10x10 their size. A text environment must keep its symbols."
+                "game has. Keep env.name, env.size, env.moves_per_turn and prompt.wording, and for "
+                "Sokoban levels over 10x10 their size. An environment must keep its symbols."
             )
         if "base" in changed:
             raise LamerError(
@@ -134,26 +161,15 @@ class Workdir:
         """Creates the folder if need be, and keeps other runs out."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self._lock():
-            self._check_content(config)
+            self.check_content(config, digests)
             if not self.config_file.exists():
-                self._write(self._format, json.dumps({"version": FORMAT_VERSION}) + "\n")
-                self._write(self._digests, json.dumps(digests) + "\n")
+                self.write(self._format, json.dumps({"version": FORMAT_VERSION}) + "\n")
+                self.write(self._digests, json.dumps(digests) + "\n")
                 self.write_config(config)
-            if "levels" in self.changed(digests):
-                raise LamerError(
-                    f"{config.env.levels} holds other levels than when the run in {self.path} "
-                    "began. Put them back, or choose another --workdir."
-                )
-            if "tasks" in self.changed(digests):
-                raise LamerError(
-                    f"The environment has other tasks than when the run in {self.path} began. "
-                    "Put its data back, or choose another --workdir."
-                )
-            self.check_model(digests, config)
             yield
 
     def write_config(self, config: Config) -> None:
-        self._write(self.config_file, to_yaml(config))
+        self.write(self.config_file, to_yaml(config))
 
     def rows(self) -> list[dict[str, Any]]:
         """The metrics, without a last line that a kill cut short."""
@@ -173,48 +189,75 @@ class Workdir:
     def rewind(self, step: int) -> None:
         """Forgets what was logged after `step`, which will be done again."""
         rows = [row for row in self.rows() if row["step"] <= step]
-        self._write(self._metrics, "".join(map(_line, rows)))
-        for path in self._trials.glob("step-*.txt"):
-            number = path.name.split("-")[1]
-            if number.isdecimal() and int(number) > step:
+        self.write(self._metrics, "".join(map(_line, rows)))
+        for number, path in self._trial_files():
+            if number > step:
                 path.unlink()
 
     def amend(self, figures: dict[str, Any]) -> None:
         """Adds to the last row."""
         *rows, last = self.rows()
-        self._write(self._metrics, "".join(map(_line, [*rows, last | figures])))
+        self.write(self._metrics, "".join(map(_line, [*rows, last | figures])))
 
     def log(self, row: dict[str, Any]) -> None:
-        if self._bucket:  # An object cannot grow.
-            self._write(self._metrics, "".join(map(_line, [*self.rows(), row])))
-        else:
-            _write_through(self._metrics, "a", _line(row))
+        self.append(self._metrics.name, _line(row).encode())
 
-    def write_trials(self, step: int, kind: str, text: str) -> None:
-        if text:
+    def stamp(self) -> str:
+        """Changes whenever a step is logged or saved."""
+        tail = b""
+        if self._metrics.exists():
+            with self._metrics.open("rb") as file:
+                file.seek(max(self._metrics.stat().length - 4096, 0))
+                tail = file.read()
+        saved = [p.name for p in self.checkpoints.iterdir()] if self.checkpoints.exists() else []
+        return f"{hashlib.sha256(tail).hexdigest()} {sorted(filter(str.isdecimal, saved))}"
+
+    def write_trials(self, step: int, kind: str, trials: Sequence[Transcript]) -> None:
+        """As text for people, and as JSON for programs."""
+        if trials:
             self._trials.mkdir(exist_ok=True)
-            self._write(self._trials / f"step-{step:06d}-{kind}.txt", text)
+            name = f"step-{step:06d}-{kind}"
+            lines = (json.dumps(dataclasses.asdict(trial)) + "\n" for trial in trials)
+            self.write(self._trials / f"{name}.txt", "\n".join(map(str, trials)))
+            self.write(self._trials / f"{name}.jsonl", "".join(lines))
 
-    def log_failures(self, text: str) -> epath.Path:
-        """Adds to the file of an environment's failures, and returns it."""
-        path = self.path / "failures.log"
-        if self._bucket:
-            self._write(path, (path.read_text() if path.exists() else "") + text)
+    def trial_steps(self) -> list[int]:
+        return sorted({step for step, path in self._trial_files() if path.suffix == ".jsonl"})
+
+    def transcripts(self, step: int) -> list[Transcript]:
+        """Those of the step's evaluation, and then those of its batch."""
+        found, adapter = [], pydantic.TypeAdapter(Transcript)
+        for path in (self._trials / f"step-{step:06d}-{kind}.jsonl" for kind in ("eval", "train")):
+            try:
+                lines = filter(bytes.strip, path.read_bytes().split(b"\n")) if path.exists() else ()
+                found += [adapter.validate_python(json.loads(line)) for line in lines]
+            except ValueError:
+                raise LamerError(f"{path} is damaged. Mend or delete it.") from None
+        return found
+
+    def append(self, name: str, content: bytes, durable: bool = True) -> None:
+        path = self.path / name
+        if self.in_bucket:  # An object cannot grow.
+            self.write(path, (path.read_bytes() if path.exists() else b"") + content)
         else:
-            _write_through(path, "a", text)
-        return path
+            _write_local(path, "ab", content, durable)
 
-    def _check_content(self, config: Config) -> None:
-        # An empty folder in a bucket is an object, which is listed under the folder's own name.
-        harmless = _LEFTOVERS | ({self.path.name} if self._bucket else set())
-        if not self.path.exists() or {p.name for p in self.path.iterdir()} <= harmless:
-            return
-        if changed := differences(self.config(), config, but=_ADJUSTABLE):
-            raise LamerError(
-                f"{self.path} holds a different experiment ({changed}). Choose another "
-                f"--workdir, or resume that run with --config={self.config_file} "
-                f"--workdir={self.path}"
-            )
+    def write(self, path: epath.Path, content: str | bytes) -> None:
+        """Replaces a file whole or not at all."""
+        content = content.encode() if isinstance(content, str) else content
+        if self.in_bucket:
+            try:
+                path.write_bytes(content)
+            except Exception as error:  # A bucket's libraries raise many kinds.
+                raise OSError(f"Cannot write {path}: {first_line(error)[:200]}") from error
+        else:
+            _write_local(self.path / ".partial", "wb", content)
+            os.replace(self.path / ".partial", path)
+
+    def _trial_files(self) -> Iterator[tuple[int, epath.Path]]:
+        for path in self._trials.glob("step-*"):
+            if found := re.fullmatch(r"step-([0-9]+)-(train|eval)\.(txt|jsonl)", path.name):
+                yield int(found[1]), path
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
@@ -222,7 +265,7 @@ class Workdir:
 
         A bucket has no locks, and neither have some network disks.
         """
-        if self._bucket:
+        if self.in_bucket:
             yield
             return
         with open(self.path / ".lock", "a") as file:
@@ -237,23 +280,13 @@ class Workdir:
                     raise
             yield
 
-    def _write(self, path: epath.Path, text: str) -> None:
-        """Replaces a file whole or not at all."""
-        if self._bucket:
-            try:
-                path.write_text(text)
-            except Exception as error:  # A bucket's libraries raise many kinds.
-                raise OSError(f"Cannot write {path}: {first_line(error)[:200]}") from error
-        else:
-            _write_through(self.path / ".partial", "w", text)
-            os.replace(self.path / ".partial", path)
 
-
-def _write_through(path: epath.Path, mode: str, text: str) -> None:
-    with open(path, mode, encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+def _write_local(path: epath.Path, mode: str, content: bytes, durable: bool = True) -> None:
+    with open(path, mode) as file:
+        file.write(content)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def _line(row: dict[str, Any]) -> str:

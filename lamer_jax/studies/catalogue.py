@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lamer_jax.config import METHODS, PROMPTING_METHODS, Config
+from lamer_jax.config.files import flatten
 from lamer_jax.errors import LamerError
-from lamer_jax.run.config_files import flatten
 
 _TRAINED = tuple(name for name in METHODS if name not in PROMPTING_METHODS)
 _GAMMAS = (0.0, 0.3, 0.6, 0.9)
@@ -79,7 +79,7 @@ def _credit(config: Config, _: Sequence[str]) -> list[Arm]:
 
 def _harder(config: Config, agents: Sequence[str]) -> list[Arm]:
     env = config.env
-    if env.on_host or env.levels:
+    if env.name not in ("minesweeper", "sokoban") or env.levels:
         raise LamerError(
             "Only MineSweeper and generated Sokoban levels can be made harder. For ALFWorld's "
             "unseen kinds of task, run the study main."

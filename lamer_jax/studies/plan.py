@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lamer_jax.config import Config
+from lamer_jax.config.files import flatten, load_config
 from lamer_jax.run import games
-from lamer_jax.run.config_files import flatten, load_config
 from lamer_jax.studies.catalogue import Arm
 from lamer_jax.studies.jobs import Run, Source, Test
 

@@ -6,7 +6,7 @@ import hashlib
 import re
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -49,6 +49,7 @@ class _Trial:
     actions: list[str]
     opening: str | None = None
     failed: bool = False
+    offered: dict[bool, Sequence[str]] = dataclasses.field(default_factory=dict)
 
 
 def read_action(reply: str) -> str:
@@ -80,6 +81,10 @@ class Bridge:
         with self._lock:
             failures, self._failures = self._failures, []
         return failures
+
+    def offered(self, slot: int, first: bool) -> list[str]:
+        """The legal actions of a slot's latest observation, or of its `first` one."""
+        return list(self._trials[slot].offered[first])
 
     def blank(self, lanes: int) -> View:
         sizes, trie = self._config.prompt, isinstance(self._grammar, TrieGrammar)
@@ -180,6 +185,7 @@ class Bridge:
 
         echo = (trial.actions or [""])[-1] if seen.echo is None else seen.echo
         offered = [action.replace(ANY_TEXT, "...") for action in seen.actions]
+        trial.offered[not trial.actions] = offered
         menu = "\n".join(["Possible actions:", *offered, ""]) * bool(offered and sizes.menu_tokens)
         summary = seen.text if seen.summary is None else seen.summary
         text, trimmed = self._fit(line(seen.text), sizes.observation_tokens)

@@ -86,6 +86,14 @@ class Dialogue(abc.ABC):
     def observation(self, state: Any) -> Ids:
         """As the history shows it."""
 
+    @abc.abstractmethod
+    def board(self, state: Any) -> jax.Array:
+        """The observation as `Trials.before` records it."""
+
+    @abc.abstractmethod
+    def spell_board(self, board: np.ndarray) -> str:
+        """That as text, on the host."""
+
     def page(self, state: Any) -> Page | None:
         """More, for as long as this observation is the newest."""
         return None

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import jax
 
-from envs_jax import Game
+from envs_jax import MarkedGame
 
 INVALID = -1  # the action of a reply that holds none
 
@@ -60,6 +60,18 @@ def english(rules: str, action: str, reasoning: bool) -> Wording:
     )
 
 
+def around_rules(rules: str, action: str, reasoning: bool) -> Wording:
+    """`english`, for an environment that may have no board."""
+    wording = english(f"{rules.strip()}\n\nThe start:\n".lstrip(), action, reasoning)
+    return dataclasses.replace(wording, this_attempt="This attempt, from the start:\n")
+
+
+def reworded(wording: Wording, texts: dict[str, str]) -> Wording:
+    """With a user's `texts`, in which `{default}` stands for the one that they replace."""
+    filled = {k: text.replace("{default}", getattr(wording, k)) for k, text in texts.items()}
+    return dataclasses.replace(wording, **filled)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
@@ -87,11 +99,10 @@ class TextGame(Protocol):
     Text is made of slots, each with a list of choices; a function picks one for every slot.
     """
 
-    @property
-    def game(self) -> Game: ...
+    wording: Wording
 
     @property
-    def wording(self) -> Wording: ...
+    def game(self) -> MarkedGame: ...
 
     @property
     def syntax(self) -> Syntax: ...

@@ -10,6 +10,7 @@ import numpy as np
 from envs_jax import Split
 from envs_jax.splits import mix
 from lamer_jax.config import Config
+from lamer_jax.errors import LamerError
 from lamer_jax.text.dialogue import Dialogue, Turn
 from lamer_jax.text.game import TextGame
 from lamer_jax.text.grammar import ACTION_TAG, Grammar
@@ -67,6 +68,17 @@ class GameDialogue(Dialogue):
 
     def observation(self, state: Any) -> Ids:
         return self._observation(self.text.observe(state))
+
+    def board(self, state: Any) -> jax.Array:
+        return jnp.atleast_2d(self.text.game.observe(state))
+
+    def spell_board(self, board: np.ndarray) -> str:
+        marks = self.text.game.marks
+        if board.min() < 0 or board.max() >= len(marks):
+            raise LamerError(
+                f"The game shows {board.tolist()}, and has no mark for some. Add them."
+            )
+        return "\n".join(" ".join(marks[value] for value in row) for row in board.tolist())
 
     def legal(self, state: Any) -> jax.Array:
         return self.text.legal(state)

@@ -82,6 +82,13 @@ class HostDialogue(Dialogue):
     def observation(self, state: View) -> Ids:
         return state.summary
 
+    def board(self, state: View) -> jax.Array:
+        tokens, length = state.page.text
+        return jnp.where(jnp.arange(len(tokens)) < length, tokens, -1)
+
+    def spell_board(self, board: np.ndarray) -> str:
+        return self.vocabulary.decode(board[board >= 0])
+
     def page(self, state: View) -> Page:
         return state.page
 

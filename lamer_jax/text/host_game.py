@@ -1,15 +1,12 @@
 """A text environment as a run knows it before any game is played."""
 
-import dataclasses
 import functools
 import hashlib
 import inspect
 import json
 import random
 import threading
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +14,8 @@ import numpy as np
 from envs_jax import Split
 from envs_jax.host import TextEnv
 from envs_jax.host.serving import find_class
-from lamer_jax.errors import LamerError, first_line
-from lamer_jax.text.game import SYMBOLS, Wording, english
+from lamer_jax.errors import LamerError, blamed
+from lamer_jax.text.game import SYMBOLS, Wording, around_rules
 
 
 class HostGame:
@@ -28,7 +25,7 @@ class HostGame:
         self.entry, self.arguments, self.symbolic = entry, arguments, symbolic
         self._reasoning = reasoning
         self._tasks: dict[Split, Sequence[int]] = {}
-        with self._explained():
+        with blamed(self.entry):
             self._class = find_class(entry)
         if missing := sorted(self._class.__abstractmethods__):
             raise LamerError(f"{entry} lacks {', '.join(missing)}. See docs/text-environments.md.")
@@ -37,22 +34,9 @@ class HostGame:
         except TypeError as error:
             raise LamerError(f"env.args do not suit {entry}: {error}. Change them.") from None
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            if type(error) is ValueError and "envs_jax" in where.filename:
-                raise LamerError(f"In env: {error}") from None
-            raise LamerError(
-                f"{self.entry} raised {type(error).__name__} in {where.filename}, line "
-                f"{where.lineno}: {first_line(error)}. Mend it, or its env.args."
-            ) from error
-
     @functools.cached_property
     def env(self) -> TextEnv:
-        with self._explained():
+        with blamed(self.entry):
             return self._class(**self.arguments)
 
     @property
@@ -67,19 +51,17 @@ class HostGame:
             return SYMBOLS
         env = self.described
         action = f"one action, as <action>{env.action_format}</action>"
-        rules = f"{env.rules.strip()}\n\nThe start:\n".lstrip()
-        wording = english(rules, action, self._reasoning)
-        return dataclasses.replace(wording, this_attempt="This attempt, from the start:\n")
+        return around_rules(env.rules, action, self._reasoning)
 
     def symbols(self) -> Sequence[str]:
         env = self.env
-        with self._explained():
+        with blamed(self.entry):
             return list(env.symbols())
 
     def tasks(self, split: Split) -> Sequence[int]:
         if split not in self._tasks:
             env = self.env
-            with self._explained():
+            with blamed(self.entry):
                 tasks = env.tasks(split)
                 first = [int(tasks[0])] if len(tasks) else []
             if not first:
@@ -106,7 +88,7 @@ class HostGame:
 
     def digest(self) -> str:
         env, tasks = self.env, self.tasks("train")
-        with self._explained():
+        with blamed(self.entry):
             facts = env.digest(), len(tasks), int(tasks[0]), int(tasks[-1])
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 

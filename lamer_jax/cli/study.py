@@ -1,16 +1,15 @@
 """`lamer study`: checks its flags, before JAX is imported."""
 
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
 
+from lamer_jax.cli.options import given_config, join
 from lamer_jax.config import METHODS
+from lamer_jax.config.files import load_by_method
+from lamer_jax.config.flags import ADDRESS, parse_with_config
 from lamer_jax.errors import LamerError
-from lamer_jax.run import cluster
-from lamer_jax.run.config_files import load_by_method, load_config
-from lamer_jax.run.flag_parsing import ADDRESS, parse_with_config
 from lamer_jax.run.workdir import Workdir
 from lamer_jax.studies.catalogue import STUDIES
 
@@ -22,11 +21,9 @@ def run(args: Sequence[str]) -> None:
     study, options = STUDIES[name], flags.FlagValues()
     flags.DEFINE_bool("list", False, "", flag_values=options)
     overrides = parse_with_config(args, options, "out", "seeds", "methods", "tuned", *ADDRESS)
-    if not options.config:
-        raise LamerError("Give --config: a preset such as minesweeper_tiny, or a YAML file.")
     for key in overrides.keys() & {"seed", "method"}:
         raise LamerError(f"A study sets {key} itself. Use --{key}s.")
-    config = load_config(options.config, overrides)
+    config = given_config(options, overrides)
     if config.method != "lamer":
         raise LamerError(f"{options.config} sets method. Remove that, and use --methods.")
     if config.eval.memory != "own":
@@ -43,13 +40,11 @@ def run(args: Sequence[str]) -> None:
     if options.tuned and name == "tune":
         raise LamerError("The study tune starts from the config's settings. Remove --tuned.")
     tuned = load_by_method(options.tuned) if options.tuned else {}
-    if not options.list and importlib.util.find_spec("matplotlib") is None:
-        raise LamerError('A study\'s figure needs matplotlib: pip install ".[plot]".')
     out = Workdir(options.out or Path("studies", Path(options.config).stem)).path
     if out.exists() and (not out.is_dir() or (out / "config.yaml").exists()):
         raise LamerError(f"{out} is a file or a run's workdir. Give --out a folder for studies.")
 
-    cluster.join(config.cluster, cluster.Address.parse(*(options[n].value for n in ADDRESS)))
+    join(config, options)
     from lamer_jax.studies.conduct import conduct
     from lamer_jax.studies.plan import Setup
 

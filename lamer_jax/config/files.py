@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,15 @@ import pydantic
 import yaml
 from etils import epath
 
-from lamer_jax.config import METHODS, Config, applies
+from lamer_jax.config import METHODS, Config
+from lamer_jax.config.keys import KEYS
+from lamer_jax.config.task import applies
 from lamer_jax.errors import LamerError, first_line
 
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_BYTES = 2**20
 _PATHS = ("env.levels", "env.data")
+_CODE = ("env.entry", "credit.advantage_function")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 _DIRECTIVES = ("extends", "overlay")  # They stand for other keys, and are not in a `Config`.
@@ -37,6 +41,7 @@ _Settings = dict[str, tuple[str | None, str]]  # each key's text, and where it w
 
 
 def presets() -> list[str]:
+    """The names of the configs that come with the package."""
     return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
 
 
@@ -53,21 +58,46 @@ def flatten(config: Config) -> dict[str, Any]:
     return dict(walk(config.model_dump(), ""))
 
 
-_DEFAULTS = flatten(Config())
-
-
 def load_config(source: str | os.PathLike, overrides: Mapping[str, Any] | None = None) -> Config:
     """Reads a preset or a YAML file, and applies overrides such as `{"train.steps": 50}`."""
-    layers = _read(_find(str(source), Path()), ())
+    return _resolve(_read(_find(str(source), Path()), ()), overrides or {})
+
+
+def with_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
+    settings = flatten(config).items()
+    return _resolve(
+        [{k: (v if v is None else str(v), "the config") for k, v in settings}], overrides
+    )
+
+
+def check_for_evaluation(overrides: Mapping[str, Any]) -> None:
+    for key in overrides:
+        if key.startswith("sampling."):
+            raise LamerError(f"{key} is for training. Use {key.replace('sampling', 'eval')}.")
+
+
+def preset_text(name: str) -> str:
+    if name not in presets():
+        raise LamerError(
+            f"There is no preset {name!r}.{_suggest(name, presets())} See `lamer presets`."
+        )
+    return (_PRESETS / f"{name}.yaml").read_text(encoding="utf-8")
+
+
+def _resolve(layers: list[_Settings], overrides: Mapping[str, Any]) -> Config:
     settings: _Settings = {}
-    for key, value in (overrides or {}).items():
+    for key, value in overrides.items():
         if key != "overlay":
             _check_key(key, "the overrides")
-        if key == "env.entry" and isinstance(value, type):
-            value = f"{value.__module__}:{value.__qualname__}"
+        if key in _CODE and callable(value):
+            value = _importable(key, value)
         elif key == "env.args":
             value = _arguments(value, "the overrides")
-        settings[key] = (None if str(value) in _NULLS else str(value), "the overrides")
+        blank = value == "" and key.startswith("prompt.wording.")
+        settings[key] = (
+            None if str(value) in _NULLS and not blank else str(value),
+            "the overrides",
+        )
     settings = functools.reduce(_layered, _with_overlays([*layers, settings]), {})
     name, origin = settings.get("model.name", (None, ""))
     if name and name != "scratch" and os.path.isdir(folder := os.path.expanduser(name)):
@@ -148,6 +178,17 @@ def bucket_path(path: str | os.PathLike) -> epath.Path | None:
     return epath.Path(path)
 
 
+def _importable(key: str, code: Any) -> str:
+    """A config is text, so that a workdir can say what its run was."""
+    module, name = getattr(code, "__module__", ""), getattr(code, "__qualname__", "")
+    if getattr(sys.modules.get(module), name, None) is not code:
+        raise LamerError(
+            f"{key} must be a class or function that can be found by its name, and {code!r} is "
+            "not. Define it with `class` or `def` at the top level of a module or a notebook."
+        )
+    return f"{module}:{name}"
+
+
 def _find(source: str, folder: Any) -> Any:
     """A path of `pathlib` or, in a bucket, of `epath`."""
     if source in presets():
@@ -223,7 +264,7 @@ def _layered(inherited: _Settings, own: _Settings) -> _Settings:
         decided = METHODS.get(old or "", {}) | METHODS.get(new, {})
         inherited = {key: value for key, value in inherited.items() if key not in decided}
     game, _ = own.get("env.name", (None, ""))
-    if game and game != inherited.get("env.name", (_DEFAULTS["env.name"],))[0]:
+    if game and game != inherited.get("env.name", (KEYS["env.name"].default,))[0]:
         inherited = {
             key: value
             for key, value in inherited.items()
@@ -291,22 +332,20 @@ def _arguments(given: Any, origin: str) -> str:
 
 
 def _is_section(key: str) -> bool:
-    return any(known.startswith(f"{key}.") for known in _DEFAULTS)
+    return any(known.startswith(f"{key}.") for known in KEYS)
 
 
 def _check_key(key: str, origin: str) -> None:
-    if key in _DEFAULTS:
+    if key in KEYS:
         return
     if _is_section(key):
-        inside = ", ".join(known for known in _DEFAULTS if known.startswith(f"{key}."))
+        inside = ", ".join(known for known in KEYS if known.startswith(f"{key}."))
         raise LamerError(f"{key} ({origin}) is a section, not a value. Set one of {inside}.")
-    same_name = [known for known in _DEFAULTS if known.split(".")[-1] == key.split(".")[-1]]
-    sections = {known.rpartition(".")[0] for known in _DEFAULTS}
-    known_keys = [*_DEFAULTS, *sections, *_DIRECTIVES]
+    same_name = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
+    sections = {known.rpartition(".")[0] for known in KEYS}
+    known_keys = [*KEYS, *sections, *_DIRECTIVES]
     hint = _suggest(key, same_name, cutoff=0) or _suggest(key, known_keys)
-    raise LamerError(
-        f"Unknown config key {key} ({origin}).{hint or ' See docs/configuration.md for the keys.'}"
-    )
+    raise LamerError(f"Unknown config key {key} ({origin}).{hint or ' `lamer keys` lists them.'}")
 
 
 def _suggest(word: str, known: list[str], cutoff: float = 0.6) -> str:

@@ -24,8 +24,9 @@ def parse_flags(
     strings: Sequence[str],
     hint: str = "See",
     command: str = "lamer",
-) -> None:
-    """Adds a flag for each of `strings`, and fills `options`."""
+    most_arguments: int = 0,
+) -> list[str]:
+    """Adds a flag for each of `strings`, and fills `options`. Returns the other arguments."""
     flag_names(args)
     try:
         for name in strings:
@@ -35,8 +36,9 @@ def parse_flags(
         raise LamerError(f"Unknown flag --{error.flagname}. {hint} `{command} --help`.") from None
     except flags.Error as error:
         raise LamerError(f"{error}. See `{command} --help`.") from None
-    if extra:
-        raise LamerError(f"Unexpected argument {extra[0]!r}. Flags look like --NAME=VALUE.")
+    if surplus := extra[most_arguments:]:
+        raise LamerError(f"Unexpected argument {surplus[0]!r}. Flags look like --NAME=VALUE.")
+    return extra
 
 
 def parse_with_config(

@@ -1,5 +1,6 @@
 """The `lamer` command."""
 
+import importlib.metadata
 import json
 import os
 import signal
@@ -10,12 +11,13 @@ from pathlib import Path
 from absl import flags
 
 import lamer_jax
-from lamer_jax.config import Config, MeshConfig
+from lamer_jax.cli.options import config_or_run, given_config, join, with_step
+from lamer_jax.cli.quiet import hide_repeated_failures
+from lamer_jax.config import keys
+from lamer_jax.config.files import load_config, preset_text, presets, to_yaml
+from lamer_jax.config.flags import ADDRESS, parse_flags, parse_with_config
 from lamer_jax.errors import LamerError
 from lamer_jax.run import cluster
-from lamer_jax.run.config_files import load_config, presets
-from lamer_jax.run.flag_parsing import ADDRESS, parse_flags, parse_with_config
-from lamer_jax.run.quiet import hide_repeated_failures
 from lamer_jax.run.signals import Interrupted
 from lamer_jax.run.workdir import Workdir
 
@@ -23,6 +25,9 @@ _USAGE = """\
 usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...]
        lamer eval --workdir=DIR [--step=N] [--config.KEY=VALUE ...]
        lamer eval --config=NAME_OR_FILE [--player=NAME] [--config.KEY=VALUE ...]
+       lamer play --config=NAME_OR_FILE [--watch] [--task=N] [--gif=FILE] [--config.KEY=VALUE ...]
+       lamer play --workdir=DIR [--step=N] [--task=N] [--gif=FILE] [--config.KEY=VALUE ...]
+       lamer report DIR ... [--out=FILE]
        lamer study tune|main|gamma|memory|credit|harder|attempts|diversity --config=NAME_OR_FILE
                    [--out=DIR] [--seeds=0,1,2] [--methods=lamer,gigpo] [--tuned=FILE] [--list]
                    [--config.KEY=VALUE ...]
@@ -31,17 +36,23 @@ usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...
        lamer bench env [--games=NAMES] [--batch=SIZES] [--devices=COUNTS] [--levels=FILE]
                        [--data=DIR] [--products=COUNTS] [--seconds=S] [--nopeers] [--json]
                        [--plot=FILE]
+       lamer presets [NAME [--resolved]]
+       lamer keys
+       lamer --version
 
 train   Trains, or resumes what the workdir holds. The default workdir is runs/NAME.
 eval    Prints the held-out metrics of a checkpoint, an untrained model or a scripted player.
+play    Lets you play a trial and see the model's prompts, or shows a model playing.
+report  Writes one HTML page with the runs' curves and trials.
 study   Runs what is left of an experiment of the paper, and writes its table and figure.
 export  Writes a checkpoint as a Hugging Face folder, with LoRA merged.
 plan    Says whether a run fits a TPU slice (compiled; extra `tpu`) or GPUs (estimated).
 bench   Measures the games' steps and resets per second, beside the peers that are installed.
+presets Lists the presets or prints one; with --resolved, with every key.
+keys    Describes every key of a config.
 
 An override looks like --config.train.steps=50.
-On several hosts, train, eval and study take --coordinator=HOST:PORT --processes=N --process_id=I.
-Presets: {presets}"""
+On many hosts, train, eval and study take --coordinator=HOST:PORT --processes=N --process_id=I."""
 # Keeps libtpu from looking for chips, for other hosts and for a cloud's metadata service.
 _COMPILER_ONLY = {
     "JAX_PLATFORMS": "cpu",
@@ -60,13 +71,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     hide_repeated_failures()
     try:
         if {command, *args} & {"--help", "-h"}:
-            print(_USAGE.format(presets=", ".join(presets())))
+            print(_USAGE)
+        elif command == "--version":
+            print(importlib.metadata.version("lamer-jax"))
         elif command in _COMMANDS:
             _COMMANDS[command](args)
         else:
             raise LamerError(f"Unknown command {command!r}. Choose from {', '.join(_COMMANDS)}.")
     except LamerError as error:
         return _fail(f"error: {error}", 2, at_once=isinstance(error, cluster.HostLost))
+    except BrokenPipeError:  # As in `lamer keys | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _fail("", 128 + signal.SIGPIPE)
     except OSError as error:
         return _fail(f"error: {error}. Check the path, its permissions and the disk.", 1)
     except KeyboardInterrupt as stop:
@@ -86,29 +102,17 @@ def _fail(message: str, status: int, at_once: bool = False) -> int:
 def _train(args: Sequence[str]) -> None:
     options = flags.FlagValues()
     overrides = parse_with_config(args, options, "workdir", *ADDRESS)
-    config = _load(options.config, overrides)
+    config = given_config(options, overrides)
     workdir = options.workdir or Path("runs", Path(options.config).stem)
-    if not _join(config, options):
+    if not join(config, options):
         Workdir(workdir).check(config)  # `train` checks too, but only after importing JAX.
     lamer_jax.train(config, workdir)
 
 
 def _eval(args: Sequence[str]) -> None:
-    options = _with_step()
+    options = with_step()
     overrides = parse_with_config(args, options, "workdir", "player", *ADDRESS)
-    source = options.config
-    if options.workdir:
-        run = Workdir(options.workdir)
-        run.config()
-        if not source:  # The run's mesh is for the run's devices.
-            source = str(run.config_file)
-            overrides = {f"mesh.{axis}": "null" for axis in MeshConfig.model_fields} | overrides
-    if not source:
-        raise LamerError("Give --workdir to evaluate a run, or --config for an untrained model.")
-    config = load_config(source, overrides)
-    for key in overrides:
-        if key.startswith("sampling."):
-            raise LamerError(f"{key} is for training. Use {key.replace('sampling', 'eval')}.")
+    config = config_or_run(options, overrides)
     if options.player is not None:
         if options.step is not None:
             raise LamerError("A scripted player has no checkpoints. Give --player or --step.")
@@ -116,7 +120,7 @@ def _eval(args: Sequence[str]) -> None:
 
         print(json.dumps(evaluate_player(config, options.player)))
         return
-    _join(config, options)
+    join(config, options)
     row = lamer_jax.evaluate(config, options.workdir, options.step)
     from lamer_jax.run import hosts
 
@@ -125,7 +129,7 @@ def _eval(args: Sequence[str]) -> None:
 
 
 def _export(args: Sequence[str]) -> None:
-    options = _with_step()
+    options = with_step()
     parse_flags(args, options, ("workdir", "out", "dtype"))
     if not options.workdir or not options.out:
         raise LamerError("Give --workdir, the run, and --out, a new folder.")
@@ -137,7 +141,7 @@ def _export(args: Sequence[str]) -> None:
 def _plan(args: Sequence[str]) -> None:
     options = flags.FlagValues()
     overrides = parse_with_config(args, options, "topology")
-    config = _load(options.config, overrides)
+    config = given_config(options, overrides)
     if not options.topology:
         raise LamerError("Give --topology, such as v5e:4x4, v6e:2x4 or gpu:8x80GB.")
     os.environ.update(_COMPILER_ONLY)
@@ -155,34 +159,53 @@ def _bench(args: Sequence[str]) -> None:
 
 
 def _study(args: Sequence[str]) -> None:
-    from lamer_jax.studies import command
+    from lamer_jax.cli import study
 
-    command.run(args)
+    study.run(args)
+
+
+def _play(args: Sequence[str]) -> None:
+    from lamer_jax.cli import play
+
+    play.run(args)
+
+
+def _report(args: Sequence[str]) -> None:
+    options = flags.FlagValues()
+    flags.DEFINE_string("out", "report.html", "", flag_values=options)
+    workdirs = parse_flags(args, options, (), most_arguments=len(args))
+    if not workdirs:
+        raise LamerError("Name the runs' workdirs, as in `lamer report runs/a runs/b`.")
+    print(f"Wrote {lamer_jax.report(workdirs, options.out)}.", file=sys.stderr)
+
+
+def _presets(args: Sequence[str]) -> None:
+    options = flags.FlagValues()
+    flags.DEFINE_bool("resolved", False, "", flag_values=options)
+    if names := parse_flags(args, options, (), most_arguments=1):
+        text = preset_text(names[0])
+        print(to_yaml(load_config(names[0])) if options.resolved else text, end="")
+    elif options.resolved:
+        raise LamerError("Name the preset, as in `lamer presets minesweeper_tiny --resolved`.")
+    else:
+        for name in presets():
+            print(f"{name:27}{preset_text(name).splitlines()[0].removeprefix('# ')}")
+
+
+def _keys(args: Sequence[str]) -> None:
+    parse_flags(args, flags.FlagValues(), ())
+    print(keys.markdown(), end="")
 
 
 _COMMANDS = {
     "train": _train,
     "eval": _eval,
+    "play": _play,
+    "report": _report,
     "study": _study,
     "export": _export,
     "plan": _plan,
     "bench": _bench,
+    "presets": _presets,
+    "keys": _keys,
 }
-
-
-def _load(source: str | None, overrides: dict[str, str]) -> Config:
-    if not source:
-        raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
-    return load_config(source, overrides)
-
-
-def _join(config: Config, options: flags.FlagValues) -> bool:
-    """Returns whether there are other processes."""
-    address = cluster.Address.parse(*(getattr(options, name) for name in ADDRESS))
-    return cluster.join(config.cluster, address)
-
-
-def _with_step() -> flags.FlagValues:
-    options = flags.FlagValues()
-    flags.DEFINE_integer("step", None, "A checkpoint.", flag_values=options)
-    return options

@@ -1,0 +1,24 @@
+"""Finds a user's code by its name."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+
+def find(entry: str) -> Any:
+    """Imports `module:name`, from Python's path or else from the current folder."""
+    module, _, name = entry.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), name]):
+        raise ValueError(
+            f"{entry!r} names no class or function. For Maze in my_env.py, write my_env:Maze."
+        )
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        mend = "Install the module, or run in its folder."
+        if module == "__main__":
+            mend = "It was defined in a notebook or a script: define it first, and go on there."
+        raise ValueError(f"Cannot import {entry}: {error}. {mend}") from None

@@ -1,0 +1,40 @@
+"""Flags that several commands share."""
+
+from absl import flags
+
+from lamer_jax.config import Config
+from lamer_jax.config.files import check_for_evaluation, load_config, presets
+from lamer_jax.config.flags import ADDRESS
+from lamer_jax.errors import LamerError
+from lamer_jax.run import cluster
+from lamer_jax.run.workdir import Workdir
+
+
+def with_step() -> flags.FlagValues:
+    options = flags.FlagValues()
+    flags.DEFINE_integer("step", None, "A checkpoint.", flag_values=options)
+    return options
+
+
+def given_config(options: flags.FlagValues, overrides: dict[str, str]) -> Config:
+    if not options.config:
+        raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
+    return load_config(options.config, overrides)
+
+
+def config_or_run(options: flags.FlagValues, overrides: dict[str, str]) -> Config:
+    """The config to evaluate with: that of `--config`, or else that of `--workdir`."""
+    if not options.config and not options.workdir:
+        raise LamerError("Give --workdir for a run, or --config for a preset or a YAML file.")
+    check_for_evaluation(overrides)
+    if not options.config:
+        return Workdir(options.workdir).config_here(overrides)
+    if options.workdir:
+        Workdir(options.workdir).config()
+    return load_config(options.config, overrides)
+
+
+def join(config: Config, options: flags.FlagValues) -> bool:
+    """Returns whether there are other processes."""
+    address = cluster.Address.parse(*(getattr(options, name) for name in ADDRESS))
+    return cluster.join(config.cluster, address)

@@ -1,0 +1,103 @@
+"""`lamer play`: a trial in the terminal."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from lamer_jax.cli.options import config_or_run, with_step
+from lamer_jax.config import Config
+from lamer_jax.config.flags import parse_with_config
+from lamer_jax.errors import LamerError, printable
+from lamer_jax.view.transcript import Step, Transcript, quote
+
+if TYPE_CHECKING:
+    from lamer_jax.run.play import ByHand
+
+_PAUSE = 0.7  # seconds between a model's steps, in a terminal
+
+
+def run(args: Sequence[str]) -> None:
+    options = with_step()
+    flags.DEFINE_integer("task", 1, "", flag_values=options)
+    flags.DEFINE_bool("watch", False, "", flag_values=options)
+    overrides = parse_with_config(args, options, "workdir", "gif")
+    config = config_or_run(options, overrides)
+    if options.step is not None and not options.workdir:
+        raise LamerError("--step names a checkpoint. Give its --workdir too.")
+    if options.gif is not None:
+        from lamer_jax.view.animation import check_path
+
+        check_path(options.gif)
+    from lamer_jax.run import play
+
+    play.check_task(config, options.task)
+    if options.workdir or options.watch:
+        trial = _watch(config, options.workdir, options.step, options.task)
+    else:
+        with play.ByHand(config, options.task) as game:
+            _ask_all(game)
+        trial = game.transcript
+    if trial.steps:
+        print(f"{trial.title}.")
+    if options.gif and trial.steps:
+        trial.save_gif(options.gif)
+        print(f"Wrote {options.gif}.", file=sys.stderr)
+
+
+def _watch(config: Config, workdir: str | None, step: int | None, task: int) -> Transcript:
+    from lamer_jax.run.evaluation import loaded
+    from lamer_jax.run.play import by_model
+
+    with loaded(config, workdir, step) as (experiment, model, step):
+        trial = by_model(experiment, model, step, task)
+    for each in trial.steps:
+        _show_prompt(each.attempt, each.turn, each.prompt)
+        print("Reply:", quote(each.reply), sep="\n")
+        _show_result(each)
+        time.sleep(_PAUSE * sys.stdout.isatty())
+    return trial
+
+
+def _ask_all(game: "ByHand") -> None:
+    from lamer_jax.run.play import Unplayable
+
+    print("Type an action without its tags, or ? for the legal ones. Ctrl-D ends the trial.\n")
+    while not game.done:
+        attempt, turn = game.place
+        _show_prompt(attempt, turn, game.prompt)
+        if turn == 1:
+            print("Board:", quote(game.board), sep="\n")
+        hint = "Leave it empty for none." if game.reflecting else "Type ? for the legal actions."
+        while True:
+            try:
+                typed = input("remark> " if game.reflecting else "action> ")
+                if typed.strip() == "?" and not game.reflecting:
+                    print(printable("; ".join(game.actions)))
+                    continue
+                _show_result(game.reply(typed))
+                break
+            except Unplayable as cause:
+                print(cause, hint)
+            except UnicodeDecodeError:
+                print("That is not text in this terminal's encoding.", hint)
+            except EOFError:
+                print()
+                return
+
+
+def _show_prompt(attempt: int, turn: int | None, prompt: str) -> None:
+    title = f"Attempt {attempt}, turn {turn}" if turn else f"Reflection after attempt {attempt}"
+    print(f"## {title}", "Prompt:", quote(prompt), sep="\n")
+
+
+def _show_result(step: Step) -> None:
+    if step.turn is not None:
+        print(
+            f"Reward {step.reward:g}{', invalid reply' * (not step.valid)}:",
+            quote(step.after),
+            sep="\n",
+        )
+    print(flush=True)

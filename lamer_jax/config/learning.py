@@ -1,0 +1,173 @@
+"""The settings of the model and of how it learns."""
+
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from lamer_jax.config.section import (
+    Count,
+    CountOrZero,
+    Fraction,
+    Mass,
+    NonNegative,
+    Positive,
+    Section,
+    Temperature,
+    Text,
+    setting,
+)
+
+
+class ScratchConfig(Section):
+    layers: Count = setting(
+        1,
+        "The shape of a model from scratch. Its vocabulary is tied to the game, and to "
+        "MineSweeper's size; Sokoban boards up to 10×10 share one.",
+    )
+    width: Count = setting(64, "A multiple of 2 × heads.")
+    heads: Count = setting(4, "Attention heads.")
+    mlp: Count = setting(64, "The MLP's hidden size.")
+
+    @pydantic.model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(f"width ({self.width}) must be a multiple of 2 x heads ({self.heads})")
+        return self
+
+
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=0, le=4096)] = setting(
+        0,
+        "Above 0, trains only factors of this rank, on all seven matrices of each layer. For a "
+        "pretrained model.",
+    )
+    alpha: Positive = setting(32.0, "A matrix becomes W + (alpha / rank) B A.")
+
+    @pydantic.model_validator(mode="after")
+    def _alpha_applies(self) -> Self:
+        if not self.rank and self.alpha != type(self).model_fields["alpha"].default:
+            raise ValueError("alpha has no effect without a rank: set model.lora.rank")
+        return self
+
+
+class ModelConfig(Section):
+    name: Text = setting(
+        "Qwen/Qwen3-4B",
+        "A hub name, a folder, or `scratch`. Llama, Qwen2 and Qwen3 in safetensors, with a "
+        "byte-level BPE tokenizer and a chat template.",
+    )
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto",
+        "For compute: `float32`, `bfloat16`, or `auto`, which is float32 on a CPU only. Trained "
+        "weights are float32 in any case.",
+    )
+    scratch: ScratchConfig = ScratchConfig()
+    lora: LoraConfig = LoraConfig()
+
+    @property
+    def from_scratch(self) -> bool:
+        return self.name == "scratch"
+
+    @pydantic.model_validator(mode="after")
+    def _lora_has_a_base(self) -> Self:
+        if self.from_scratch and self.lora.rank:
+            raise ValueError("LoRA needs a pretrained model: set model.name, or remove lora.rank")
+        return self
+
+
+class SamplingConfig(Section):
+    temperature: Temperature = setting(
+        1.0, "For training; the loss uses the same distribution. At least 0.001."
+    )
+    top_k: Count | None = setting(None, "1 is greedy.")
+    top_p: Mass = setting(1.0, "Applied after top-k.")
+
+
+class CreditConfig(Section):
+    rule: Literal["paper", "release"] = setting("paper", "`paper` or `release`.")
+    estimator: Literal["gigpo", "grpo", "rloo", "ppo"] = setting(
+        "gigpo", "`gigpo`, `grpo`, `rloo` or `ppo`. Method `lamer` takes any."
+    )
+    attempt_reward: Literal["own", "improvement"] = setting(
+        "own",
+        "`improvement` is MAGE's: an attempt earns its reward less the previous attempt's. It "
+        "needs a reward for failed attempts.",
+    )
+    gamma_step: Fraction = setting(0.95, "The discount within an attempt.")
+    gamma_traj: Fraction = setting(0.6, "The discount across attempts.")
+    invalid_penalty: NonNegative = setting(0.5, "For a reply with no well-formed action or remark.")
+    step_weight: NonNegative = setting(1.0, "The weight of GiGPO's step term.")
+    divide_by_std: bool = setting(False, "Divide each GiGPO term by its standard deviation.")
+    gae_lambda: Fraction = setting(1.0, "PPO: GAE's λ.")
+    advantage_function: Text | None = setting(
+        None, "A function of your own in place of the estimator, as `module:function`."
+    )
+
+
+class LossConfig(Section):
+    clip_low: Fraction = setting(0.2, "The ratio is clipped to [1 − low, 1 + high].")
+    clip_high: NonNegative = setting(0.2, "The other bound.")
+    dual_clip: Annotated[float, Field(gt=1)] = setting(
+        3.0, "The ratio's bound where the advantage is negative."
+    )
+    entropy_bonus: NonNegative = setting(0.001, "The weight of the policy's entropy.")
+    kl_weight: NonNegative = setting(
+        0.0,
+        "The weight of the KL divergence from the initial policy. Above 0, a float32 copy of the "
+        "trained weights is kept.",
+    )
+    value_weight: NonNegative = setting(0.1, "PPO: the weight of the value loss.")
+    value_clip: Positive = setting(0.5, "PPO: how far a value may move from the sampler's.")
+
+
+class OptimConfig(Section):
+    learning_rate: NonNegative = setting(1e-6, "For AdamW.")
+    decay_steps: Count | None = setting(
+        None,
+        "Steps of cosine decay; `null` is a constant rate. Independent of `train.steps`, so that "
+        "a run can be extended.",
+    )
+    final_fraction: Fraction = setting(0.1, "The share of the rate that is left after the decay.")
+    weight_decay: NonNegative = setting(0.01, "On every trained weight.")
+    max_grad_norm: Positive = setting(1.0, "A longer gradient is scaled down to this.")
+
+
+class TrainConfig(Section):
+    steps: CountOrZero = setting(300, "Batches to train on.", adjustable=True)
+    tasks: Count = setting(16, "Tasks in a batch.")
+    trials_per_task: Count = setting(
+        8, "An RL baseline plays `trial.attempts` times as many single attempts."
+    )
+    minibatch_trials: Count = setting(
+        4, "Whole trials in one optimizer update. Must divide the batch."
+    )
+    microbatch_tokens: Count = setting(
+        8192,
+        "Tokens in a replica's forward and backward pass; raised if one prompt and reply can be "
+        "longer.",
+        adjustable=True,
+    )
+    remat: bool = setting(
+        True, "Recompute each layer in the backward pass, to save memory.", adjustable=True
+    )
+    attention: Literal["auto", "blockwise", "fused"] = setting(
+        "auto",
+        "In the update: `blockwise`, or `fused`, a TPU kernel that other devices can only "
+        "interpret, slowly. `auto` is `fused` on a TPU.",
+        adjustable=True,
+    )
+
+    @property
+    def trials(self) -> int:
+        return self.tasks * self.trials_per_task
+
+    @pydantic.model_validator(mode="after")
+    def _minibatches_fit(self) -> Self:
+        if self.trials % self.minibatch_trials:
+            sizes = [n for n in range(1, min(self.trials, 4096) + 1) if self.trials % n == 0]
+            raise ValueError(
+                f"minibatch_trials ({self.minibatch_trials}) must divide tasks x trials_per_task "
+                f"({self.trials}): use one of {', '.join(map(str, sizes))}"
+            )
+        return self

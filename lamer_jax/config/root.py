@@ -1,0 +1,116 @@
+"""A whole config, and the methods, which each decide some of its keys."""
+
+from typing import Any, Literal, Self
+
+import pydantic
+
+from lamer_jax.config.learning import (
+    CreditConfig,
+    LossConfig,
+    ModelConfig,
+    OptimConfig,
+    SamplingConfig,
+    TrainConfig,
+)
+from lamer_jax.config.running import (
+    CheckpointConfig,
+    ClusterConfig,
+    EvalConfig,
+    LogConfig,
+    MeshConfig,
+    RolloutConfig,
+)
+from lamer_jax.config.section import Section, Seed, setting
+from lamer_jax.config.task import EnvConfig, PromptConfig, ReplyConfig, TrialConfig
+
+Method = Literal[
+    "lamer", "gigpo", "grpo", "rloo", "ppo", "memory_rl", "zero_shot", "react", "reflexion"
+]
+# The baselines that train on single attempts, and those that do not train.
+RL_METHODS = ("gigpo", "grpo", "rloo", "ppo")
+PROMPTING_METHODS = ("zero_shot", "react", "reflexion")
+# The keys that each method decides.
+METHODS: dict[str, dict[str, Any]] = {
+    "lamer": {},
+    **{name: {"trial.memory": "none", "credit.estimator": name} for name in RL_METHODS},
+    "memory_rl": {"trial.memory": "trajectories", "credit.gamma_traj": 0.0},
+    "zero_shot": {"trial.memory": "none", "reply.reasoning": False},
+    "react": {"trial.memory": "none", "reply.reasoning": True},
+    "reflexion": {"trial.memory": "reflections", "reply.reasoning": True},
+}
+
+
+class Config(Section):
+    """A whole experiment. `lamer keys` describes every key."""
+
+    seed: Seed = setting(
+        0, "Seeds the weights of a model from scratch, the training tasks and all sampling."
+    )
+    method: Method = setting(
+        "lamer",
+        "`lamer`; the RL baselines `gigpo`, `grpo`, `rloo`, `ppo` and `memory_rl`; or "
+        "`zero_shot`, `react` and `reflexion`, which do not train. A baseline sets the keys that "
+        "define it.",
+    )
+    env: EnvConfig = EnvConfig()
+    trial: TrialConfig = TrialConfig()
+    prompt: PromptConfig = PromptConfig()
+    reply: ReplyConfig = ReplyConfig()
+    model: ModelConfig = ModelConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    credit: CreditConfig = CreditConfig()
+    loss: LossConfig = LossConfig()
+    optim: OptimConfig = OptimConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+    mesh: MeshConfig = MeshConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def last_step(self) -> int:
+        return 0 if self.method in PROMPTING_METHODS else self.train.steps
+
+    def for_training(self) -> Self:
+        """An RL baseline spends each trial's attempts as that many trials of one attempt."""
+        if self.method not in RL_METHODS:
+            return self
+        sizes = ("trials_per_task", "minibatch_trials")
+        train = {key: getattr(self.train, key) * self.trial.attempts for key in sizes}
+        return self.model_copy(
+            update={
+                "trial": self.trial.model_copy(update={"attempts": 1}),
+                "train": self.train.model_copy(update=train),
+            }
+        )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _fill_in_the_method(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = dict(given)
+        for key, value in METHODS.get(str(given.get("method")), {}).items():
+            name, field = key.split(".")
+            if isinstance(section := given.get(name, {}), Section):
+                section = {set_: getattr(section, set_) for set_ in section.model_fields_set}
+            given[name] = {field: value} | section if isinstance(section, dict) else section
+        return given
+
+    @pydantic.model_validator(mode="after")
+    def _the_method_holds(self) -> Self:
+        for key, value in METHODS[self.method].items():
+            name, field = key.split(".")
+            if (found := getattr(getattr(self, name), field)) != value:
+                raise ValueError(
+                    f"method {self.method} has {key} {value}, not {found}: remove that key, or "
+                    "set method to lamer, which leaves every key free"
+                )
+        if self.eval.memory != "own" and (self.trial.memory == "none" or self.trial.attempts == 1):
+            raise ValueError(
+                f"eval.memory is {self.eval.memory}, but this agent has no memory: remove that "
+                "key, or use a method that has one, with several attempts"
+            )
+        return self

@@ -1,0 +1,125 @@
+"""The settings of a run around the learning: devices, evaluation and output."""
+
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from lamer_jax.config.learning import SamplingConfig
+from lamer_jax.config.section import (
+    Count,
+    CountOrZero,
+    Mass,
+    Section,
+    Seed,
+    Temperature,
+    Text,
+    setting,
+)
+
+
+class RolloutConfig(Section):
+    lanes: Count = setting(
+        32,
+        "Sequences that each replica decodes at once. The KV cache grows with it.",
+        adjustable=True,
+    )
+    prefill_lanes: Count = setting(
+        4, "Rows in one prefill pass. A lane that lacks many tokens takes several.", adjustable=True
+    )
+    prefill_tokens: Count = setting(256, "Tokens in each row.", adjustable=True)
+
+
+class EvalConfig(Section):
+    every: Count = setting(10, "Step 0 and the last step are evaluated too.", adjustable=True)
+    tasks: Count = setting(
+        128,
+        "Drawn with replacement from the split; in a text environment, without until all have "
+        "come.",
+    )
+    trials_per_task: Count = setting(1, "Above 1, `eval/diversity` is reported.")
+    memory: Literal["own", "blank", "swapped"] = setting(
+        "own",
+        "What is shown of earlier attempts: the trial's `own`, nothing (`blank`), or another "
+        "task's (`swapped`).",
+    )
+    split: Literal["test", "validation", "all"] = setting(
+        "test",
+        "Tune on `validation`, and report `test`. `all` includes training tasks: use it for a "
+        "level file that was not trained on.",
+    )
+    task_seed: Seed = setting(
+        0, "Picks the tasks, so that every `seed` and step meets the same ones."
+    )
+    temperature: Temperature = setting(0.7, "In place of `sampling.temperature`.")
+    top_k: Count | None = setting(20, "In place of `sampling.top_k`.")
+    top_p: Mass = setting(0.8, "In place of `sampling.top_p`.")
+
+    @property
+    def trials(self) -> int:
+        return self.tasks * self.trials_per_task
+
+    @pydantic.model_validator(mode="after")
+    def _trials_fit(self) -> Self:
+        if self.trials > 2**24:
+            raise ValueError(f"tasks x trials_per_task is over {2**24:,}: lower one of them")
+        return self
+
+    @property
+    def sampling(self) -> SamplingConfig:
+        return SamplingConfig(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
+
+
+class CheckpointConfig(Section):
+    every: Count = setting(10, "The last step is saved too.", adjustable=True)
+    keep: Count = setting(2, "How many of the latest are kept.", adjustable=True)
+
+
+class LogConfig(Section):
+    trials_every: Count = setting(10, "How often training trials are written out.", adjustable=True)
+    trials: CountOrZero = setting(8, "How many, then and at each evaluation.", adjustable=True)
+    profile_step: Count | None = setting(
+        None,
+        "A step to record with JAX's profiler, for XProf or Perfetto. Step 1 includes compilation.",
+        adjustable=True,
+    )
+    report: bool = setting(True, "Keep `report.html` current.", adjustable=True)
+    tensorboard: bool = setting(True, "Write TensorBoard events.", adjustable=True)
+    wandb_project: Text | None = setting(
+        None, "Log to this project of Weights & Biases (extra `wandb`).", adjustable=True
+    )
+
+
+class MeshConfig(Section):
+    data: Count | None = setting(
+        None,
+        "Replicas that each hold all weights. A size that is `null` is chosen.",
+        adjustable=True,
+    )
+    fsdp: Count | None = setting(
+        None, "Replicas that share one copy of the weights.", adjustable=True
+    )
+    tensor: Count | None = setting(
+        None, "Devices that compute one replica together.", adjustable=True
+    )
+
+
+class ClusterConfig(Section):
+    auto_detect: bool = setting(
+        False,
+        "Join the other hosts of a Cloud TPU slice or a Slurm step. The presets of the paper's "
+        "models set it.",
+        adjustable=True,
+    )
+    timeout: Annotated[int, Field(ge=5, le=86_400)] = setting(
+        100,
+        "Seconds of silence after which a process counts as dead. Joining may take three times as "
+        "long.",
+        adjustable=True,
+    )
+    compilation_cache: Text | None = setting(
+        "~/.cache/lamer-jax",
+        "Where compiled programs are kept; `null` for nowhere. `JAX_COMPILATION_CACHE_DIR` "
+        "overrides it.",
+        adjustable=True,
+    )

@@ -1,0 +1,191 @@
+"""The settings of what the agent meets: environment, trial, prompt and reply."""
+
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from lamer_jax.config.section import Count, CountOrZero, Section, Text, setting
+
+_MOVES = ("size", "reward", "max_moves", "moves_per_turn")
+HOST_KEYS = ("workers", "timeout", "max_failures")
+_ENV_KEYS = {
+    "minesweeper": ("size", "reward", "mines"),
+    "sokoban": (*_MOVES, "boxes", "min_solution", "max_solution"),
+    "the levels of a file": (*_MOVES, "levels"),
+    "webshop": (*HOST_KEYS, "reward", "data", "goals", "nouns", "split_by", "products"),
+    "alfworld": (*HOST_KEYS, "data", "train_on"),
+    "custom": (*HOST_KEYS, "entry", "args"),
+}
+
+
+def applies(key: str, game: str | None) -> bool:
+    """Whether a key of `env` can matter to the game of that `env.name`."""
+    return key in ("name", *_ENV_KEYS.get(game or "", ()), *["levels"] * (game == "sokoban"))
+
+
+class EnvConfig(Section):
+    name: Literal["minesweeper", "sokoban", "webshop", "alfworld", "custom"] = setting(
+        "minesweeper",
+        "The games `minesweeper` and `sokoban`, the text environments `webshop` and `alfworld`, "
+        "or `custom`: a game or text environment of your own.",
+    )
+    size: Annotated[int, Field(ge=2, le=32)] = setting(
+        6,
+        "Rows and columns, Sokoban's outer wall included. Smaller levels of a file are padded to "
+        "it.",
+    )
+    reward: Literal["sparse", "shaped"] = setting(
+        "sparse",
+        "`sparse`: 10 for a win. `shaped`: also the game's smaller rewards, and for an invalid "
+        "reply −1 in MineSweeper, −0.1 in Sokoban; in WebShop, the score of a purchase that does "
+        "not win.",
+    )
+    mines: Count = setting(3, "MineSweeper: 1 to size² − 2.")
+    boxes: Count = setting(2, "Generated Sokoban levels: how many boxes.")
+    min_solution: Count = setting(
+        5, "Generated Sokoban levels: the fewest moves in a shortest solution."
+    )
+    max_solution: Count = setting(21, "And the most.")
+    max_moves: Count = setting(30, "Sokoban: moves in an attempt.")
+    moves_per_turn: Annotated[int, Field(ge=1, le=3)] = setting(3, "Sokoban: 1 to 3.")
+    levels: Text | None = setting(
+        None,
+        "Sokoban: a level file, in place of generated levels. Looked for beside the config file, "
+        "then in the current folder.",
+    )
+
+    data: Text | None = setting(
+        None, "WebShop's or ALFWorld's files. Looked for like `env.levels`."
+    )
+    goals: Literal["synthetic", "human"] = setting("synthetic", "WebShop: `synthetic` or `human`.")
+    nouns: Literal["spacy", "rule"] | None = setting(
+        None, "WebShop: `spacy` or `rule`. It has to be set."
+    )
+    split_by: Literal["goal", "product"] = setting(
+        "goal", "WebShop: what is held out, `goal` or `product`."
+    )
+    products: Annotated[int, Field(ge=1, le=2**21)] | None = setting(
+        None, "WebShop: the size of a synthetic catalogue, in place of `env.data`."
+    )
+    train_on: Literal["train", "valid_seen"] = setting(
+        "train", "ALFWorld: or `valid_seen`, for a copy without the training games."
+    )
+    entry: Text | None = setting(None, "`custom`: the class, as `module:Class`.")
+    args: Text = setting("{}", "`custom`: its keyword arguments, as a mapping of plain values.")
+    workers: Annotated[int, Field(ge=0, le=1024)] = setting(
+        0, "Text environments: worker processes for each training process.", adjustable=True
+    )
+    timeout: Annotated[float, Field(gt=0, le=86_400)] = setting(
+        60.0,
+        "Seconds for one observation, with any construction, reset and replay that it needs.",
+        adjustable=True,
+    )
+    max_failures: Count = setting(
+        8, "Failed trials in one batch that stop the run.", adjustable=True
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        """A setting that would change nothing is a mistake, and must not pass for a result."""
+        game = "the levels of a file" if self.name == "sokoban" and self.levels else self.name
+        for key, field in type(self).model_fields.items():
+            if key not in ("name", *_ENV_KEYS[game]) and getattr(self, key) != field.default:
+                raise ValueError(f"{key} has no effect on {game}: remove it, or use another preset")
+        if self.name == "custom" and self.entry is None:
+            raise ValueError("custom needs its class: set env.entry to module:Class")
+        if self.name == "webshop" and self.nouns is None:
+            raise ValueError("webshop needs a noun tagger: set env.nouns to spacy or rule")
+        if self.data and self.products:
+            raise ValueError("products makes up a catalogue: set it to null to use env.data")
+        return self
+
+
+class TrialConfig(Section):
+    attempts: Annotated[int, Field(ge=1, le=64)] = setting(
+        3, "At most 64. A trial ends at its first win."
+    )
+    turns: Annotated[int, Field(ge=1, le=1024)] = setting(7, "Turns in an attempt, at most 1,024.")
+    memory: Literal["both", "trajectories", "reflections", "none"] = setting(
+        "both",
+        "What is shown of earlier attempts: `both`, `trajectories`, `reflections` or `none`. "
+        "Reflections are sampled only if they are shown.",
+    )
+
+    @property
+    def reflects(self) -> bool:
+        return self.memory in ("both", "reflections") and self.attempts > 1
+
+    @property
+    def max_steps(self) -> int:
+        """The most turns and reflections that one trial can have."""
+        return self.attempts * self.turns + self.reflects * (self.attempts - 1)
+
+
+class WordingConfig(Section):
+    rules: str | None = setting(
+        None,
+        "Opens every prompt, before the initial observation. In each of these texts `{default}` "
+        "stands for the environment's own, which is also what `null` gives.",
+    )
+    earlier_attempt: str | None = setting(None, "Before an earlier attempt. `{n}` is its number.")
+    remark: str | None = setting(None, "Before the remark on attempt `{n}`.")
+    remark_end: str | None = setting(None, "After a remark.")
+    this_attempt: str | None = setting(None, "Before this attempt's turns.")
+    no_turns: str | None = setting(None, "In their place, while there are none.")
+    turn: str | None = setting(None, "Before the action of turn `{n}`.")
+    act: str | None = setting(None, "Ends a turn's prompt. Ask for `<action>…</action>` in it.")
+    reflect: str | None = setting(None, "Ends a reflection's prompt. Ask for `<remark>…</remark>`.")
+
+    @pydantic.model_validator(mode="after")
+    def _numbers_exist(self) -> Self:
+        for name, text in self:
+            if "{n}" in (text or "") and name not in ("earlier_attempt", "remark", "turn"):
+                raise ValueError(f"{name} has no number to put for {{n}}: remove that")
+        return self
+
+
+class PromptConfig(Section):
+    max_tokens: Count = setting(
+        2048,
+        "A longer prompt loses its oldest history. The rules, the opening, the latest turn and "
+        "the request must always fit.",
+    )
+    history_window: Count = setting(
+        2, "How many of this attempt's latest observations are shown. Every action is."
+    )
+    memory_window: CountOrZero = setting(2, "The same for each earlier attempt; may be 0.")
+    reflect_window: CountOrZero | None = setting(
+        None, "The same for the attempt being reflected on; `null` shows all."
+    )
+    remark_tokens: Count = setting(512, "A longer remark is cut, at a character boundary.")
+    observation_tokens: Count = setting(
+        512, "Text environments: the limit for the opening and for the newest observation."
+    )
+    summary_tokens: Count = setting(256, "For each older one.")
+    menu_tokens: CountOrZero = setting(512, "For the list of legal actions; 0 shows none.")
+    action_tokens: Count = setting(64, "For each action in the history.")
+    wording: WordingConfig = WordingConfig()
+
+
+class ReplyConfig(Section):
+    max_tokens: Count = setting(1024, "The limit for a turn.")
+    reflection_tokens: Count = setting(1024, "The limit for a reflection.")
+    reasoning: bool = setting(
+        True, "Ask for reasoning before the tag. If `false`, a mask forbids it too."
+    )
+    mask: Literal["none", "grammar", "legal"] = setting(
+        "none",
+        "`grammar` allows only well-formed replies and forces the closing tag in time. `legal` "
+        "also allows only closed cells, turns in which no move is blocked, or a text "
+        "environment's legal actions; it does not reveal dead ends.",
+    )
+    trie_tokens: Annotated[int, Field(ge=4, le=2**16)] = setting(
+        1024,
+        "Text environments: room for one turn's legal actions in the mask. A common prefix counts "
+        "once.",
+    )
+
+    @property
+    def longest(self) -> int:
+        return max(self.max_tokens, self.reflection_tokens)

@@ -1,0 +1,98 @@
+"""The manual's examples and links, and the notebooks."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lamer_jax
+from lamer_jax import Config, load_config
+from lamer_jax.cli.main import main
+from lamer_jax.config import keys
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_the_tables_of_keys_are_those_of_the_types(capsys):
+    assert main(["keys"]) == 0
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    assert page.endswith(capsys.readouterr().out), "Replace its tables with those of `lamer keys`."
+    listed = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]+)` \|", page, re.MULTILINE))
+    assert listed.keys() == keys.KEYS.keys() and load_config("minesweeper_tiny", listed) == Config()
+
+
+def test_the_manual_names_all_of_the_api():
+    page = (ROOT / "docs" / "api.md").read_text()
+    members = [name for name in vars(lamer_jax.Run) if not name.startswith("_")]
+    for name in (*lamer_jax.__all__, *members):
+        assert re.search(rf"`(\w+\.)?{name}\b", page), name
+    assert all(getattr(lamer_jax, name).__name__ == name for name in lamer_jax.__all__)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_name_real_settings(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for path, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / (path or page.name)).exists(), path
+        if anchor:
+            titles = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], anchor
+    for line in "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines():
+        if preset := re.search(r"--config=(\w+)(\s|$)", line):
+            load_config(preset[1], dict(re.findall(r"--config\.([\w.]+)=([^\s']+)", line)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_a_pages_python_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_the_commands_of_a_run_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    for line in blocks(ROOT / "docs" / "runs.md", "bash")[0].splitlines():
+        assert main(shlex.split(line, comments=True)[1:]) == 0, line
+    assert {"report.html", "trial.gif", "models", "runs"} == set(os.listdir())
+    assert "## Attempt 1, turn 1" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("name", "check"),
+    [
+        (
+            "1_train_and_inspect",
+            "metrics['eval/pass@3'][0] < 0.2 and scores['own']['eval/pass@3'] "
+            "> max(0.45, scores['blank']['eval/pass@3'] + 0.1)",
+        ),
+        (
+            "2_game_and_advantage",
+            "scores['gigpo']['eval/pass@3'] > scores['untrained']['eval/pass@3'] + 0.15 "
+            "and scores['gigpo']['train/loss'] != scores['reinforce']['train/loss']",
+        ),
+        ("3_benchmark_environments", "rates.shape[0] == 2 and (rates > 0).all(axis=None)"),
+    ],
+)
+def test_a_notebook_runs(tmp_path, name, check):
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+    notebook = nbformat.read(ROOT / "experiments" / "notebooks" / f"{name}.ipynb", 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(f"assert {check}"))
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=1200)
+    shown = {
+        kind for c in notebook.cells for o in c.get("outputs", ()) for kind in o.get("data", ())
+    }
+    assert ("image/png" if "benchmark" in name else "text/html") in shown
