@@ -44,7 +44,10 @@ def test_a_run_in_pieces_is_the_same_run(whole, tmp_path, monkeypatch):
     assert run.step == 9
 
     log = Workdir.log
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="Saved step 1[01]"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(KeyboardInterrupt, match=r"Saved step 1[01]"),
+    ):
         patch.setattr(Workdir, "log", lambda *a: (log(*a), signal.raise_signal(signal.SIGINT)))
         run.train()
     assert run.train().step == STEPS

@@ -42,7 +42,8 @@ def test_the_manual_names_all_of_the_api():
 def test_links_lead_somewhere_and_commands_name_real_settings(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     for path, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / (path or page.name)).exists(), path
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
         if anchor:
             titles = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], anchor

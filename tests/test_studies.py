@@ -13,7 +13,7 @@ from lamer_jax.config.files import load_by_method
 from lamer_jax.studies import tables
 from lamer_jax.studies.catalogue import STUDIES, Arm
 from lamer_jax.studies.figures import figure
-from lamer_jax.studies.jobs import Run
+from lamer_jax.studies.jobs import Training
 from lamer_jax.studies.plan import Setup
 
 
@@ -25,7 +25,9 @@ def cells(study, preset="minesweeper_tiny", tuned=None, **overrides):
 def test_studies_share_a_run_exactly_when_its_settings_are_the_same():
     tuned = {"lamer": {"loss.entropy_bonus": "0.05"}, "gigpo": {"optim.learning_rate": "3e-4"}}
     sources = [cell.source for name in STUDIES for cell in cells(name, tuned=tuned)]
-    runs = {run for source in sources if (run := source if isinstance(source, Run) else source.run)}
+    runs = {
+        run for source in sources if (run := source if isinstance(source, Training) else source.run)
+    }
     assert len(runs) == len({run.folder for run in runs}) == len({run.config for run in runs})
     # main, and what gamma, memory and credit add
     assert len([run for run in runs if run.config.eval.split == "test"]) == 9 + 3 + 3 + 1

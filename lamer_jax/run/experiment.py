@@ -127,7 +127,7 @@ class Experiment:
         if stage == "update":
             trials = self.abstract_trials()
             where = self.hardware.by_task(self.config.train.tasks)
-            trials = trials._make(x.update(sharding=where) for x in trials)
+            trials = jax.tree.map(lambda x: x.update(sharding=where), trials)
             return [self.learn.trace(self._shapes, trials, 1)]
         programs = [self.train_rollout.trace(model, 1)]
         # Otherwise it needs no more memory.
@@ -145,8 +145,15 @@ class Experiment:
         play = self._rollout(self.dialogue.shortened(config.trial), "train", config.sampling)
         return play(model, task_keys, trial_keys, probe=probe)[0]
 
-    def _eval_rollout(self, *args: Any, size: int | None = None) -> Trials:
-        return self._eval_rollout_on_loan(*args, size=size)[0]
+    def _eval_rollout(
+        self,
+        seed: jax.Array,
+        model: Decoder,
+        step: jax.Array,
+        first: jax.Array,
+        size: int | None = None,
+    ) -> Trials:
+        return self._eval_rollout_on_loan(seed, model, step, first, size=size)[0]
 
     def _eval_rollout_on_loan(
         self,

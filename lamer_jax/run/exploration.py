@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from lamer_jax.rollout.trials import Trials
@@ -19,12 +20,12 @@ class Attempts(NamedTuple):
 
     @classmethod
     def of(cls, trials: Trials, attempts: int) -> "Attempts":
-        steps = Trials(*(np.reshape(x, (-1, *x.shape[2:])) for x in trials))
+        steps = jax.tree.map(lambda x: np.reshape(x, (-1, *x.shape[2:])), trials)
         turn = (steps.live & ~steps.reflection)[:, None]
         turn = turn & (steps.attempt[:, None] == np.arange(attempts)[:, None])
         seen = fingerprint(np.dstack([steps.anchor, steps.action]))
         won, seen, mistake = (x[:, None] * turn for x in (steps.won, seen, steps.mistake))
-        return cls(np.asarray(won).any(-1), path(seen, turn), np.asarray(mistake).max(-1))
+        return cls(won.any(-1), path(seen, turn), mistake.max(-1))
 
 
 def path(seen: np.ndarray, played: np.ndarray) -> np.ndarray:

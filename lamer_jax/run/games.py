@@ -83,7 +83,7 @@ def digests(text: TextGame | HostGame) -> dict[str, str]:
     if isinstance(text, HostGame):
         return {"tasks": text.digest()}
     if isinstance(text.game, SokobanLevels):
-        return {"levels": hashlib.sha256(text.game.boards).hexdigest()}
+        return {"levels": hashlib.sha256(text.game.boards.data).hexdigest()}
     return {}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from typing import Any
 
@@ -106,7 +107,8 @@ class ByHand(contextlib.AbstractContextManager):
         dialogue = self._dialogue
         if isinstance(dialogue, HostDialogue):
             return dialogue.bridge.offered(0, bool(progress.first_turn(self._now)))
-        return [dialogue.text.spellings[i] for i in np.flatnonzero(dialogue.legal(self._now.state))]
+        legal = np.asarray(dialogue.legal(self._now.state))
+        return list(itertools.compress(dialogue.text.spellings, legal))
 
     @property
     def transcript(self) -> Transcript:
@@ -117,7 +119,8 @@ class ByHand(contextlib.AbstractContextManager):
         """Plays an action or a remark, with or without its tags."""
         dialogue, reflecting = self._dialogue, self.reflecting
         tag = REMARK_TAG if reflecting else ACTION_TAG
-        body = typed.rpartition(f"<{tag}>")[2].partition(f"</{tag}>")[0].strip()
+        body = typed.rpartition(f"<{tag}>")[2].partition(f"</{tag}>")[0]
+        body = body.rstrip("\r\n") if reflecting else body.strip()
         if not reflecting and isinstance(dialogue, GameDialogue):
             body = dialogue.text.spellings[_action(dialogue.text.syntax, body)]
         elif not reflecting and not body:

@@ -52,7 +52,8 @@ def page(workdirs: Sequence[Workdir]) -> str:
 
 def _sample(workdir: Workdir, share: float) -> tuple[list[Transcript], bool]:
     """Trials from all over the run, the latest first, and whether those are all."""
-    found, size, whole = [], 0, True
+    found: list[Transcript] = []
+    size, whole = 0, True
     for trial in (t for step in _spread(workdir.trial_steps()) for t in workdir.transcripts(step)):
         size += sum(len(s.prompt) + len(s.reply) + 3 * len(s.after) for s in trial.steps)
         if found and (len(found) >= share * _MAX_TRIALS or size > share * _MAX_CHARACTERS):

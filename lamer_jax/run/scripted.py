@@ -70,7 +70,7 @@ def play_randomly(config: Config, game: HostGame, query: Query) -> Attempts:
         if record.won[trial].any():
             continue
         seen = opening = game.env.reset(game.task(settings.split, keys[trial]))
-        turns = []
+        turns: list[tuple[str, str]] = []
         while len(turns) < config.trial.turns and not seen.done:
             if not seen.actions:
                 raise CannotPlay(f"{game.entry} lists no legal actions for a player to draw from.")

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import numpy as np
 
 from lamer_jax.rollout.trials import Trials
@@ -44,16 +45,13 @@ def of_evaluation(
 def _steps(
     dialogue: Dialogue, trials: Trials, where: tuple[int, int], advantage: np.ndarray | None
 ) -> tuple[Step, ...]:
-    own, decode = (
-        Trials(*(np.asarray(field[where]) for field in trials)),
-        dialogue.vocabulary.decode,
-    )
+    own, decode = jax.tree.map(lambda x: np.asarray(x[where]), trials), dialogue.vocabulary.decode
 
     def step(i: int) -> Step:
         cut, reflection = own.prompt_length[i], bool(own.reflection[i])
         turn = ((own.attempt == own.attempt[i]) & ~own.reflection)[: i + 1].sum()
         before, after = (
-            "" if reflection else dialogue.spell_board(np.asarray(board[i]))
+            "" if reflection else dialogue.spell_board(board[i])
             for board in (own.before, own.after)
         )
         return Step(
@@ -69,4 +67,4 @@ def _steps(
             after=after,
         )
 
-    return tuple(map(step, np.flatnonzero(own.live)))
+    return tuple(map(step, np.flatnonzero(own.live).tolist()))

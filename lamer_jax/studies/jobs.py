@@ -19,7 +19,7 @@ from lamer_jax.run.workdir import Workdir, essentials
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class Training:
     config: Config
     folder: str
 
@@ -44,7 +44,7 @@ class Test:
 
     config: Config
     folder: str  # where results are kept
-    run: Run | None = None
+    run: Training | None = None
     player: str | None = None
 
     @property
@@ -61,7 +61,7 @@ class Test:
 
     def measure(self) -> None:
         if self.player is None:
-            row = evaluate(self.config, self.run and self.run.folder)
+            row = evaluate(self.config, self.run.folder if self.run else None)
         else:
             try:
                 row = evaluate_player(self.config, self.player)
@@ -77,12 +77,12 @@ class Test:
         )
 
 
-Source = Run | Test
+Source = Training | Test
 
 
 def perform(source: Source) -> None:
     """With several processes, each calls this alike."""
-    if isinstance(source, Run):
+    if isinstance(source, Training):
         train(source.config, source.folder)
     else:
         source.measure()
@@ -90,7 +90,7 @@ def perform(source: Source) -> None:
 
 
 def describe(source: Source) -> str:
-    if isinstance(source, Run):
+    if isinstance(source, Training):
         return source.folder
     return f"an evaluation of {source.player or (source.run.folder if source.run else 'the model')}"
 

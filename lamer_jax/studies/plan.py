@@ -9,7 +9,7 @@ from lamer_jax.config import Config
 from lamer_jax.config.files import flatten, load_config
 from lamer_jax.run import games
 from lamer_jax.studies.catalogue import Arm
-from lamer_jax.studies.jobs import Run, Source, Test
+from lamer_jax.studies.jobs import Source, Test, Training
 
 
 class Cell(NamedTuple):
@@ -52,7 +52,7 @@ class Setup:
             return Test(tested, kept, player=arm.agent)
         if arm.untrained or (tested != trained and not trained.last_step):
             return Test(tested, kept)
-        run = Run(trained, f"{self.out}/runs/{self._name(trained)}/seed-{seed}")
+        run = Training(trained, f"{self.out}/runs/{self._name(trained)}/seed-{seed}")
         return run if tested == trained else Test(tested, kept, run)
 
     def _name(self, config: Config) -> str:
