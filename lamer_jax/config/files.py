@@ -6,9 +6,7 @@ a string and `010` an eight.
 
 import difflib
 import functools
-import json
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,14 +19,12 @@ from etils import epath
 from lamer_jax.config import METHODS, Config
 from lamer_jax.config.keys import KEYS
 from lamer_jax.config.task import applies
+from lamer_jax.config.yaml_text import NULLS, arguments, read_mapping
 from lamer_jax.errors import LamerError, first_line
 
 _PRESETS = Path(__file__).parent / "presets"
-_MAX_BYTES = 2**20
 _PATHS = ("env.levels", "env.data")
 _CODE = ("env.entry", "credit.advantage_function")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_NULLS = ("", "~", "null", "Null", "NULL", "None")
 _DIRECTIVES = ("extends", "overlay")  # They stand for other keys, and are not in a `Config`.
 # Where the authors' scripts differ from their paper.
 _RELEASE = {
@@ -92,10 +88,10 @@ def _resolve(layers: list[_Settings], overrides: Mapping[str, Any]) -> Config:
         if key in _CODE and callable(value):
             value = _importable(key, value)
         elif key == "env.args":
-            value = _arguments(value, "the overrides")
+            value = arguments(value, "the overrides")
         blank = value == "" and key.startswith("prompt.wording.")
         settings[key] = (
-            None if str(value) in _NULLS and not blank else str(value),
+            None if str(value) in NULLS and not blank else str(value),
             "the overrides",
         )
     settings = functools.reduce(_layered, _with_overlays([*layers, settings]), {})
@@ -146,7 +142,7 @@ def load_by_method(source: str) -> dict[str, dict[str, str | None]]:
     if not path.exists() or path.is_dir():
         raise LamerError(f"{source} is not a file. Give the tuned.yaml that the study tune wrote.")
     found = {}
-    for name, node in _parse(path).value:
+    for name, node in read_mapping(path).value:
         method, origin = str(name.value), f"{path}, line {name.start_mark.line + 1}"
         if method not in METHODS or method in found or not isinstance(node, yaml.MappingNode):
             raise LamerError(
@@ -206,7 +202,7 @@ def _read(path: Path, chain: tuple[Path, ...]) -> list[_Settings]:
     """The settings of what the file extends, and then its own."""
     if path.resolve() in chain:
         raise LamerError(f"{path} extends itself. Remove one `extends`.")
-    settings = _settings(_parse(path), path)
+    settings = _settings(read_mapping(path), path)
     base, _ = settings.pop("extends", (None, ""))
     inherited = _read(_find(base, path.parent), (*chain, path.resolve())) if base else []
     return [*inherited, settings]
@@ -223,11 +219,11 @@ def _settings(root: yaml.MappingNode, path: Path) -> _Settings:
                 raise LamerError(f"{key} is given twice ({origin}). Keep one.")
             seen.add(key)
             scalar = isinstance(node, yaml.ScalarNode)
-            empty = scalar and node.style is None and node.value in _NULLS
+            empty = scalar and node.style is None and node.value in NULLS
             if _is_section(key) and isinstance(node, yaml.MappingNode):
                 walk(node, f"{key}.")
             elif key == "env.args":
-                settings[key] = (_arguments(node, origin), origin)
+                settings[key] = (arguments(node, origin), origin)
             elif not (_is_section(key) and empty):
                 if key not in _DIRECTIVES:
                     _check_key(key, origin)
@@ -271,64 +267,6 @@ def _layered(inherited: _Settings, own: _Settings) -> _Settings:
             if not key.startswith("env.") or applies(key.removeprefix("env."), game)
         }
     return inherited | own
-
-
-def _parse(path: Path) -> yaml.MappingNode:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-        if len(content) > _MAX_BYTES:
-            raise LamerError(f"{path} is over 1 MiB, the limit for a config. Give a YAML file.")
-        root = yaml.compose(content, yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise LamerError(
-            f"{path}, line {line}, is not valid YAML: {error.problem}. "
-            "Write `key: value` lines, indented with spaces."
-        ) from None
-    except (yaml.YAMLError, OSError, RecursionError) as error:
-        raise LamerError(
-            f"Cannot read {path}: {first_line(error)}. Save it as YAML in UTF-8."
-        ) from None
-    if not isinstance(root, yaml.MappingNode):
-        raise LamerError(f"{path} holds no settings. Start it with `extends: minesweeper_tiny`.")
-    return root
-
-
-def _arguments(given: Any, origin: str) -> str:
-    """`env.args` as JSON, from a mapping, a node or text. No schema knows these values' types."""
-    budget = iter(range(_MAX_BYTES))  # YAML's aliases can multiply.
-
-    def plain(node: yaml.Node) -> Any:
-        if next(budget, None) is None:
-            raise ValueError("it is too large")
-        if isinstance(node, yaml.MappingNode):
-            return {key.value: plain(value) for key, value in node.value}
-        if isinstance(node, yaml.SequenceNode):
-            return [plain(item) for item in node.value]
-        if isinstance(node, yaml.ScalarNode) and node.style is None:
-            if node.value in _NULLS or node.value.lower() in ("true", "false"):
-                return {"true": True, "false": False}.get(node.value.lower())
-            if _NUMBER.fullmatch(node.value):
-                return int(node.value) if node.value.lstrip("+-").isdigit() else float(node.value)
-        return node.value
-
-    try:
-        value = plain(given) if isinstance(given, yaml.Node) else given
-        if isinstance(value, str):
-            try:
-                value = json.loads(value)
-            except ValueError:
-                node = yaml.compose(value, yaml.BaseLoader)
-                value = node and plain(node)
-        if value is not None and not isinstance(value, Mapping):
-            raise ValueError("it has no names")
-        return json.dumps(dict(value or {}), sort_keys=True)
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise LamerError(
-            f"Cannot read env.args ({origin}): {first_line(error)}. Give names with plain values, "
-            "like {size: 5, words: [a, b]}."
-        ) from None
 
 
 def _is_section(key: str) -> bool:

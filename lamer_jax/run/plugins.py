@@ -55,7 +55,7 @@ def game_text(config: Config) -> CustomText:
             stepped = jax.eval_shape(game.step, state, jnp.int32(0))
             seen, legal = (jax.eval_shape(f, state) for f in (game.observe, game.legal_actions))
         _check_shapes(game, state, stepped, seen, legal)
-        *_, rows, cols = 1, 1, *seen.shape
+        rows, cols = [1, 1, *seen.shape][-2:]
         text = CustomText(game, (rows, cols), config.reply.reasoning, config.model.from_scratch)
         _check_play(game, config)
     except ValueError as error:

@@ -1,0 +1,73 @@
+"""YAML, read without its guesses at types."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lamer_jax.errors import LamerError, first_line
+
+NULLS = ("", "~", "null", "Null", "NULL", "None")
+_MAX_BYTES = 2**20
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+
+
+def read_mapping(path: Path) -> yaml.MappingNode:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise LamerError(f"{path} is over 1 MiB, the limit for a config. Give a YAML file.")
+        root = yaml.compose(content, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise LamerError(
+            f"{path}, line {line}, is not valid YAML: {error.problem}. "
+            "Write `key: value` lines, indented with spaces."
+        ) from None
+    except (yaml.YAMLError, OSError, RecursionError) as error:
+        raise LamerError(
+            f"Cannot read {path}: {first_line(error)}. Save it as YAML in UTF-8."
+        ) from None
+    if not isinstance(root, yaml.MappingNode):
+        raise LamerError(f"{path} holds no settings. Start it with `extends: minesweeper_tiny`.")
+    return root
+
+
+def arguments(given: Any, origin: str) -> str:
+    """`env.args` as JSON, from a mapping, a node or text. No schema knows these values' types."""
+    budget = iter(range(_MAX_BYTES))  # YAML's aliases can multiply.
+
+    def plain(node: yaml.Node) -> Any:
+        if next(budget, None) is None:
+            raise ValueError("it is too large")
+        if isinstance(node, yaml.MappingNode):
+            return {key.value: plain(value) for key, value in node.value}
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item) for item in node.value]
+        if isinstance(node, yaml.ScalarNode) and node.style is None:
+            if node.value in NULLS or node.value.lower() in ("true", "false"):
+                return {"true": True, "false": False}.get(node.value.lower())
+            if _NUMBER.fullmatch(node.value):
+                return int(node.value) if node.value.lstrip("+-").isdigit() else float(node.value)
+        return node.value
+
+    try:
+        value = plain(given) if isinstance(given, yaml.Node) else given
+        if isinstance(value, str):
+            try:
+                value = json.loads(value)
+            except ValueError:
+                node = yaml.compose(value, yaml.BaseLoader)
+                value = node and plain(node)
+        if value is not None and not isinstance(value, Mapping):
+            raise ValueError("it has no names")
+        return json.dumps(dict(value or {}), sort_keys=True)
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise LamerError(
+            f"Cannot read env.args ({origin}): {first_line(error)}. Give names with plain values, "
+            "like {size: 5, words: [a, b]}."
+        ) from None
