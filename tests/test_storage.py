@@ -22,12 +22,12 @@ def bucket(monkeypatch):
     """Puts objects in memory behind every gs:// path: no folders, no appending, no renaming."""
     objects = {}
 
-    class Upload(io.StringIO):
+    class Upload(io.BytesIO):
         def __exit__(self, *_):
-            objects[self.path] = self.getvalue().encode()
+            objects[self.path] = self.getvalue()
 
     def open_object(path, mode):
-        if mode == "w":
+        if mode == "wb":
             upload = Upload()
             upload.path = path
             return upload
@@ -45,6 +45,7 @@ def bucket(monkeypatch):
         isdir=lambda path: bool(names(path)),
         listdir=names,
         glob=lambda pattern: [key for key in objects if key.startswith(pattern.split("*")[0])],
+        stat=lambda path: types.SimpleNamespace(length=len(objects[path])),
         remove=objects.pop,
         mkdir=lambda *_, **__: None,
         makedirs=lambda *_, **__: None,
@@ -63,7 +64,9 @@ def test_a_bucket_holds_a_workdirs_files(bucket, tmp_path, monkeypatch):
         for step in range(3):
             run.log({"step": step})
             run.write_trials(step, "train", [Transcript("é", "train", step, 1, 1, ())])
+        stamp = run.stamp()
         run.rewind(1)
+        assert stamp != run.stamp()
     assert objects["gs://mock/run/metrics.jsonl"] == b'{"step": 0}\n{"step": 1}\n'
     assert len(store.listdir("gs://mock/run/trials")) == 4 and run.transcripts(1)[0].env == "é"
     assert run.config() == load_config("gs://mock/run/config.yaml") == config

@@ -21,11 +21,14 @@ class Lenders:
     """
 
     def __init__(self, experiment: Experiment) -> None:
-        self._batch = experiment.eval_batch
-        like = jax.eval_shape(experiment.dialogue.prompt.new_memory)
-        self._blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
+        self._batch, self._prompt = experiment.eval_batch, experiment.dialogue.prompt
         self._lenders: list[tuple[int, bytes, Memory]] = []  # attempts, opening, memory
         self._openings: list[bytes] = []  # of every trial, by its number
+
+    @functools.cached_property
+    def _blank(self) -> Memory:
+        like = jax.eval_shape(self._prompt.new_memory)
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
 
     def unused(self) -> Loan:
         """Leaves each trial of a batch its own memory."""
