@@ -70,7 +70,7 @@ def stored(workdir, step, item="model"):
         return reader.restore(path, restore_args=kinds)
 
 
-def assert_same_run(ours, theirs, step, rate):
+def assert_same_run(ours, theirs, step, rate, but=()):
     """The same trials, and up to rounding the same metrics, gradients and weights."""
     for kind in ("train", "eval"):
         a, b = (
@@ -79,7 +79,7 @@ def assert_same_run(ours, theirs, step, rate):
         )
         assert a == b
     for a, b in zip(untimed(ours)[: step + 1], untimed(theirs)[: step + 1], strict=True):
-        for name in (name for name in b if not name.endswith(_OF_THE_LANES)):
+        for name in (name for name in b if not name.endswith(_OF_THE_LANES + but)):
             assert a[name] == b[name] or np.isclose(a[name], b[name], 1e-4, 1e-5), name
     assert untimed(theirs)[step]["train/grad_norm"] > 0.01
     a, b = stored(ours, step, "adam"), stored(theirs, step, "adam")

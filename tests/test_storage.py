@@ -107,7 +107,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
 def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch, stage, setting):
     def greedy(learner, *_, **__):
         huge = jax.lax.optimization_barrier(jax.numpy.ones((2**23, 2**23)))  # 256 TiB
-        return huge if stage == "rollout" else (learner, {"loss": huge})
+        return (huge, None) if stage == "rollout" else (learner, {"loss": huge})
 
     monkeypatch.setattr(f"lamer_jax.run.experiment.{stage}", greedy)
     with pytest.raises(LamerError, match=f"Out of device memory for the {stage} .*{setting}"):
