@@ -98,7 +98,7 @@ def test_a_failed_trial_is_left_out_and_the_others_are_unchanged():
     assert sorted(lost.sum(1)) == [0, 0, 0, 4] and not faulty.live[lost].any()
     np.testing.assert_array_equal(faulty.reward[~lost], healthy.reward[~lost])
 
-    sums = experiment.totals(faulty)
+    sums = experiment.totals(faulty, 2)
     assert [sums[n] for n in ("failed_trials", "even/trials", "odd/trials")] == [4, 8, 4]
     counts = healthy.reward[~lost].reshape(12, 2, 2).sum(-1)  # of b, in each attempt
     assert sums["score@1"] == counts[:, 0].sum() / 2 and sums["score@2"] == counts.max(1).sum() / 2
@@ -117,10 +117,10 @@ def test_repeated_failures_stop_the_run_with_a_checkpoint(tmp_path, monkeypatch)
     cured.touch()
     totals, batches = Experiment.totals, iter(range(9))
 
-    def sicken(self, trials):
+    def sicken(*args):
         if next(batches) == 1:  # The rollout of step 2 may be under way.
             cured.unlink()
-        return totals(self, trials)
+        return totals(*args)
 
     with monkeypatch.context() as patch, pytest.raises(LamerError) as error:
         patch.setattr(Experiment, "totals", sicken)
