@@ -86,6 +86,20 @@ def test_two_processes_agree_with_one_device(single, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("source", ["player", "trials"])
+def test_two_processes_have_the_warm_start_of_one_device(single, tmp_path, source):
+    reference = single("scratch")
+    value = {"player": "MineAvoider", "trials": reference}[source]
+    settings = {"train.steps": 0, "train.warm_start.steps": 2, f"train.warm_start.{source}": value}
+    finish(train_like(reference, tmp_path / "1", settings=settings))
+    options = {"settings": settings | mesh(1, 2, 2), "devices": 2}
+    pair = [train_like(reference, tmp_path / "2", *flags, **options) for flags in addresses()]
+    assert ["warm start" in output for output in map(finish, pair)] == [True, False]
+    one, two = (untimed(tmp_path / name)[0]["warm_start/loss"] for name in "12")
+    assert two == pytest.approx(one, rel=1e-4)
+
+
+@pytest.mark.slow
 def test_a_checkpoint_from_four_devices_resumes_on_one_and_on_two(single, tmp_path):
     reference, four = single("qwen3"), tmp_path / "4"
     finish(train_like(reference, four, settings=mesh(1, 2, 2), devices=4))

@@ -41,7 +41,7 @@ usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...
        lamer --version
 
 train   Trains, or resumes what the workdir holds. The default workdir is runs/NAME.
-eval    Prints the held-out metrics of a checkpoint, an untrained model or a scripted player.
+eval    Prints the held-out metrics of a checkpoint, the model of step 0 or a scripted player.
 play    Lets you play a trial and see the model's prompts, or shows a model playing.
 report  Writes one HTML page with the runs' curves and trials.
 study   Runs what is left of an experiment of the paper, and writes its table and figure.

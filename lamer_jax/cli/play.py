@@ -51,7 +51,7 @@ def _watch(config: Config, workdir: str | None, step: int | None, task: int) -> 
     from lamer_jax.run.evaluation import loaded
     from lamer_jax.run.play import by_model
 
-    with loaded(config, workdir, step) as (experiment, model, step):
+    with loaded(config, workdir, step, progress=True) as (experiment, model, step):
         trial = by_model(experiment, model, step, task)
     for each in trial.steps:
         _show_prompt(each.attempt, each.turn, each.prompt)

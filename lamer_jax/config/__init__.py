@@ -9,6 +9,7 @@ from lamer_jax.config.learning import (
     SamplingConfig,
     ScratchConfig,
     TrainConfig,
+    WarmStartConfig,
 )
 from lamer_jax.config.root import METHODS, PROMPTING_METHODS, RL_METHODS, Config
 from lamer_jax.config.running import (
@@ -44,5 +45,6 @@ __all__ = [
     "ScratchConfig",
     "TrainConfig",
     "TrialConfig",
+    "WarmStartConfig",
     "WordingConfig",
 ]

@@ -23,7 +23,7 @@ from lamer_jax.config.yaml_text import NULLS, arguments, read_mapping
 from lamer_jax.errors import LamerError, first_line
 
 _PRESETS = Path(__file__).parent / "presets"
-_PATHS = ("env.levels", "env.data")
+_PATHS = ("env.levels", "env.data", "train.warm_start.trials")
 _CODE = ("env.entry", "credit.advantage_function")
 _DIRECTIVES = ("extends", "overlay")  # They stand for other keys, and are not in a `Config`.
 # Where the authors' scripts differ from their paper.

@@ -114,8 +114,8 @@ class LossConfig(Section):
     entropy_bonus: NonNegative = setting(0.001, "The weight of the policy's entropy.")
     kl_weight: NonNegative = setting(
         0.0,
-        "The weight of the KL divergence from the initial policy. Above 0, a float32 copy of the "
-        "trained weights is kept.",
+        "The weight of the KL divergence from the policy of step 0. Above 0, a float32 copy of "
+        "the trained weights is kept.",
     )
     value_weight: NonNegative = setting(0.1, "PPO: the weight of the value loss.")
     value_clip: Positive = setting(0.5, "PPO: how far a value may move from the sampler's.")
@@ -131,6 +131,30 @@ class OptimConfig(Section):
     final_fraction: Fraction = setting(0.1, "The share of the rate that is left after the decay.")
     weight_decay: NonNegative = setting(0.01, "On every trained weight.")
     max_grad_norm: Positive = setting(1.0, "A longer gradient is scaled down to this.")
+
+
+class WarmStartConfig(Section):
+    steps: CountOrZero = setting(
+        0, "Batches of imitation before step 0, each of the size of a training batch."
+    )
+    player: Text | None = setting(None, "The scripted player to imitate, such as `MineAvoider`.")
+    trials: Text | None = setting(
+        None,
+        "Or saved trials: a workdir, a `.jsonl` file or a folder of them. Looked for like "
+        "`env.levels`.",
+    )
+    won_only: bool = setting(False, "Of saved trials, take only those that were won.")
+    learning_rate: Positive | None = setting(
+        None, "`null` is `optim.learning_rate`. It decays over these steps."
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.steps and (self.player is None) == (self.trials is None):
+            raise ValueError("set one of player and trials, and the other to null")
+        if self.won_only and self.trials is None:
+            raise ValueError("won_only is for saved trials: set trials, or remove it")
+        return self
 
 
 class TrainConfig(Section):
@@ -157,6 +181,7 @@ class TrainConfig(Section):
         "interpret, slowly. `auto` is `fused` on a TPU.",
         adjustable=True,
     )
+    warm_start: WarmStartConfig = WarmStartConfig()
 
     @property
     def trials(self) -> int:

@@ -73,6 +73,10 @@ class Config(Section):
     def last_step(self) -> int:
         return 0 if self.method in PROMPTING_METHODS else self.train.steps
 
+    @property
+    def warm_steps(self) -> int:
+        return 0 if self.method in PROMPTING_METHODS else self.train.warm_start.steps
+
     def for_training(self) -> Self:
         """An RL baseline spends each trial's attempts as that many trials of one attempt."""
         if self.method not in RL_METHODS:

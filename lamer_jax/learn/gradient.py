@@ -50,7 +50,7 @@ def log_length(config: Config, max_context: int) -> int:
 def gradient(
     model: Decoder,
     steps: Trials,
-    advantage: jax.Array,
+    advantage: jax.Array | None,
     grammar: Grammar,
     config: Config,
     hardware: Hardware,
@@ -59,6 +59,7 @@ def gradient(
 ) -> tuple[Decoder, Stats, jax.Array]:
     """Differentiates the mean loss over the reply tokens of a flat minibatch of [steps].
 
+    With no `advantage` the loss is the cross-entropy, over the whole vocabulary.
     `target` is the value head's, and `reference` holds the trained weights of the KL term's policy.
     Returns the gradient, shaped like `model.trained()`, the statistics, and the number of tokens
     that went through the model.
@@ -76,7 +77,7 @@ def _device_gradient(
     hardware: Hardware,
     model: Decoder,
     steps: Trials,
-    advantage: jax.Array,
+    advantage: jax.Array | None,
     target: jax.Array | None,
     reference: Decoder | None,
 ) -> tuple[Decoder, Stats, jax.Array]:
@@ -93,6 +94,9 @@ def _device_gradient(
         token_logits: jax.Array, anchored: jax.Array | None, step: jax.Array, index: jax.Array
     ) -> Stats:
         token = steps.tokens[step, steps.prompt_length[step] + index]
+        if advantage is None:
+            surprise = -jax.nn.log_softmax(token_logits)[token]
+            return Stats(surprise, *jnp.zeros(4))
         remaining = steps.limit[step] - index
         allowed = grammar.allowed(steps.grammar_states[step, index], steps.legal[step], remaining)
         log_probs = log_policy(token_logits, allowed, config.sampling, sampled=token)

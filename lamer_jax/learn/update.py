@@ -47,17 +47,21 @@ def learning_rate(config: OptimConfig, step: jax.Array) -> jax.Array:
 def update(
     learner: Learner,
     trials: Trials,
-    advantage: jax.Array,
+    advantage: jax.Array | None,
     step: jax.Array,
     *,
     grammar: Grammar,
     config: Config,
     hardware: Hardware,
 ) -> tuple[Learner, dict[str, jax.Array]]:
-    """Trains on [tasks, trials, steps], a minibatch of consecutive whole trials at a time."""
+    """Trains on [tasks, trials, steps], a minibatch of consecutive whole trials at a time.
+
+    With no `advantage` it imitates the replies.
+    """
     optim = config.optim
     rate, base, reference = learning_rate(optim, step), learner.model, learner.reference
-    targets = value_targets(trials, config.credit) if base.arch.value_head else None
+    valued = base.arch.value_head and advantage is not None
+    targets = value_targets(trials, config.credit) if valued else None
 
     def on_minibatch(learner: Learner, minibatch: tuple) -> tuple[Learner, Any]:
         steps, credit, target = minibatch
@@ -75,7 +79,7 @@ def update(
         learner = optax.tree.where(used, Learner(model, adam), learner)
         return learner, (stats, norm, used, tokens, useful_flops(model.arch, steps))
 
-    size = config.train.minibatch_trials * advantage.shape[-1]
+    size = config.train.minibatch_trials * trials.live.shape[-1]
     minibatches = jax.tree.map(
         lambda x: x.reshape(-1, size, *x.shape[3:]), (trials, advantage, targets)
     )

@@ -144,7 +144,7 @@ class Run:
             check_for_evaluation(overrides)
             config = with_overrides(self.config, overrides)
             self._trainer.save()
-        if not now.step:
+        if not now.step and not self.config.warm_steps:
             return evaluation.evaluate(config, progress=progress)
         return evaluation.evaluate(config, self.workdir, now.step, progress)
 

@@ -20,6 +20,7 @@ from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.exploration import Attempts
 from lamer_jax.run.loans import Lenders
+from lamer_jax.run.warm_start import first_model
 from lamer_jax.run.workdir import Workdir, differences
 from lamer_jax.view.transcript import Transcript
 
@@ -30,12 +31,12 @@ def evaluate(
     step: int | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Evaluates a workdir's checkpoint (the latest, or `step`), or without one the initial model.
+    """Evaluates a workdir's checkpoint (the latest, or `step`), or without one the model of step 0.
 
     `config` defaults to the workdir's, less its mesh. The workdir is only read, so the run may
     still be training.
     """
-    with loaded(config, workdir, step) as (experiment, model, step):
+    with loaded(config, workdir, step, progress) as (experiment, model, step):
         progress = progress and hosts.leads()
         for note in games.notes(experiment.config, experiment.dialogue.text) if progress else ():
             print(note, file=sys.stderr)
@@ -44,7 +45,7 @@ def evaluate(
 
 @contextlib.contextmanager
 def loaded(
-    config: Config | None, workdir: str | os.PathLike | None, step: int | None
+    config: Config | None, workdir: str | os.PathLike | None, step: int | None, progress: bool
 ) -> Iterator[tuple[Experiment, Decoder, int]]:
     """What `evaluate` evaluates, and its step."""
     run = None if workdir is None else Workdir(workdir)
@@ -54,7 +55,7 @@ def loaded(
         raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
     with startup.running(config), startup.prepared(config) as (experiment, digests):
         if run is None:
-            yield experiment, startup.initial_model(experiment), 0
+            yield experiment, first_model(experiment, progress and hosts.leads())[0], 0
         else:
             yield experiment, *_restore(run, experiment, digests, step)
 

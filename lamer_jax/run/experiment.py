@@ -25,7 +25,7 @@ from lamer_jax.text.host_dialogue import HostDialogue
 from lamer_jax.text.prompt import Memory
 
 # Every key is folded from a seed, one of these streams, and then (step, task, trial).
-_WEIGHTS, _TRAIN_TASKS, _TRAIN_TRIALS, _EVAL_TASKS, _EVAL_TRIALS = range(5)
+_WEIGHTS, _TRAIN_TASKS, _TRAIN_TRIALS, _EVAL_TASKS, _EVAL_TRIALS, _WARM_START = range(6)
 _MAX_BATCH_TOKENS = 2**30  # indices into a batch's tokens are int32
 
 
@@ -217,6 +217,10 @@ class Experiment:
 
 def eval_tasks_key(config: Config) -> jax.Array:
     return _key(config.eval.task_seed, _EVAL_TASKS)
+
+
+def warm_start_key(config: Config, step: int) -> jax.Array:
+    return _key(config.seed, _WARM_START, step)
 
 
 def _key(seed: int | jax.Array, *path: int | jax.Array) -> jax.Array:

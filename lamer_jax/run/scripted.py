@@ -1,7 +1,8 @@
 """Scripted players on the very tasks of a config's evaluation."""
 
+import contextlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -37,21 +38,41 @@ def names(config: Config) -> tuple[str, ...]:
     return _PLAYERS.get(config.env.name, ("RandomPlayer",))
 
 
-def evaluate_player(config: Config, name: str) -> dict[str, Any]:
-    """The metrics of `evaluate` that do not concern a language model."""
+def moves_per_turn(config: Config) -> int:
+    return config.env.moves_per_turn if config.env.name == "sokoban" else 1
+
+
+def player(config: Config, text: TextGame, name: str) -> players.Player:
+    _check_name(config, name)
+    with _refusal(name):
+        return getattr(players, name)(text.game)
+
+
+def _check_name(config: Config, name: str) -> None:
     if name not in names(config):
         raise LamerError(
             f"{config.env.name} has no player {name!r}. Choose from {', '.join(names(config))}."
         )
+
+
+@contextlib.contextmanager
+def _refusal(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CannotPlay(f"{name} cannot play this game. {error}") from None
+
+
+def evaluate_player(config: Config, name: str) -> dict[str, Any]:
+    """The metrics of `evaluate` that do not concern a language model."""
+    _check_name(config, name)
     text = games.text_game(config)
     games.check_data(config, text)
     if isinstance(text, HostGame):
         attempts = play_randomly(config, text, lambda task, rng: rng.choice(task.split() or [""]))
     else:
-        try:
-            attempts = _play(config, text, getattr(players, name)(text.game))
-        except ValueError as error:
-            raise CannotPlay(f"{name} cannot play this game. {error}") from None
+        with _refusal(name):
+            attempts = _play(config, text, player(config, text, name))
     passes = np.logical_or.accumulate(attempts.won, -1).mean(0)
     row: dict[str, Any] = {f"pass@{k}": float(share) for k, share in enumerate(passes, 1)}
     row |= {"trials": config.eval.trials}
@@ -90,7 +111,7 @@ def _hash(value: Any) -> int:
 def _play(config: Config, text: TextGame, player: players.Player) -> Attempts:
     """A player's action is one move, and an attempt has as many as the model's turns can hold."""
     game, settings = text.game, config.eval
-    moves = config.trial.turns * (config.env.moves_per_turn if config.env.name == "sokoban" else 1)
+    moves = config.trial.turns * moves_per_turn(config)
 
     def one_move(carry: tuple, key: jax.Array) -> tuple[tuple, tuple]:
         memory, before = carry

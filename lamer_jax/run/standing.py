@@ -8,7 +8,7 @@ import jax
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.update import Learner
-from lamer_jax.run import hosts, memory, startup
+from lamer_jax.run import hosts, memory, startup, warm_start
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.logbook import Logbook
@@ -20,7 +20,11 @@ class Standing:
 
     learner: Learner  # after `refresh`
 
-    def __init__(self, experiment: Experiment, digests: dict[str, str], workdir: Workdir) -> None:
+    def __init__(
+        self, experiment: Experiment, digests: dict[str, str], workdir: Workdir, progress: bool
+    ) -> None:
+        self._progress = progress
+        self.warmed: dict[str, float] = {}  # the metrics of a warm start that this process made
         self._experiment, self._digests, self._workdir = experiment, digests, workdir
         self.config = experiment.config
         self.logbook = Logbook(workdir, self.config)
@@ -44,8 +48,9 @@ class Standing:
             return
         self.forget()  # There may be no room for two.
         hosts.by_leader(self._workdir.check_content, self.config, self._digests)
+        self.warmed = {}
         self.step, self.learner = self._latest()
-        self._saved, self._stamp = self.step, stamp
+        self._saved, self._stamp = -1 if self.warmed else self.step, stamp
 
     @contextlib.contextmanager
     def claimed(self, config: Config) -> Iterator[tuple[Checkpoints, bool]]:
@@ -86,7 +91,7 @@ class Standing:
                     return step, learner._replace(
                         model=startup.completed(experiment, learner.model)
                     )
-        model = startup.initial_model(experiment)
+        model, self.warmed = warm_start.first_model(experiment, self._progress)
         with memory.explained(self.config, "weights"):
             return 0, jax.block_until_ready(experiment.start_learner(model))
 

@@ -51,6 +51,9 @@ def _notes(config: Config) -> Iterator[str]:
             f"{config.method} trains on {config.for_training().train.trials_per_task} single "
             f"attempts a task, and is evaluated as {config.trial.attempts} independent tries."
         )
+    warm = config.train.warm_start
+    if (warm.player or warm.trials) and not warm.steps:
+        yield "There is no warm start, as train.warm_start.steps is 0."
     sparse = config.env.reward == "sparse" and config.env.name != "custom"
     if config.credit.attempt_reward == "improvement" and (sparse or config.method in RL_METHODS):
         yield (
@@ -81,8 +84,8 @@ class Trainer:
         self, experiment: Experiment, digests: dict[str, str], workdir: Workdir, progress: bool
     ) -> None:
         self.experiment, self.workdir = experiment, workdir
-        self.now = Standing(experiment, digests, workdir)
         self.progress = progress and hosts.leads()
+        self.now = Standing(experiment, digests, workdir, self.progress)
 
     @property
     def config(self) -> Config:
@@ -158,6 +161,7 @@ class Trainer:
         with self.now.claimed(config) as (checkpoints, resumed):
             if resumed:
                 self._begin()
+                self.now.save(checkpoints)  # a warm start
             with deferred_signals() as signals:
                 try:
                     yield checkpoints, signals
@@ -184,7 +188,7 @@ class Trainer:
         for note in (*_notes(config), *games.notes(config, self.experiment.dialogue.text)):
             self._say(note)
         if step == 0 and not rows:
-            hosts.by_leader(logbook.log, {"step": 0} | self._evaluate())
+            hosts.by_leader(logbook.log, {"step": 0} | self.now.warmed | self._evaluate())
             hosts.by_leader(logbook.report, False)
         elif rows and rows[0]["step"] == step and self._due() and "eval/pass@1" not in rows[0]:
             hosts.by_leader(logbook.amend, step, self._evaluate())

@@ -1,5 +1,6 @@
 """A run's folder, on a disk or in a bucket. It can be resumed whenever the process is killed."""
 
+import codecs
 import contextlib
 import dataclasses
 import errno
@@ -42,6 +43,19 @@ def differences(
     keys = [key for key in before if key.startswith(only) and not key.startswith(but)]
     changed = [f"{k} is {before[k]} there, not {after[k]}" for k in keys if before[k] != after[k]]
     return "; ".join(changed[:4]) + (f"; and {len(changed) - 4} more" if len(changed) > 4 else "")
+
+
+def read_transcripts(path: os.PathLike) -> Iterator[Transcript]:
+    adapter = pydantic.TypeAdapter(Transcript)
+    lines = epath.Path(path).read_bytes().removeprefix(codecs.BOM_UTF8).split(b"\n")
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield adapter.validate_python(json.loads(line))
+        except ValueError:
+            raise LamerError(
+                f"{path} is damaged: line {number} is no trial. Mend or delete that line."
+            ) from None
 
 
 class Workdir:
@@ -226,14 +240,8 @@ class Workdir:
 
     def transcripts(self, step: int) -> list[Transcript]:
         """Those of the step's evaluation, and then those of its batch."""
-        found, adapter = [], pydantic.TypeAdapter(Transcript)
-        for path in (self._trials / f"step-{step:06d}-{kind}.jsonl" for kind in ("eval", "train")):
-            try:
-                lines = filter(bytes.strip, path.read_bytes().split(b"\n")) if path.exists() else ()
-                found += [adapter.validate_python(json.loads(line)) for line in lines]
-            except ValueError:
-                raise LamerError(f"{path} is damaged. Mend or delete it.") from None
-        return found
+        paths = (self._trials / f"step-{step:06d}-{kind}.jsonl" for kind in ("eval", "train"))
+        return [trial for path in paths if path.exists() for trial in read_transcripts(path)]
 
     def append(self, name: str, content: bytes, durable: bool = True) -> None:
         path = self.path / name

@@ -34,7 +34,8 @@ class Training:
                 f"{self.folder} has reached step {reached}. Raise train.steps to that, or choose "
                 "another --out."
             )
-        saved = not reached or (workdir.checkpoints / str(reached)).exists()
+        untrained = not reached and not self.config.warm_steps
+        saved = untrained or (workdir.checkpoints / str(reached)).exists()
         return rows if reached == self.config.last_step and saved else None
 
 

@@ -50,8 +50,9 @@ class Setup:
         tested = self.config(method, seed=seed, **arm.train | arm.test)
         if arm.scripted:
             return Test(tested, kept, player=arm.agent)
-        if arm.untrained or (tested != trained and not trained.last_step):
-            return Test(tested, kept)
+        if arm.untrained or (tested != trained and not trained.last_step + trained.warm_steps):
+            cold = {"train.warm_start.steps": 0}
+            return Test(self.config(method, seed=seed, **arm.train | arm.test | cold), kept)
         run = Training(trained, f"{self.out}/runs/{self._name(trained)}/seed-{seed}")
         return run if tested == trained else Test(tested, kept, run)
 

@@ -1,0 +1,7 @@
+# minesweeper_tiny with reflections as its only memory. A warm start teaches it to write them.
+extends: minesweeper_tiny
+trial: {memory: reflections}
+loss: {entropy_bonus: 0.05}
+train:
+  warm_start: {steps: 60, player: MineAvoider, learning_rate: 3e-3}
+eval: {every: 100}

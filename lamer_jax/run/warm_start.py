@@ -1,0 +1,99 @@
+"""Supervised training before step 0, on a scripted player's trials or on saved ones."""
+
+import sys
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from tqdm import tqdm
+
+from lamer_jax.errors import LamerError
+from lamer_jax.learn.update import Learner, update
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.rollout.demonstration import Demonstrator, Examples
+from lamer_jax.run import hosts, memory, scripted, startup
+from lamer_jax.run.experiment import Experiment, warm_start_key
+from lamer_jax.run.saved_trials import SavedTrials
+from lamer_jax.text.game_dialogue import GameDialogue
+
+
+def first_model(experiment: Experiment, progress: bool) -> tuple[Decoder, dict[str, float]]:
+    """The model of step 0, and the metrics of any warm start."""
+    config = experiment.config
+    if not (steps := config.warm_steps):
+        return startup.initial_model(experiment), {}
+    start, batches = time.perf_counter(), _batches(experiment)  # Their faults come before weights.
+    model = startup.initial_model(experiment)
+    with (
+        memory.explained(config, "update"),
+        tqdm(
+            range(1, steps + 1),
+            desc="warm start",
+            unit="step",
+            mininterval=0.2 if sys.stderr.isatty() else 10,
+            disable=not progress,
+        ) as bar,
+    ):
+        imitate, skipped = _imitation(experiment), 0
+        learner = experiment.start_learner(model)._replace(reference=None)
+        for step in bar:
+            learner, learned = imitate(learner, batches(step), step)
+            learned = hosts.fetch(learned)
+            skipped += int(learned["skipped_updates"])
+            bar.set_postfix(loss=f"{learned['loss']:.3f}", refresh=False)
+    return learner.model, {
+        "warm_start/loss": float(learned["loss"]),
+        "warm_start/skipped_updates": skipped,
+        "time/warm_start": time.perf_counter() - start,
+    }
+
+
+def _batches(experiment: Experiment) -> Callable[[int], Examples]:
+    config, dialogue = experiment.training, experiment.dialogue
+    settings = config.train.warm_start
+    if settings.trials is not None:
+        with hosts.together():
+            saved = SavedTrials(settings.trials, dialogue, config)
+        hosts.check_same({"The digest of the warm start's trials": saved.digest()})
+        return saved.batch
+    if not isinstance(dialogue, GameDialogue):
+        raise LamerError(
+            "A text environment has no player to imitate. Set train.warm_start.trials instead."
+        )
+    player = scripted.player(config, dialogue.text, str(settings.player))
+    play = Demonstrator(dialogue.shortened(config.trial), player, scripted.moves_per_turn(config))
+    shape = config.train.tasks, config.train.trials_per_task
+
+    def batch(key: jax.Array) -> Examples:
+        """Every trial has a task of its own, as no group is compared."""
+        tasks, trials = jax.random.split(key, (2, config.train.trials))
+        examples = jax.vmap(play)(dialogue.prepare(tasks, "train"), trials)
+        return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), examples)
+
+    compiled = jax.jit(batch, out_shardings=experiment.hardware.everywhere)
+    return lambda step: compiled(warm_start_key(config, step))
+
+
+def _imitation(experiment: Experiment) -> Callable:
+    """The update of training, with no advantage and with a decay of its own."""
+    config, hardware = experiment.training, experiment.hardware
+    settings, like = config.train.warm_start, experiment.abstract_trials()
+    rate = settings.learning_rate or config.optim.learning_rate
+    optim = config.optim.model_copy(update={"learning_rate": rate, "decay_steps": settings.steps})
+
+    def imitate(learner: Learner, examples: Examples, step: jax.Array) -> tuple[Learner, dict]:
+        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+        trials = blank._replace(**examples._asdict())
+        return update(
+            learner,
+            jax.lax.with_sharding_constraint(trials, hardware.everywhere),
+            None,
+            step,
+            grammar=experiment.dialogue.grammar,
+            config=config.model_copy(update={"optim": optim}),
+            hardware=hardware,
+        )
+
+    placed = hardware.shardings(experiment.abstract_learner()._replace(reference=None))
+    return jax.jit(imitate, out_shardings=(placed, hardware.everywhere), donate_argnums=0)
