@@ -8,6 +8,7 @@ import statistics
 
 import pytest
 
+from lamer_jax import LamerError
 from lamer_jax.cli.main import main
 from lamer_jax.config.files import load_by_method
 from lamer_jax.studies import tables
@@ -24,7 +25,8 @@ def cells(study, preset="minesweeper_tiny", tuned=None, **overrides):
 
 def test_studies_share_a_run_exactly_when_its_settings_are_the_same():
     tuned = {"lamer": {"loss.entropy_bonus": "0.05"}, "gigpo": {"optim.learning_rate": "3e-4"}}
-    sources = [cell.source for name in STUDIES for cell in cells(name, tuned=tuned)]
+    names = STUDIES.keys() - {"warm_start"}
+    sources = [cell.source for name in names for cell in cells(name, tuned=tuned)]
     runs = {
         run for source in sources if (run := source if isinstance(source, Training) else source.run)
     }
@@ -34,6 +36,20 @@ def test_studies_share_a_run_exactly_when_its_settings_are_the_same():
     by_agent = {cell.arm.agent: cell.source.config for cell in cells("main", tuned=tuned)}
     rates = [by_agent[name].optim.learning_rate for name in ("lamer", "gigpo", "grpo")]
     assert rates == [1e-3, 3e-4, 1e-3] and by_agent["lamer"].loss.entropy_bonus == 0.05
+
+
+def test_the_warm_start_is_tested_as_it_was_trained_and_is_no_part_of_the_untrained_model():
+    setup = Setup("minesweeper_reflect", {}, {}, "out")
+    alone, trained, blank, swapped, *_ = (
+        cell.source for cell in setup.cells(STUDIES["warm_start"].arms(setup.config(), ()), [0])
+    )
+    assert (alone.config.last_step, alone.config.warm_steps) == (0, trained.config.warm_steps)
+    assert alone.folder != trained.folder and blank.run == swapped.run == trained
+    setup = Setup("minesweeper_reflect", {"train.steps": 0}, {}, "out")
+    untrained, warm = setup.cells(STUDIES["diversity"].arms(setup.config(), ["lamer"]), [0])
+    assert not untrained.source.config.warm_steps and warm.source.run.config.warm_steps
+    with pytest.raises(LamerError, match="has no warm start"):
+        cells("warm_start")
 
 
 def test_tuning_gives_every_method_the_same_grid_and_never_sees_the_test_split():

@@ -13,6 +13,7 @@ _GAMMAS = (0.0, 0.3, 0.6, 0.9)
 # Multiples of the config's values. Every method gets the same ones.
 _GRID = {"optim.learning_rate": (1 / 3, 3), "loss.entropy_bonus": (5, 25)}
 _DIVERSITY_TRIALS = 16
+_ANCHOR = 0.3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,19 @@ def _credit(config: Config, _: Sequence[str]) -> list[Arm]:
     return [Arm("lamer", f"{rule} rule", {"credit.rule": rule}) for rule in ("paper", "release")]
 
 
+def _warm_start(config: Config, _: Sequence[str]) -> list[Arm]:
+    if not config.warm_steps:
+        raise LamerError("This config has no warm start. Set train.warm_start, or take another.")
+    free = {"loss.kl_weight": 0.0, "credit.rule": "paper"}
+    return [
+        Arm("lamer", "warm start alone", free | {"train.steps": 0}),
+        Arm("lamer", "then RL", free),
+        *(Arm("lamer", f"tested {k}", free, {"eval.memory": k}) for k in ("blank", "swapped")),
+        Arm("lamer", f"RL with kl_weight {_ANCHOR}", free | {"loss.kl_weight": _ANCHOR}),
+        Arm("lamer", "RL under the release rule", free | {"credit.rule": "release"}),
+    ]
+
+
 def _harder(config: Config, agents: Sequence[str]) -> list[Arm]:
     env = config.env
     if env.name not in ("minesweeper", "sokoban") or env.levels:
@@ -109,6 +123,7 @@ STUDIES = {
     "gamma": Study("The discount across attempts", _gamma, _LAMER, lamer_only=True),
     "memory": Study("Memory", _memory, _LAMER, columns=_REPEATS, lamer_only=True),
     "credit": Study("The rule of credit", _credit, _LAMER, lamer_only=True),
+    "warm_start": Study("The warm start", _warm_start, _LAMER, False, (0, 1, 2), _REPEATS, True),
     "harder": Study("Harder tasks than in training", _harder, _PAIR, players=True),
     "attempts": Study("More attempts than in training", _attempts, _PAIR, players=True),
     "diversity": Study("Diversity", _diversity, _PAIR, True, columns=("diversity", *_REPEATS)),

@@ -21,7 +21,7 @@ def conduct(
     study, config = STUDIES[name], setup.config()
     arms = study.arms(config, [*methods, *scripted.names(config) * study.players])
     for key in setup.overrides:
-        if name != "tune" and any(key in arm.train for arm in arms):
+        if name != "tune" and all(key in arm.train for arm in arms):
             raise LamerError(f"The study {name} varies {key} itself. Remove --config.{key}.")
     cells = setup.cells(arms, seeds)
     sources = [cell.source for cell in cells]
