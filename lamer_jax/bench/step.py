@@ -75,7 +75,7 @@ def measure(
         watch.seconds.clear()
         with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
             start = watch.last = time.perf_counter()
-            trials = jax.block_until_ready(roll_out(learner.model, 1))
+            trials = jax.block_until_ready(roll_out(experiment.train_rollout.seed, learner.model, 1))
             middle = time.perf_counter()
             results = jax.block_until_ready(learn(learner, trials, 1))[1:]
             end = time.perf_counter()

@@ -33,14 +33,14 @@ class _Seeded:
     """A jitted function that takes the seed as data, so that all seeds share its machine code."""
 
     def __init__(self, function: Callable[..., Any], seed: int, **options: Any) -> None:
-        self._jitted, self._seed = jax.jit(function, **options), np.uint32(seed)
+        self._jitted, self.seed = jax.jit(function, **options), np.uint32(seed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._jitted(self._seed, *args, **kwargs)
+        return self._jitted(self.seed, *args, **kwargs)
 
     def __getattr__(self, stage: str) -> Callable[..., Any]:
-        """`trace`, `lower` or `eval_shape`."""
-        return functools.partial(getattr(self._jitted, stage), self._seed)
+        """`trace`, `lower` or `eval_shape`. What is compiled from them takes `seed` first."""
+        return functools.partial(getattr(self._jitted, stage), self.seed)
 
 
 class Experiment:
