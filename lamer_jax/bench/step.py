@@ -65,7 +65,7 @@ def measure(
     model, watch = experiment.abstract_learner().model, _Stopwatch()
 
     start = time.perf_counter()
-    lowered = experiment.train_rollout.lower(model, 1, probe=Probe(limit, watch.mark))
+    lowered = experiment.train_rollout.trace(model, 1, probe=Probe(limit, watch.mark)).lower()
     roll_out, learn = lowered.compile(), experiment.traced("update")[0].lower().compile()
     compiling = time.perf_counter() - start
 

@@ -38,9 +38,12 @@ class _Seeded:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._jitted(self.seed, *args, **kwargs)
 
-    def __getattr__(self, stage: str) -> Callable[..., Any]:
-        """`trace`, `lower` or `eval_shape`. What is compiled from them takes `seed` first."""
-        return functools.partial(getattr(self._jitted, stage), self.seed)
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """What is compiled from it takes `seed` first."""
+        return self._jitted.trace(self.seed, *args, **kwargs)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted.eval_shape(self.seed, *args, **kwargs)
 
 
 class Experiment:
