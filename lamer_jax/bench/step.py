@@ -67,7 +67,7 @@ def measure(
     start = time.perf_counter()
     lowered = experiment.train_rollout.trace(model, 1, probe=Probe(limit, watch.mark)).lower()
     roll_out, learn = lowered.compile(), experiment.traced("update")[0].lower().compile()
-    compiling = time.perf_counter() - start
+    compiling, seed = time.perf_counter() - start, experiment.train_rollout.seed
 
     def time_step(trace: str | None) -> tuple[dict[str, float], tuple]:
         learner = jax.block_until_ready(experiment.start_learner(experiment.initial_model()))
@@ -75,7 +75,7 @@ def measure(
         watch.seconds.clear()
         with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
             start = watch.last = time.perf_counter()
-            trials = jax.block_until_ready(roll_out(experiment.train_rollout.seed, learner.model, 1))
+            trials = jax.block_until_ready(roll_out(seed, learner.model, 1))
             middle = time.perf_counter()
             results = jax.block_until_ready(learn(learner, trials, 1))[1:]
             end = time.perf_counter()
