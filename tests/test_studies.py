@@ -115,6 +115,11 @@ def test_a_bad_study_is_refused_before_anything_runs(tmp_path, monkeypatch, caps
     assert message in line and not list(tmp_path.iterdir())
 
 
+def test_the_help_names_every_study(capsys):
+    assert main(["--help"]) == 0
+    assert set(re.search(r"lamer study (\S+)", capsys.readouterr().out)[1].split("|")) == {*STUDIES}
+
+
 def test_tuned_settings_as_people_save_them(tmp_path):
     text = "# Mine\r\n\r\ngigpo:\r\n  optim: {learning_rate: 1e-6}\r\n"
     (tmp_path / "tuned.yaml").write_bytes(text.encode("utf-8-sig"))

@@ -28,9 +28,9 @@ usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...
        lamer play --config=NAME_OR_FILE [--watch] [--task=N] [--gif=FILE] [--config.KEY=VALUE ...]
        lamer play --workdir=DIR [--step=N] [--task=N] [--gif=FILE] [--config.KEY=VALUE ...]
        lamer report DIR ... [--out=FILE]
-       lamer study tune|main|gamma|memory|credit|harder|attempts|diversity --config=NAME_OR_FILE
-                   [--out=DIR] [--seeds=0,1,2] [--methods=lamer,gigpo] [--tuned=FILE] [--list]
-                   [--config.KEY=VALUE ...]
+       lamer study tune|main|gamma|memory|credit|warm_start|harder|attempts|diversity
+                   --config=NAME_OR_FILE [--out=DIR] [--seeds=0,1,2] [--methods=lamer,gigpo]
+                   [--tuned=FILE] [--list] [--config.KEY=VALUE ...]
        lamer export --workdir=DIR --out=DIR [--step=N] [--dtype=float32|bfloat16]
        lamer plan --config=NAME_OR_FILE --topology=v5e:4x4|gpu:8x80GB [--config.KEY=VALUE ...]
        lamer bench env [--games=NAMES] [--batch=SIZES] [--devices=COUNTS] [--levels=FILE]
