@@ -23,6 +23,7 @@ def whole(tmp_path_factory):
     return workdir
 
 
+@pytest.mark.slow
 def test_a_run_in_pieces_is_the_same_run(whole, tmp_path, monkeypatch):
     settings, handler = dict(jax.config.values), signal.getsignal(signal.SIGINT)
     monkeypatch.chdir(tmp_path)
@@ -65,6 +66,7 @@ def test_a_run_in_pieces_is_the_same_run(whole, tmp_path, monkeypatch):
         run.train()
 
 
+@pytest.mark.slow
 def test_a_loaded_run_is_only_read_and_bad_calls_change_nothing(whole):
     before = contents(whole)
     with Workdir(whole).claim(CONFIG, {}), Run.load(whole, progress=False) as run:

@@ -62,6 +62,7 @@ def assert_same_game(host, device):
     assert all(a[name] <= b[name] for a, b in zip(untimed(host), untimed(device), strict=True))
 
 
+@pytest.mark.slow
 def test_minesweeper_on_the_host_gives_the_same_run(on_host, on_device, tmp_path):
     train(load_config("minesweeper_tiny", on_host), tmp_path, progress=False)
     assert_same_game(tmp_path, on_device)
@@ -110,6 +111,7 @@ def test_a_failed_trial_is_left_out_and_the_others_are_unchanged():
     assert not advantage[lost].any() and advantage.any() and metrics["logprob_gap"] < 1e-5
 
 
+@pytest.mark.slow
 def test_repeated_failures_stop_the_run_with_a_checkpoint(tmp_path, monkeypatch):
     cured, workdir = tmp_path / "cured", tmp_path / "run"
     settings = counter(faults={"0": "raise", "1": "raise"}, cured=str(cured))
@@ -134,6 +136,7 @@ def test_repeated_failures_stop_the_run_with_a_checkpoint(tmp_path, monkeypatch)
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4] and rows[4]["train/failed_trials"] == 8
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_failed_is_made_up_for(tmp_path, monkeypatch):
     cured, workdir = tmp_path / "cured", tmp_path / "run"
     settings = counter(faults=dict.fromkeys("4567", "raise"), cured=str(cured))

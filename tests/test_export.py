@@ -71,6 +71,7 @@ def test_transformers_gives_our_logits(request, small_folder, tmp_path, monkeypa
     assert np.abs(our_logits(experiment.initial_model(), prompt) - expected).max() > 0.1
 
 
+@pytest.mark.slow
 def test_lora_trains_and_stores_only_its_factors(lora):
     names = set(stored(lora, 2))
     assert len(names) == 2 * 7 * 2 and all(name[:-1].endswith(".lora_") for name in names)
@@ -82,6 +83,7 @@ def test_lora_trains_and_stores_only_its_factors(lora):
     assert evaluate(workdir=lora, progress=False).items() <= rows[2].items()
 
 
+@pytest.mark.slow
 def test_an_export_is_the_base_plus_the_scaled_product(lora, tmp_path):
     assert export(lora, tmp_path / "out", step=1, dtype="bfloat16") == 1
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
@@ -107,6 +109,7 @@ def test_frozen_matrices_are_kept_in_the_compute_dtype(small_folder):
         assert weight.dtype == ("bfloat16" if frozen else "float32")
 
 
+@pytest.mark.slow
 def test_a_bad_export_is_refused_and_leaves_nothing(lora, tmp_path):
     (tmp_path / "full").mkdir()
     (tmp_path / "full" / "notes.txt").write_text("mine")
@@ -125,6 +128,7 @@ def test_a_bad_export_is_refused_and_leaves_nothing(lora, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["full"]
 
 
+@pytest.mark.slow
 def test_lora_checkpoints_are_not_put_on_another_base(lora, tmp_path):
     file = lora.parent / "base" / "model.safetensors"
     original, weights = file.read_bytes(), safetensors.numpy.load_file(file)

@@ -67,6 +67,7 @@ def test_a_board_too_large_for_the_posterior_is_refused():
         players.PosteriorPlayer(MineSweeper(9, 10))
 
 
+@pytest.mark.slow
 def test_the_optimal_player_needs_just_the_shortest_solutions_moves():
     player = players.OptimalPlayer(Sokoban(min_solution=9, max_solution=9))
     assert players.pass_at_k(player, KEY, steps=9, trials=64).tolist() == [1, 1, 1]

@@ -108,6 +108,7 @@ def test_a_groups_first_prompt_is_computed_once_and_idle_lanes_are_counted(playe
     assert wide.lane_passes.sum() == pytest.approx(9 * wide.reply_length.sum(-1).max(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_free_replies_stop_at_an_end_token_and_use_only_real_ids(small_folder):
     free = {"reply.mask": "none", "reply.max_tokens": 60, "sampling.temperature": 2}
     experiment = Experiment(english_config(small_folder, free))

@@ -124,6 +124,7 @@ def test_signals_save_first_and_a_second_run_is_kept_out(whole, launch, tmp_path
     assert untimed(tmp_path) == untimed(whole)
 
 
+@pytest.mark.slow
 def test_raising_the_steps_continues_a_run(whole, launch, tmp_path):
     finish(launch(tmp_path, **{"train.steps": 8, "log.profile_step": 5}))
     assert len(list((tmp_path / "profile").rglob("*.xplane.pb"))) == 1
@@ -173,6 +174,7 @@ def test_eval_repeats_the_logged_figures(whole, capsys):
     assert "env.size is 5 there, not 6" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_signal_in_the_last_step_still_stops_the_caller(whole, tmp_path, monkeypatch):
     workdir, log = shutil.copytree(whole, tmp_path / "run"), Workdir.log
     monkeypatch.setattr(Workdir, "log", lambda *a: (log(*a), signal.raise_signal(signal.SIGINT)))

@@ -188,6 +188,7 @@ def test_the_update_is_adamw_on_each_minibatch_with_a_finite_gradient(tiny, spoi
         np.testing.assert_allclose(ours, theirs, atol=rate / 100)
 
 
+@pytest.mark.slow
 def test_bfloat16_compute_does_not_round_away_small_updates():
     settings = {"model.dtype": "bfloat16", "optim.learning_rate": 1e-6}
     experiment, model, trials, _ = rolled_out(load_config("minesweeper_tiny", TINY | settings))
@@ -211,6 +212,7 @@ def test_the_learning_rate_decays_to_a_floor():
     np.testing.assert_allclose(rates, [1, 0.6, 0.2, 0.2], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_value_loss_and_the_kl_term_equal_one_pass_per_turn():
     settings = {"credit.estimator": "ppo", "loss.kl_weight": 0.7, "loss.value_weight": 0.3}
     settings |= {"loss.entropy_bonus": 0, "sampling.top_k": 4, "train.microbatch_tokens": 1}
