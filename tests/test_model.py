@@ -15,7 +15,7 @@ from small_model import english_config
 from lamer_jax import LamerError, train
 from lamer_jax.model import blockwise_attention, fused_attention
 from lamer_jax.model.architecture import Architecture, RopeScaling, read_architecture
-from lamer_jax.model.cache import KEYS_AT_ONCE, cached, empty_cache
+from lamer_jax.model.cache import KEYS_AT_ONCE, cache_dtype, cached, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.products import project
 
@@ -64,15 +64,32 @@ def test_attention_reads_no_block_past_the_filled_cache(model, monkeypatch):
     np.testing.assert_allclose(hidden, uncached(model, tokens), atol=1e-5)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_bfloat16_decoding_matches_the_uncached_pass_with_each_platforms_cache(platform):
+    half, tokens = Decoder(ARCH, nnx.Rngs(0), "bfloat16"), np.arange(12)[None]
+
+    @jax.jit
+    def extend(cache, part):
+        return half(part, part, cached(part, part >= 0), cache)
+
+    _, cache = extend(empty_cache(ARCH, 1, 24, cache_dtype("bfloat16", platform)), tokens[:, :6])
+    hidden, _ = extend(cache, tokens[:, 6:])
+    assert hidden.dtype == jnp.bfloat16
+    assert np.abs(np.float32(hidden) - np.float32(uncached(half, tokens))[:, 6:]).mean() < 0.02
+
+
+@pytest.mark.parametrize(("dtype", "rounding"), [("float32", 1e-7), ("bfloat16", 2**-8)])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 8, 5), (40, 8, 5), (40, 2, 50)])
-def test_each_form_of_a_product_and_its_gradient(rows, inputs, outputs):
+def test_each_form_of_a_product_and_its_gradient(rows, inputs, outputs, dtype, rounding):
     rng = np.random.default_rng(0)
     shapes = (rows, inputs), (outputs, inputs), (rows, outputs)
-    x, matrix, d_y = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
+    x, matrix, d_y = (rng.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes)
     y, backward = jax.vjp(project, x, matrix)
-    expected = x @ matrix.T, d_y @ matrix, d_y.T @ x
-    for ours, theirs in zip((y, *backward(d_y)), expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    results = y, *backward(d_y)
+    x, matrix, d_y = map(np.float32, (x, matrix, d_y))
+    for ours, theirs in zip(results, (x @ matrix.T, d_y @ matrix, d_y.T @ x), strict=True):
+        assert ours.dtype == dtype
+        np.testing.assert_allclose(np.float32(ours), theirs, atol=1e-5, rtol=rounding)
 
 
 def random_stacks(seed, length, depth, pops):

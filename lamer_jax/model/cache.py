@@ -17,6 +17,11 @@ Cache = tuple[LayerCache, ...]  # separate arrays, which XLA updates in place
 KEYS_AT_ONCE = {"cpu": 128, "gpu": 512, "tpu": 512}
 
 
+def cache_dtype(dtype: str, platform: str) -> str:
+    """For each write to bfloat16, a CPU would convert the whole cache to float32 and back."""
+    return "float32" if platform == "cpu" else dtype
+
+
 def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str) -> Cache:
     shape = (lanes, arch.kv_heads // pieces("kv_heads"), length, arch.head_size)
     return tuple((jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(arch.layers))
@@ -48,10 +53,12 @@ def cached(
         slots = jnp.where(live, positions, length)
         where = (rows[:, None, None], jnp.arange(kv_heads), slots[..., None])
         cache = tuple(
-            old.at[where].set(new, mode="drop") for old, new in zip(cache, (k, v), strict=True)
+            old.at[where].set(new.astype(old.dtype), mode="drop")
+            for old, new in zip(cache, (k, v), strict=True)
         )
         block = min(KEYS_AT_ONCE[platform], length)
         grouped = q.reshape(*q.shape[:2], kv_heads, -1, size).transpose(0, 2, 3, 1, 4)
+        grouped = grouped.astype(cache[0].dtype)
 
         def read(part: jax.Array, start: jax.Array) -> jax.Array:
             def of_lane(lane: jax.Array) -> jax.Array:

@@ -13,8 +13,17 @@ _pinned = jax.lax.optimization_barrier  # XLA would turn each product back into 
 def einsum(equation: str, x: jax.Array, y: jax.Array, out: Any = None) -> jax.Array:
     """Multiplies in the dtype of `x`. Float32 means float32: accelerators would round it."""
     precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.einsum(
-        equation, x, y.astype(x.dtype), precision=precision, preferred_element_type=out
+
+    def product(out: Any) -> jax.Array:
+        return jnp.einsum(
+            equation, x, y.astype(x.dtype), precision=precision, preferred_element_type=out
+        )
+
+    if x.dtype == jnp.float32 or out is not None:
+        return product(out)
+    # XLA uses a CPU's bfloat16 instructions only for a product whose result is float32.
+    return jax.lax.platform_dependent(
+        cpu=lambda: product(jnp.float32).astype(x.dtype), default=lambda: product(None)
     )
 
 
@@ -31,10 +40,10 @@ def _project(x: jax.Array, matrix: jax.Array, out: Any) -> jax.Array:
         return einsum("ti,oi->to", x, matrix, out)
 
     def weights_first() -> jax.Array:
-        """A CPU's kernels rearrange the right factor, which for a few rows is most of the time."""
+        """A CPU's float32 kernels rearrange the right factor: for a few rows, most of the time."""
         return _pinned(einsum("oi,it->ot", matrix, _pinned(x.T), out)).T
 
-    if len(x) > _FEW_ROWS:
+    if len(x) > _FEW_ROWS or x.dtype != jnp.float32:
         return usual()
     return jax.lax.platform_dependent(cpu=weights_first, default=usual)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from envs_jax import Split
 from lamer_jax.config import RolloutConfig, SamplingConfig
-from lamer_jax.model.cache import Cache, empty_cache
+from lamer_jax.model.cache import Cache, cache_dtype, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import TABLE, Hardware
 from lamer_jax.rollout import generate, progress
@@ -161,7 +161,8 @@ def _play(
         lambda x: jnp.zeros((count, dialogue.trial.max_steps, *x.shape[1:]), x.dtype),
         jax.eval_shape(close_context, first, context, served)[1],
     )
-    cache = empty_cache(model.arch, lanes, dialogue.max_context, model.dtype)
+    stored = cache_dtype(model.dtype, platform)
+    cache = empty_cache(model.arch, lanes, dialogue.max_context, stored)
     loop = _Loop(trial, first, context, cache, record, loans and loans.memory)
     *_, record, memories = jax.lax.while_loop(lambda x: (x.trial < count).any(), iterate, loop)
     if not dialogue.on_host:

@@ -14,6 +14,7 @@ from lamer_jax.config import Config
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.learn.gradient import LOGIT_ROWS, log_length
 from lamer_jax.model.blockwise_attention import SCORES_AT_ONCE
+from lamer_jax.model.cache import cache_dtype
 from lamer_jax.model.sharding import FSDP, TENSOR
 from lamer_jax.run.experiment import Experiment
 
@@ -98,6 +99,7 @@ def estimate(experiment: Experiment) -> dict[str, dict[str, int]]:
     converted = [w for w in jax.tree.leaves(learner.model) if w.dtype.itemsize != size or fsdp > 1]
     copy = sum(w.size for w in converted) * size // tensor
     prefill = min(config.rollout.prefill_lanes, lanes) * config.rollout.prefill_tokens
+    cached = lanes * context * arch.layers * 2 * arch.kv_heads // tensor * arch.head_size
     trie = config.reply.trie_tokens * (config.reply.mask == "legal")
     pages = (4 * trie + 2 * config.prompt.observation_tokens) * experiment.dialogue.on_host
     record = config.trial.max_steps * (context + 2 * config.reply.longest + pages) * 4
@@ -108,14 +110,8 @@ def estimate(experiment: Experiment) -> dict[str, dict[str, int]]:
         "rollout": state
         | {
             "sampling copy": copy,
-            "KV cache": lanes
-            * context
-            * arch.layers
-            * 2
-            * arch.kv_heads
-            // tensor
-            * arch.head_size
-            * size,
+            "KV cache": cached
+            * jnp.dtype(cache_dtype(experiment.dtype, hardware.platform)).itemsize,
             "activations": activations(prefill)
             + 3 * 4 * (prefill * heads * context + lanes * arch.vocab),
             "trials": 2 * record * experiment.largest_batch // hardware.replicas,
