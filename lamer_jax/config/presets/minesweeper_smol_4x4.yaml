@@ -1,0 +1,22 @@
+# SmolLM2-135M-Instruct, cut down until two hours of a CPU teach it something: a small board, few
+# words, and no room in a reply for more than the action.
+extends: minesweeper_smol
+env: {size: 4, mines: 2}
+model: {dtype: bfloat16}  # Take float32 on a CPU that lacks bfloat16 instructions.
+prompt:
+  reflect_window: 0
+  remark_tokens: 16
+  wording:
+    rules: >
+      MineSweeper with 2 mines. Open every safe ? cell, and no mine. A digit counts the mines
+      around it. After a failure you retry the same board.
+    this_attempt: "This attempt:\n"
+    no_turns: ""
+    turn: ""
+    act: (row, column)?
+    reflect: What must you avoid next time?
+reply: {max_tokens: 11, reflection_tokens: 20, reasoning: false}
+rollout: {lanes: 16, prefill_lanes: 4, prefill_tokens: 24}
+optim: {learning_rate: 1e-4}
+train: {steps: 36, tasks: 4, trials_per_task: 4, minibatch_trials: 8, microbatch_tokens: 768}
+eval: {every: 12, tasks: 128}
