@@ -13,7 +13,7 @@ from lamer_jax.cli.main import main
 from lamer_jax.config.files import load_by_method
 from lamer_jax.studies import tables
 from lamer_jax.studies.catalogue import STUDIES, Arm
-from lamer_jax.studies.figures import figure
+from lamer_jax.studies.figures import figure, point
 from lamer_jax.studies.jobs import Training
 from lamer_jax.studies.plan import Setup
 
@@ -88,6 +88,12 @@ def test_each_kind_of_figure_shows_its_results(study):
     other = [result("lamer", "a", 0.1, 0.2), *RESULTS[:0:-1]]
     assert figure(study, "$x", RESULTS)[:4] == b"\x89PNG"
     assert figure(study, "$x", RESULTS) != figure(study, "$x", other)
+
+
+def test_a_band_is_the_range_of_the_seeds_or_the_interval_of_a_single_one():
+    row = {"eval/pass@2": 0.25, "eval/pass_low@2": 0.0, "eval/pass_high@2": 0.4}
+    assert point([row], "pass@2") == (0.25, 0.0, 0.4)
+    assert point([row, row | {"eval/pass@2": 0.75}], "pass@2") == (0.5, 0.25, 0.75)
 
 
 @pytest.mark.parametrize(

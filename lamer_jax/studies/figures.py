@@ -1,4 +1,7 @@
-"""A study's results as a picture: means over seeds, with their range as a band or a whisker."""
+"""A study's results as a picture: means over seeds, with their range as a band or a whisker.
+
+With a single seed, a band is its 95% interval.
+"""
 
 import io
 from collections.abc import Sequence
@@ -41,9 +44,18 @@ def figure(study: str, title: str, results: Sequence[Result]) -> bytes:
     return png.getvalue()
 
 
-def _line(axes: Any, x: Sequence, seeds: Sequence[Sequence], result: Result, number: int) -> None:
-    """`seeds` has the fractions of all seeds for each x."""
-    mean, low, high = ([100 * f(v or [np.nan]) for v in seeds] for f in (np.mean, min, max))
+def point(rows: Sequence[dict[str, Any]], metric: str) -> tuple[float, float, float]:
+    """The mean of a pass@k over the seeds' evaluations, and the two ends of its band."""
+    values = [v for row in rows if (v := row.get(f"eval/{metric}")) is not None] or [np.nan]
+    low, high = min(values), max(values)
+    if len(rows) == 1:
+        ends = [rows[0].get(f"eval/{metric.replace('@', end)}") for end in ("_low@", "_high@")]
+        low, high = (low if end is None else end for end in ends)
+    return float(np.mean(values)), low, high
+
+
+def _line(axes: Any, x: Sequence, points: Sequence[tuple], result: Result, number: int) -> None:
+    mean, low, high = 100 * np.array(points).T
     style = "o" + (":" if result.arm.scripted else "-" if number < 10 else "--")
     label = result.arm.agent if isinstance(x[0], str) else result.label
     axes.plot(x, mean, style, color=f"C{number}", markersize=3, label=label)
@@ -53,27 +65,28 @@ def _line(axes: Any, x: Sequence, seeds: Sequence[Sequence], result: Result, num
 def _by_attempt(axes: Any, results: Sequence[Result]) -> None:
     for number, result in enumerate(results):
         ks = range(1, result.attempts + 1)
-        _line(axes, ks, [result.values(f"pass@{k}") for k in ks], result, number)
+        _line(axes, ks, [point(result.finals, f"pass@{k}") for k in ks], result, number)
     axes.set(xlabel="attempts k", ylabel="pass@k, %", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _by_step(axes: Any, results: Sequence[Result], metric: str) -> None:
     for number, result in enumerate(results):
-        points: dict[int, list[float]] = {}
+        points: dict[int, list[dict[str, Any]]] = {}
         for row in (row for rows in result.curves.values() for row in rows):
             if row.get(f"eval/{metric}") is not None:
-                points.setdefault(row.get("step", 0), []).append(row[f"eval/{metric}"])
+                points.setdefault(row.get("step", 0), []).append(row)
         steps = sorted(step for step, seeds in points.items() if len(seeds) == len(result.curves))
         if len(steps) > 1:
-            _line(axes, steps, [points[step] for step in steps], result, number)
+            _line(axes, steps, [point(points[step], metric) for step in steps], result, number)
     axes.set(xlabel="training step", ylabel=f"{metric}, %")
 
 
 def _by_condition(axes: Any, results: Sequence[Result], metric: str) -> None:
     for number, agent in enumerate(dict.fromkeys(result.arm.agent for result in results)):
         own = [result for result in results if result.arm.agent == agent]
-        _line(axes, [r.arm.condition for r in own], [r.values(metric) for r in own], own[0], number)
+        points = [point(result.finals, metric) for result in own]
+        _line(axes, [result.arm.condition for result in own], points, own[0], number)
     axes.set(ylabel=f"{metric}, %", ylim=(0, None))
 
 
