@@ -12,6 +12,7 @@ import transformers
 from flax import nnx
 from small_model import english_config
 
+from envs_jax.minesweeper import CLOSED
 from lamer_jax import load_config
 from lamer_jax.config import RolloutConfig, SamplingConfig
 from lamer_jax.model.decoder import Decoder
@@ -75,6 +76,18 @@ def test_the_record_is_what_plain_python_makes_of_the_replies(played):
     assert [summary[f"pass@{k}"] for k in (1, 2, 3)] == [
         np.mean(np.less(wins, k)) for k in (1, 2, 3)
     ]
+
+
+@pytest.mark.slow
+def test_the_turn_entropy_of_a_uniform_policy_is_the_log_of_the_closed_cells():
+    experiment = Experiment(load_config("minesweeper_tiny"))
+    trials = play(experiment, jax.tree.map(jnp.zeros_like, experiment.initial_model()))
+    boards = trials.before[trials.live & ~trials.reflection]
+    closed = (boards == CLOSED).reshape(len(boards), -1).sum(-1)
+    learned = {"update_tokens": np.array(1), "update_flops": np.array(1)}
+    row = metrics.of_step(metrics.totals(trials, 3), learned, 1, 1)
+    assert trials.reflection.any()
+    assert row["train/turn_entropy"] == pytest.approx(np.log(closed).mean(), rel=1e-5)
 
 
 def test_the_record_holds_the_sampled_ids_and_not_a_new_tokenization(played):

@@ -23,6 +23,7 @@ def totals(trials: Trials, attempts: int) -> dict[str, float]:
         "reflections": trials.reflection,
         "invalid_turns": turns & ~trials.valid,
         "invalid_reflections": trials.reflection & ~trials.valid,
+        "turn_surprise": -trials.log_probs.sum(-1) * turns,
         "reply_tokens": trials.reply_length,
         "prompt_tokens": trials.prompt_length,
         "reused_tokens": trials.reused_tokens,
@@ -99,6 +100,7 @@ def of_step(
     figures = {name: value.item() for name, value in learned.items()}
     tokens = rollout_tokens(sums) + figures["update_tokens"]
     row = figures | summarise(sums) | {"tokens_per_trained_token": tokens / sums["reply_tokens"]}
+    row["turn_entropy"] = sums["turn_surprise"] / sums["turns"] if sums["turns"] else None
     return {f"train/{name}": value for name, value in row.items()} | {
         "time/rollout": rollout,
         "time/update": update,
