@@ -199,7 +199,7 @@ class Baseline:
             steps = [s for trial in trials[first : first + train.minibatch_trials] for s in trial]
             cuts = batches([len(step.tokens) for step in steps], train.microbatch_tokens)
             minibatches.append([[steps[i] for i in cut] for cut in cuts])
-        with torch.no_grad():
+        with torch.no_grad(), self.timed("old_log_probs"):
             olds = [[self.reply_policy(steps)[1] for steps in each] for each in minibatches]
         for minibatch, old in zip(minibatches, olds, strict=True):
             for steps, old_log_probs in zip(minibatch, old, strict=True):

@@ -56,9 +56,10 @@ def test_the_ratios_worked_out_on_paper():
     ours |= {"reply_spread": 1, "rollout_tokens": 300, "update_tokens": 400, "update_flops": 60}
     ours |= {"seconds": 5, "update_seconds": 3, "matmul_rate": 40}
     theirs = {"reply_tokens": 100, "rollout_tokens": 500, "update_tokens": 2000}
-    theirs |= {"seconds": 15, "update_seconds": 12, "matmul_rate": 50}
+    theirs |= {"seconds": 15, "update_seconds": 12, "old_log_probs_seconds": 4, "matmul_rate": 50}
     result = completed({"ours": ours, "baseline": theirs, "rl": ours | {"episodes": 12}})
     assert (result["speedup"], result["episode_time_ratio"]) == pytest.approx((3, 1.2))
+    assert result["speedup_without_old_pass"] == pytest.approx(2.2)
     names = "trials_per_second", "tokens_per_trained_token", "update_share_of_matmul"
     assert [result["ours"][name] for name in names] == pytest.approx([0.8, 7, 0.5])
     assert [result["baseline"][name] for name in names] == pytest.approx([4 / 15, 25, 0.1])

@@ -10,6 +10,7 @@ _ROWS = [
     ("  prefill", "prefill_seconds", 1, ".1f"),
     ("  decode", "decode_seconds", 1, ".1f"),
     ("  update", "update_seconds", 1, ".1f"),
+    ("    old log-probabilities", "old_log_probs_seconds", 1, ".1f"),
     ("seconds compiling, apart", "compile_seconds", 1, ".1f"),
     ("episodes", "episodes", 1, ","),
     ("steps", "steps", 1, ","),
@@ -54,7 +55,10 @@ def completed(result: dict[str, Any]) -> dict[str, Any]:
             "update_share_of_matmul": useful / side["matmul_rate"],
         }
     if "baseline" in result:
-        result["speedup"] = result["baseline"]["seconds"] / ours["seconds"]
+        theirs = result["baseline"]
+        result["speedup"] = theirs["seconds"] / ours["seconds"]
+        without = theirs["seconds"] - theirs["old_log_probs_seconds"]
+        result["speedup_without_old_pass"] = without / ours["seconds"]
     if "rl" in result:
         lamer, rl = (result[side]["seconds_per_episode"] for side in ("ours", "rl"))
         result["episode_time_ratio"] = lamer / rl
@@ -73,7 +77,10 @@ def table(result: dict[str, Any]) -> str:
         cells = (format(result[s][key] * factor, form) if key in result[s] else "" for s in sides)
         lines.append(f"{label:<30}" + "".join(f"{cell:>12}" for cell in cells))
     if "baseline" in result:
-        lines.append(f"speedup: {result['speedup']:.2f}")
+        lines.append(
+            f"speedup: {result['speedup']:.2f}, and {result['speedup_without_old_pass']:.2f} "
+            "without the baseline's pass for old log-probabilities"
+        )
     if "rl" in result:
         lines.append(f"time per episode, LaMer over 1 attempt: {result['episode_time_ratio']:.2f}")
     return "\n".join(lines)
