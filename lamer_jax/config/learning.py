@@ -62,6 +62,12 @@ class ModelConfig(Section):
         "For compute: `float32`, `bfloat16`, or `auto`, which is float32 on a CPU only. Trained "
         "weights are float32 in any case.",
     )
+    attention: Literal["auto", "plain", "blockwise"] = setting(
+        "auto",
+        "`auto` takes the device's quickest kernels. `plain` is the call that cuDNN gets, computed "
+        "by XLA on any device. `blockwise` is what a CPU takes, and needs the least memory.",
+        adjustable=True,
+    )
     scratch: ScratchConfig = ScratchConfig()
     lora: LoraConfig = LoraConfig()
 
@@ -177,8 +183,8 @@ class TrainConfig(Section):
     )
     attention: Literal["auto", "blockwise", "fused"] = setting(
         "auto",
-        "In the update: `blockwise`, or `fused`, a TPU kernel that other devices can only "
-        "interpret, slowly. `auto` is `fused` on a TPU.",
+        "The update's alone; `auto` follows `model.attention`. `blockwise`, or `fused`: cuDNN on a "
+        "GPU, and else a TPU kernel that a CPU can only interpret, slowly.",
         adjustable=True,
     )
     warm_start: WarmStartConfig = WarmStartConfig()

@@ -10,11 +10,11 @@ from lamer_jax.config import Config, SamplingConfig
 from lamer_jax.learn.loss import clipped_policy_loss, clipped_value_loss, entropy, kl_divergence
 from lamer_jax.learn.packing import Log, pack, read_log
 from lamer_jax.model import sharding
-from lamer_jax.model.attention import Attend
-from lamer_jax.model.blockwise_attention import block_size, shared_log
+from lamer_jax.model.blockwise_attention import block_size
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.layers import Embedding, ValueHead
 from lamer_jax.model.sharding import Hardware
+from lamer_jax.model.tree_attention import shared_log
 from lamer_jax.rollout.policy import log_policy
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.grammar import Grammar
@@ -125,10 +125,11 @@ def _device_gradient(
             stats = stats._replace(loss=loss, value_loss=error)
         return stats.loss, stats
 
+    @jax.named_scope("microbatch")
     def add_log(turn: jax.Array, totals: tuple[Decoder, Stats]) -> tuple[Decoder, Stats]:
         # A replica with no log left reads an empty one: the others need its shards of the weights.
         log = read_log(steps, packing, turn * hardware.replicas + sharding.replica(), length)
-        attend = _attention(log.positions, depth, config.train.attention, hardware.platform)
+        attend = shared_log(log.positions, depth, hardware.kernels)
 
         def trunk(trained: Decoder) -> tuple[jax.Array, _Heads]:
             whole = model.updated(trained)
@@ -144,6 +145,7 @@ def _device_gradient(
         (hidden, head), backward = jax.vjp(trunk, model.trained())
         (replies,) = jnp.nonzero(log.trained, size=length + at_once, fill_value=length)
 
+        @jax.named_scope("logits")
         def add_chunk(chunk: jax.Array, carry: tuple) -> tuple:
             d_hidden, d_head, stats = carry
             rows = jax.lax.dynamic_slice_in_dim(replies, chunk * at_once, at_once)
@@ -166,14 +168,6 @@ def _device_gradient(
     grads, stats = jax.lax.fori_loop(0, -(-packing.logs // hardware.replicas), add_log, nothing)
     tokens = (packing.end - packing.shared).sum()
     return sharding.total_gradient(grads), sharding.total(stats), tokens
-
-
-def _attention(positions: jax.Array, depth: int, kind: str, platform: str) -> Attend:
-    if kind == "blockwise" or (kind == "auto" and platform != "tpu"):
-        return shared_log(positions, depth, platform)
-    from lamer_jax.model.fused_attention import fused_shared_log  # Pallas is slow to import.
-
-    return fused_shared_log(positions, interpret=platform != "tpu")
 
 
 def _add(a: Any, b: Any) -> Any:

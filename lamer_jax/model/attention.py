@@ -1,7 +1,8 @@
 """What all kinds of attention share, and the plain kind."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,55 @@ from lamer_jax.model.products import einsum
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 HIDDEN = -1e30  # a score; finite, so that a row that sees nothing of a block gives no NaN
+ALIGNMENT = 64  # cuDNN gets a multiple of this many keys
+
+Kernel = Literal["blockwise", "cudnn", "plain", "pallas"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """How attention is computed on a platform."""
+
+    platform: str = "cpu"
+    cache: Kernel = "blockwise"  # in the rollout; with `pallas`, prefill is blockwise
+    update: Kernel = "blockwise"
+    reason: str = ""  # why it is not the platform's quickest
+
+    def __str__(self) -> str:
+        names = {"cudnn": "cuDNN", "pallas": "Pallas"}
+        cache, update = (names.get(kernel, kernel) for kernel in (self.cache, self.update))
+        text = f"{cache} attention"
+        if self.cache == "pallas":
+            text += " in decoding, blockwise in prefill"
+        elif cache != update:
+            text += " in the rollout"
+        if self.cache == "pallas" or cache != update:
+            text += f" and {update} in the update"
+        return f"{text} ({self.reason})" if self.reason else text
+
+
+def masked(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    lengths: jax.Array,
+    visible: jax.Array | None,
+    kernel: Kernel,
+) -> jax.Array:
+    """The one call to cuDNN. The `plain` kernel is the same call, in XLA and with no loop.
+
+    Row b has `lengths[b]` keys, of which its queries see those that are `visible`, bool[B, T, S].
+    Each query has to see at least one.
+    """
+    with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
+        return jax.nn.dot_product_attention(
+            q,
+            k,
+            v,
+            mask=None if visible is None else visible[:, None],
+            key_value_seq_lengths=lengths,
+            implementation="cudnn" if kernel == "cudnn" else "xla",
+        )
 
 
 def causal(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:

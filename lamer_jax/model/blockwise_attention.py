@@ -1,8 +1,7 @@
 """Flash attention over a shared log, in plain XLA.
 
-The log records a stack: a token at position p first pops all that stands at p or above, and sees
-what is then on the stack. So a block of queries needs only itself and the stack at its start. It
-reads that a tile at a time, as high as the stack is, and again in the backward pass.
+A block of queries reads the stack a tile at a time, as high as it is, and again in the backward
+pass. That takes little memory and suits a CPU. A GPU would wait for the host at each tile.
 """
 
 import functools
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 
 from lamer_jax.model.attention import HIDDEN, Attend, Softmax
 from lamer_jax.model.products import einsum
+from lamer_jax.model.stack import stack_view
 
 # Blocks are computed side by side, up to this many scores.
 SCORES_AT_ONCE = {"cpu": 2**18, "gpu": 2**27, "tpu": 2**25}
@@ -53,26 +53,13 @@ def shared_log(positions: jax.Array, depth: int, platform: str = "cpu") -> Atten
 
 
 def _view(position: jax.Array, depth: int, tile: int) -> _View:
-    """From int[blocks, block]. A block's keys are its own tokens, and then the stack."""
+    """From int[blocks, block]."""
     blocks, block = position.shape
-    depth += -(block + depth) % tile
-    index = jnp.arange(blocks * block).reshape(blocks, block)
-
-    # At a block's start, level p of the stack holds the latest token with position p.
-    latest = jnp.zeros((blocks, depth), jnp.int32)
-    latest = latest.at[jnp.arange(blocks)[:, None] + 1, position].max(index, mode="drop")
-    keys = jnp.concatenate([index, jax.lax.cummax(latest)], axis=1)
-
-    # A key has been popped once a later token has come down to its position.
-    sees_stack = jnp.arange(depth) < jax.lax.cummin(position, axis=1)[..., None]
-    later = jnp.tri(block, k=-1, dtype=bool)
-    lowest_since = jax.lax.cummin(jnp.where(later, position[..., None], depth), axis=1)
-    sees_block = jnp.tri(block, dtype=bool) & (position[:, None] < lowest_since)
-    visible = jnp.concatenate([sees_block, sees_stack], axis=-1)
+    keys, visible, used = stack_view(position, depth + -(block + depth) % tile)
     return _View(
         keys.reshape(blocks, -1, tile),
         visible.reshape(blocks, block, -1, tile).swapaxes(1, 2),
-        -(-(block + position[:, 0]) // tile),
+        -(-used // tile),
     )
 
 

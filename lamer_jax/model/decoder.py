@@ -63,6 +63,7 @@ class Layer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
         self.mlp = SwiGLU(arch, rngs)
 
+    @jax.named_scope("layer")
     def __call__(
         self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:

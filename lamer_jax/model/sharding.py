@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
+from lamer_jax.model.attention import Kernels
+
 T = TypeVar("T")
 
 MESH_AXES = DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
@@ -33,7 +35,12 @@ class Hardware:
     """The devices that programs are compiled for."""
 
     mesh: Any  # a `Mesh` or an `AbstractMesh` with MESH_AXES
-    platform: str  # cpu, gpu or tpu
+    kernels: Kernels
+
+    @property
+    def platform(self) -> str:
+        """cpu, gpu or tpu"""
+        return self.kernels.platform
 
     @property
     def replicas(self) -> int:

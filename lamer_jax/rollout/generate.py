@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import SamplingConfig
+from lamer_jax.model.attention import Kernels
 from lamer_jax.model.cache import Cache, cached
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.policy import draw, log_policy
@@ -78,7 +79,7 @@ def decode(
     model: Decoder,
     grammar: Grammar,
     sampling: SamplingConfig,
-    platform: str,
+    kernels: Kernels,
     context: Context,
     cache: Cache,
     active: jax.Array,
@@ -100,13 +101,14 @@ def decode(
             filled=lane.filled + 1,
         )
 
+    @jax.named_scope("decode")
     def one_token(carry: tuple[Context, Cache]) -> tuple[Context, Cache]:
         context, cache = carry
         # Idle lanes run along; nothing reads what they sample.
         busy = active if quorum == 1 else active & ~finished(grammar, context)
         positions = jnp.where(busy, context.filled, 0)[:, None]
         tokens = jnp.take_along_axis(context.tokens, positions, axis=1)
-        attend = cached(positions, busy[:, None], platform=platform)
+        attend = cached(positions, busy[:, None], None, kernels)
         hidden, cache = model(tokens, positions, attend, cache)
         counted = context._replace(lane_passes=context.lane_passes + len(busy) / busy.sum())
         if model.value_head is not None:

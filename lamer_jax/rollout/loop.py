@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from envs_jax import Split
 from lamer_jax.config import RolloutConfig, SamplingConfig
-from lamer_jax.model.cache import Cache, cache_dtype, empty_cache
+from lamer_jax.model.attention import Kernels
+from lamer_jax.model.cache import Cache, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import TABLE, Hardware
 from lamer_jax.rollout import generate, progress
@@ -22,6 +23,10 @@ from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.game import INVALID
 from lamer_jax.text.ids import Ids
 from lamer_jax.text.prompt import Memory
+
+# Between replies an accelerator waits for the host several times, and reads all weights for a
+# prefill however short. So it decodes until one lane in this many has replied.
+_LANES_FOR_EACH_REPLY = 16
 
 
 class Probe(NamedTuple):
@@ -67,7 +72,7 @@ def rollout(
     together = math.gcd(per_task, trial_keys.size // hardware.replicas)
     keys = jnp.repeat(task_keys, per_task // together, 0), trial_keys.reshape(-1, together)
     play = functools.partial(
-        _play, dialogue, split, sampling, config, hardware.platform, probe or Probe()
+        _play, dialogue, split, sampling, config, hardware.kernels, probe or Probe()
     )
     shared_out = jax.P(TABLE["trials"])
     specs = hardware.specs(model), shared_out, shared_out, shared_out
@@ -81,7 +86,7 @@ def _play(
     split: Split,
     sampling: SamplingConfig,
     config: RolloutConfig,
-    platform: str,
+    kernels: Kernels,
     probe: Probe,
     model: Decoder,
     task_keys: jax.Array,
@@ -93,7 +98,8 @@ def _play(
     count, per_task = trial_keys.size, trial_keys.shape[1]
     lanes = min(config.lanes, count)
     prepared = dialogue.prepare(task_keys, split)
-    quorum = max(min(dialogue.quorum, lanes // 2), 1)
+    gathered = 1 if kernels.platform == "cpu" else lanes // _LANES_FOR_EACH_REPLY
+    quorum = max(min(dialogue.quorum, lanes // 2), gathered, 1)
 
     def begin(trial: jax.Array, wanted: jax.Array) -> Progress:
         task = jnp.minimum(trial, count - 1) // per_task
@@ -124,13 +130,13 @@ def _play(
     def iterate(loop: _Loop) -> _Loop:
         active, context = loop.trial < count, mark("game", loop.context)
         context, cache = prefill(
-            model, config, platform, context, loop.cache, active, donors(loop.trial)
+            model, config, kernels, context, loop.cache, active, donors(loop.trial)
         )
         context, cache = generate.decode(
             model,
             dialogue.grammar,
             sampling,
-            platform,
+            kernels,
             mark("prefill", context),
             cache,
             active,
@@ -161,8 +167,7 @@ def _play(
         lambda x: jnp.zeros((count, dialogue.trial.max_steps, *x.shape[1:]), x.dtype),
         jax.eval_shape(close_context, first, context, served)[1],
     )
-    stored = cache_dtype(model.dtype, platform)
-    cache = empty_cache(model.arch, lanes, dialogue.max_context, stored)
+    cache = empty_cache(model.arch, lanes, dialogue.max_context, model.dtype, kernels)
     loop = _Loop(trial, first, context, cache, record, loans and loans.memory)
     *_, record, memories = jax.lax.while_loop(lambda x: (x.trial < count).any(), iterate, loop)
     if not dialogue.on_host:

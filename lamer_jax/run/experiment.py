@@ -1,5 +1,6 @@
 """Turns a config into a model, a dialogue and the compiled programs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,8 +55,12 @@ class Experiment:
         config: Config,
         devices: Sequence[Any] | mesh.Imagined | None = None,
         shape_only: bool = False,
+        layers: int | None = None,
     ) -> None:
-        """`devices` default to all that JAX has. For `shape_only` see `find_model`."""
+        """`devices` default to all that JAX has.
+
+        For `shape_only` see `find_model`. Such a model may be cut to its first `layers`.
+        """
         self.config = config = validated(config)
         self.training = training = config.for_training()
         text = games.text_game(config)
@@ -63,6 +68,9 @@ class Experiment:
             games.check_data(config, text)
         self.source = find_model(config, text, shape_only)
         self.arch = self.source.arch
+        if layers is not None:
+            self.arch = dataclasses.replace(self.arch, layers=min(layers, self.arch.layers))
+            self.source = dataclasses.replace(self.source, arch=self.arch)
         self.dialogue = games.dialogue(config, text, self.source.vocabulary)
 
         devices = devices or jax.devices()

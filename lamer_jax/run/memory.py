@@ -14,8 +14,9 @@ from lamer_jax.config import Config
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.learn.gradient import LOGIT_ROWS, log_length
 from lamer_jax.model.blockwise_attention import SCORES_AT_ONCE
-from lamer_jax.model.cache import cache_dtype
+from lamer_jax.model.cache import empty_cache
 from lamer_jax.model.sharding import FSDP, TENSOR
+from lamer_jax.model.tree_attention import call_shape
 from lamer_jax.run.experiment import Experiment
 
 
@@ -32,6 +33,7 @@ def advice(config: Config, stage: str) -> str:
         "update": [
             *["set train.remat to true"] * (not train.remat),
             f"lower train.microbatch_tokens (now {train.microbatch_tokens})",
+            *["set train.attention to blockwise"] * (config.model.attention == "plain"),
         ],
     }[stage]
     mends.append("raise mesh.tensor" if stage == "rollout" else "raise mesh.fsdp or mesh.tensor")
@@ -99,7 +101,13 @@ def estimate(experiment: Experiment) -> dict[str, dict[str, int]]:
     converted = [w for w in jax.tree.leaves(learner.model) if w.dtype.itemsize != size or fsdp > 1]
     copy = sum(w.size for w in converted) * size // tensor
     prefill = min(config.rollout.prefill_lanes, lanes) * config.rollout.prefill_tokens
-    cached = lanes * context * arch.layers * 2 * arch.kv_heads // tensor * arch.head_size
+    kernels = hardware.kernels
+    cache = jax.eval_shape(lambda: empty_cache(arch, lanes, context, experiment.dtype, kernels))
+    blocks, queries, keys = call_shape(length, context)
+    attention = {
+        "plain": 3 * 4 * blocks * queries * keys * heads,  # all scores, and their gradient
+        "cudnn": blocks * keys * (queries * size + 4 * heads * arch.head_size * size),
+    }.get(kernels.update, 4 * 4 * SCORES_AT_ONCE[hardware.platform])
     trie = config.reply.trie_tokens * (config.reply.mask == "legal")
     pages = (4 * trie + 2 * config.prompt.observation_tokens) * experiment.dialogue.on_host
     record = config.trial.max_steps * (context + 2 * config.reply.longest + pages) * 4
@@ -110,8 +118,7 @@ def estimate(experiment: Experiment) -> dict[str, dict[str, int]]:
         "rollout": state
         | {
             "sampling copy": copy,
-            "KV cache": cached
-            * jnp.dtype(cache_dtype(experiment.dtype, hardware.platform)).itemsize,
+            "KV cache": sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)) // tensor,
             "activations": activations(prefill)
             + 3 * 4 * (prefill * heads * context + lanes * arch.vocab),
             "trials": 2 * record * experiment.largest_batch // hardware.replicas,
@@ -120,9 +127,7 @@ def estimate(experiment: Experiment) -> dict[str, dict[str, int]]:
         | {
             # The sum so far, and one log's.
             "gradients": 2 * device_bytes(learner.model.trained()),
-            "activations": kept
-            + 2 * activations(length)
-            + 4 * 4 * SCORES_AT_ONCE[hardware.platform],
+            "activations": kept + 2 * activations(length) + attention,
             "logits": 4
             * arch.vocab
             * (4 * LOGIT_ROWS[hardware.platform] + 3 * arch.width // tensor),

@@ -12,6 +12,7 @@ from jax.experimental import mesh_utils
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.kernel_choice import choose_kernels
 from lamer_jax.model.sharding import MESH_AXES, Hardware
 
 # Cutting costs communication, so what is smaller than this on a device is not cut further.
@@ -26,6 +27,7 @@ class Imagined:
 
     number: int
     platform: str
+    compute_capability: str = "9.0"  # of a GPU
 
 
 class _Shape(NamedTuple):
@@ -39,9 +41,12 @@ class _Shape(NamedTuple):
 
 def arrange(config: Config, model: Decoder, devices: Sequence[Any] | Imagined) -> Hardware:
     """Fills in what `config.mesh` leaves open. `model` gives shapes only."""
+    first = devices if isinstance(devices, Imagined) else devices[0]
+    wanted = config.model.attention, config.train.attention
+    kernels = choose_kernels(first, model.arch, model.dtype, *wanted)
     if isinstance(devices, Imagined):
         shape = _choose(config, model, devices.number, fewer=devices.number <= _ONE_HOST)
-        return Hardware(jax.sharding.AbstractMesh(tuple(shape), MESH_AXES, _AUTO), devices.platform)
+        return Hardware(jax.sharding.AbstractMesh(tuple(shape), MESH_AXES, _AUTO), kernels)
     # Every process has to take part, so only a single one can leave devices idle.
     shape = _choose(config, model, len(devices), len({d.process_index for d in devices}) == 1)
     used = devices[: math.prod(shape)]
@@ -49,7 +54,7 @@ def arrange(config: Config, model: Decoder, devices: Sequence[Any] | Imagined) -
         grid = mesh_utils.create_device_mesh(shape, used, allow_split_physical_axes=True)
     else:
         grid = np.reshape(used, shape)
-    return Hardware(jax.sharding.Mesh(grid, MESH_AXES, _AUTO), used[0].platform)
+    return Hardware(jax.sharding.Mesh(grid, MESH_AXES, _AUTO), kernels)
 
 
 def describe(hardware: Hardware, available: int) -> str:

@@ -183,7 +183,8 @@ class Trainer:
         devices = mesh.describe(self.experiment.hardware, jax.device_count())
         self._say(
             f"{'Resuming at' if rows else 'Starting from'} step {step} of {config.last_step} in "
-            f"{self.workdir.path}, on {devices} in {self.experiment.dtype}."
+            f"{self.workdir.path}, on {devices} in {self.experiment.dtype}, with "
+            f"{self.experiment.hardware.kernels}."
         )
         for note in (*_notes(config), *games.notes(config, self.experiment.dialogue.text)):
             self._say(note)

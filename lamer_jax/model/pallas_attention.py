@@ -18,7 +18,7 @@ from lamer_jax.model.attention import HIDDEN, Attend
 _BLOCK, _LANES = 512, 128
 
 
-def fused_shared_log(positions: jax.Array, interpret: bool) -> Attend:
+def shared_log(positions: jax.Array, interpret: bool) -> Attend:
     """Like `blockwise_attention.shared_log`. With `interpret` it runs, slowly, on any device."""
     length = len(positions)
     block = min(_BLOCK, length + -length % _LANES)

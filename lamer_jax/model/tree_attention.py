@@ -1,0 +1,58 @@
+"""Attention over a shared log, by whichever kernel was chosen."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from lamer_jax.model import blockwise_attention
+from lamer_jax.model.attention import ALIGNMENT, Attend, Kernels, masked
+from lamer_jax.model.stack import stack_view
+
+# Queries that share one copy of the stack. Fewer waste less on hidden scores, but copy more.
+_BLOCK = 1024
+
+
+def shared_log(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
+    """For one log, [1, T], in which no context is longer than `depth`."""
+    if kernels.update == "blockwise":
+        return blockwise_attention.shared_log(positions, depth, kernels.platform)
+    if kernels.update == "pallas":
+        from lamer_jax.model import pallas_attention  # Pallas is slow to import.
+
+        return pallas_attention.shared_log(positions, interpret=kernels.platform != "tpu")
+    return _in_one_call(positions, depth, kernels)
+
+
+def call_shape(length: int, depth: int) -> tuple[int, int, int]:
+    """The blocks that a log makes for `masked`, and the queries and keys of each."""
+    blocks = -(-length // _BLOCK)
+    block = -(-length // (blocks * ALIGNMENT)) * ALIGNMENT
+    return blocks, block, block + (depth + -depth % ALIGNMENT) * (blocks > 1)
+
+
+def _in_one_call(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
+    """Each block of queries is a row of the batch, with its own keys and their number.
+
+    cuDNN skips nothing for a mask, but it does skip the keys past a row's length. So a query costs
+    one block and its context, and not the whole log.
+    """
+    length = len(positions)
+    blocks, block, count = call_shape(length, depth)
+    padding = blocks * block - length
+    position = jnp.pad(positions, (0, padding)).reshape(blocks, block)
+    keys, visible, used = stack_view(position, depth + -depth % ALIGNMENT)
+    keys, visible = keys[:, :count], visible[..., :count]
+    # Out of bounds, so that whatever a kernel leaves as the gradient of a skipped key is dropped.
+    keys = jnp.where(jnp.arange(count) < used[:, None], keys, length)
+
+    def gathered(x: jax.Array) -> jax.Array:
+        """By way of float32, in which the gradients of a key's copies then add up."""
+        return x[0].astype(jnp.float32).at[keys].get(mode="fill", fill_value=0).astype(x.dtype)
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        rows = jnp.pad(q[0], ((0, padding), (0, 0), (0, 0))).reshape(blocks, block, *q.shape[2:])
+        out = masked(rows, gathered(k), gathered(v), used, visible, kernels.update)
+        return out.reshape(1, -1, *q.shape[2:])[:, :length], cache
+
+    return attend
