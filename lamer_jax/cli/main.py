@@ -32,7 +32,8 @@ usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...
                    --config=NAME_OR_FILE [--out=DIR] [--seeds=0,1,2] [--methods=lamer,gigpo]
                    [--tuned=FILE] [--list] [--config.KEY=VALUE ...]
        lamer export --workdir=DIR --out=DIR [--step=N] [--dtype=float32|bfloat16]
-       lamer plan --config=NAME_OR_FILE --topology=v5e:4x4|gpu:8x80GB [--config.KEY=VALUE ...]
+       lamer plan --config=NAME_OR_FILE --topology=h100:8|v5e:4x4|gpu:8x80GB [--layers=N]
+                  [--dump=DIR] [--config.KEY=VALUE ...]
        lamer bench env [--games=NAMES] [--batch=SIZES] [--devices=COUNTS] [--levels=FILE]
                        [--data=DIR] [--products=COUNTS] [--seconds=S] [--nopeers] [--json]
                        [--plot=FILE]
@@ -46,7 +47,7 @@ play    Lets you play a trial and see the model's prompts, or shows a model play
 report  Writes one HTML page with the runs' curves and trials.
 study   Runs what is left of an experiment of the paper, and writes its table and figure.
 export  Writes a checkpoint as a Hugging Face folder, with LoRA merged.
-plan    Says whether a run fits a TPU slice (compiled; extra `tpu`) or GPUs (estimated).
+plan    Says whether a run fits H100s or a TPU slice (compiled), or other GPUs (estimated).
 bench   Measures the games' steps and resets per second, beside the peers that are installed.
 presets Lists the presets or prints one; with --resolved, with every key.
 keys    Describes every key of a config.
@@ -140,14 +141,15 @@ def _export(args: Sequence[str]) -> None:
 
 def _plan(args: Sequence[str]) -> None:
     options = flags.FlagValues()
-    overrides = parse_with_config(args, options, "topology")
+    flags.DEFINE_integer("layers", None, "", lower_bound=1, flag_values=options)
+    overrides = parse_with_config(args, options, "topology", "dump")
     config = given_config(options, overrides)
     if not options.topology:
-        raise LamerError("Give --topology, such as v5e:4x4, v6e:2x4 or gpu:8x80GB.")
+        raise LamerError("Give --topology, such as h100:8, v5e:4x4 or gpu:8x80GB.")
     os.environ.update(_COMPILER_ONLY)
     from lamer_jax.run.plan import plan
 
-    plan(config, options.topology)
+    plan(config, options.topology, options.layers, options.dump)
 
 
 def _bench(args: Sequence[str]) -> None:

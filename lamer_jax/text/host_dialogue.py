@@ -42,6 +42,7 @@ class HostDialogue(Dialogue):
         self.text = text
         self.quorum = max(config.env.workers, 1)
         self.bridge = Bridge(text, vocabulary, grammar, config)
+        self.call_host: Callable[..., jax.Array] = io_callback
 
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
         return task_keys(key, numbers)
@@ -67,7 +68,7 @@ class HostDialogue(Dialogue):
 
         words = jax.lax.cond(
             wanted.any() & sharding.leads_replica(),
-            lambda: io_callback(on_host, answer, _pack(question, jnp)),
+            lambda: self.call_host(on_host, answer, _pack(question, jnp)),
             lambda: jnp.zeros_like(answer),
         )
         return _unpack(sharding.from_leader(words), blank)
