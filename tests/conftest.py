@@ -24,7 +24,7 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         # XLA's older code generator takes half the time, but its code is slower. It is chosen for
         # a whole process, and other versions may abort at the flag.
-        if config.option.markexpr != "heavy" and jax.__version__.startswith("0.10."):
+        if not _only_heavy(config) and jax.__version__.startswith("0.10."):
             flags = os.environ.get("XLA_FLAGS", "")
             os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
         cache = tempfile.TemporaryDirectory(prefix="lamer-tests-", ignore_cleanup_errors=True)
@@ -35,13 +35,17 @@ def pytest_configure(config):
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def _only_heavy(config):
+    return "heavy" in config.option.markexpr.split(" and ")
+
+
 def pytest_runtest_setup(item):
     # Unoptimised machine code is quicker to make, and good enough for a test that computes little.
     quick = not item.get_closest_marker("heavy")
     jax.config.update("jax_disable_most_optimizations", quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(quick))
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("downloads a model or takes long: pass --slow")
+        pytest.skip("downloads a model, needs an extra or takes long: pass --slow")
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.kernel_choice import choose_kernels
 
 BLOCKWISE, PLAIN = Kernels(), Kernels("gpu", "plain", "plain")
+OLD_CARD = dataclasses.replace(PLAIN, float32=True)
 ARCH = Architecture(
     vocab=50, width=16, layers=2, heads=4, kv_heads=2, head_size=8, mlp=24, qk_norm=True
 )
@@ -65,7 +66,7 @@ def test_attention_reads_no_block_past_the_filled_cache(model, monkeypatch):
     np.testing.assert_allclose(hidden, uncached(model, tokens), atol=1e-5)
 
 
-@pytest.mark.parametrize("kernels", [BLOCKWISE, Kernels("tpu"), PLAIN], ids=str)
+@pytest.mark.parametrize("kernels", [BLOCKWISE, Kernels("tpu"), PLAIN, OLD_CARD])
 def test_bfloat16_decoding_matches_the_uncached_pass_with_each_platforms_cache(kernels):
     half, tokens = Decoder(ARCH, nnx.Rngs(0), "bfloat16"), np.arange(12)[None]
 

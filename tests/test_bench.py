@@ -30,7 +30,7 @@ def test_only_live_games_are_stepped_and_all_that_they_show_is_summed():
     assert counts.ravel().tolist() == [2 * (1 + 2 + 3) + 1, 3 * (2 + 3) + 2]
 
 
-@pytest.mark.parametrize("library", ["envs_jax", "jumanji"])
+@pytest.mark.parametrize("library", ["envs_jax", pytest.param("jumanji", marks=pytest.mark.slow)])
 def test_every_counted_click_is_on_a_closed_cell(library):
     pytest.importorskip(library)
     found = {case.library: case for case in cases.cases(["minesweeper"], None, True)}
@@ -65,6 +65,7 @@ def test_a_ratio_takes_each_library_at_its_best_batch():
     assert [ratio["ratio"] for ratio in report.ratios(rows)] == [4.5]
 
 
+@pytest.mark.slow
 def test_jumanji_plays_the_same_levels_by_the_same_rules():
     pytest.importorskip("jumanji")
     game = cases.load_levels(None)
@@ -102,6 +103,7 @@ def test_each_counted_webshop_step_does_something(tmp_path):
         assert all(action in seen.actions for (_, seen), (action, _) in itertools.pairwise(pages))
 
 
+@pytest.mark.slow
 def test_json_and_plot_with_peers_on_two_devices(tmp_path):
     pytest.importorskip("jumanji")
     code = "import sys; from lamer_jax.cli.main import main; sys.exit(main())"

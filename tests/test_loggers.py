@@ -13,6 +13,7 @@ from lamer_jax.run.workdir import Workdir
 CONFIG = load_config("minesweeper_tiny")
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_what_a_resumed_run_kept(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     for steps, loss in ((range(5), 1.0), (range(3, 6), 2.0)):

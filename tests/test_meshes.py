@@ -66,11 +66,12 @@ def train_like(reference, workdir, *args, **options):
         ("scratch", (4, 1, 1)),
         ("scratch", (1, 4, 1)),
         ("scratch", (1, 1, 4)),
-        ("lora", (1, 2, 2)),
+        pytest.param("lora", (1, 2, 2), marks=pytest.mark.ci),
     ],
 )
 def test_four_devices_agree_with_one(single, tmp_path, model, shape):
     settings = mesh(*shape) | {"train.attention": "fused" if shape[2] == 4 else "auto"}
+    settings |= {"model.attention": "plain" if shape[1] > 1 else "auto"}
     output = finish(train_like(single(model), tmp_path, settings=settings, devices=4))
     assert "4 cpu devices (data {}, fsdp {}, tensor {})".format(*shape) in output
     assert_same_run(tmp_path, single(model), 2, RATE)

@@ -11,7 +11,7 @@ import pytest
 from commands import finish, start
 
 from lamer_jax import load_config
-from lamer_jax.cli.main import _COMPILER_ONLY
+from lamer_jax.cli.main import _COMPILER_ONLY, main
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.memory import estimate
 from lamer_jax.run.mesh import Imagined
@@ -74,7 +74,7 @@ def test_the_compiled_decode_loop_gathers_no_weights(libtpu, qwen_folder):
 import sys
 from lamer_jax import load_config
 from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.plan import tpu_devices
+from lamer_jax.run.topologies import tpu_devices
 settings = {"model.name": sys.argv[1], "mesh.fsdp": 2, "mesh.tensor": 2, "train.tasks": 16}
 config = load_config("minesweeper_smol", settings | {"rollout.lanes": 32, "reply.mask": "none"})
 experiment = Experiment(config, tpu_devices("v5e:2x2"))
@@ -92,22 +92,52 @@ print(rollout.lower().compile().as_text(), experiment.arch.vocab)
 
 
 @pytest.mark.slow
+@pytest.mark.ci
+def test_both_programs_are_exported_for_a_tpu_slice_with_their_kernels():
+    config = load_config("minesweeper_qwen3_4b")
+    experiment = Experiment(config, Imagined(16, "tpu"), shape_only=True, layers=2)
+    learner, trials = experiment.abstract_learner(), experiment.abstract_trials()
+    for program, args, kernel in (
+        (jax.jit(experiment.train_rollout), (learner.model, 1), "paged_flash_attention"),
+        (experiment.learn, (learner, trials, 1), "body"),
+    ):
+        exported = jax.export.export(program, platforms=["tpu"])(*args)
+        text = exported.mlir_module()
+        assert exported.nr_devices == 16 and "all_reduce" in text
+        assert re.search(f'tpu_custom_call.*kernel_name = "{kernel}', text)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "count", "platform"),
-    [
-        ("sokoban_qwen3_4b", 8, "cuda"),
-        ("minesweeper_qwen3_4b_lora", 1, "cuda"),
-        ("minesweeper_qwen3_4b", 16, "tpu"),
-    ],
+    ("preset", "count"), [("sokoban_qwen3_4b", 8), ("minesweeper_qwen3_4b_lora", 1)]
 )
-def test_both_programs_lower_for_accelerators(preset, count, platform):
-    devices = Imagined(count, platform.replace("cuda", "gpu"))
-    experiment = Experiment(load_config(preset), devices, shape_only=True)
+def test_the_plain_path_lowers_for_cuda_without_its_plugin(preset, count):
+    config = load_config(preset, {"model.attention": "plain"})
+    experiment = Experiment(config, Imagined(count, "gpu"), shape_only=True, layers=2)
     for stage in ("rollout", "update"):
         (traced,) = experiment.traced(stage)
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert ("all_reduce" in text) == (count > 1)
-        assert ("tpu_custom_call" in text) == ((platform, stage) == ("tpu", "update"))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert ("all_reduce" in text) == (count > 1) and "tpu_custom_call" not in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--topology=h100:1", 'pip install ".[cuda13]"'),
+        ("--topology=h100:12", "1 to 8 cards, or hosts of 8"),
+        ("--topology=h100", "Write it like h100:8"),
+        ("--topology=a100:1", "Write it like h100:8"),
+        ("--topology=h100:1 --layers=0", "--layers=0"),
+        ("--topology=gpu:1x80GB --dump=hlo", "--dump needs a compiler"),
+    ],
+)
+def test_a_bad_plan_gets_one_line(monkeypatch, capsys, flags, message):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    for version in (12, 13):
+        monkeypatch.setitem(sys.modules, f"jax_cuda{version}_plugin", None)
+    assert main(["plan", "--config=minesweeper_tiny", *flags.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
 
 
 def test_the_estimate_worked_out_on_paper():

@@ -17,11 +17,14 @@ def test_the_tiny_model_learns_sokoban_in_a_quarter_of_its_steps(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["minesweeper_smol", "sokoban_smol"])
-def test_smollm2_takes_a_training_step_with_masks_at_temperature_0_7(preset):
+@pytest.mark.parametrize(
+    ("preset", "attention"),
+    [("minesweeper_smol", "auto"), ("minesweeper_smol", "plain"), ("sokoban_smol", "auto")],
+)
+def test_smollm2_takes_a_training_step_with_masks_at_temperature_0_7(preset, attention):
     settings = {"train.trials_per_task": 2, "train.minibatch_trials": 2, "trial.attempts": 2}
     settings |= {"trial.turns": 1, "train.microbatch_tokens": 1024, "sampling.temperature": 0.7}
-    experiment = Experiment(load_config(preset, settings))
+    experiment = Experiment(load_config(preset, settings | {"model.attention": attention}))
     model = experiment.initial_model()
     trials = experiment.train_rollout(model, 1)
     assert trials.reflection.any() and trials.valid[trials.live].all()

@@ -62,6 +62,7 @@ def test_random_models(tmp_path, family, shard, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_smollm2(smol_name):
     text = "Row 1: ? . 1 ?\nRow 2: 1 2 ? ?\nWhich cell is safe to open, and why? " * 4
     compare(

@@ -15,7 +15,9 @@ from small_model import english_config
 from envs_jax.minesweeper import CLOSED
 from lamer_jax import load_config
 from lamer_jax.config import RolloutConfig, SamplingConfig
+from lamer_jax.model.attention import Kernels
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.rollout import loop
 from lamer_jax.rollout.loop import rollout
 from lamer_jax.rollout.policy import draw, log_policy
 from lamer_jax.run import metrics
@@ -111,6 +113,18 @@ def test_lanes_change_nothing_and_the_cache_is_reused(played):
     np.testing.assert_array_equal(single.lane_passes, single.reply_length)
 
 
+def test_a_gpus_rollout_plays_the_same_trials(played, monkeypatch):
+    """It has the GPU's attention call and layout of the cache, and gathers replies as a GPU does."""
+    experiment, model, trials = played
+    monkeypatch.setattr(loop, "_LANES_FOR_EACH_REPLY", 2)
+    kernels = Kernels("gpu", "plain", "plain")
+    hardware = dataclasses.replace(experiment.hardware, kernels=kernels)
+    monkeypatch.setattr(experiment, "hardware", hardware)
+    ours = play(experiment, model, RolloutConfig(lanes=6, prefill_lanes=3, prefill_tokens=40))
+    for name in set(trials._fields) - {"reused_tokens", "lane_passes"}:
+        np.testing.assert_allclose(getattr(ours, name), getattr(trials, name), atol=1e-4, rtol=0)
+
+
 def test_a_groups_first_prompt_is_computed_once_and_idle_lanes_are_counted(played):
     """With a lane for each trial, there are as many passes as the longest trial has tokens."""
     experiment, model, trials = played
@@ -185,6 +199,19 @@ def test_top_p_keeps_what_sorting_would(top_p):
         mass = np.cumsum(np.exp(row[order], dtype=np.float64))
         kept = order[: np.searchsorted(mass / mass[-1], top_p) + 1]
         assert set(np.flatnonzero(log_probs > -1e9)) == set(kept)
+
+
+@pytest.mark.parametrize(("size", "k"), [(5003, 1), (5003, 7), (40_000, 20), (700, 600)])
+def test_top_k_keeps_what_sorting_would(size, k):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(6, size)).astype(np.float32)
+    logits[1], logits[2], logits[3] = np.sort(logits[1]), -np.sort(logits[2]), logits[3].round(1)
+    allowed = np.ones(logits.shape, bool)
+    allowed[4, :-3] = False  # Fewer than k, unless k is 1.
+    policy = functools.partial(log_policy, config=SamplingConfig(top_k=k))
+    log_probs, masked = jax.jit(jax.vmap(policy))(logits, allowed), np.where(allowed, logits, -99)
+    expected = allowed & (masked >= np.sort(masked)[:, -k, None])
+    np.testing.assert_array_equal(log_probs > -1e9, expected)
 
 
 def test_a_large_vocabulary_is_drawn_from_with_its_probabilities():

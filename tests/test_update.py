@@ -13,6 +13,7 @@ from small_model import english_config
 
 from lamer_jax import load_config
 from lamer_jax.config import LossConfig, OptimConfig
+from lamer_jax.config.files import with_overrides
 from lamer_jax.learn.flops import useful_flops
 from lamer_jax.learn.gradient import LOGIT_ROWS, gradient
 from lamer_jax.learn.loss import clipped_policy_loss
@@ -78,12 +79,19 @@ def turn_by_turn(english):
     return model, jax.tree.map(lambda *parts: sum(parts), *results)
 
 
-@pytest.mark.parametrize(("microbatch", "remat"), [(1, False), (1500, True), (16384, False)])
-def test_the_shared_log_equals_one_pass_per_turn(english, turn_by_turn, microbatch, remat):
+@pytest.mark.parametrize(
+    ("microbatch", "remat", "attention"),
+    [(1, False, "auto"), (1500, True, "auto"), (16384, False, "auto"), (1500, True, "plain")],
+)
+def test_the_shared_log_equals_one_pass_per_turn(
+    english, turn_by_turn, microbatch, remat, attention
+):
     experiment, _, trials, advantage = english
     model, (loss, expected) = turn_by_turn
     sizes = {"train.microbatch_tokens": microbatch, "train.remat": remat}
     config = english_config(experiment.config.model.name, SETTINGS | sizes)
+    if attention != "auto":
+        experiment = Experiment(with_overrides(config, {"model.attention": attention}))
     grads, stats, tokens = run_gradient(experiment, config, model, trials, advantage)
     assert stats.loss == pytest.approx(float(loss), abs=1e-5) and stats.clip_fraction > 0.02
     for ours, theirs in zip(jax.tree.leaves(grads), jax.tree.leaves(expected), strict=True):

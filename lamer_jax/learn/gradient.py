@@ -20,7 +20,7 @@ from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.grammar import Grammar
 
 # Logits exist for this many reply tokens at a time.
-LOGIT_ROWS = {"cpu": 256, "gpu": 512, "tpu": 256}
+LOGIT_ROWS = {"cpu": 256, "gpu": 1024, "tpu": 256}
 
 
 class Stats(NamedTuple):

@@ -26,6 +26,7 @@ class Kernels:
     cache: Kernel = "blockwise"  # in the rollout; with `pallas`, prefill is blockwise
     update: Kernel = "blockwise"
     reason: str = ""  # why it is not the platform's quickest
+    float32: bool = False  # `plain` widens its inputs, as the card has no bfloat16 products
 
     def __str__(self) -> str:
         names = {"cudnn": "cuDNN", "pallas": "Pallas"}

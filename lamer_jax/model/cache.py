@@ -23,7 +23,8 @@ _MASKED = ("cudnn", "plain")
 
 def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str, kernels: Kernels) -> Cache:
     """For a model that computes in `dtype`."""
-    if kernels.platform == "cpu":  # For each write to bfloat16 it would convert the whole cache.
+    # For each write to bfloat16, a CPU would convert the whole cache to float32 and back.
+    if kernels.platform == "cpu" or kernels.float32:
         dtype = "float32"
     heads = arch.kv_heads // pieces("kv_heads")
     if kernels.cache == "pallas":

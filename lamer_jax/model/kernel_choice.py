@@ -5,16 +5,19 @@ from typing import Any
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Kernel, Kernels
 
+_AMPERE = 8
+
 
 def choose_kernels(
     device: Any, arch: Architecture, dtype: str, wanted: str = "auto", in_update: str = "auto"
 ) -> Kernels:
     """`wanted` is `model.attention`, and `in_update` is `train.attention`."""
     platform, reason = device.platform, ""
+    generation = _nvidia_generation(device) if platform == "gpu" else None
     cache: Kernel = "blockwise"
     fused: Kernel = "pallas"
     if platform == "gpu":
-        reason = _against_cudnn(device, arch.head_size, dtype)
+        reason = _against_cudnn(generation, arch.head_size, dtype)
         cache = fused = "plain" if reason else "cudnn"
     elif platform == "tpu":
         reason = _against_pages(arch.head_size, dtype)
@@ -25,14 +28,19 @@ def choose_kernels(
         reason = f"model.attention is {wanted}"
     if in_update != "auto":
         update = fused if in_update == "fused" else "blockwise"
-    return Kernels(platform, cache, update, reason)
+    old = generation is not None and generation < _AMPERE
+    return Kernels(platform, cache, update, reason, float32=old and "plain" in (cache, update))
 
 
-def _against_cudnn(device: Any, head_size: int, dtype: str) -> str:
+def _nvidia_generation(device: Any) -> int | None:
     major, dot, _ = str(getattr(device, "compute_capability", "")).partition(".")
-    if not (dot and major.isdigit()):  # AMD's are like gfx942.
+    return int(major) if dot and major.isdigit() else None  # AMD's are like gfx942.
+
+
+def _against_cudnn(generation: int | None, head_size: int, dtype: str) -> str:
+    if generation is None:
         return "cuDNN needs an NVIDIA card"
-    if int(major) < 8:
+    if generation < _AMPERE:
         return "cuDNN needs an Ampere card or a later one"
     if dtype != "bfloat16":
         return f"cuDNN takes no {dtype}"

@@ -46,13 +46,15 @@ def _in_one_call(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
     # Out of bounds, so that whatever a kernel leaves as the gradient of a skipped key is dropped.
     keys = jnp.where(jnp.arange(count) < used[:, None], keys, length)
 
-    def gathered(x: jax.Array) -> jax.Array:
+    def gathered(x: jax.Array, dtype: Any) -> jax.Array:
         """By way of float32, in which the gradients of a key's copies then add up."""
-        return x[0].astype(jnp.float32).at[keys].get(mode="fill", fill_value=0).astype(x.dtype)
+        return x[0].astype(jnp.float32).at[keys].get(mode="fill", fill_value=0).astype(dtype)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
         rows = jnp.pad(q[0], ((0, padding), (0, 0), (0, 0))).reshape(blocks, block, *q.shape[2:])
-        out = masked(rows, gathered(k), gathered(v), used, visible, kernels.update)
+        dtype = jnp.float32 if kernels.float32 else q.dtype
+        arrays = rows.astype(dtype), gathered(k, dtype), gathered(v, dtype)
+        out = masked(*arrays, used, visible, kernels.update).astype(q.dtype)
         return out.reshape(1, -1, *q.shape[2:])[:, :length], cache
 
     return attend

@@ -7,6 +7,7 @@ from lamer_jax.config import SamplingConfig
 
 _BANNED = -1e30  # finite, so that 0 * log(0) is 0 in the entropy and in its gradient
 _BLOCK = 512  # tokens, in `draw`
+_FAN_IN = 16  # in `_top_k`
 
 
 def log_policy(
@@ -43,7 +44,7 @@ def draw(key: jax.Array, log_probs: jax.Array) -> jax.Array:
 def _least_kept(logits: jax.Array, config: SamplingConfig) -> jax.Array:
     """The lowest logit that top-k and top-p keep. Neither sorts the vocabulary."""
     if config.top_k is not None and config.top_k < len(logits):
-        logits, _ = jax.lax.top_k(logits, config.top_k)
+        logits = logits[_top_k(logits, config.top_k)]
     if config.top_p == 1:
         return logits.min()
     share = jax.nn.softmax(logits)
@@ -54,5 +55,23 @@ def _least_kept(logits: jax.Array, config: SamplingConfig) -> jax.Array:
         higher = bound | (1 << (30 - i))
         return jnp.where(jnp.where(bits >= higher, share, 0).sum() >= config.top_p, higher, bound)
 
-    bound = jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0))
+    def search(unroll: bool) -> jax.Array:
+        return jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0), unroll=unroll)
+
+    # A loop would cut a GPU's decoding step into several CUDA graphs.
+    bound = jax.lax.platform_dependent(cuda=lambda: search(True), default=lambda: search(False))
     return jnp.where(bits >= bound, logits, jnp.inf).min()
+
+
+def _top_k(values: jax.Array, k: int) -> jax.Array:
+    """The indices of the k largest, which lie in the k blocks with the largest maxima.
+
+    For k above 16, a GPU's own top-k would sort the whole vocabulary at each token.
+    """
+    if len(values) <= 2 * k * _FAN_IN:
+        return jax.lax.top_k(values, k)[1]
+    blocks = jnp.pad(values, (0, -len(values) % _FAN_IN), constant_values=-jnp.inf)
+    blocks = blocks.reshape(-1, _FAN_IN)
+    best = _top_k(blocks.max(-1), k)
+    which, within = jnp.divmod(jax.lax.top_k(blocks[best].ravel(), k)[1], _FAN_IN)
+    return best[which] * _FAN_IN + within

@@ -103,10 +103,14 @@ def _no_host(_: Any, answer: jax.ShapeDtypeStruct, question: jax.Array) -> jax.A
 def _compiled(experiment: Experiment, stage: str, optimizer: int) -> tuple[float, str]:
     """The most that a device holds during a stage, and the HLO of its program for training."""
     start, need, text = time.perf_counter(), 0, ""
+    # CUB asks a real card how much memory a sort needs, so here XLA sorts by itself.
+    options = (
+        {"xla_gpu_enable_cub_radix_sort": False} if experiment.hardware.platform == "gpu" else {}
+    )
     print(f"Compiling the {stage}, which can take minutes.", file=sys.stderr)
     for traced in experiment.traced(stage):
         try:
-            compiled = traced.lower().compile()
+            compiled = traced.lower().compile(options)
         except jax.errors.JaxRuntimeError as error:
             if not memory.exhausted(error):
                 raise

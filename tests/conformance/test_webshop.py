@@ -128,6 +128,7 @@ def test_the_goals_own_product_does_not_always_win(open_shop, title_nouns):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_spacy_finds_the_recorded_nouns(title_nouns):
     if not importlib.util.find_spec("en_core_web_sm"):
         pytest.skip("needs spaCy and en_core_web_sm")
