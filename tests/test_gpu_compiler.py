@@ -46,9 +46,9 @@ def attention_calls(kernels):
 
 
 def test_qwen3_4b_on_eight_cards(compiler, tmp_path):
-    settings = {"mesh.fsdp": 2, "mesh.tensor": 4, "reply.mask": "legal"}
-    settings |= {"sampling.top_k": 20, "sampling.top_p": 0.8}
+    settings = {"reply.mask": "legal", "sampling.top_k": 20, "sampling.top_p": 0.8}
     output, costs, kernels = compiled(tmp_path, "minesweeper_qwen3_4b", "h100:8", settings)
+    assert "(data 1, fsdp 2, tensor 4)" in output
     assert "cuDNN attention" in output and output.endswith("with 2 layer(s) fits.\n")
     assert re.search(rf"decoding step, 32 lanes .* GiB +{costs['decode'].kernels} +0 +0 ", output)
     # Prefill needs only the last layer's keys. The update computes attention again, and backward.
@@ -58,10 +58,13 @@ def test_qwen3_4b_on_eight_cards(compiler, tmp_path):
     # Two sums in each layer, one of the embeddings, and the logits.
     assert costs["decode"].collectives == 2 * 2 + 2
 
-    # A card's share, in bfloat16. A copy of one layer's cache, or of its weights, would show.
+    # A card's share, in bfloat16. All else moves little: a copy of a cache or a matrix would show.
     layer, cache = 2560 * (2 * 4096 + 2 * 1024 + 3 * 9728) // 2, 32 * 3072 * 1024
-    in_layers = sum(cost.bytes for _, cost in kernels["decode"][first:second])
-    assert layer + cache < in_layers < 1.1 * (layer + cache)
+    in_layer = [cost for _, cost in kernels["decode"][first:second]]
+    assert (
+        layer + cache < sum(cost.bytes for cost in in_layer if cost.flops) < 1.1 * (layer + cache)
+    )
+    assert sum(cost.bytes for cost in in_layer if not cost.flops) < 0.1 * (layer + cache)
     products = 2 * 32 * (layer + 2560 * 151_936 // 4)
     assert costs["decode"].flops == products + 2 * 4 * 32 * 3072 * 1024
 

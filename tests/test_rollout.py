@@ -114,7 +114,7 @@ def test_lanes_change_nothing_and_the_cache_is_reused(played):
 
 
 def test_a_gpus_rollout_plays_the_same_trials(played, monkeypatch):
-    """It has the GPU's attention call and layout of the cache, and gathers replies as a GPU does."""
+    """It has the GPU's attention call and cache, and gathers replies as a GPU does."""
     experiment, model, trials = played
     monkeypatch.setattr(loop, "_LANES_FOR_EACH_REPLY", 2)
     kernels = Kernels("gpu", "plain", "plain")

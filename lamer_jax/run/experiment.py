@@ -59,7 +59,8 @@ class Experiment:
     ) -> None:
         """`devices` default to all that JAX has.
 
-        For `shape_only` see `find_model`. Such a model may be cut to its first `layers`.
+        For `shape_only` see `find_model`. Such a model may be cut to its first `layers`, and keeps
+        the mesh of the whole.
         """
         self.config = config = validated(config)
         self.training = training = config.for_training()
@@ -68,9 +69,6 @@ class Experiment:
             games.check_data(config, text)
         self.source = find_model(config, text, shape_only)
         self.arch = self.source.arch
-        if layers is not None:
-            self.arch = dataclasses.replace(self.arch, layers=min(layers, self.arch.layers))
-            self.source = dataclasses.replace(self.source, arch=self.arch)
         self.dialogue = games.dialogue(config, text, self.source.vocabulary)
 
         devices = devices or jax.devices()
@@ -79,8 +77,13 @@ class Experiment:
         if self.dtype == "auto":
             self.dtype = "float32" if platform == "cpu" else "bfloat16"
         start = functools.partial(Learner.start, keep_reference=config.loss.kl_weight > 0)
-        shapes = jax.eval_shape(start, abstract_decoder(self.arch, self.dtype))
-        self.hardware = mesh.arrange(training, shapes.model, devices)
+        model = abstract_decoder(self.arch, self.dtype)
+        self.hardware = mesh.arrange(training, model, devices)
+        if layers is not None and layers < self.arch.layers:
+            self.arch = dataclasses.replace(self.arch, layers=layers)
+            self.source = dataclasses.replace(self.source, arch=self.arch)
+            model = abstract_decoder(self.arch, self.dtype)
+        shapes = jax.eval_shape(start, model)
         self._shapes = self.hardware.placed(shapes)
 
         replicas = self.hardware.replicas
