@@ -73,6 +73,12 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     every: Count = setting(10, "The last step is saved too.", adjustable=True)
     keep: Count = setting(2, "How many of the latest are kept.", adjustable=True)
+    timeout: Annotated[int, Field(ge=1, le=86_400)] = setting(
+        7_200,
+        "Seconds that a save may take, and that hosts wait for each other's part of it. The "
+        "default lets 96 GB be written at 14 MB/s.",
+        adjustable=True,
+    )
 
 
 class LogConfig(Section):

@@ -10,6 +10,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from lamer_jax.config import CheckpointConfig
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.learn.update import Learner
 from lamer_jax.model.decoder import Decoder
@@ -21,15 +22,18 @@ from lamer_jax.run.memory import exhausted
 class Checkpoints:
     """Arrays are stored under plain names, free of Flax's and Optax's classes and of any mesh.
 
-    Without `keep` the folder is only read. Leaving the context waits for a save in progress.
+    Without `saving` the folder is only read. Leaving the context waits for a save in progress.
     """
 
-    def __init__(self, folder: os.PathLike, keep: int | None = None) -> None:
+    def __init__(self, folder: os.PathLike, saving: CheckpointConfig | None = None) -> None:
         self._folder = epath.Path(folder if "://" in str(folder) else os.path.abspath(folder))
+        self._timeout = (saving or CheckpointConfig()).timeout
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep,
-            create=keep is not None,
-            cleanup_tmp_directories=keep is not None,
+            max_to_keep=saving.keep if saving else None,
+            create=saving is not None,
+            cleanup_tmp_directories=saving is not None,
+            # For the writes, and for each barrier at which the hosts meet around them.
+            async_options=ocp.AsyncOptions(timeout_secs=self._timeout),
         )
         handlers = {item: ocp.StandardCheckpointHandler() for item in Learner._fields}
         with _explained(f"Cannot open {self._folder}", "Check the path and its permissions."):
@@ -117,11 +121,21 @@ class Checkpoints:
             "latest checkpoint that is left is used.",
         )
 
-    def _writing(self) -> contextlib.AbstractContextManager[None]:
-        return _explained(
-            f"Cannot save to {self._folder}",
-            "Check the disk's space and permissions, then resume with the same command.",
-        )
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        what = f"Cannot save to {self._folder}"
+        with _explained(
+            what, "Check the disk's space and permissions, then resume with the same command."
+        ):
+            try:
+                yield
+            except TimeoutError as error:
+                if error.errno is not None:  # The system's, and not Orbax's.
+                    raise
+                raise LamerError(
+                    f"{what}: it was not done within {self._timeout} s. Raise checkpoint.timeout "
+                    "or use faster storage, then resume."
+                ) from error
 
 
 def _stored(learner: Learner) -> dict[str, Any]:
@@ -133,6 +147,8 @@ def _stored(learner: Learner) -> dict[str, Any]:
 def _explained(what: str, mend: str) -> Iterator[None]:
     try:
         yield
+    except LamerError:
+        raise
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         # A device or a host has failed, and the files are not to blame.
         if isinstance(error, jax.errors.JaxRuntimeError) or exhausted(error) or is_loss(error):

@@ -72,7 +72,7 @@ class Standing:
                 hosts.by_leader(workdir.rewind, self.step)
             if resumed or changed:
                 hosts.by_leader(workdir.write_config, config)
-            with Checkpoints(workdir.checkpoints, config.checkpoint.keep) as checkpoints:
+            with Checkpoints(workdir.checkpoints, config.checkpoint) as checkpoints:
                 yield checkpoints, resumed
             self._stamp, self._resumed = hosts.by_leader(workdir.stamp), True
 
