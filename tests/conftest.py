@@ -8,6 +8,7 @@ from qwen import write_qwen_tokenizer
 from small_model import write_small_model
 
 from envs_jax.host.webshop import index
+from lamer_jax.run import backends
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,6 +28,7 @@ def pytest_configure(config):
         if config.option.markexpr != "heavy" and jax.__version__.startswith("0.10."):
             flags = os.environ.get("XLA_FLAGS", "")
             os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+        backends.raise_limits()  # as in the subprocesses: the flags are in the cache's keys
         cache = tempfile.TemporaryDirectory(prefix="lamer-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name

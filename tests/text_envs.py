@@ -1,5 +1,6 @@
 """Text environments for the tests. Worker processes import them from here."""
 
+import contextlib
 import ctypes
 import itertools
 import json
@@ -100,6 +101,20 @@ class Counter(TextEnv):
 
     def symbols(self):
         return [*" ab01234567", "<action>a</action>", "<action>b</action>"]
+
+
+class Sleeper(Counter):
+    """The first reset of all takes `seconds`, and leaves the file `awake`."""
+
+    def __init__(self, seconds, awake):
+        super().__init__()
+        self.seconds, self.awake = seconds, Path(awake)
+
+    def reset(self, task):
+        with contextlib.suppress(FileExistsError):
+            self.awake.touch(exist_ok=False)
+            time.sleep(self.seconds)
+        return super().reset(task)
 
 
 COUNTER = {  # overrides of minesweeper_tiny

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from lamer_jax.config import ClusterConfig
 from lamer_jax.errors import LamerError, first_line
+from lamer_jax.run import backends
 
 RESUME = "Start the same command again on every host: it resumes from the latest checkpoint."
 _GRACE_SECONDS = 10
@@ -71,7 +72,13 @@ def _slurm_gpus() -> list[int] | None:
 
 
 def join(config: ClusterConfig, address: Address | None = None) -> bool:
-    """Returns whether there is a cluster, once all of its processes have joined."""
+    """Returns whether there is a cluster, once all of its processes have joined.
+
+    Every run comes here before it uses JAX, so this also sets what the backends start with.
+    """
+    backends.add_cpu()
+    if not _has_tpu():  # These limits are not a TPU's, and libtpu has a parser of its own.
+        backends.raise_limits()
     kind = detected(config)
     if address is None and kind is None:
         return False

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import sys
 from collections.abc import Iterator
 
 import jax
@@ -10,7 +11,7 @@ from lamer_jax.config import Config
 from lamer_jax.config.files import flatten
 from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.run import cluster, hosts, memory
+from lamer_jax.run import backends, cluster, hosts, memory, plugins
 from lamer_jax.run.compilation_cache import cached_in
 from lamer_jax.run.experiment import Experiment
 
@@ -19,6 +20,8 @@ from lamer_jax.run.experiment import Experiment
 def running(config: Config) -> Iterator[None]:
     """Joins the other processes, which must have the same config, and keeps what is compiled."""
     cluster.join(config.cluster)
+    backends.start()
+    _check_callbacks(config)
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise LamerError(
             f"This host is one of {jax.process_count()} in a TPU slice. Run the command on all "
@@ -28,6 +31,18 @@ def running(config: Config) -> Iterator[None]:
         hosts.check_same(flatten(config) | {"JAX's version": jax.__version__})
         with cached_in(config.cluster.compilation_cache):
             yield
+
+
+def _check_callbacks(config: Config) -> None:
+    """JAX itself would fail only in the first rollout, after compiling it."""
+    env = config.env
+    if backends.has_cpu() or env.name in ("minesweeper", "sokoban"):
+        return
+    if env.name != "custom" or not plugins.is_game(env):
+        raise LamerError(
+            "A text environment needs JAX's CPU backend, but JAX has already started without it. "
+            f"Start Python again with JAX_PLATFORMS={jax.config.jax_platforms},cpu."
+        )
 
 
 @contextlib.contextmanager
@@ -40,6 +55,13 @@ def prepared(config: Config) -> Iterator[tuple[Experiment, dict[str, str]]]:
     model = experiment.arch, words.spellings, words.before, words.after, sorted(words.end)
     everything = digests | {"model's config and tokenizer": _digest(repr(model).encode())}
     hosts.check_same({f"The digest of the {name}": value for name, value in everything.items()})
+    hardware = experiment.hardware
+    if (
+        hardware.mesh.size > 1
+        and hosts.leads()
+        and (note := backends.impatience(hardware.platform))
+    ):
+        print(note, file=sys.stderr)
     with contextlib.closing(experiment):
         yield experiment, digests
 
