@@ -51,7 +51,8 @@ def test_a_text_environment_is_refused_before_compiling_if_jax_started_without_a
 
 @pytest.mark.parametrize("platform", ["cuda", "nothing"])
 def test_the_added_cpu_does_not_stand_in_for_a_missing_accelerator(platform):
-    output = finish(evaluation({}, JAX_PLATFORMS=platform, CUDA_VISIBLE_DEVICES=""), 2)
+    quiet = "import logging; logging.disable()"  # A CUDA plugin logs a traceback without a GPU.
+    output = finish(evaluation({}, first=quiet, JAX_PLATFORMS=platform, CUDA_VISIBLE_DEVICES=""), 2)
     assert f"error: JAX_PLATFORMS is {platform}, but JAX cannot start that" in output
 
 

@@ -1,17 +1,27 @@
 """Buckets, full disks, full devices and the compilation cache."""
 
 import io
+import os
 import pathlib
 import re
+import sys
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
-from commands import finish, start, stored
+from commands import finish, start, stored, untimed
 from etils.epath import backend
+from text_envs import COUNTER
 
 from lamer_jax import LamerError, Transcript, load_config, train
+from lamer_jax.config import CheckpointConfig
+from lamer_jax.learn.update import Learner
+from lamer_jax.run.checkpoints import Checkpoints
+from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.workdir import Workdir
 
 SHORT = {"train.steps": 1, "train.tasks": 2, "eval.tasks": 4, "trial.attempts": 1, "trial.turns": 1}
@@ -123,3 +133,51 @@ def test_a_restart_finds_its_programs_compiled(tmp_path):
         output = finish(start(*command, settings=settings | {"train.steps": steps}, env=env))
         for program in ("train_rollout", "eval_rollout", "learn"):
             assert (f"cache hit for 'jit__{program}'" in output) == (steps == 2)
+
+
+@pytest.mark.slow
+def test_a_text_environments_rollouts_are_kept_only_from_jax_0_11_on(tmp_path):
+    settings = COUNTER | {"cluster.compilation_cache": tmp_path / "cache"}
+    env = {"JAX_COMPILATION_CACHE_DIR": "", "JAX_LOG_COMPILES": "1"}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = ["train", "--config=minesweeper_tiny", f"--workdir={tmp_path / 'run'}"]
+    for steps in (1, 2):
+        output = finish(start(*command, settings=settings | {"train.steps": steps}, env=env))
+    assert "cache hit for 'jit__learn'" in output
+    for program in ("train_rollout", "eval_rollout"):
+        assert (f"cache hit for 'jit__{program}'" in output) == (jax.__version_info__ >= (0, 11))
+    last = untimed(tmp_path / "run")[2]
+    assert last["train/turns"] >= 2 and last["train/failed_trials"] == 0
+
+
+def test_a_save_that_outlasts_its_timeout_names_the_key_and_keeps_the_last(tmp_path, monkeypatch):
+    learner = Learner.start(Experiment(load_config("minesweeper_tiny")).initial_model(), False)
+    released, save = threading.Event(), ocp.StandardCheckpointHandler.async_save
+
+    async def stalled(*args, **kwargs):
+        return [*await save(*args, **kwargs), writer.submit(released.wait, 60)]
+
+    with Checkpoints(tmp_path, CheckpointConfig(keep=1)) as checkpoints:
+        checkpoints.save(1, learner)
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "async_save", stalled)
+    with ThreadPoolExecutor(1) as writer:
+        with (
+            pytest.raises(
+                LamerError, match=r"^Cannot save to \S+ it .* 1 s. Raise checkpoint.time"
+            ),
+            Checkpoints(tmp_path, CheckpointConfig(keep=1, timeout=1)) as checkpoints,
+        ):
+            checkpoints.save(2, learner)
+        released.set()
+    with Checkpoints(tmp_path) as checkpoints:
+        assert checkpoints.latest() == 1
+
+
+def test_the_barriers_of_a_save_wait_for_as_long_as_the_key_says(tmp_path, monkeypatch):
+    waits = []
+    monkeypatch.setattr(
+        "orbax.checkpoint._src.multihost.multihost.get_barrier_sync_fn",
+        lambda **_: lambda key, timeout_ms: waits.append(timeout_ms),
+    )
+    train(load_config("minesweeper_tiny", SHORT | {"checkpoint.timeout": 5000}), tmp_path, False)
+    assert set(waits) == {5_000_000}

@@ -41,7 +41,7 @@ def _check_callbacks(config: Config) -> None:
     if env.name != "custom" or not plugins.is_game(env):
         raise LamerError(
             "A text environment needs JAX's CPU backend, but JAX has already started without it. "
-            f"Start Python again with JAX_PLATFORMS={jax.config.jax_platforms},cpu."
+            f"Start Python again with JAX_PLATFORMS={jax.config.values['jax_platforms']},cpu."
         )
 
 
