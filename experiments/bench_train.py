@@ -6,8 +6,6 @@ usage: python experiments/bench_train.py [--case=window|history|long] [--against
 
 import importlib.util
 import json
-import math
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,7 +14,7 @@ from typing import Any
 from absl import flags
 
 from lamer_jax import Config, LamerError, load_config
-from lamer_jax.bench import step_report
+from lamer_jax.bench import sides, step_report
 from lamer_jax.bench.short_model import write_first_layers
 from lamer_jax.config.files import flatten, to_yaml
 from lamer_jax.config.flags import flag_names, parse_flags
@@ -64,9 +62,7 @@ def main(args: list[str]) -> None:
         timing = {"mean_reply": mean_reply, "repeats": options.repeats, "profile": None}
         result["ours"] = _ours(folder, config, timing | {"profile": options.profile})
         if options.against == "torch":
-            _run("the baseline", Path(__file__).with_name("torch_baseline.py"), folder)
-            result["baseline"] = json.loads((folder / "baseline.json").read_text())
-            _check_agreement(result["ours"], result["baseline"])
+            result["baseline"] = sides.baseline(folder, result["ours"])
         elif options.against == "rl":
             result["rl"] = _ours(folder, config, timing, config.credit.estimator)
     result = step_report.completed(result)
@@ -100,27 +96,8 @@ def _ours(
 ) -> dict[str, Any]:
     (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
     (folder / "options.json").write_text(json.dumps(timing | {"method": method}))
-    _run(f"lamer-jax with {method}", "-m", "lamer_jax.bench.step", folder)
+    sides.run(f"lamer-jax with {method}", "step", folder)
     return json.loads((folder / "ours.json").read_text())
-
-
-def _run(side: str, *command: str | Path) -> None:
-    """A process for each side, so that they share neither memory nor threads."""
-    print(f"Timing {side}.", file=sys.stderr, flush=True)
-    if status := subprocess.run([sys.executable, *command]).returncode:
-        raise LamerError(f"Timing {side} ended with status {status}; see above.")
-
-
-def _check_agreement(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
-    """A ratio of times means nothing unless both sides have computed the same."""
-    tolerance = 2e-3 if ours["dtype"] == "float32" else 0.1
-    pairs = {name: (ours[name], theirs[name]) for name in ("reply_tokens", "loss", "grad_norm")}
-    for name, (a, b) in (pairs | {"log-probabilities": (0, theirs["gap_to_ours"])}).items():
-        if not math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance / 2):
-            raise LamerError(
-                f"The sides differ in {name} ({a:g} and {b:g}), so their times do not compare. "
-                "A large optim.learning_rate magnifies rounding; otherwise this is a fault."
-            )
 
 
 if __name__ == "__main__":

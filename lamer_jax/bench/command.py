@@ -1,11 +1,8 @@
 """`lamer bench env`."""
 
 import contextlib
-import importlib.metadata
-import importlib.util
 import json
 import os
-import platform
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,6 +14,7 @@ from absl import flags
 
 from envs_jax.host.webshop import files, index
 from lamer_jax.bench import cases, harness, report, webshop
+from lamer_jax.bench.machine import describe_machine
 from lamer_jax.bench.peers import MissingError
 from lamer_jax.config.flags import parse_flags
 from lamer_jax.errors import LamerError
@@ -53,7 +51,7 @@ def run(args: Sequence[str]) -> None:
     except ValueError as error:
         raise LamerError(f"In --levels: {error}") from None
 
-    machine = _machine(devices[0])
+    machine = describe_machine(devices[0], "jumanji", "gym-sokoban")
     about = {
         "sokoban": "6x6, 2 boxes, generated, exact dead-end test",
         "levels": f"{len(levels):,} Sokoban level(s) of {levels.shape[0]}x{levels.shape[1]}, "
@@ -176,17 +174,3 @@ def _devices(count: int) -> list[Any]:
     if len(devices) < count:
         raise LamerError(f"--devices asks for {count}, but JAX has {len(devices)}. Use fewer.")
     return devices
-
-
-def _machine(device: Any) -> dict[str, Any]:
-    name = device.device_kind
-    if device.platform == "cpu":
-        name = platform.processor() or platform.machine()
-        with contextlib.suppress(OSError, IndexError):
-            name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    versions = {}
-    for package in ("jax", "lamer-jax", "jumanji", "gym-sokoban"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return {"device": name, "cores": cores, "versions": versions}

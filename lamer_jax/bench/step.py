@@ -9,6 +9,7 @@ import contextlib
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
+from lamer_jax.bench.limits import matmul_rate
 from lamer_jax.bench.step_report import quickest
 from lamer_jax.config.files import load_config
 from lamer_jax.errors import LamerError
-from lamer_jax.model.products import einsum
 from lamer_jax.rollout.loop import Probe
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.run import memory, metrics
 from lamer_jax.run.experiment import Experiment
-from lamer_jax.text.grammar import Grammar
+from lamer_jax.text.dialogue import Dialogue
 
 _SPREAD = 0.8  # of the logarithm of a reply's length: nine in ten lie within a factor of 3.7
 _SHORTEST = 32  # room for any action
@@ -48,9 +49,7 @@ class _Stopwatch:
         return io_callback(note, jax.ShapeDtypeStruct(numbers.shape, numbers.dtype), numbers)
 
 
-def measure(
-    folder: Path, mean_reply: int | None, repeats: int, profile: str | None, method: str
-) -> dict[str, Any]:
+def reply_limits(mean_reply: int | None) -> Callable[[jax.Array, jax.Array], jax.Array]:
     """With `mean_reply` each reply gets a log-normal limit, at which the mask ends it."""
 
     def limit(key: jax.Array, usual: jax.Array) -> jax.Array:
@@ -60,12 +59,19 @@ def measure(
         drawn = mean_reply * jnp.exp(_SPREAD * normal - _SPREAD**2 / 2)
         return jnp.clip(jnp.round(drawn).astype(jnp.int32), _SHORTEST, usual)
 
+    return limit
+
+
+def measure(
+    folder: Path, mean_reply: int | None, repeats: int, profile: str | None, method: str
+) -> dict[str, Any]:
     config = load_config(folder / "config.yaml", {"method": method})
     experiment = Experiment(config, jax.devices()[:1])
     model, watch = experiment.abstract_learner().model, _Stopwatch()
 
     start = time.perf_counter()
-    lowered = experiment.train_rollout.trace(model, 1, probe=Probe(limit, watch.mark)).lower()
+    probe = Probe(reply_limits(mean_reply), watch.mark)
+    lowered = experiment.train_rollout.trace(model, 1, probe=probe).lower()
     roll_out, learn = lowered.compile(), experiment.traced("update")[0].lower().compile()
     compiling, seed = time.perf_counter() - start, experiment.train_rollout.seed
 
@@ -95,14 +101,17 @@ def measure(
     if profile:
         time_step(profile)
 
-    _write_steps(folder / "steps.npz", trials, advantage, experiment.dialogue.grammar)
+    write_steps(folder / "steps.npz", trials, advantage, experiment.dialogue)
+    figures = {"repeats": repeats, "compile_seconds": compiling, "peak_bytes": peak}
+    return quickest(runs) | figures | work_done(experiment, trials, learned)
+
+
+def work_done(experiment: Experiment, trials: Trials, learned: dict[str, Any]) -> dict[str, Any]:
+    """What a step has computed, from its results on the host."""
     sums = metrics.totals(trials, experiment.training.trial.attempts)
-    return quickest(runs) | {
+    return {
         "platform": experiment.hardware.platform,
         "dtype": experiment.dtype,
-        "repeats": repeats,
-        "compile_seconds": compiling,
-        "peak_bytes": peak,
         "trials": experiment.training.train.trials,
         "episodes": int((trials.attempt.max(-1) + 1).sum()),
         "steps": int(trials.live.sum()),
@@ -115,23 +124,14 @@ def measure(
     }
 
 
-def matmul_rate(dtype: str) -> float:
-    """FLOP/s on large square matrices: the median of a second's calls."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
-    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
-    multiply = jax.jit(lambda x: einsum("ij,jk->ik", x, x)).lower(x).compile()
-    times: list[float] = []
-    while sum(times) < 1:
-        start = time.perf_counter()
-        multiply(x).block_until_ready()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / float(np.median(times))
+def write_steps(path: Path, trials: Trials, advantage: np.ndarray, dialogue: Dialogue) -> None:
+    """Arrays are [trials, steps, ...]. A reply token's `mask` is its row of `masks`.
 
-
-def _write_steps(path: Path, trials: Trials, advantage: np.ndarray, grammar: Grammar) -> None:
-    """Arrays are [trials, steps, ...]. A reply token's `mask` is its row of `masks`."""
+    A row is packed bits, and ends with the last token that has a spelling.
+    """
+    spelled = 1 + max(i for i, spelling in enumerate(dialogue.vocabulary.spellings) if spelling)
     steps = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), trials)
-    allowed = jax.jit(jax.vmap(grammar.allowed, (0, None, 0)))
+    allowed = jax.jit(jax.vmap(lambda *x: dialogue.grammar.allowed(*x)[:spelled], (0, None, 0)))
     mask, rows = np.zeros(steps.log_probs.shape, np.int32), dict[bytes, int]()
     for at in zip(*np.nonzero(steps.live), strict=True):
         remaining = steps.limit[at] - np.arange(mask.shape[-1])

@@ -38,6 +38,14 @@ def quickest(runs: list[dict[str, Any]]) -> dict[str, Any]:
     return min(runs, key=lambda run: run["seconds"]) | {"matmul_rate": rate}
 
 
+def speedups(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
+    without = theirs["seconds"] - theirs["old_log_probs_seconds"]
+    return {
+        "speedup": theirs["seconds"] / ours["seconds"],
+        "speedup_without_old_pass": without / ours["seconds"],
+    }
+
+
 def completed(result: dict[str, Any]) -> dict[str, Any]:
     """Adds the rates and ratios to what each side has measured."""
     ours = result["ours"]
@@ -55,10 +63,7 @@ def completed(result: dict[str, Any]) -> dict[str, Any]:
             "update_share_of_matmul": useful / side["matmul_rate"],
         }
     if "baseline" in result:
-        theirs = result["baseline"]
-        result["speedup"] = theirs["seconds"] / ours["seconds"]
-        without = theirs["seconds"] - theirs["old_log_probs_seconds"]
-        result["speedup_without_old_pass"] = without / ours["seconds"]
+        result |= speedups(ours, result["baseline"])
     if "rl" in result:
         lamer, rl = (result[side]["seconds_per_episode"] for side in ("ours", "rl"))
         result["episode_time_ratio"] = lamer / rl

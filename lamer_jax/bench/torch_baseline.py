@@ -1,4 +1,4 @@
-"""The baseline of `bench_train.py`: a training step as a host loop, in PyTorch and `transformers`.
+"""The benchmarks' baseline: a training step as a host loop, in PyTorch and `transformers`.
 
 It plays the steps that our side has recorded. It samples each token, and then goes on with the
 recorded one, so both sides meet the same prompts and replies. Games, tokenizing, masks and
@@ -18,10 +18,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
-from torch_products import use_quickest
 
 from lamer_jax import Config, load_config
 from lamer_jax.bench.step_report import quickest
+from lamer_jax.bench.torch_model import load_model
+from lamer_jax.bench.torch_products import use_quickest
+from lamer_jax.model.architecture import Architecture
 
 _MOST_PADDING = 0.1  # of a sequence in a batch
 
@@ -84,12 +86,13 @@ def batches(lengths: Sequence[int], most_tokens: int) -> Iterator[list[int]]:
 
 
 class Baseline:
-    def __init__(self, config: Config, masks: np.ndarray, device: str, dtype: str) -> None:
+    def __init__(
+        self, config: Config, shape: Architecture | None, masks: np.ndarray, device: str, dtype: str
+    ) -> None:
+        """With a `shape` the weights are random, and else those of `model.name`."""
         self.config, self.device, self.dtype = config, device, getattr(torch, dtype)
         transformers.AttentionInterface.register("grouped", _grouped_attention)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            config.model.name, dtype=torch.float32, use_safetensors=True
-        ).to(device)
+        self.model = load_model(config.model, shape, device, self.dtype)
         self.matmul_rate = use_quickest(self.model, self.dtype)
         allowed = np.unpackbits(masks, axis=-1, count=self.model.config.vocab_size)
         self.banned = torch.tensor(allowed == 0, device=device)
@@ -185,12 +188,22 @@ class Baseline:
         self.figures["update_tokens"] += sum(len(step.tokens) for step in steps)
         return log_probs, log_probs.gather(1, torch.cat([s.reply for s in steps])[:, None])[:, 0]
 
+    def warm_up(self, step: Step) -> None:
+        """Reads the weights from the disk and loads the kernels. No weight changes."""
+        self.roll_out([[step]])
+        self.model.set_attn_implementation("sdpa")
+        self.summed_loss([step], step.recorded).backward()
+        self.model.zero_grad()
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        self.figures.clear()
+
     def update(self, trials: list[list[Step]]) -> None:
         train, optim = self.config.train, self.config.optim
         self.model.train().set_attn_implementation("sdpa")
         if train.remat:
-            self.model.gradient_checkpointing_enable()
-        weights = list(self.model.parameters())
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         adamw = torch.optim.AdamW(
             weights, optim.learning_rate, weight_decay=optim.weight_decay, fused=True
         )
@@ -240,11 +253,11 @@ def read_trials(arrays: dict[str, np.ndarray], device: str) -> list[list[Step]]:
     return trials
 
 
-def time_step(config: Config, arrays: dict[str, np.ndarray], device: str, dtype: str) -> dict:
-    baseline = Baseline(config, arrays["masks"], device, dtype)
+def time_step(config: Config, arrays: dict[str, np.ndarray], device: str, ours: dict) -> dict:
+    shape = Architecture(**ours["shape"]) if "shape" in ours else None
+    baseline = Baseline(config, shape, arrays["masks"], device, ours["dtype"])
     trials, figures = read_trials(arrays, device), baseline.figures
-    baseline.roll_out([trials[0][:1]])  # Warms up, and reads the weights from the disk.
-    figures.clear()
+    baseline.warm_up(trials[0][0])
     baseline.roll_out(trials)
     with baseline.timed("update"):
         baseline.update(trials)
@@ -256,15 +269,22 @@ def time_step(config: Config, arrays: dict[str, np.ndarray], device: str, dtype:
     } | figures
 
 
-def measure(folder: Path) -> dict[str, float]:
+def measure(folder: Path) -> dict[str, Any]:
     config, arrays = load_config(folder / "config.yaml"), dict(np.load(folder / "steps.npz"))
     ours = json.loads((folder / "ours.json").read_text())
     device = "cpu" if ours["platform"] == "cpu" else "cuda"
-    runs = [time_step(config, arrays, device, ours["dtype"]) for _ in range(ours["repeats"])]
+    if device == "cuda":
+        if ours["platform"] != "gpu" or not torch.cuda.is_available():
+            return {
+                "unable": f"torch {torch.__version__} cannot use this {ours['platform'].upper()}"
+            }
+        # cuDNN builds a plan for each new shape, and here nearly every pass has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    runs = [time_step(config, arrays, device, ours) for _ in range(ours["repeats"])]
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     resident *= 1 if sys.platform == "darwin" else 1024
     peak = torch.cuda.max_memory_allocated() if device == "cuda" else resident
-    return quickest(runs) | {"peak_bytes": peak}
+    return quickest(runs) | {"peak_bytes": peak, "torch": torch.__version__}
 
 
 if __name__ == "__main__":

@@ -25,10 +25,11 @@ class _OneDnnLinear(torch.autograd.Function):
         return _one_dnn(x, weight)
 
     @staticmethod
-    def backward(context: Any, *d_y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def backward(context: Any, *d_y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         x, weight = context.saved_tensors
         rows, d_rows = x.flatten(0, -2), d_y[0].flatten(0, -2)
-        return _one_dnn(d_rows, weight.T).view_as(x), _one_dnn(d_rows.T, rows.T)
+        d_weight = _one_dnn(d_rows.T, rows.T) if context.needs_input_grad[1] else None
+        return _one_dnn(d_rows, weight.T).view_as(x), d_weight
 
 
 def _forward(self: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,61 @@
+"""The most that a device can do: from its data sheet, or else as measured."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from lamer_jax.model.products import einsum
+from lamer_jax.run import cards
+
+
+class Limit(NamedTuple):
+    per_second: float
+    source: str  # "data sheet" or "measured"
+
+
+def bandwidth(device: Any) -> Limit:
+    """In bytes."""
+    card = cards.find(device.device_kind)
+    return Limit(card.bandwidth, "data sheet") if card else Limit(_memory_rate(), "measured")
+
+
+def flops(device: Any, dtype: str) -> Limit:
+    """A card's figure is for bfloat16 alone."""
+    if dtype == "bfloat16" and (card := cards.find(device.device_kind)):
+        return Limit(card.flops, "data sheet")
+    return Limit(matmul_rate(dtype), "measured")
+
+
+def room(device: Any) -> int:
+    """The bytes that JAX may take; on a CPU, the machine's."""
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def matmul_rate(dtype: str) -> float:
+    """FLOP/s on large square matrices."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    return 2 * size**3 / _seconds(lambda x: einsum("ij,jk->ik", x, x), x)
+
+
+def _memory_rate() -> float:
+    """Bytes a second, in the quicker of two ways to read a matrix that no cache holds."""
+    x = jnp.ones((2**17 if jax.default_backend() == "cpu" else 2**19, 2048))
+    return x.nbytes / min(_seconds(read, x) for read in (lambda x: x.sum(1), lambda x: x @ x[0]))
+
+
+def _seconds(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> float:
+    """The median of a second's calls."""
+    compiled = jax.jit(function).lower(x).compile()
+    times: list[float] = []
+    while sum(times) < 1:
+        start = time.perf_counter()
+        compiled(x).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
