@@ -37,6 +37,8 @@ usage: lamer train --config=NAME_OR_FILE [--workdir=DIR] [--config.KEY=VALUE ...
        lamer bench env [--games=NAMES] [--batch=SIZES] [--devices=COUNTS] [--levels=FILE]
                        [--data=DIR] [--products=COUNTS] [--seconds=S] [--nopeers] [--json]
                        [--plot=FILE]
+       lamer bench train --model=qwen3-0.6b|qwen3-4b|qwen3-8b [--layers=N] [--against=torch|none]
+                         [--json] [--config.KEY=VALUE ...]
        lamer presets [NAME [--resolved]]
        lamer keys
        lamer --version
@@ -48,7 +50,7 @@ report  Writes one HTML page with the runs' curves and trials.
 study   Runs what is left of an experiment of the paper, and writes its table and figure.
 export  Writes a checkpoint as a Hugging Face folder, with LoRA merged.
 plan    Says whether a run fits H100s or a TPU slice (compiled), or other GPUs (estimated).
-bench   Measures the games' steps and resets per second, beside the peers that are installed.
+bench   Measures the games, or checks and times training on one device, beside installed peers.
 presets Lists the presets or prints one; with --resolved, with every key.
 keys    Describes every key of a config.
 
@@ -153,11 +155,14 @@ def _plan(args: Sequence[str]) -> None:
 
 
 def _bench(args: Sequence[str]) -> None:
-    if not args or args[0] != "env":
-        raise LamerError("Say what to measure: `lamer bench env`.")
-    from lamer_jax.bench import command
+    if not args or args[0] not in ("env", "train"):
+        raise LamerError("Say what to measure: `lamer bench env` or `lamer bench train`.")
+    if args[0] == "env":
+        from lamer_jax.bench.command import run
+    else:
+        from lamer_jax.bench.train_command import run
 
-    command.run(args[1:])
+    run(args[1:])
 
 
 def _study(args: Sequence[str]) -> None:

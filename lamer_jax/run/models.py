@@ -59,14 +59,19 @@ class ModelSource:
         return model if self.files is None else load_decoder(model, self.files.weights())
 
 
+def known_shapes() -> dict[str, Architecture]:
+    """Of the models that `shape_only` needs no hub for, by name."""
+    return {name: Architecture(**each) for name, each in json.loads(_SHAPES.read_bytes()).items()}
+
+
 def find_model(config: Config, text: TextGame | HostGame, shape_only: bool = False) -> ModelSource:
-    """With `shape_only` a preset's model needs no hub, and can be compiled for but not run."""
-    model, shapes = config.model, json.loads(_SHAPES.read_bytes())
+    """With `shape_only` a preset's model needs no hub, and has no weights."""
+    model, shapes = config.model, known_shapes()
     if model.from_scratch:
         vocabulary = symbolic_vocabulary(text, config.trial)
         return ModelSource(_scratch_architecture(config, len(vocabulary.spellings)), vocabulary)
     if shape_only and model.name in shapes and not os.path.isdir(model.name):
-        arch, files = Architecture(**shapes[model.name]), None
+        arch, files = shapes[model.name], None
         vocabulary = stand_in_vocabulary(text, config.trial, arch.vocab)
     else:
         files = ModelFiles.find(model.name)

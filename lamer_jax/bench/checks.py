@@ -1,0 +1,133 @@
+"""Compares a device's attention kernels with softmax(q k) v, written out in float32.
+
+An error is that of the worst token, so that one wrong lane or row cannot hide among the others.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lamer_jax.errors import LamerError
+from lamer_jax.model.architecture import Architecture
+from lamer_jax.model.attention import Kernels
+from lamer_jax.model.cache import cached, empty_cache
+from lamer_jax.model.tree_attention import shared_log
+
+ATTENTION_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.04}
+GAP_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
+
+# Each is long enough for several blocks of every kernel.
+_CACHE, _CHUNK, _LOG, _DEPTH = 1100, 256, 2048, 700
+# Where each lane decodes: at both ends of the cache, and on either side of a block's edge.
+_DECODED = np.array([0, 1, 63, 128, 511, 512, 777, _CACHE - 1])
+# A prefill's rows: lane, first position and tokens. Two share a lane, and one is idle.
+_ROWS = np.array([(6, 400, _CHUNK), (6, 400 + _CHUNK, 101), (3, 0, 77), (7, 0, 0)])
+
+
+def require(name: str, value: float, limit: float, kernels: Kernels) -> None:
+    if not value <= limit:  # NaN fails too.
+        other = "blockwise" if kernels.cache == "plain" else "plain"
+        raise LamerError(
+            f"The check of {name} failed with {kernels}: {value:.2g} is not within {limit:g}. "
+            f"Do not train so. Try --config.model.attention={other}, and report this output."
+        )
+
+
+def cache_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, float]:
+    """Of prefill and decoding, over a cache in which stale entries follow each context."""
+    rng, lanes = np.random.default_rng(0), len(_DECODED)
+
+    def attend(qkv: tuple, cache: Any, positions: Any, live: Any, rows: Any) -> tuple:
+        q, k, v = qkv
+        return cached(positions, live, rows, kernels)(q, k, v, cache)
+
+    @jax.jit
+    def filled(k: jax.Array, v: jax.Array) -> Any:
+        """The cache's layout is the kernel's own, so it is written as a rollout would."""
+        positions = jnp.tile(jnp.arange(_CACHE), (lanes, 1))
+        q, cache = (
+            k.repeat(arch.heads // arch.kv_heads, 2),
+            empty_cache(arch, lanes, _CACHE, dtype, kernels)[0],
+        )
+        return attend((q, k, v), cache, positions, positions >= 0, jnp.arange(lanes))[1]
+
+    held = [_normal(rng, (lanes, _CACHE, arch.kv_heads, arch.head_size), dtype) for _ in "kv"]
+    cache, compiled = filled(*held), jax.jit(attend)
+
+    def error(positions: np.ndarray, live: np.ndarray, rows: np.ndarray | None) -> float:
+        nonlocal cache
+        q, *new = qkv = _inputs(rng, arch, positions.shape, dtype)
+        out, cache = compiled(qkv, cache, positions, live, rows)
+        lane = np.arange(lanes) if rows is None else rows
+        for old, part in zip(held, new, strict=True):
+            old[lane[np.nonzero(live)[0]], positions[live]] = part[live]
+        visible = np.arange(_CACHE) <= positions[..., None]
+        return _error(out, _reference(q, held[0][lane], held[1][lane], visible), live)
+
+    lane, first, count = _ROWS.T
+    prefill = error(first[:, None] + np.arange(_CHUNK), np.arange(_CHUNK) < count[:, None], lane)
+    # The lanes that idle first go second, which shows whether their caches have been left alone.
+    even = np.arange(lanes) % 2 == 0
+    decoding = [error((_DECODED * busy)[:, None], busy[:, None], None) for busy in (even, ~even)]
+    return {"decoding": float(np.max(decoding)), "prefill": prefill}
+
+
+def update_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, float]:
+    """Of a shared log with branches and padding, and of its gradients."""
+    rng, contexts = np.random.default_rng(1), []
+    for first, end in [(0, _DEPTH), (300, 650), (649, 690), (1, 520), (0, 90), (40, 333)]:
+        contexts.append(np.arange(first, end))
+    positions = np.concatenate(contexts)
+    positions = np.pad(positions, (0, _LOG - len(positions)))
+    visible, stack = np.zeros((1, _LOG, _LOG), bool), list[int]()
+    for index, position in enumerate(positions):
+        stack[position:] = [index]
+        visible[0, index, stack] = True
+
+    def ours(positions: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        return shared_log(positions, _DEPTH, kernels)(q, k, v, None)[0]
+
+    def plain(visible: jax.Array, *qkv: jax.Array) -> jax.Array:
+        return _reference(*qkv, visible)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def both_ways(function: Any, layout: jax.Array, qkv: tuple, d_out: jax.Array) -> tuple:
+        out, backward = jax.vjp(functools.partial(function, layout), *qkv)
+        return out, *backward(d_out)
+
+    qkv = _inputs(rng, arch, (1, _LOG), dtype)
+    inputs = qkv, _normal(rng, qkv[0].shape, dtype)
+    found = both_ways(ours, positions, *inputs)
+    wanted = both_ways(plain, visible, *jax.tree.map(lambda x: x.astype(np.float32), inputs))
+    out, *gradients = (_error(a, b) for a, b in zip(found, wanted, strict=True))
+    return {"update": out, "gradients": float(np.max(gradients))}
+
+
+@jax.jit
+def _reference(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
+    """`visible` is bool[B, T, S]. It shares no code with the model."""
+    k, v = (x.astype(jnp.float32).repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("bthd,bshd->bhts", q.astype(jnp.float32), k, precision="highest")
+    weights = jax.nn.softmax(jnp.where(visible[:, None], scores / q.shape[-1] ** 0.5, -jnp.inf))
+    return jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest")
+
+
+def _inputs(rng: np.random.Generator, arch: Architecture, rows: tuple, dtype: str) -> tuple:
+    heads = arch.heads, arch.kv_heads, arch.kv_heads
+    return tuple(_normal(rng, (*rows, count, arch.head_size), dtype) for count in heads)
+
+
+def _normal(rng: np.random.Generator, shape: tuple, dtype: str) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
+
+
+def _error(found: Any, wanted: Any, live: Any = ...) -> float:
+    """Relative to the token's own size, or for a small one to the median. Idle ones are finite."""
+    found, wanted = (np.asarray(x).astype(np.float32) for x in (found, wanted))
+    if not np.isfinite(found).all():
+        return np.inf
+    off, size = (np.linalg.norm(x, axis=(2, 3))[live] for x in (found - wanted, wanted))
+    return float((off / np.maximum(size, np.median(size))).max())

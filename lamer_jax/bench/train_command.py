@@ -1,0 +1,95 @@
+"""`lamer bench train`. This process leaves the device to those that it starts."""
+
+import importlib.util
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from lamer_jax.bench import sides, step_report, train_report, workload
+from lamer_jax.config.flags import flag_names, parse_flags
+from lamer_jax.errors import LamerError
+
+
+def run(args: Sequence[str]) -> None:
+    start = time.perf_counter()
+    options, overrides = _parse(args)
+    whole = _all_layers(options.model, options.layers)
+    result = {"model": options.model, "layers": options.layers or whole, "all_layers": whole}
+    result |= {"overrides": overrides, "error": None, "baseline": None}
+    result |= {"speedup": None, "speedup_without_old_pass": None}
+    out = sys.stderr if options.json else sys.stdout
+    with tempfile.TemporaryDirectory(prefix="lamer-bench-") as name:
+        folder = Path(name)
+        (folder / "result.json").write_text(json.dumps(result))
+        (folder / "options.json").write_text(json.dumps({"to_stderr": options.json}))
+        try:
+            try:
+                sides.run("lamer-jax", "train", folder)
+            finally:
+                result = json.loads((folder / "result.json").read_text())
+            if result["error"] is None:
+                result |= _baseline(folder, result["step"], options.against)
+                print(train_report.baseline(result), file=out)
+        except LamerError as error:
+            result["error"] = str(error)
+    result["seconds_in_all"] = time.perf_counter() - start
+    if options.json:  # Also after a failure, with what has been measured until then.
+        print(json.dumps(result))
+    if result["error"]:
+        raise LamerError(result["error"])
+    print(train_report.line("in all", f"{result['seconds_in_all']:.0f} s"), file=out)
+
+
+def _parse(args: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
+    options = flags.FlagValues()
+    flags.DEFINE_integer("layers", None, "", flag_values=options)
+    flags.DEFINE_enum("against", "torch", ["torch", "none"], "", flag_values=options)
+    flags.DEFINE_bool("json", False, "", flag_values=options)
+    names = [name for name in flag_names(args) if name.startswith("config.")]
+    parse_flags(args, options, ["model", *names])
+    overrides = {name.removeprefix("config."): options[name].value for name in names}
+    for key in overrides:
+        if key not in workload.KEYS:
+            raise LamerError(
+                f"The benchmark cannot vary {key}. Choose from {', '.join(workload.KEYS)}."
+            )
+    # Which workload applies depends on the device. What suits neither is refused at once.
+    faults = []
+    for each in (workload.ACCELERATOR, workload.CPU):
+        try:
+            each.config(overrides)
+        except LamerError as error:
+            faults.append(error)
+    if len(faults) == 2:
+        raise faults[0]
+    return options, overrides
+
+
+def _all_layers(model: str | None, layers: int | None) -> int:
+    if model not in workload.MODELS:
+        cause = "Give --model" if model is None else f"Unknown --model {model!r}"
+        raise LamerError(f"{cause}. Choose from {', '.join(workload.MODELS)}.")
+    from lamer_jax.run.models import known_shapes  # JAX is slow to import.
+
+    whole = known_shapes()[workload.MODELS[model]].layers
+    if layers is not None and not 1 <= layers <= whole:
+        raise LamerError(f"--layers is {layers}: for {model}, use 1 to {whole}.")
+    return whole
+
+
+def _baseline(folder: Path, ours: dict[str, Any], against: str) -> dict[str, Any]:
+    if against == "none":
+        return {"no_baseline": "--against is none."}
+    if importlib.util.find_spec("torch") is None:
+        return {"no_baseline": "torch is not installed."}
+    try:
+        theirs = sides.baseline(folder, ours)
+    except sides.NoBaseline as reason:
+        return {"no_baseline": str(reason)}
+    return {"baseline": theirs} | step_report.speedups(ours, theirs)
