@@ -121,9 +121,11 @@ def pass_at_k(
     game = player.game
 
     def one_step(carry: tuple[Any, Any], key: jax.Array) -> tuple[tuple[Any, Any], None]:
-        memory, state = carry
-        state, _ = game.step(state, player.act(memory, state, key))
-        return (player.remember(memory, state), state), None
+        memory, before = carry
+        state, _ = game.step(before, player.act(memory, before, key))
+        after, over = (player.remember(memory, state), state), before.done | before.won
+        # A user's game may go on when it is stepped after its end.
+        return jax.tree.map(lambda old, new: jnp.where(over, old, new), carry, after), None
 
     def one_trial(key: jax.Array) -> jax.Array:
         task_key, play_key = jax.random.split(key)

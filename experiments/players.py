@@ -18,7 +18,8 @@ def random_shopper(query: Query) -> np.ndarray:
     config = load_config("webshop_tiny", {"eval.tasks": _TRIALS})
     game = text_game(config)
     assert isinstance(game, HostGame)
-    return np.logical_or.accumulate(play_randomly(config, game, query).won, -1).mean(0)
+    played = play_randomly(config, game, query)
+    return np.logical_or.accumulate(played.won[played.path[:, 0] != 0], -1).mean(0)
 
 
 def main() -> None:

@@ -12,6 +12,9 @@ from pathlib import Path
 class LamerError(Exception):
     """Bad input. The message names the cause and the mend, and is shown without a traceback."""
 
+    def __init__(self, message: str = "") -> None:
+        super().__init__(printable(message))  # It may quote a key, a path or a page.
+
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in ours."""

@@ -29,9 +29,12 @@ def write_qwen_tokenizer(folder):
     splits = ((token[:i], token[i:]) for token in ranks for i in range(1, len(token)))
     merges = [(left, right) for left, right in splits if left in ranks and right in ranks]
     tokenizer = transformers.Qwen2Tokenizer(vocab=ranks, merges=merges, chat_template=TEMPLATE)
-    unused = [f"<|unused_{i}|>" for i in range(151646, 151667)]
+    unused = [f"<|unused_{i}|>" for i in range(151646, 151657)]
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", *unused], special_tokens=True)
-    tokenizer.add_tokens(["<think>", "</think>"])
+    # As in Qwen3's own files, these twelve are not marked special.
+    code = ["fim_prefix", "fim_middle", "fim_suffix", "fim_pad", "repo_name", "file_sep"]
+    tools = ["<tool_call>", "</tool_call>", *(f"<|{name}|>" for name in code)]
+    tokenizer.add_tokens([*tools, "<tool_response>", "</tool_response>", "<think>", "</think>"])
     tokenizer.save_pretrained(folder)
     config = {"model_type": "qwen3", "vocab_size": 151936, "eos_token_id": [151645, 151643]}
     config |= {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}

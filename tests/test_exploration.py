@@ -1,4 +1,4 @@
-"""Evaluation's intervals, its measures of exploration, lent memories and scripted players."""
+"""Evaluation's measures of exploration, lent memories and scripted players."""
 
 import collections
 import json
@@ -14,27 +14,13 @@ from text_envs import COUNTER
 from envs_jax import MineSweeper, Sokoban
 from lamer_jax import LamerError, load_config
 from lamer_jax.cli.main import main
+from lamer_jax.config import EvalConfig
 from lamer_jax.run import evaluation, games
-from lamer_jax.run.experiment import Experiment, eval_tasks_key
-from lamer_jax.run.exploration import Attempts, interval, summarise
+from lamer_jax.run.experiment import Experiment
+from lamer_jax.run.exploration import Attempts, scores
 from lamer_jax.run.scripted import evaluate_player
+from lamer_jax.run.seeds import eval_tasks_key
 from lamer_jax.text import game_dialogue
-
-
-@pytest.mark.parametrize(("wins", "trials"), [(0, 16), (1, 1), (5, 16), (600, 1024), (9, 9)])
-def test_one_trial_a_task_gives_wilsons_interval(wins, trials):
-    expected = scipy.stats.binomtest(wins, trials).proportion_ci(method="wilson")
-    won = np.arange(trials) < wins
-    assert interval(won, np.ones(trials, int)) == pytest.approx(tuple(expected), abs=1e-6)
-    # Copies of a trial tell nothing new.
-    assert interval(8 * won, np.full(trials, 8)) == pytest.approx(tuple(expected), abs=1e-6)
-
-
-def test_the_interval_covers_the_truth_when_tasks_differ():
-    rng = np.random.default_rng(0)
-    draws = rng.binomial(16, rng.beta(0.3, 0.7, (2000, 100)))
-    low, high = np.array([interval(wins, np.full(100, 16)) for wins in draws]).T
-    assert ((low <= 0.3) & (high >= 0.3)).mean() == pytest.approx(0.95, abs=0.015)
 
 
 def test_the_measures_worked_out_on_paper():
@@ -42,7 +28,13 @@ def test_the_measures_worked_out_on_paper():
     mistakes = [[6, 6, 7], [6, 0, 0], [0, 7, 7], [0, 0, 0], *[[0, 0, 0]] * 4]
     won = np.zeros((8, 3), bool)
     won[1, 1] = won[3, 0] = True
-    figures = summarise(Attempts(won, np.array(paths), np.array(mistakes)), 4)
+    attempts, settings = (
+        Attempts(won, np.array(paths), np.array(mistakes)),
+        EvalConfig(trials_per_task=4),
+    )
+    row, outcomes = scores({}, attempts, np.repeat([9, 5], 4), settings)
+    figures = {name.removeprefix("eval/"): value for name, value in row.items()}
+    assert (outcomes.trials.tolist(), outcomes.wins.tolist()) == ([3, 4], [[0, 0, 0], [1, 2, 2]])
     assert figures["diversity"] == pytest.approx((1.5 + 0) / 2)
     assert figures["repeated_mistakes"] == 2 / 4 and figures["repeated_attempts"] == 2 / 11
     assert figures["pass_low@2"] < 2 / 7 < figures["pass_high@2"]
@@ -76,7 +68,7 @@ def evaluated():
 
         experiment.config = load_config("minesweeper_tiny", SMALL | {"eval.memory": memory})
         experiment.totals = spy
-        return evaluation.held_out(experiment, model, 0, False, print)[0], played
+        return evaluation.held_out(experiment, model, 0, False, print)[0].metrics, played
 
     return run
 
@@ -115,6 +107,8 @@ def test_the_measures_of_a_rollout_follow_from_its_text(evaluated):
     assert row["eval/repeated_mistakes"] == pytest.approx(np.mean(mistakes))
     assert row["eval/repeated_attempts"] == pytest.approx(np.mean(repeats))
     assert row["eval/diversity"] == pytest.approx(np.mean(entropies)) and min(entropies) < 1
+    layouts = {frozenset(start.mines) for start in starts}
+    assert row["eval/distinct_tasks"] == len(layouts) < 21 and row["eval/trained_tasks"] == 0
     assert row["eval/attempts"] == pytest.approx(1 + len(repeats) / 63)
 
 

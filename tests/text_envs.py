@@ -179,3 +179,40 @@ class Walkthrough(ALFWorld):
     def narrowed(self, seen):
         wanted = [step["action"] for step in self.todo[:1]]
         return seen._replace(actions=[action for action in seen.actions if action in wanted])
+
+
+class Doors(TextEnv):
+    """One of five doors wins, and an attempt is one guess. It would play on, and it prints.
+
+    Task t raises at its guess if t is in `broken`. The file `winners` says how many doors win.
+    """
+
+    doors = tuple("12345")
+
+    def __init__(self, tests=999, broken=(), winners=None, split_at=1000):
+        self.tests, self.broken, self.split_at = tests, broken, split_at
+        self.winners = int(Path(winners).read_text()) if winners else 1
+
+    def tasks(self, split):
+        first = self.split_at
+        return range(first) if split == "train" else range(first, first + self.tests)
+
+    def digest(self):
+        return str(self.winners)
+
+    def reset(self, task):
+        print("A new game!")
+        self.task = task
+        return Observation(" closed", self.doors)
+
+    def step(self, action):
+        if self.task in self.broken:
+            raise RuntimeError("The hinge broke")
+        won = (int(action) + self.task) % 5 < self.winners
+        return Observation(" open", self.doors, reward=10 * won, done=not won, won=won)
+
+    def symbols(self):
+        return [" closed", " open", *(f"<action>{door}</action>" for door in self.doors)]
+
+
+DOORS = COUNTER | {"env.entry": "text_envs:Doors", "trial.turns": 3, "reply.trie_tokens": 16}

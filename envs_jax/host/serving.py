@@ -14,6 +14,9 @@ class Request(NamedTuple):
     task: int
     actions: list[str]
 
+    def failure(self, cause: str) -> str:
+        return f"Task {self.task}, after the actions {self.actions!r}:\n{cause.rstrip()}"
+
 
 def find_class(entry: str) -> type[TextEnv]:
     found = find(entry)
@@ -66,7 +69,15 @@ def _checked(seen: Any) -> Observation:
     return seen._replace(
         actions=actions,
         reward=float(seen.reward),
-        done=bool(seen.done or seen.won),
-        won=bool(seen.won),
+        done=_truth("done", seen.done) | _truth("won", seen.won),
+        won=_truth("won", seen.won),
         score=float(seen.score),
     )
+
+
+def _truth(name: str, value: Any) -> bool:
+    """Python takes "False", (False,), NaN and a method that was not called for true."""
+    wrapped = isinstance(value, list | tuple) and not any(value)
+    if value and (isinstance(value, str | bytes) or callable(value) or wrapped or value != value):
+        raise TypeError(f"An Observation's {name} must be True or False, not {value!r:.60}")
+    return bool(value)

@@ -1,12 +1,14 @@
-"""Reads Sokoban levels from XSB, `.sok` and Boxoban files."""
+"""Reads Sokoban levels from XSB, `.sok`, `.slc` and Boxoban files."""
 
 import codecs
 import itertools
 import os
 import re
 import textwrap
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 MAX_BYTES = 2**24
 MAX_SIDE = 64
@@ -42,11 +44,34 @@ def read_levels(path: str | os.PathLike) -> list[list[str]]:
 
 
 def read(path: str | os.PathLike) -> list[Level]:
-    lines = _lines(path)
+    content = _text(path)
+    is_xml = re.match(r"\s*<(\?xml|SokobanLevels|!DOCTYPE|!--)", content)
+    levels = _from_xml(content, path) if is_xml else _from_lines(_lines(content), path)
+    if not levels:
+        raise ValueError(f"{path} holds no level. Give a file with boards such as #@$.# in walls.")
+    return levels
+
+
+def _from_xml(content: str, path: str | os.PathLike) -> list[Level]:
+    """An `.slc` file has a `Level` for each level, with an `L` for each row."""
+    if "<!ENTITY" in content:  # They can multiply.
+        raise ValueError(f"{path} is XML that defines entities. Remove its <!DOCTYPE ...>.")
+    try:
+        root = ElementTree.fromstring(content.lstrip())
+    except ElementTree.ParseError as error:
+        raise ValueError(f"{path} is not well-formed XML: {error}. Mend that place.") from None
+    return [
+        from_rows([row.text or "" for row in level.iterfind("{*}L")], f"{path}, level {number}")
+        for number, level in enumerate(root.iterfind(".//{*}Level"), 1)
+    ]
+
+
+def _from_lines(lines: list[tuple[int, str]], path: str | os.PathLike) -> list[Level]:
     texts = _uncommented([text for _, text in lines])
     lines = [(number, text) for (number, _), text in zip(lines, texts, strict=True)]
-    levels = []
+    levels, rest = [], list(texts)
     for first, stop in _blocks(texts):
+        rest[first:stop] = [""] * (stop - first)
         numbers: list[int] = []
         rows: list[str] = []
         try:
@@ -64,9 +89,27 @@ def read(path: str | os.PathLike) -> list[Level]:
             beside = lines[stop : stop + 1] + lines[max(first - 1, 0) : first]
             number, cause = next(_strays(beside), (numbers[row], cause))
             raise ValueError(f"{path}, line {number}: {cause}") from None
-    if not levels:
-        raise ValueError(f"{path} holds no level. Give a file with boards such as #@$.# in walls.")
+    if foreign := [lines[first][0] for first in _foreign_boards(rest)]:
+        warnings.warn(
+            f"{path}, line {foreign[0]}: what looks like a level in unknown symbols is left out"
+            f"{f', as are {len(foreign) - 1} more' * (len(foreign) > 1)}. Use # @ + $ * . and a "
+            "space, or make it a comment with ;",
+            stacklevel=2,
+        )
     return levels
+
+
+def _foreign_boards(lines: list[str]) -> Iterator[int]:
+    """The first line of each frame of one symbol, with several others and no words inside."""
+    stop = 0
+    for wall, group in itertools.groupby(map(str.strip, lines), lambda line: line[:1]):
+        rows = list(group)
+        first, stop = stop, stop + len(rows)
+        if wall and len(rows) > 2 and all(row.endswith(wall) for row in rows):
+            inside = " ".join(rows).replace(wall, " ")
+            closed = all(set(row) <= {wall, " "} for row in (rows[0], rows[-1]))
+            if closed and len(set(inside)) > 2 and not re.search("[A-Z]?[a-z]{3}|[A-Z]{5}", inside):
+                yield first
 
 
 def from_rows(rows: Sequence[str], origin: str) -> Level:
@@ -79,8 +122,7 @@ def from_rows(rows: Sequence[str], origin: str) -> Level:
         raise ValueError(f"{origin}, row {error.args[0] + 1}: {error.args[1]}") from None
 
 
-def _lines(path: str | os.PathLike) -> list[tuple[int, str]]:
-    """The file's lines with their numbers, whatever its encoding and its line ends."""
+def _text(path: str | os.PathLike) -> str:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -93,7 +135,11 @@ def _lines(path: str | os.PathLike) -> list[tuple[int, str]]:
         text = data.decode("utf-16" if wide else "utf-8")
     except UnicodeDecodeError:  # Boards are ASCII, so only titles and comments can differ.
         text = data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
-    text = re.sub("[\ufeff\u200b\x1a\f]", "", text)  # Joined or pasted files have them anywhere.
+    return re.sub("[\ufeff\u200b\x1a\f]", "", text)  # Joined or pasted files have them anywhere.
+
+
+def _lines(text: str) -> list[tuple[int, str]]:
+    """The lines with their numbers, whatever their ends."""
     lines = list(enumerate((line.rstrip() for line in re.split(r"\r\r\n|\r\n|\r|\n", text)), 1))
     if not any(a and b for (_, a), (_, b) in itertools.pairwise(lines)):  # double-spaced
         return [

@@ -63,7 +63,8 @@ class SokobanLevels(Rules):
                 origin = read[faulty.argmax()].origin
                 raise ValueError(f"{origin}: the level {cause}. Mend or remove it.")
 
-        self._splits = splits.partition(np.array([_hash(board) for board in self.boards]))
+        self._hashes = np.array([_hash(board) for board in self.boards])
+        self._splits = splits.partition(self._hashes)
 
     def __len__(self) -> int:
         return len(self.boards)
@@ -72,6 +73,11 @@ class SokobanLevels(Rules):
         """The levels of a split. Those with the same walls and targets are in the same one."""
         splits.buckets(split)
         return self._splits[split].copy()
+
+    def _borrowed(self, split: Split) -> int:
+        """How many levels of a held-out split are training levels by their hash."""
+        trains = splits.in_buckets(self._hashes[self.indices(split)], *splits.buckets("train"))
+        return int(trains.sum()) if split in ("validation", "test") else 0
 
     def level(self, index: jax.Array | int) -> State:
         """The start of a level, counted from 0. Under `jit` the index is clipped, not checked."""

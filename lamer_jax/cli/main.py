@@ -11,12 +11,13 @@ from pathlib import Path
 from absl import flags
 
 import lamer_jax
+from lamer_jax import console
 from lamer_jax.cli.options import config_or_run, given_config, join, with_step
 from lamer_jax.cli.quiet import hide_repeated_failures
 from lamer_jax.config import keys
 from lamer_jax.config.files import load_config, preset_text, presets, to_yaml
 from lamer_jax.config.flags import ADDRESS, parse_flags, parse_with_config
-from lamer_jax.errors import LamerError
+from lamer_jax.errors import LamerError, printable
 from lamer_jax.run import cluster
 from lamer_jax.run.signals import Interrupted
 from lamer_jax.run.workdir import Workdir
@@ -96,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int, at_once: bool = False) -> int:
-    cluster.leave(status, message, at_once)
+    cluster.leave(status, printable(message), at_once)
     return status
 
 
@@ -119,10 +120,13 @@ def _eval(args: Sequence[str]) -> None:
             raise LamerError("A scripted player has no checkpoints. Give --player or --step.")
         from lamer_jax.run.scripted import evaluate_player
 
-        print(json.dumps(evaluate_player(config, options.player)))
+        with console.output_diverted():
+            row = evaluate_player(config, options.player)
+        print(json.dumps(row))
         return
     join(config, options)
-    row = lamer_jax.evaluate(config, options.workdir, options.step)
+    with console.output_diverted():
+        row = lamer_jax.evaluate(config, options.workdir, options.step)
     from lamer_jax.run import hosts
 
     if hosts.leads():

@@ -24,7 +24,9 @@ from lamer_jax.errors import LamerError, first_line
 
 _PRESETS = Path(__file__).parent / "presets"
 _PATHS = ("env.levels", "env.data", "train.warm_start.trials")
+PLACES = (*_PATHS, "model.name")  # the keys that can name a file or a folder
 _CODE = ("env.entry", "credit.advantage_function")
+_MOST_LEVELS = 6  # from a config in a study's run up to the folder in which the study was started
 _DIRECTIVES = ("extends", "overlay")  # They stand for other keys, and are not in a `Config`.
 # Where the authors' scripts differ from their paper.
 _RELEASE = {
@@ -236,7 +238,20 @@ def _settings(root: yaml.MappingNode, path: Path) -> _Settings:
         place, origin = settings.get(key, (None, ""))
         if place and os.path.exists(beside := path.parent / place):
             settings[key] = (str(beside), origin)
+    for key in PLACES if os.path.exists(path.parent / "format.json") else ():
+        place, origin = settings.get(key, (None, ""))
+        if place and os.path.isabs(place) and not os.path.exists(place):
+            settings[key] = (_moved_along(Path(place), Path(os.path.abspath(path))), origin)
     return settings
+
+
+def _moved_along(place: Path, config: Path) -> str:
+    """Where a workdir's file is, if a folder that holds both has been moved or renamed."""
+    for start in range(1, len(place.parts)):
+        for folder in config.parents[:_MOST_LEVELS]:
+            if (found := folder.joinpath(*place.parts[start:])).exists():
+                return str(found)
+    return str(place)
 
 
 def _with_overlays(layers: list[_Settings]) -> Iterator[_Settings]:

@@ -57,6 +57,11 @@ class ModelConfig(Section):
         "A hub name, a folder, or `scratch`. Llama, Qwen2 and Qwen3 in safetensors, with a "
         "byte-level BPE tokenizer and a chat template.",
     )
+    revision: Text | None = setting(
+        None,
+        "A hub model's branch, tag or commit; `null` is its main branch. A run stays with the "
+        "commit that it began with.",
+    )
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
         "auto",
         "For compute: `float32`, `bfloat16`, or `auto`, which is float32 on a CPU only. Trained "
@@ -79,6 +84,8 @@ class ModelConfig(Section):
     def _lora_has_a_base(self) -> Self:
         if self.from_scratch and self.lora.rank:
             raise ValueError("LoRA needs a pretrained model: set model.name, or remove lora.rank")
+        if self.from_scratch and self.revision:
+            raise ValueError("revision has no effect on a model from scratch: remove it")
         return self
 
 

@@ -1,6 +1,7 @@
 """YAML, read without its guesses at types."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ import yaml
 from lamer_jax.errors import LamerError, first_line
 
 NULLS = ("", "~", "null", "Null", "NULL", "None")
-_MAX_BYTES = 2**20
+_MAX_BYTES, _MAX_EXPANDED = 2**20, 2**22
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
@@ -21,13 +22,15 @@ def read_mapping(path: Path) -> yaml.MappingNode:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
             raise LamerError(f"{path} is over 1 MiB, the limit for a config. Give a YAML file.")
-        root = yaml.compose(content, yaml.BaseLoader)
+        root = _composed(content)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise LamerError(
             f"{path}, line {line}, is not valid YAML: {error.problem}. "
             "Write `key: value` lines, indented with spaces."
         ) from None
+    except ValueError as error:
+        raise LamerError(f"Cannot read {path}: {error}. Write the settings out.") from None
     except (yaml.YAMLError, OSError, RecursionError) as error:
         raise LamerError(
             f"Cannot read {path}: {first_line(error)}. Save it as YAML in UTF-8."
@@ -37,13 +40,34 @@ def read_mapping(path: Path) -> yaml.MappingNode:
     return root
 
 
+def _composed(text: str | bytes) -> yaml.Node | None:
+    """The only way in for YAML. Aliases can multiply, so they are measured before any use."""
+    sizes: dict[int, float] = {}
+
+    def size(node: yaml.Node) -> float:
+        if id(node) not in sizes:
+            sizes[id(node)] = math.inf  # if it turns out to hold itself
+            if isinstance(node, yaml.ScalarNode):
+                inside = len(node.value)
+            elif isinstance(node, yaml.SequenceNode):
+                inside = sum(map(size, node.value))
+            elif all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+                inside = sum(size(key) + size(value) for key, value in node.value)
+            else:
+                raise ValueError("a key is a list or a mapping, and not a name")
+            sizes[id(node)] = 1 + inside
+        return sizes[id(node)]
+
+    root = yaml.compose(text, yaml.BaseLoader)
+    if root is not None and size(root) > _MAX_EXPANDED:
+        raise ValueError("it is too large, at over 4 MiB with its aliases expanded")
+    return root
+
+
 def arguments(given: Any, origin: str) -> str:
     """`env.args` as JSON, from a mapping, a node or text. No schema knows these values' types."""
-    budget = iter(range(_MAX_BYTES))  # YAML's aliases can multiply.
 
     def plain(node: yaml.Node) -> Any:
-        if next(budget, None) is None:
-            raise ValueError("it is too large")
         if isinstance(node, yaml.MappingNode):
             return {key.value: plain(value) for key, value in node.value}
         if isinstance(node, yaml.SequenceNode):
@@ -61,7 +85,7 @@ def arguments(given: Any, origin: str) -> str:
             try:
                 value = json.loads(value)
             except ValueError:
-                node = yaml.compose(value, yaml.BaseLoader)
+                node = _composed(value)
                 value = node and plain(node)
         if value is not None and not isinstance(value, Mapping):
             raise ValueError("it has no names")

@@ -95,6 +95,7 @@ def update(
         # Only the first minibatch meets the weights that did the sampling.
         "logprob_gap": stats.logprob_gap[(tokens > 0).argmax()],
         "grad_norm": norm.mean(where=used),
+        "largest_weight": jnp.stack([jnp.abs(w).max() for w in jax.tree.leaves(trained)]).max(),
         "learning_rate": rate,
         "skipped_updates": (~jnp.isfinite(norm)).sum(),
         "update_tokens": tokens.sum(),

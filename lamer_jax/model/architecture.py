@@ -88,6 +88,7 @@ def read_architecture(folder: Path) -> Architecture:
         "attention_bias": family != "qwen2" and raw.get("attention_bias"),
         "mlp_bias": raw.get("mlp_bias"),
         "quantized weights": raw.get("quantization_config"),
+        "weights in a file of another name": raw.get("transformers_weights"),
     }
     for feature, used in unsupported.items():
         if used:

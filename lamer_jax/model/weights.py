@@ -16,6 +16,8 @@ from lamer_jax.errors import LamerError, first_line
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.decoder import Decoder
 
+_HEAD = "lm_head.weight"
+
 
 def named_leaves(tree: Any) -> dict[str, Any]:
     """A pytree's arrays under names such as `layers.0.mlp.up_proj.weight`, in leaf order."""
@@ -55,6 +57,21 @@ class WeightFiles(contextlib.ExitStack):
             self._files.update(dict.fromkeys(file.keys(), file))
         shapes = {file_name(name): shape for name, shape in self.shapes.items()}
         _check(self._files, shapes, paths[0].parent if paths else Path())
+        if arch.tied and _HEAD in self._files and not self._head_is_the_embedding():
+            raise LamerError(
+                f"config.json in {paths[0].parent} ties the embeddings, but the weights hold an "
+                "lm_head of their own, which transformers would use. Set tie_word_embeddings to "
+                "false there."
+            )
+
+    def _head_is_the_embedding(self) -> bool:
+        names = _HEAD, file_name("embed_tokens.weight")
+        head, embedding = (self._files[name].get_slice(name) for name in names)
+        rows = embedding.get_shape()[0]
+        parts = (slice(first, min(first + 4096, rows)) for first in range(0, rows, 4096))
+        return head.get_shape() == embedding.get_shape() and all(
+            np.array_equal(head[part], embedding[part]) for part in parts
+        )
 
     def read(self, name: str, index: Any = slice(None), dtype: Any = np.float32) -> np.ndarray:
         stored = file_name(name)
@@ -123,5 +140,5 @@ def _check(files: dict[str, Any], shapes: dict[str, tuple[int, ...]], folder: Pa
             raise refuse(f"{name} has type {found.get_dtype()}")
     for name in sorted(files.keys() - shapes.keys()):
         # Some files repeat a tied embedding, or store RoPE's frequencies.
-        if name != "lm_head.weight" and not name.endswith("inv_freq"):
+        if name != _HEAD and not name.endswith("inv_freq"):
             raise refuse(f"the decoder has no place for {name}")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from envs_jax.players import Player
 from lamer_jax.errors import LamerError
-from lamer_jax.rollout import progress
+from lamer_jax.rollout import progress, scripted
 from lamer_jax.rollout.progress import Progress, select
 from lamer_jax.text.game_dialogue import GameDialogue
 from lamer_jax.text.grammar import ACTION_TAG, REMARK_TAG
@@ -48,7 +48,8 @@ class Demonstrator:
 
         def one_step(carry: tuple[Progress, Any], key: jax.Array) -> tuple[tuple, Examples]:
             now, memory = carry
-            action, learned = self._turn(memory, now.state, key)
+            keys = jax.random.split(key, self._moves)
+            action, learned = scripted.turn(self._player, memory, now.state, keys)
             spelled = self._actions.join(action[None], dialogue.max_reply)
             reply = select(now.reflection, self._remark(now), spelled)
             states = self._states(now, reply)
@@ -62,20 +63,6 @@ class Demonstrator:
 
         first = progress.begin(dialogue, start), self._player.begin(start)
         return jax.lax.scan(one_step, first, jax.random.split(key, dialogue.trial.max_steps))[1]
-
-    def _turn(self, memory: Any, state: Any, key: jax.Array) -> tuple[jax.Array, Any]:
-        """A turn of the player's moves. Turns are numbered by length, and then as their digits."""
-        player, game = self._player, self._player.game
-
-        def one_move(carry: tuple, key: jax.Array) -> tuple[tuple, None]:
-            action, memory, before = carry
-            move = player.act(memory, before, key)
-            state, _ = game.step(before, move)
-            moved = (action + 1) * game.num_actions + move, player.remember(memory, state), state
-            return select(before.done & (action >= 0), carry, moved), None
-
-        keys = jax.random.split(key, self._moves)
-        return jax.lax.scan(one_move, (jnp.int32(-1), memory, state), keys)[0][:2]
 
     def _remark(self, now: Progress) -> Ids:
         attempt, tags = now.attempt - 1, self._tags

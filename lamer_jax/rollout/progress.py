@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from lamer_jax.config import TrialConfig
 from lamer_jax.text.dialogue import Dialogue, Notes, Turn
 from lamer_jax.text.ids import Ids, fingerprint
 from lamer_jax.text.prompt import History, Memory, Page
@@ -96,11 +97,22 @@ def advance(
     return after._replace(step=progress.step + 1), result
 
 
+def endings(
+    trial: TrialConfig, attempt: Any, turn: Any, done: Any, won: Any, failed: Any = False
+) -> tuple[Any, Any]:
+    """Whether a turn has ended its attempt, and the trial. For every player, in JAX or in Python.
+
+    `attempt` and `turn` count from 0, and the rest is what the environment has answered.
+    """
+    ended = done | won | failed | (turn + 1 == trial.turns)
+    return ended, won | failed | (ended & (attempt + 1 == trial.attempts))
+
+
 def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progress, Result]:
     trial, history, attempt = dialogue.trial, progress.history, progress.attempt
     state, notes, turn = played.state, dialogue.notes(played.state), history.turns[attempt]
     before = dialogue.board(progress.state)
-    ended = state.done | (turn + 1 == trial.turns)
+    ended, done = endings(trial, attempt, turn, state.done, state.won, notes.failed)
     following = select(ended, progress.start, state)
     history = history._replace(
         actions=history.actions.put((attempt, turn), played.action),
@@ -111,7 +123,6 @@ def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progres
         history = history._replace(page=Page(seen.text, coming.menu))
     opening = dialogue.notes(progress.start)
     notes = notes._replace(trimmed=notes.trimmed + opening.trimmed * (turn == 0))
-    done = state.won | notes.failed | (ended & (attempt + 1 == trial.attempts))
     again = ended & ~done
     progress = progress._replace(
         state=following,

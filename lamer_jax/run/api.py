@@ -40,7 +40,9 @@ class Run:
             self._workdir = Workdir(Workdir(workdir).absolute)
             with startup.running(config):
                 hosts.by_leader(self._workdir.check_content, config, {})
-                self._experiment, digests = stack.enter_context(startup.prepared(config))
+                self._experiment, digests = stack.enter_context(
+                    startup.prepared(config, self._workdir)
+                )
                 hosts.by_leader(self._workdir.check_content, config, digests)
             self._trainer = Trainer(self._experiment, digests, self._workdir, progress)
             stack.callback(self._trainer.close)
@@ -137,10 +139,10 @@ class Run:
             now, progress = self._trainer.now, self._trainer.progress
             if not overrides:
                 model = now.learner.model
-                row, _ = evaluation.held_out(
+                scores, _ = evaluation.held_out(
                     self._experiment, model, now.step, progress, failures.show
                 )
-                return {"step": now.step} | row
+                return {"step": now.step} | evaluation.with_caveats(scores).metrics
             check_for_evaluation(overrides)
             config = with_overrides(self.config, overrides)
             self._trainer.save()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import traceback
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -15,8 +16,13 @@ from lamer_jax.errors import LamerError, first_line
 from lamer_jax.learn.update import Learner
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.weights import named_leaves
+from lamer_jax.run.checksums import checksums
 from lamer_jax.run.hosts import is_loss
 from lamer_jax.run.memory import exhausted
+
+
+class _Unreadable(LamerError):
+    """A checkpoint is damaged, or gone."""
 
 
 class Checkpoints:
@@ -63,12 +69,16 @@ class Checkpoints:
 
     def save(self, step: int, learner: Learner) -> None:
         """Returns once the arrays are on the host; the files are written in the background."""
-        items = {
-            name: ocp.args.StandardSave(named_leaves(tree))
-            for name, tree in _stored(learner).items()
-        }
+        items = {name: named_leaves(tree) for name, tree in _stored(learner).items()}
+        sums = {name: checksums(arrays) for name, arrays in items.items()}
+        args = ocp.args.Composite(**{name: ocp.args.StandardSave(x) for name, x in items.items()})
         with self._writing():
-            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+            self._manager.save(step, args=args, force=True, custom_metadata={"checksums": sums})
+
+    def prepare(self, learner: Learner) -> None:
+        """Compiles what a save needs, so that no later step has to."""
+        for tree in _stored(learner).values():
+            checksums(named_leaves(tree))
 
     def wait(self) -> None:
         with self._writing():
@@ -76,10 +86,12 @@ class Checkpoints:
 
     def restore(self, step: int, like: Learner) -> Learner:
         """Onto the shardings of `like`, whichever saved it. Frozen weights are None."""
-        return Learner(**self._restore(step, _stored(like)))
+        with self._naming_a_good_one(step, _stored(like)):
+            return Learner(**self._restore(step, _stored(like)))
 
     def restore_model(self, step: int, like: Decoder) -> Decoder:
-        return self._restore(step, {"model": like.trained()})["model"]
+        with self._naming_a_good_one(step, items := {"model": like.trained()}):
+            return self._restore(step, items)["model"]
 
     def read(self, step: int, like: Decoder, names: list[str]) -> dict[str, np.ndarray]:
         """Those of the named weights that are stored, in the host's memory."""
@@ -87,7 +99,32 @@ class Checkpoints:
         kinds = dict.fromkeys(part, ocp.RestoreArgs(restore_type=np.ndarray))
         args = ocp.args.PyTreeRestore(part, kinds, partial_restore=True)
         with self._reading(step), ocp.PyTreeCheckpointer() as reader:
-            return reader.restore(self._folder / str(step) / "model", args=args) if part else {}
+            arrays = reader.restore(self._folder / str(step) / "model", args=args) if part else {}
+            self._verify(step, "model", arrays)
+        return arrays
+
+    def _verify(self, step: int, item: str, arrays: dict[str, Any]) -> None:
+        """The files have no checksums of their own for arrays. Nor has one of version 0.1.0."""
+        stored = (self._manager.metadata(step).custom_metadata or {}).get("checksums")
+        for name, found in checksums(arrays).items() if stored else ():
+            if stored.get(item, {}).get(name) != found:
+                raise ValueError(f"it is damaged, as {item}/{name} does not match its checksum")
+
+    @contextlib.contextmanager
+    def _naming_a_good_one(self, step: int, like: dict[str, Any]) -> Iterator[None]:
+        try:
+            yield
+        except _Unreadable as error:
+            traceback.clear_frames(error.__traceback__)  # There may be no room for two.
+            for other in sorted(set(self._manager.all_steps()) - {step}, reverse=True):
+                with contextlib.suppress(LamerError):
+                    self._restore(other, like)
+                    break
+            else:
+                raise LamerError(f"{error} No other checkpoint here can be read.") from error
+            raise LamerError(
+                f"{error} The last good checkpoint is that of step {other}."
+            ) from error
 
     def _restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
         targets = {item: named_leaves(tree) for item, tree in like.items()}
@@ -95,6 +132,8 @@ class Checkpoints:
         args = {item: ocp.args.StandardRestore(target) for item, target in targets.items()}
         with self._reading(step):
             stored = self._manager.restore(step, args=ocp.args.Composite(**args))
+            for item in like:
+                self._verify(step, item, stored[item])
         return {
             item: jax.tree.unflatten(
                 jax.tree.structure(tree), [stored[item][name] for name in targets[item]]
@@ -119,6 +158,7 @@ class Checkpoints:
             f"Cannot read {self._folder / str(step)}",
             "If a run has just replaced it, try again. If it is damaged, move it away: the "
             "latest checkpoint that is left is used.",
+            _Unreadable,
         )
 
     @contextlib.contextmanager
@@ -144,7 +184,7 @@ def _stored(learner: Learner) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _explained(what: str, mend: str) -> Iterator[None]:
+def _explained(what: str, mend: str, kind: type[LamerError] = LamerError) -> Iterator[None]:
     try:
         yield
     except LamerError:
@@ -153,4 +193,4 @@ def _explained(what: str, mend: str) -> Iterator[None]:
         # A device or a host has failed, and the files are not to blame.
         if isinstance(error, jax.errors.JaxRuntimeError) or exhausted(error) or is_loss(error):
             raise
-        raise LamerError(f"{what}: {first_line(error)[:200]}. {mend}") from error
+        raise kind(f"{what}: {first_line(error)[:200]}. {mend}") from error

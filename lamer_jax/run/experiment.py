@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from envs_jax import Split
@@ -15,18 +14,19 @@ from lamer_jax.config.files import validated
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.update import Learner, update
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.files import ModelFiles
 from lamer_jax.model.weights import abstract_decoder
 from lamer_jax.rollout.loop import Probe, rollout
 from lamer_jax.rollout.progress import Loan
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import games, mesh, metrics, plugins
+from lamer_jax.run import games, mesh, metrics, plugins, seeds
 from lamer_jax.run.models import find_model
+from lamer_jax.run.seeds import eval_tasks_key
+from lamer_jax.run.tasks import Tasks
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.host_dialogue import HostDialogue
 from lamer_jax.text.prompt import Memory
 
-# Every key is folded from a seed, one of these streams, and then (step, task, trial).
-_WEIGHTS, _TRAIN_TASKS, _TRAIN_TRIALS, _EVAL_TASKS, _EVAL_TRIALS, _WARM_START = range(6)
 _MAX_BATCH_TOKENS = 2**30  # indices into a batch's tokens are int32
 
 
@@ -56,18 +56,20 @@ class Experiment:
         devices: Sequence[Any] | mesh.Imagined | None = None,
         shape_only: bool = False,
         layers: int | None = None,
+        files: ModelFiles | None = None,
     ) -> None:
         """`devices` default to all that JAX has.
 
-        For `shape_only` see `find_model`. Such a model may be cut to its first `layers`, and keeps
-        the mesh of the whole.
+        For `shape_only` and `files` see `find_model`. A model that is only a shape may be cut to
+        its first `layers`, and keeps the mesh of the whole.
         """
         self.config = config = validated(config)
         self.training = training = config.for_training()
         text = games.text_game(config)
         if not shape_only:
             games.check_data(config, text)
-        self.source = find_model(config, text, shape_only)
+        self.source = find_model(config, text, shape_only, files)
+        self.tasks = Tasks(config, text)
         self.arch = self.source.arch
         self.dialogue = games.dialogue(config, text, self.source.vocabulary)
 
@@ -125,7 +127,7 @@ class Experiment:
         return metrics.totals(trials, attempts) | sums
 
     def initial_model(self) -> Decoder:
-        return self.source.initial(self._shapes.model, _key(self.config.seed, _WEIGHTS))
+        return self.source.initial(self._shapes.model, seeds.key(self.config.seed, seeds.WEIGHTS))
 
     def abstract_learner(self) -> Learner:
         """Shapes, with their shardings."""
@@ -154,8 +156,10 @@ class Experiment:
     ) -> Trials:
         config = self.training
         tasks, trials = np.arange(config.train.tasks), np.arange(config.train.trials_per_task)
-        task_keys = self.dialogue.task_keys(_key(seed, _TRAIN_TASKS, step), tasks)
-        trial_keys = _fold(_fold(_key(seed, _TRAIN_TRIALS, step), tasks), trials)
+        task_keys = self.dialogue.task_keys(seeds.key(seed, seeds.TRAIN_TASKS, step), tasks)
+        trial_keys = seeds.fold(
+            seeds.fold(seeds.key(seed, seeds.TRAIN_TRIALS, step), tasks), trials
+        )
         play = self._rollout(self.dialogue.shortened(config.trial), "train", config.sampling)
         return play(model, task_keys, trial_keys, probe=probe)[0]
 
@@ -182,7 +186,7 @@ class Experiment:
         config, numbers = self.config.eval, first + np.arange(size or self.eval_batch)
         tasks = numbers // config.trials_per_task
         task_keys = self.dialogue.task_keys(eval_tasks_key(self.config), tasks)
-        trial_keys = _fold(_key(seed, _EVAL_TRIALS, step), numbers)[:, None]
+        trial_keys = seeds.fold(seeds.key(seed, seeds.EVAL_TRIALS, step), numbers)[:, None]
         play = self._rollout(self.dialogue, config.split, config.sampling)
         return play(model, task_keys, trial_keys, loans=loans)
 
@@ -227,21 +231,3 @@ class Experiment:
                 f"A batch can hold {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. "
                 "Lower train.tasks, train.trials_per_task, trial.turns or the token limits."
             )
-
-
-def eval_tasks_key(config: Config) -> jax.Array:
-    return _key(config.eval.task_seed, _EVAL_TASKS)
-
-
-def warm_start_key(config: Config, step: int) -> jax.Array:
-    return _key(config.seed, _WARM_START, step)
-
-
-def _key(seed: int | jax.Array, *path: int | jax.Array) -> jax.Array:
-    return functools.reduce(jax.random.fold_in, path, jax.random.key(jnp.uint32(seed)))
-
-
-def _fold(keys: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
-    """Adds an axis to `keys`, with a key for each number."""
-    fold = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))
-    return fold(keys.ravel(), numbers).reshape(*keys.shape, len(numbers))

@@ -1,14 +1,14 @@
 """Evaluation's statistics of whole attempts: intervals, diversity and repetition. On the host."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from lamer_jax.config import EvalConfig
 from lamer_jax.rollout.trials import Trials
+from lamer_jax.run.intervals import Outcomes, interval
 from lamer_jax.text.ids import fingerprint
-
-_Z = 1.959964  # for 95%
 
 
 class Attempts(NamedTuple):
@@ -34,6 +34,26 @@ def path(seen: np.ndarray, played: np.ndarray) -> np.ndarray:
     return ((numbered >> 1) * played).sum(-1, dtype=np.uint32) | played.any(-1)
 
 
+class Scores(NamedTuple):
+    """Of one evaluation."""
+
+    metrics: dict[str, Any]
+    outcomes: Outcomes
+
+
+def scores(
+    row: dict[str, Any], attempts: Attempts, tasks: np.ndarray, config: EvalConfig
+) -> Scores:
+    """Completes a `row` of means. `tasks` has the id of each trial's."""
+    played = attempts.path[:, 0] != 0
+    outcomes = Outcomes.of(tasks[played], attempts.won[played])
+    row = row | summarise(attempts, config.trials_per_task)
+    row["distinct_tasks"] = len(outcomes.tasks)
+    for k, wins in enumerate(outcomes.wins.T, 1):
+        row[f"pass_low@{k}"], row[f"pass_high@{k}"] = interval(wins, outcomes.trials)
+    return Scores({f"eval/{name}": value for name, value in row.items()}, outcomes)
+
+
 def summarise(attempts: Attempts, trials_per_task: int) -> dict[str, float | None]:
     """The trials of one task are neighbours. A mean over nothing is None."""
     played = attempts.path != 0
@@ -51,31 +71,11 @@ def summarise(attempts: Attempts, trials_per_task: int) -> dict[str, float | Non
         "repeated_attempts": share(again(attempts.path), played & earlier.any(-1)),
     }
     counts = played[:, 0].reshape(-1, trials_per_task).sum(-1)
-    for k, won in enumerate(np.logical_or.accumulate(attempts.won, -1).T, 1):
-        wins = won.reshape(-1, trials_per_task).sum(-1)
-        bounds = interval(wins[counts > 0], counts[counts > 0]) if counts.any() else (None, None)
-        figures[f"pass_low@{k}"], figures[f"pass_high@{k}"] = bounds
     if trials_per_task > 1:
         by_task = attempts.path[:, 0].reshape(-1, trials_per_task)
         entropies = np.array([_entropy(paths[paths != 0]) for paths in by_task])
         figures["diversity"] = share(entropies, counts > 0)
     return figures
-
-
-def interval(wins: np.ndarray, trials: np.ndarray) -> tuple[float, float]:
-    """Wilson's 95% interval for the share of wins, from each task's counts.
-
-    Trials of one task are alike, so they count as many independent ones as would give the variance
-    that the tasks show: at least one a task, and at most all.
-    """
-    total = trials.sum()
-    share = wins.sum() / total
-    variance = ((wins - share * trials) ** 2).sum() / total**2
-    count = np.clip(share * (1 - share) / max(variance, 1e-300), len(trials), total)
-    pull = _Z**2 / count
-    centre, half = share + pull / 2, np.sqrt(pull * (share * (1 - share) + pull / 4))
-    low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
-    return float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
 
 
 def _entropy(values: np.ndarray) -> float:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,9 +15,9 @@ import safetensors.numpy
 
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.model.architecture import read_json
-from lamer_jax.model.files import INDEX, SMALL_FILES, WEIGHTS
+from lamer_jax.model.files import INDEX, WEIGHTS
 from lamer_jax.model.weights import WeightFiles, abstract_decoder, file_name, named_leaves
-from lamer_jax.run import games
+from lamer_jax.run import base_model, digests, games
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.models import ModelSource, find_model
 from lamer_jax.run.workdir import Workdir
@@ -46,9 +45,10 @@ def export(
         raise LamerError(f"{out} exists already. Give a new or empty folder.")
     run = Workdir(workdir)
     config = run.config()
-    source = find_model(config, games.text_game(config))
-    run.check_model(source.digests(), config)
     with contextlib.ExitStack() as stack:
+        files = stack.enter_context(base_model.kept(run, config.model))
+        source = find_model(config, games.text_game(config), files=files)
+        digests.check_model(run.changed(source.digests()), config, run.path)
         checkpoints = stack.enter_context(Checkpoints(run.checkpoints))
         step = checkpoints.choose(step)
         like = abstract_decoder(dataclasses.replace(source.arch, value_head=False), "float32")
@@ -107,9 +107,8 @@ def _describe(source: ModelSource, folder: Path, dtype: str) -> None:
     if source.files is None:
         config = _describe_scratch(source, folder)
     else:
-        for pattern in SMALL_FILES:
-            for path in source.files.folder.glob(pattern):
-                shutil.copyfile(path, folder / path.name)
+        for name, content in source.files.small().items():
+            (folder / name).write_bytes(content)
         config = read_json(folder / "config.json")
     # transformers loads weights in the dtype that the config names, under either key.
     _write_json(folder / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax
 
 from envs_jax import MineSweeper, Sokoban, SokobanLevels
 from envs_jax.sokoban.rules import Rules
+from lamer_jax import console
 from lamer_jax.config import Config, EnvConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.run import plugins
@@ -81,7 +83,7 @@ def check_data(config: Config, text: TextGame | HostGame) -> None:
 
 def digests(text: TextGame | HostGame) -> dict[str, str]:
     if isinstance(text, HostGame):
-        return {"tasks": text.digest()}
+        return {"tasks": text.digest(), "splits": text.splits_digest()}
     if isinstance(text.game, SokobanLevels):
         return {"levels": hashlib.sha256(text.game.boards.data).hexdigest()}
     return {}
@@ -106,6 +108,11 @@ def notes(config: Config, text: TextGame | HostGame) -> list[str]:
             f"{train:,} train, {validation:,} validation, {test:,} test. An attempt has at most "
             f"{moves} moves (trial.turns, env.moves_per_turn, env.max_moves)."
         )
+        if borrowed := game._borrowed(config.eval.split):
+            lines.append(
+                f"So few levels leave the {config.eval.split} split empty, so it has {borrowed} "
+                "that any larger collection would train on. They are held out from this file alone."
+            )
     elif moves < env.max_solution:
         lines.append(
             f"An attempt has at most {moves} moves, so levels that need up to "
@@ -153,7 +160,11 @@ def _game(env: EnvConfig) -> MineSweeper | Sokoban | SokobanLevels:
     if env.name == "minesweeper":
         return MineSweeper(env.size, env.mines, env.reward)
     if env.levels is not None:
-        return SokobanLevels(env.levels, env.reward, env.max_moves, min_size=env.size)
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
+            game = SokobanLevels(env.levels, env.reward, env.max_moves, min_size=env.size)
+        for warning in raised:
+            console.say(f"Warning: {warning.message}")
+        return game
     return Sokoban(
         env.size, env.boxes, env.reward, env.max_moves, env.min_solution, env.max_solution
     )

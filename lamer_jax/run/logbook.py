@@ -2,15 +2,13 @@
 
 import contextlib
 import math
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from tqdm import tqdm
-
+from lamer_jax import console
 from lamer_jax.config import Config
-from lamer_jax.errors import first_line, printable
+from lamer_jax.errors import first_line
 from lamer_jax.run import loggers
 from lamer_jax.run.workdir import Workdir
 
@@ -70,7 +68,7 @@ class Logbook:
             yield
         except Exception as error:  # A logger's library can raise anything.
             if name not in self._failed:
-                cause = printable(first_line(error)[:300])
+                cause = first_line(error)[:300]
                 text = f"{name} failed: {cause}. The run goes on, and metrics.jsonl has it all."
-                tqdm.write(text, file=sys.stderr)
+                console.say(text)
             self._failed.add(name)

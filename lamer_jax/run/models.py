@@ -32,13 +32,17 @@ class ModelSource:
     files: ModelFiles | None = None
 
     def digests(self) -> dict[str, str]:
-        """Of what a checkpoint needs but does not hold."""
-        if self.files is None:
+        """Of what the model is beyond its config. See `digests.MEANINGS`."""
+        if (files := self.files) is None:
             return {"vocabulary": hashlib.sha256(b"\0".join(self.vocabulary.spellings)).hexdigest()}
-        if self.arch.lora is None:
-            return {}
-        with self.open_weights() as files:
-            return {"base": hashlib.sha256(files.fingerprint()).hexdigest()}
+        found = {"tokenizer": hashlib.sha256(repr(files.small()).encode()).hexdigest()}
+        found |= {"revision": files.revision} if files.revision else {}
+        # A run that trains all weights needs the folder no more, and a revision names its weights.
+        if self.arch.lora is not None or files.folder == Path(files.name).expanduser():
+            with self.open_weights() as weights:
+                digest = hashlib.sha256(weights.fingerprint()).hexdigest()
+            found["base" if self.arch.lora else "weights"] = digest
+        return found
 
     def open_weights(self) -> WeightFiles:
         assert self.files is not None
@@ -59,8 +63,16 @@ class ModelSource:
         return model if self.files is None else load_decoder(model, self.files.weights())
 
 
-def find_model(config: Config, text: TextGame | HostGame, shape_only: bool = False) -> ModelSource:
-    """With `shape_only` a preset's model needs no hub, and can be compiled for but not run."""
+def find_model(
+    config: Config,
+    text: TextGame | HostGame,
+    shape_only: bool = False,
+    files: ModelFiles | None = None,
+) -> ModelSource:
+    """With `shape_only` a preset's model needs no hub, and can be compiled for but not run.
+
+    `files` are those that a run has kept, which then stand in for the ones of `model.name`.
+    """
     model, shapes = config.model, json.loads(_SHAPES.read_bytes())
     if model.from_scratch:
         vocabulary = symbolic_vocabulary(text, config.trial)
@@ -69,7 +81,7 @@ def find_model(config: Config, text: TextGame | HostGame, shape_only: bool = Fal
         arch, files = Architecture(**shapes[model.name]), None
         vocabulary = stand_in_vocabulary(text, config.trial, arch.vocab)
     else:
-        files = ModelFiles.find(model.name)
+        files = files or ModelFiles.find(model.name, model.revision)
         arch = read_architecture(files.folder)
         vocabulary = pretrained(files.folder, arch.vocab, read_end_tokens(files.folder))
     arch = dataclasses.replace(arch, value_head=config.credit.estimator == "ppo")

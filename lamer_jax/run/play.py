@@ -15,8 +15,9 @@ from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout import progress
 from lamer_jax.run import failures, games, hosts, memory, transcripts
-from lamer_jax.run.experiment import Experiment, eval_tasks_key
+from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.models import find_model
+from lamer_jax.run.seeds import eval_tasks_key
 from lamer_jax.text.game import Syntax
 from lamer_jax.text.game_dialogue import GameDialogue
 from lamer_jax.text.grammar import ACTION_TAG, REMARK_TAG

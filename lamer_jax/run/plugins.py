@@ -1,11 +1,8 @@
 """A user's own game and advantage function: finds them, and checks them before a run."""
 
-import ast
 import functools
 import hashlib
-import inspect
 import json
-import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +19,7 @@ from lamer_jax.config.task import HOST_KEYS
 from lamer_jax.errors import LamerError, blamed
 from lamer_jax.learn.advantages import advantages
 from lamer_jax.rollout.trials import Trials
+from lamer_jax.run import sources
 from lamer_jax.text.custom import CustomText
 
 _GAME = ("num_actions", "marks", "reset", "step", "observe", "legal_actions")
@@ -152,24 +150,13 @@ def as_advantage(advantage: Any, trials: Trials, source: str) -> jax.Array:
 
 
 def digests(config: Config) -> dict[str, str]:
-    """Of the source of a user's game and function, where there is one, under their config keys."""
+    """Of the source of a user's environment and function. See `digests.MEANINGS`."""
     env, found = config.env, {}
-    game = env.entry if env.name == "custom" and is_game(env) else None
-    named = {"env.entry": game, "credit.advantage_function": config.credit.advantage_function}
-    for key, entry in named.items():
-        if entry and (source := _source(find(entry))):
-            found[key] = hashlib.sha256(source.encode()).hexdigest()
-    return found
-
-
-def _source(code: Any) -> str:
-    """Without comments and layout. A notebook has the source of methods, but not of classes."""
-    if isinstance(code, type):
-        members = [(name, member) for name, member in vars(code).items() if name[:2] != "__"]
-        return "\n".join(f"{name} {_source(member)}" for name, member in sorted(members))
-    if isinstance(code, str | int | float):
-        return repr(code)
-    try:
-        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
-    except (OSError, TypeError, SyntaxError):
-        return ""
+    if env.name == "custom":
+        game = is_game(env)
+        found["environment"] = sources.reachable(find(str(env.entry)))
+        found["env.entry"] = sources.members(find(str(env.entry))) if game else ""
+    if entry := config.credit.advantage_function:
+        found["advantage"] = sources.reachable(find(entry))
+        found["credit.advantage_function"] = sources.members(find(entry))
+    return {name: hashlib.sha256(text.encode()).hexdigest() for name, text in found.items() if text}

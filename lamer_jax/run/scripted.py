@@ -10,16 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from envs_jax import players
-from envs_jax.host import ANY_TEXT
+from envs_jax.host import ANY_TEXT, Observation
+from envs_jax.host.pool import Pool
+from envs_jax.host.serving import Request
+from lamer_jax import console
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
-from lamer_jax.run import exploration, games
-from lamer_jax.run.experiment import eval_tasks_key
+from lamer_jax.rollout import scripted
+from lamer_jax.rollout.progress import endings
+from lamer_jax.run import exploration, failures, games
 from lamer_jax.run.exploration import Attempts
+from lamer_jax.run.seeds import eval_tasks_key
+from lamer_jax.run.tasks import Tasks
 from lamer_jax.text import game_dialogue, host_dialogue
+from lamer_jax.text.bridge import check_opening
 from lamer_jax.text.game import TextGame
 from lamer_jax.text.host_game import HostGame
 from lamer_jax.text.ids import fingerprint
+from lamer_jax.view.caveats import caveats
 
 _PLAYERS = {
     "minesweeper": ("RandomPlayer", "MineAvoider", "PosteriorPlayer"),
@@ -65,42 +73,91 @@ def _refusal(name: str) -> Iterator[None]:
 
 def evaluate_player(config: Config, name: str) -> dict[str, Any]:
     """The metrics of `evaluate` that do not concern a language model."""
+    return scores(config, name).metrics
+
+
+def scores(config: Config, name: str) -> exploration.Scores:
     _check_name(config, name)
     text = games.text_game(config)
     games.check_data(config, text)
+    for note in games.notes(config, text):
+        console.say(note)
     if isinstance(text, HostGame):
         attempts = play_randomly(config, text, lambda task, rng: rng.choice(task.split() or [""]))
     else:
         with _refusal(name):
             attempts = _play(config, text, player(config, text, name))
-    passes = np.logical_or.accumulate(attempts.won, -1).mean(0)
+    played = attempts.path[:, 0] != 0
+    passes = np.logical_or.accumulate(attempts.won[played], -1).mean(0)
     row: dict[str, Any] = {f"pass@{k}": float(share) for k, share in enumerate(passes, 1)}
-    row |= {"trials": config.eval.trials}
-    row |= exploration.summarise(attempts, config.eval.trials_per_task)
-    return {f"eval/{key}": value for key, value in row.items()}
+    row["trials"] = int(played.sum())
+    row |= {"failed_trials": int((~played).sum())} if isinstance(text, HostGame) else {}
+    found = exploration.scores(row, attempts, Tasks(config, text).evaluated, config.eval)
+    for caveat in caveats(found.metrics):
+        console.say(caveat)
+    return found
 
 
 def play_randomly(config: Config, game: HostGame, query: Query) -> Attempts:
     """Takes each legal action with the same chance. `query` fills in free text from the opening."""
-    rng, settings = random.Random(config.seed), config.eval
+    rng, settings, env = random.Random(config.seed), config.eval, config.env
     numbers = np.arange(settings.trials) // settings.trials_per_task
     keys = np.asarray(host_dialogue.task_keys(eval_tasks_key(config), numbers))
     shape = settings.trials, config.trial.attempts
     record = Attempts(np.zeros(shape, bool), *np.zeros((2, *shape), np.uint32))
-    for trial, attempt in np.ndindex(shape):
-        if record.won[trial].any():
-            continue
-        seen = opening = game.env.reset(game.task(settings.split, keys[trial]))
-        turns: list[tuple[str, str]] = []
-        while len(turns) < config.trial.turns and not seen.done:
-            if not seen.actions:
-                raise CannotPlay(f"{game.entry} lists no legal actions for a player to draw from.")
-            action = rng.choice(seen.actions).replace(ANY_TEXT, query(opening.text, rng))
-            turns.append((seen.text, action))
-            seen = game.env.step(action)
-        record.won[trial, attempt], record.path[trial, attempt] = seen.won, _hash(turns)
-        if seen.done and not seen.won:
-            record.mistake[trial, attempt] = _hash([turns[-1:], seen.score])
+    batch, causes = max(config.train.trials, config.rollout.lanes), list[str]()
+
+    def observe(task: int, actions: list[str], opening: str | None) -> Observation | None:
+        """None if the environment has failed."""
+
+        def failed(request: Request, cause: str) -> bool:
+            causes.append(request.failure(cause))
+            return False
+
+        (seen,) = pool.play([request := Request(0, task, list(actions))], failed)
+        try:
+            if seen is not None and not actions:
+                check_opening(seen, opening)
+        except ValueError as error:
+            failed(request, str(error))
+            return None
+        return seen
+
+    def play(trial: int, task: int) -> bool:
+        """Returns whether the environment has held up."""
+        opening = None
+        for attempt in range(config.trial.attempts):
+            seen, turns, ended = observe(task, [], opening), list[tuple[str, str]](), False
+            opening = seen.text if seen else ""
+            while seen and not ended:
+                if not seen.actions:
+                    raise CannotPlay(f"{game.entry} lists no legal actions for a player to take.")
+                action = rng.choice(seen.actions).replace(ANY_TEXT, query(opening, rng))
+                turns.append((seen.text, action.strip()))
+                if seen := observe(task, [action for _, action in turns], opening):
+                    place = attempt, len(turns) - 1
+                    ended, over = endings(config.trial, *place, seen.done, seen.won)
+            if seen is None:
+                return False
+            record.won[trial, attempt], record.path[trial, attempt] = seen.won, _hash(turns)
+            if seen.done and not seen.won:
+                record.mistake[trial, attempt] = _hash([turns[-1:], seen.score])
+            if over:
+                break
+        return True
+
+    with contextlib.closing(
+        Pool(game.entry, game.arguments, min(env.workers, 1), env.timeout)
+    ) as pool:
+        for trial, key in enumerate(keys):
+            if trial % batch == 0:
+                causes.clear()
+            if not play(trial, game.task(settings.split, key)):
+                for field in record:
+                    field[trial] = 0
+                failures.show(causes[-1:])
+                last = trial + 1 == settings.trials
+                failures.check(causes, env, everything=last and not record.path.any())
     return record
 
 
@@ -109,26 +166,15 @@ def _hash(value: Any) -> int:
 
 
 def _play(config: Config, text: TextGame, player: players.Player) -> Attempts:
-    """A player's action is one move, and an attempt has as many as the model's turns can hold."""
-    game, settings = text.game, config.eval
-    moves = config.trial.turns * moves_per_turn(config)
-
-    def one_move(carry: tuple, key: jax.Array) -> tuple[tuple, tuple]:
-        memory, before = carry
-        action = player.act(memory, before, key)
-        state, _ = game.step(before, action)
-        return (player.remember(memory, state), state), (action, ~before.done)
+    settings, rules, moves = config.eval, config.trial, moves_per_turn(config)
 
     def one_trial(task_key: jax.Array, number: jax.Array) -> tuple:
-        start = game.reset(task_key, settings.split)
-
-        def one_attempt(memory: Any, keys: jax.Array) -> tuple[Any, tuple]:
-            (memory, state), actions = jax.lax.scan(one_move, (memory, start), keys)
-            return memory, (state.won, game_dialogue.mistake(text, state), *actions)
-
         key = jax.random.fold_in(jax.random.key(np.uint32(config.seed)), number)
-        keys = jax.random.split(key, (config.trial.attempts, moves))
-        return jax.lax.scan(one_attempt, player.begin(start), keys)[1]
+        keys = jax.random.split(key, (rules.attempts, rules.turns, moves))
+        start = text.game.reset(task_key, settings.split)
+        end, actions, live = scripted.trial(text, rules, player, start, keys)
+        mistakes = jax.vmap(lambda state: game_dialogue.mistake(text, state))(end)
+        return end.won, mistakes * live[:, 0], actions, live
 
     @jax.jit
     def one_batch(first: jax.Array) -> tuple:
@@ -137,8 +183,7 @@ def _play(config: Config, text: TextGame, player: players.Player) -> Attempts:
         return jax.vmap(one_trial)(game_dialogue.task_keys(eval_tasks_key(config), tasks), numbers)
 
     batches = jax.device_get([one_batch(first) for first in range(0, settings.trials, _BATCH)])
-    won, mistake, actions, moved = (
+    won, mistake, actions, live = (
         np.concatenate(x)[: settings.trials] for x in zip(*batches, strict=True)
     )
-    played = won.cumsum(-1) == won  # A trial ends at its first win.
-    return Attempts(won & played, exploration.path(actions, moved) * played, mistake * played)
+    return Attempts(won, exploration.path(actions, live), mistake)

@@ -8,6 +8,7 @@ import jax
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.update import Learner
+from lamer_jax.run import digests as digests_of
 from lamer_jax.run import hosts, memory, startup, warm_start
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.experiment import Experiment
@@ -70,11 +71,28 @@ class Standing:
             if resumed:
                 self.logbook.close()
                 hosts.by_leader(workdir.rewind, self.step)
+                files = self._experiment.source.files
+                hosts.by_leader(lambda: workdir.keep_base_model(files.small() if files else {}))
             if resumed or changed:
                 hosts.by_leader(workdir.write_config, config)
             with Checkpoints(workdir.checkpoints, config.checkpoint) as checkpoints:
+                if resumed:
+                    checkpoints.prepare(self.learner)
                 yield checkpoints, resumed
             self._stamp, self._resumed = hosts.by_leader(workdir.stamp), True
+
+    def warnings(self) -> list[str]:
+        """What has changed since the run began, or is missing from its log."""
+        workdir = self._workdir
+        found = list(digests_of.warnings(workdir.changed(self._digests), workdir.path))
+        logged = {row["step"] for row in workdir.rows()}
+        if self.step and (missing := sorted(set(range(self.step + 1)) - logged)):
+            found.append(
+                f"Warning: {workdir.path / 'metrics.jsonl'} lacks {len(missing)} step(s) up to the "
+                f"checkpoint, from {missing[0]} to {missing[-1]}. They are not done again: put the "
+                "whole file back, or the curves keep that gap."
+            )
+        return found
 
     def save(self, checkpoints: Checkpoints) -> None:
         if self.step > self._saved:

@@ -2,18 +2,19 @@
 
 import contextlib
 import hashlib
-import sys
 from collections.abc import Iterator
 
 import jax
 
+from lamer_jax import console
 from lamer_jax.config import Config
 from lamer_jax.config.files import flatten
 from lamer_jax.errors import LamerError
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.run import backends, cluster, hosts, memory, plugins
+from lamer_jax.run import backends, base_model, cluster, hosts, memory, plugins
 from lamer_jax.run.compilation_cache import cached_in
 from lamer_jax.run.experiment import Experiment
+from lamer_jax.run.workdir import Workdir
 
 
 @contextlib.contextmanager
@@ -46,24 +47,29 @@ def _check_callbacks(config: Config) -> None:
 
 
 @contextlib.contextmanager
-def prepared(config: Config) -> Iterator[tuple[Experiment, dict[str, str]]]:
+def prepared(
+    config: Config, workdir: Workdir | None = None
+) -> Iterator[tuple[Experiment, dict[str, str]]]:
     """The experiment and its digests. Each host has read files of its own, which must agree."""
-    with hosts.together():
-        experiment = Experiment(config)
-        digests = experiment.digests()
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            files = stack.enter_context(base_model.kept(workdir, config.model))
+            experiment = stack.enter_context(contextlib.closing(Experiment(config, files=files)))
+            digests = experiment.digests()
+        _compare_hosts(experiment, digests)
+        hardware = experiment.hardware
+        notes = [backends.impatience(hardware.platform) if hardware.mesh.size > 1 else None]
+        notes.append(workdir and base_model.note(files, workdir))
+        for note in filter(None, notes) if hosts.leads() else ():
+            console.say(note)
+        yield experiment, digests
+
+
+def _compare_hosts(experiment: Experiment, digests: dict[str, str]) -> None:
     words = experiment.source.vocabulary
     model = experiment.arch, words.spellings, words.before, words.after, sorted(words.end)
     everything = digests | {"model's config and tokenizer": _digest(repr(model).encode())}
     hosts.check_same({f"The digest of the {name}": value for name, value in everything.items()})
-    hardware = experiment.hardware
-    if (
-        hardware.mesh.size > 1
-        and hosts.leads()
-        and (note := backends.impatience(hardware.platform))
-    ):
-        print(note, file=sys.stderr)
-    with contextlib.closing(experiment):
-        yield experiment, digests
 
 
 def initial_model(experiment: Experiment) -> Decoder:

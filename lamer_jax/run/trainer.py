@@ -2,25 +2,37 @@
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
+from lamer_jax import console
 from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config
 from lamer_jax.errors import LamerError, printable
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import failures, games, hosts, memory, mesh, metrics, startup, transcripts
+from lamer_jax.run import (
+    failures,
+    games,
+    health,
+    hosts,
+    memory,
+    mesh,
+    metrics,
+    startup,
+    transcripts,
+)
 from lamer_jax.run.checkpoints import Checkpoints
 from lamer_jax.run.evaluation import held_out
 from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.signals import Interrupted, deferred_signals
 from lamer_jax.run.standing import Standing
 from lamer_jax.run.workdir import Workdir
+from lamer_jax.view.caveats import caveats
+
+_RECALLED = 100  # rows, from which a resumed run knows for how long it has learned nothing
 
 
 def train(
@@ -35,7 +47,7 @@ def train(
         folder = Workdir(workdir)
         hosts.by_leader(folder.check, config)
         with (
-            startup.prepared(config) as (experiment, digests),
+            startup.prepared(config, folder) as (experiment, digests),
             contextlib.closing(Trainer(experiment, digests, folder, progress)) as trainer,
         ):
             trainer.train(config)
@@ -71,10 +83,8 @@ class _Outcome(NamedTuple):
     """Of a training step, on the host."""
 
     trials: Trials
-    learned: dict[str, np.ndarray]
     advantage: np.ndarray
-    rollout: float  # seconds
-    update: float
+    row: dict[str, Any]
 
 
 class Trainer:
@@ -86,6 +96,8 @@ class Trainer:
         self.experiment, self.workdir = experiment, workdir
         self.progress = progress and hosts.leads()
         self.now = Standing(experiment, digests, workdir, self.progress)
+        self._health = health.Health(experiment.config)
+        self._caveats: set[str] = set()
 
     @property
     def config(self) -> Config:
@@ -99,13 +111,8 @@ class Trainer:
         now, last = self.now, config.last_step if until is None else until
         with (
             self._writing(config) as (checkpoints, signals),
-            tqdm(
-                total=last,
-                initial=now.step,
-                desc="train",
-                unit="step",
-                mininterval=0.2 if sys.stderr.isatty() else 10,
-                disable=not self.progress,
+            console.progress_bar(
+                self.progress, total=last, initial=now.step, desc="train", unit="step"
             ) as bar,
         ):
             playing = None
@@ -167,6 +174,16 @@ class Trainer:
                     yield checkpoints, signals
                 except failures.RepeatedFailures as error:
                     stop = error
+                except health.Diverged as error:  # Nothing is saved, so no good one is replaced.
+                    checkpoints.wait()
+                    hosts.by_leader(self.now.logbook.report, True)
+                    kept = hosts.by_leader(checkpoints.latest)
+                    where = (
+                        "There is no checkpoint."
+                        if kept is None
+                        else f"The checkpoint of step {kept} is kept."
+                    )
+                    raise LamerError(f"{error} {where}") from None
                 if stop or _agreed(signals):
                     self._save(checkpoints)
                 checkpoints.wait()
@@ -179,19 +196,25 @@ class Trainer:
     def _begin(self) -> None:
         """Says where the run stands, and makes up for an evaluation that is missing there."""
         config, step, logbook = self.config, self.now.step, self.now.logbook
-        rows = hosts.by_leader(lambda: self.workdir.rows()[-1:])
+        rows = hosts.by_leader(lambda: self.workdir.rows()[-_RECALLED:])
+        self._health = health.Health(config, rows)
+        verb = "Resuming at" if rows or step else "Starting from"
         devices = mesh.describe(self.experiment.hardware, jax.device_count())
         self._say(
-            f"{'Resuming at' if rows else 'Starting from'} step {step} of {config.last_step} in "
+            f"{verb} step {step} of {config.last_step} in "
             f"{self.workdir.path}, on {devices} in {self.experiment.dtype}, with "
             f"{self.experiment.hardware.kernels}."
         )
         for note in (*_notes(config), *games.notes(config, self.experiment.dialogue.text)):
             self._say(note)
-        if step == 0 and not rows:
-            hosts.by_leader(logbook.log, {"step": 0} | self.now.warmed | self._evaluate())
+        for warning in (*health.obstacles(config), *hosts.by_leader(self.now.warnings)):
+            self._warn(warning)
+        if not self._due():
+            return
+        if not rows or rows[-1]["step"] != step:
+            hosts.by_leader(logbook.log, {"step": step} | self.now.warmed | self._evaluate())
             hosts.by_leader(logbook.report, False)
-        elif rows and rows[0]["step"] == step and self._due() and "eval/pass@1" not in rows[0]:
+        elif "eval/pass@1" not in rows[-1]:
             hosts.by_leader(logbook.amend, step, self._evaluate())
 
     def _keep(self, checkpoints: Checkpoints) -> None:
@@ -199,7 +222,9 @@ class Trainer:
         step, config = self.now.step, self.config
         # First, as a run whose last step is saved has nothing left to do.
         hosts.by_leader(self.now.logbook.report, step == config.last_step)
-        if step % config.checkpoint.every == 0 or step == config.last_step:
+        # Weights that give no finite gradient must not push a good checkpoint out.
+        due = step % config.checkpoint.every == 0 and not self._health.futile
+        if due or step == config.last_step:
             self.now.save(checkpoints)
 
     def _save(self, checkpoints: Checkpoints) -> None:
@@ -229,12 +254,18 @@ class Trainer:
             now.learner, *rest = self.experiment.learn(now.learner, trials, now.step + 1, advantage)
             now.step += 1
             trials, learned, credit = hosts.fetch((trials, *rest))
-        return _Outcome(trials, learned, credit, rollout, time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        sums = self.experiment.totals(trials, self.experiment.training.trial.attempts)
+        learned["zero_advantage"] = np.mean(credit[trials.live] == 0)
+        row = {"step": now.step} | metrics.of_step(sums, learned, rollout, seconds)
+        return _Outcome(trials, credit, row)
 
     def _scores(self, outcome: _Outcome) -> dict[str, Any]:
         try:
+            if note := self._health.check(outcome.row):
+                self._warn(note)
             return self._evaluate() if self._due() else {}
-        except failures.RepeatedFailures:
+        except (failures.RepeatedFailures, health.Diverged):
             hosts.by_leader(self._log, outcome, {})
             raise
 
@@ -245,11 +276,9 @@ class Trainer:
                 self.experiment, trials, step, outcome.advantage, log.trials
             )
             self.workdir.write_trials(step, "train", some)
-        if skipped := outcome.learned["skipped_updates"]:
-            self._say(f"step {step}: skipped {skipped} update(s) with a non-finite gradient")
-        sums = self.experiment.totals(trials, self.experiment.training.trial.attempts)
-        figures = metrics.of_step(sums, outcome.learned, outcome.rollout, outcome.update)
-        row = {"step": step} | figures | {"time/peak_bytes": memory.peak_bytes()} | scores
+        if skipped := outcome.row["train/skipped_updates"]:
+            self._warn(f"step {step}: skipped {skipped} update(s) with a non-finite gradient")
+        row = outcome.row | {"time/peak_bytes": memory.peak_bytes()} | scores
         self.now.logbook.log(row)
         return row
 
@@ -264,7 +293,7 @@ class Trainer:
 
     def _evaluate(self) -> dict[str, Any]:
         step, start = self.now.step, time.perf_counter()
-        row, some = held_out(
+        (row, outcomes), some = held_out(
             self.experiment,
             self.now.learner.model,
             step,
@@ -272,6 +301,7 @@ class Trainer:
             self._reporter(f"evaluation at step {step}"),
         )
         hosts.by_leader(self.workdir.write_trials, step, "eval", some)
+        hosts.by_leader(self.workdir.write_outcomes, step, outcomes.as_json())
         passes = [
             f"{name[5:]} {value:.3f}"
             for name, value in row.items()
@@ -281,6 +311,10 @@ class Trainer:
         kind = self.config.eval.memory
         tasks += "" if kind == "own" else f" ({kind} memory)"
         self._say(f"step {step}: {tasks} {', '.join(passes)}")
+        for caveat in caveats(row):
+            if caveat not in self._caveats:
+                self._caveats.add(caveat)
+                self._warn(f"step {step}: {caveat}")
         return row | {"time/eval": time.perf_counter() - start}
 
     def _reporter(self, when: str) -> Callable[[list[str]], None]:
@@ -288,10 +322,15 @@ class Trainer:
             text = "".join(f"# In {when}\n{printable(cause)}\n\n" for cause in causes)
             self.workdir.append("failures.log", text.encode())
             path = self.workdir.path / "failures.log"
-            self._say(f"{when}: {len(causes)} trial(s) failed, and are left out. See {path}")
+            self._warn(f"{when}: {len(causes)} trial(s) failed, and are left out. See {path}")
 
         return report
 
     def _say(self, text: str) -> None:
         if self.progress:
-            tqdm.write(text, file=sys.stderr)
+            console.say(text)
+
+    def _warn(self, text: str) -> None:
+        """Whether or not progress is shown."""
+        if hosts.leads():
+            console.say(text)

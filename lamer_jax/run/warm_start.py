@@ -1,19 +1,18 @@
 """Supervised training before step 0, on a scripted player's trials or on saved ones."""
 
-import sys
 import time
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from tqdm import tqdm
 
+from lamer_jax import console
 from lamer_jax.errors import LamerError
 from lamer_jax.learn.update import Learner, update
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.demonstration import Demonstrator, Examples
-from lamer_jax.run import hosts, memory, scripted, startup
-from lamer_jax.run.experiment import Experiment, warm_start_key
+from lamer_jax.run import health, hosts, memory, scripted, seeds, startup
+from lamer_jax.run.experiment import Experiment
 from lamer_jax.run.saved_trials import SavedTrials
 from lamer_jax.text.game_dialogue import GameDialogue
 
@@ -27,21 +26,18 @@ def first_model(experiment: Experiment, progress: bool) -> tuple[Decoder, dict[s
     model = startup.initial_model(experiment)
     with (
         memory.explained(config, "update"),
-        tqdm(
-            range(1, steps + 1),
-            desc="warm start",
-            unit="step",
-            mininterval=0.2 if sys.stderr.isatty() else 10,
-            disable=not progress,
-        ) as bar,
+        console.progress_bar(progress, total=steps, desc="warm start", unit="step") as bar,
     ):
         imitate, skipped = _imitation(experiment), 0
         learner = experiment.start_learner(model)._replace(reference=None)
-        for step in bar:
+        for step in range(1, steps + 1):
             learner, learned = imitate(learner, batches(step), step)
             learned = hosts.fetch(learned)
             skipped += int(learned["skipped_updates"])
             bar.set_postfix(loss=f"{learned['loss']:.3f}", refresh=False)
+            bar.update()
+            rate = "train.warm_start.learning_rate"
+            health.check_weights(learned["largest_weight"], "in its warm start", rate)
     return learner.model, {
         "warm_start/loss": float(learned["loss"]),
         "warm_start/skipped_updates": skipped,
@@ -65,14 +61,14 @@ def _batches(experiment: Experiment) -> Callable[[int], Examples]:
     play = Demonstrator(dialogue.shortened(config.trial), player, scripted.moves_per_turn(config))
     shape = config.train.tasks, config.train.trials_per_task
 
-    def batch(key: jax.Array) -> Examples:
+    def batch(keys: jax.Array) -> Examples:
         """Every trial has a task of its own, as no group is compared."""
-        tasks, trials = jax.random.split(key, (2, config.train.trials))
+        tasks, trials = keys
         examples = jax.vmap(play)(dialogue.prepare(tasks, "train"), trials)
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), examples)
 
     compiled = jax.jit(batch, out_shardings=experiment.hardware.everywhere)
-    return lambda step: compiled(warm_start_key(config, step))
+    return lambda step: compiled(seeds.warm_start_keys(config, step))
 
 
 def _imitation(experiment: Experiment) -> Callable:

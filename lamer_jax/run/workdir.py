@@ -18,9 +18,17 @@ import pydantic
 from etils import epath
 
 from lamer_jax.config import Config, MeshConfig
-from lamer_jax.config.files import bucket_path, flatten, load_config, to_yaml, with_overrides
+from lamer_jax.config.files import (
+    PLACES,
+    bucket_path,
+    flatten,
+    load_config,
+    to_yaml,
+    with_overrides,
+)
 from lamer_jax.config.keys import ADJUSTABLE, KEYS
 from lamer_jax.errors import LamerError, first_line
+from lamer_jax.run import digests as digests_of
 from lamer_jax.view.transcript import Transcript
 
 FORMAT_VERSION = 1
@@ -41,8 +49,16 @@ def differences(
     """Lists the changed settings among the keys that start with `only` and not with `but`."""
     before, after = flatten(old), flatten(new)
     keys = [key for key in before if key.startswith(only) and not key.startswith(but)]
+    keys = [key for key in keys if not _moved(key, before[key], after[key])]
     changed = [f"{k} is {before[k]} there, not {after[k]}" for k in keys if before[k] != after[k]]
     return "; ".join(changed[:4]) + (f"; and {len(changed) - 4} more" if len(changed) > 4 else "")
+
+
+def _moved(key: str, old: Any, new: Any) -> bool:
+    """Whether a file or folder has gone from one place to another. Digests judge what it holds."""
+    if key not in PLACES or not (old and new and os.path.isabs(old) and os.path.isabs(new)):
+        return False
+    return os.path.basename(old) == os.path.basename(new) and not os.path.exists(old)
 
 
 def read_transcripts(path: os.PathLike) -> Iterator[Transcript]:
@@ -75,6 +91,8 @@ class Workdir:
         self._digests = self.path / "digests.json"
         self._metrics = self.path / "metrics.jsonl"
         self._trials = self.path / "trials"
+        self._outcomes = self.path / "outcomes.json"
+        self._base_model = self.path / "base_model"
 
     def config(self) -> Config:
         """The config of the run that is here."""
@@ -118,46 +136,48 @@ class Workdir:
                 f"--workdir, or resume that run with --config={self.config_file} "
                 f"--workdir={self.path}"
             )
-        changed = self.changed(digests)
-        if "levels" in changed:
+        digests_of.check_resumable(self.changed(digests), config, self.path, self._digests)
+
+    def digests(self) -> dict[str, str]:
+        """Those that the run began with."""
+        try:
+            return dict(json.loads(self._digests.read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (ValueError, TypeError):
             raise LamerError(
-                f"{config.env.levels} holds other levels than when the run in {self.path} "
-                "began. Put them back, or choose another --workdir."
-            )
-        if "tasks" in changed:
-            raise LamerError(
-                f"The environment has other tasks than when the run in {self.path} began. "
-                "Put its data back, or choose another --workdir."
-            )
-        self.check_model(digests, config)
-        for key in sorted(changed & KEYS.keys()):
-            raise LamerError(
-                f"The code of {key} has changed since the run in {self.path} began. Choose another "
-                f"--workdir or, if it does the same, delete that key from {self._digests}."
-            )
+                f"{self._digests} is damaged. Mend it, or delete it to go on without its checks."
+            ) from None
 
     def changed(self, digests: dict[str, str]) -> set[str]:
         """The names of the digests that differ from those of the run that is here."""
-        try:
-            stored = dict(json.loads(self._digests.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return set()
+        stored = self.digests()
         return {name for name, digest in digests.items() if stored.get(name, digest) != digest}
 
-    def check_model(self, digests: dict[str, str], config: Config) -> None:
-        """Refuses a model to which the checkpoints do not belong."""
-        changed = self.changed(digests)
-        if "vocabulary" in changed:
-            raise LamerError(
-                f"The model in {self.path} was trained from scratch, on other symbols than this "
-                "game has. Keep env.name, env.size, env.moves_per_turn and prompt.wording, and for "
-                "Sokoban levels over 10x10 their size. An environment must keep its symbols."
-            )
-        if "base" in changed:
-            raise LamerError(
-                f"{config.model.name} holds other weights than when the run in {self.path} began, "
-                "and its LoRA checkpoints fit only those. Put them back."
-            )
+    def base_model(self) -> dict[str, bytes]:
+        """The run's copy of its model's config and tokenizer, if it has one."""
+        whole = (self._base_model / "config.json").exists()
+        return (
+            {p.name: p.read_bytes() for p in self._base_model.iterdir() if p.is_file()}
+            if whole
+            else {}
+        )
+
+    def keep_base_model(self, files: dict[str, bytes]) -> None:
+        if files and not (self._base_model / "config.json").exists():
+            self._base_model.mkdir(exist_ok=True)
+            for name in sorted(files, key="config.json".__eq__):  # That one says all are there.
+                self.write(self._base_model / name, files[name])
+
+    def outcomes(self, step: int) -> dict[str, Any] | None:
+        """The evaluation of that step by task, if it was the latest."""
+        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            if (stored := json.loads(self._outcomes.read_bytes()))["step"] == step:
+                return stored
+        return None
+
+    def write_outcomes(self, step: int, outcomes: dict[str, Any]) -> None:
+        self.write(self._outcomes, json.dumps({"step": step} | outcomes) + "\n")
 
     def check_shared(self, patience: float) -> None:
         """Waits to see the config that another process has written."""
@@ -180,6 +200,8 @@ class Workdir:
                 self.write(self._format, json.dumps({"version": FORMAT_VERSION}) + "\n")
                 self.write(self._digests, json.dumps(digests) + "\n")
                 self.write_config(config)
+            elif digests.keys() - (stored := self.digests()).keys():  # Guarded from now on.
+                self.write(self._digests, json.dumps(digests | stored) + "\n")
             yield
 
     def write_config(self, config: Config) -> None:

@@ -6,12 +6,13 @@ from pathlib import Path
 import yaml
 from etils import epath
 
-from lamer_jax.errors import LamerError
+from lamer_jax.errors import LamerError, printable
 from lamer_jax.run import hosts, scripted
 from lamer_jax.studies import tables
 from lamer_jax.studies.catalogue import STUDIES, Arm
-from lamer_jax.studies.jobs import Test, describe, perform, say
+from lamer_jax.studies.jobs import Test, describe, forget_digests, perform, say
 from lamer_jax.studies.plan import Cell, Setup
+from lamer_jax.view.caveats import caveats
 
 
 def conduct(
@@ -23,6 +24,7 @@ def conduct(
     for key in setup.overrides:
         if name != "tune" and all(key in arm.train for arm in arms):
             raise LamerError(f"The study {name} varies {key} itself. Remove --config.{key}.")
+    forget_digests()
     cells = setup.cells(arms, seeds)
     sources = [cell.source for cell in cells]
     tested = [source.run for source in sources if isinstance(source, Test) and source.run]
@@ -44,11 +46,13 @@ def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) 
     from lamer_jax.studies.figures import figure
 
     study, out, results, notes = STUDIES[name], epath.Path(setup.out), [], []
+    warned: dict[str, dict[str, None]] = {}  # the labels to which each caveat applies
     for arm in arms:
         curves = {cell.seed: cell.source.scores() or [] for cell in cells if cell.arm is arm}
         if not all(curves.values()):
             raise LamerError(f"Results in {out} have changed meanwhile. Run the study again.")
-        result = tables.Result(arm, curves)
+        outcomes = tuple(cell.source.outcomes() for cell in cells if cell.arm is arm)
+        result = tables.Result(arm, curves, outcomes)
         if cause := result.finals[0].get("left_out"):
             notes.append(f"Left out: {cause}")
         else:
@@ -56,17 +60,23 @@ def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) 
         for metric in ("failed_trials", "short_swaps"):
             if count := sum(result.values(metric)):
                 notes.append(f"{result.label}: {metric} is {count}, over all seeds.")
+        for row in result.finals:
+            for caveat in caveats(row | {"eval/failed_trials": 0}):
+                warned.setdefault(caveat, {})[result.label] = None
+    for caveat, labels in warned.items():
+        notes.append(caveat if len(labels) == len(results) else f"{'; '.join(labels)}: {caveat}")
 
     title = f"{study.title}: {Path(setup.source).stem}"
     settings = cells[0].source.config.eval
     notes.insert(
         0,
         f"Percent of {settings.trials:,} trials a seed, on the split `{settings.split}`. ± is the "
-        "standard deviation over seeds, and [ ] is the 95% interval of a single one."
+        "standard deviation over seeds, and [ ] is the 95% interval of a single one, over tasks."
         + " Diversity is in bits."
         * ("diversity" in study.columns),
     )
-    text = "\n".join([f"# {title}\n", tables.markdown(results, study.columns), *notes, ""])
+    parts = [f"# {title}\n", tables.markdown(results, study.columns), *notes, ""]
+    text = printable("\n".join(parts) + tables.differences(results))
     out.mkdir(parents=True, exist_ok=True)
     (out / f"{name}.md").write_text(text, encoding="utf-8")
     (out / f"{name}.csv").write_text(tables.as_csv(results), encoding="utf-8")

@@ -1,19 +1,21 @@
 """One run with its evaluations. What is done already is not done again."""
 
 import dataclasses
+import functools
 import hashlib
 import json
-import sys
 from typing import Any
 
 import jax
 from etils import epath
 
+from lamer_jax import console
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
-from lamer_jax.run import hosts
-from lamer_jax.run.evaluation import evaluate
-from lamer_jax.run.scripted import CannotPlay, evaluate_player
+from lamer_jax.run import digests, games, hosts, plugins, scripted
+from lamer_jax.run.evaluation import evaluated
+from lamer_jax.run.intervals import Outcomes
+from lamer_jax.run.models import find_model
 from lamer_jax.run.trainer import train
 from lamer_jax.run.workdir import Workdir, essentials
 
@@ -27,6 +29,12 @@ class Training:
         """The evaluated rows of its metrics, or None while it is not finished."""
         workdir = Workdir(self.folder)
         workdir.check(self.config)
+        if workdir.config_file.exists() and (changed := workdir.changed(_digests(self.config))):
+            raise LamerError(
+                f"Since the run in {self.folder} began, this has changed: "
+                f"{digests.describe(changed)}. It cannot stand in one table with new runs. Put "
+                "that back, delete the run, or choose another --out."
+            )
         rows = [row for row in workdir.rows() if "eval/pass@1" in row]
         reached = rows[-1]["step"] if rows else -1
         if reached > self.config.last_step:
@@ -37,6 +45,11 @@ class Training:
         untrained = not reached and not self.config.warm_steps
         saved = untrained or (workdir.checkpoints / str(reached)).exists()
         return rows if reached == self.config.last_step and saved else None
+
+    def outcomes(self) -> Outcomes | None:
+        """Of its last evaluation. Runs of version 0.1.0 have none."""
+        stored = Workdir(self.folder).outcomes(self.config.last_step)
+        return Outcomes.from_json(stored) if stored else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,27 +68,61 @@ class Test:
         return epath.Path(self.folder) / f"{hashlib.sha256(content.encode()).hexdigest()[:16]}.json"
 
     def scores(self) -> list[dict[str, Any]] | None:
+        """None if there is no result yet for the data, code and model as they are now."""
         try:
-            return [json.loads(self._file.read_bytes())["metrics"]]
+            stored = json.loads(self._file.read_bytes())
+            return [stored["metrics"]] if stored["digests"] == self._digests() else None
         except (FileNotFoundError, ValueError, LookupError):  # A kill may have cut it short.
             return None
 
-    def measure(self) -> None:
-        if self.player is None:
-            row = evaluate(self.config, self.run.folder if self.run else None)
-        else:
-            try:
-                row = evaluate_player(self.config, self.player)
-            except CannotPlay as error:
-                row = {"left_out": str(error)}
-        hosts.by_leader(self._keep, row)
+    def outcomes(self) -> Outcomes | None:
+        stored = json.loads(self._file.read_bytes())["outcomes"]
+        return Outcomes.from_json(stored) if stored else None
 
-    def _keep(self, row: dict[str, Any]) -> None:
-        subject = {"run": self.run and self.run.folder, "player": self.player}
+    def measure(self) -> None:
+        row: dict[str, Any]
+        if self.player is None:
+            step, (row, outcomes) = evaluated(self.config, self.run and self.run.folder, None, True)
+            hosts.by_leader(self._keep, {"step": step} | row, outcomes)
+            return
+        try:
+            hosts.by_leader(self._keep, *scripted.scores(self.config, self.player))
+        except scripted.CannotPlay as error:
+            hosts.by_leader(self._keep, {"left_out": str(error)}, None)
+
+    def _digests(self) -> list[dict[str, str]]:
+        """Also the run's, which may have been deleted and made again."""
+        run = [Workdir(self.run.folder).digests()] if self.run else []
+        return [_digests(self.config, with_model=self.player is None), *run]
+
+    def _keep(self, row: dict[str, Any], outcomes: Outcomes | None) -> None:
+        content = {
+            "run": self.run and self.run.folder,
+            "player": self.player,
+            "settings": essentials(self.config),
+            "digests": self._digests(),
+            "metrics": row,
+            "outcomes": outcomes and outcomes.as_json(),
+        }
         self._file.parent.mkdir(parents=True, exist_ok=True)
-        self._file.write_text(
-            json.dumps(subject | {"settings": essentials(self.config), "metrics": row}) + "\n"
-        )
+        self._file.write_text(json.dumps(content) + "\n")
+
+
+def _digests(config: Config, with_model: bool = True) -> dict[str, str]:
+    """Those that a new run of this config would have."""
+    return _digests_at_any_seed(config.model_copy(update={"seed": 0}), with_model)
+
+
+@functools.cache
+def _digests_at_any_seed(config: Config, with_model: bool) -> dict[str, str]:
+    text = games.text_game(config)
+    model = find_model(config, text).digests() if with_model else {}
+    return games.digests(text) | model | plugins.digests(config)
+
+
+def forget_digests() -> None:
+    """They hold for one study. Files may change before the next."""
+    _digests_at_any_seed.cache_clear()
 
 
 Source = Training | Test
@@ -83,10 +130,11 @@ Source = Training | Test
 
 def perform(source: Source) -> None:
     """With several processes, each calls this alike."""
-    if isinstance(source, Training):
-        train(source.config, source.folder)
-    else:
-        source.measure()
+    with console.output_diverted():
+        if isinstance(source, Training):
+            train(source.config, source.folder)
+        else:
+            source.measure()
     jax.clear_caches()  # or a long study would keep every program that it has compiled
 
 
@@ -98,4 +146,4 @@ def describe(source: Source) -> str:
 
 def say(text: str) -> None:
     if hosts.leads():
-        print(text, file=sys.stderr, flush=True)
+        console.say(text)

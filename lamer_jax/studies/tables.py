@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lamer_jax.run.intervals import Outcomes, difference
 from lamer_jax.studies.catalogue import Arm
 
 _PASS = re.compile(r"eval/(.+/)?pass@(\d+)")
@@ -17,6 +18,7 @@ class Result(NamedTuple):
 
     arm: Arm
     curves: dict[int, list[dict[str, Any]]]  # for each seed, its evaluations in order
+    outcomes: tuple[Outcomes | None, ...] = ()  # and the last of them by task
 
     @property
     def finals(self) -> list[dict[str, Any]]:
@@ -45,8 +47,36 @@ def markdown(results: Sequence[Result], columns: Sequence[str]) -> str:
     ]
     metrics = [*(f"pass@{k + 1}" for k in range(attempts)), *kinds, *columns]
     rows = [["agent", "seeds", *(name.replace("_", " ") for name in metrics)]]
-    rows.append(["---"] * len(rows[0]))
     rows += [[r.label, str(len(r.curves)), *(_cell(r, name) for name in metrics)] for r in results]
+    return _table(rows)
+
+
+def differences(results: Sequence[Result]) -> str:
+    """A table of the first arm less each other one, among those that play the same tasks."""
+    firsts: dict[str, Result] = {}
+    rows = [["difference", "pass@1", f"pass@{results[0].attempts}"]]
+    for result in results:
+        games = [f"{key}={value}" for key, value in result.arm.test.items() if key[:4] == "env."]
+        if (first := firsts.setdefault(str(games), result)) is not result:
+            gaps = (_gap(first, result, k) for k in (1, results[0].attempts))
+            rows.append([f"{first.label} − {result.label}", *gaps])
+    note = (
+        "In points, paired by task and by seed, with 95% intervals over both. With a single seed "
+        "they are over tasks alone. A cell is empty where too few tasks were shared, or a run is "
+        "of version 0.1.0, which kept no scores by task.\n"
+    )
+    return f"\n{_table(rows)}\n{note}" if rows[1:] else ""
+
+
+def _gap(first: Result, second: Result, k: int) -> str:
+    ours, theirs = ([one for one in result.outcomes if one] for result in (first, second))
+    known = (len(ours), len(theirs)) == (len(first.curves), len(second.curves))
+    found = difference(ours, theirs, k) if known else None
+    return "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * x for x in found)) if found else ""
+
+
+def _table(rows: list[list[str]]) -> str:
+    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     return "".join(f"| {' | '.join(c.replace('|', '/') for c in row)} |\n" for row in rows)
 
 

@@ -1,7 +1,6 @@
 """The host's side of a text environment: ids of replies in, ids of observations out."""
 
 import dataclasses
-import functools
 import hashlib
 import re
 import threading
@@ -9,6 +8,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cachetools
 import jax
 import numpy as np
 
@@ -59,6 +59,23 @@ def read_action(reply: str) -> str:
     return action.strip() if closed and opened else ""
 
 
+def check_opening(seen: Observation, before: str | None) -> None:
+    """`before` is what the trial's earlier attempts opened with."""
+    if before not in (None, seen.text):
+        raise ValueError("reset gave another observation for the same task. Seed it by it.")
+    if seen.done:
+        raise ValueError("The game is over before its first action. Leave this task out.")
+
+
+def _cached(function: Callable, size: int) -> Callable:
+    """By a hash of the arguments: a page may be of any size, and only the results are bounded."""
+
+    def key(*args: Any) -> bytes:
+        return hashlib.blake2b(ascii(args).encode(), digest_size=16).digest()
+
+    return cachetools.cached(cachetools.LRUCache(size), key, threading.Lock())(function)
+
+
 class Bridge:
     """Replicas call this at the same time, each for slots of its own. It never raises."""
 
@@ -70,8 +87,8 @@ class Bridge:
         self._failures: list[str] = []
         self._lock = threading.Lock()
         # A group's trials see the same pages, again and again.
-        self._fit = functools.lru_cache(1024)(self._fit_anew)
-        self._legal = functools.lru_cache(256)(self._legal_anew)
+        self._fit = _cached(self._fit_anew, 1024)
+        self._legal = _cached(self._legal_anew, 256)
 
     def close(self) -> None:
         self._pool.close()
@@ -167,17 +184,13 @@ class Bridge:
     def _fail(self, request: Request, cause: str) -> bool:
         """Returns whether there have been so many failures that the run will stop."""
         with self._lock:
-            where = f"Task {request.task}, after the actions {request.actions!r}:"
-            self._failures.append(f"{where}\n{cause.rstrip()}")
+            self._failures.append(request.failure(cause))
             return len(self._failures) >= self._config.env.max_failures
 
     def _view(self, trial: _Trial, seen: Observation) -> View:
         sizes, env, symbolic = self._config.prompt, self._game.env, self._game.symbolic
         if not trial.actions:
-            if trial.opening not in (None, seen.text):
-                raise ValueError("reset gave another observation for the same task. Seed it by it.")
-            if seen.done:
-                raise ValueError("The game is over before its first action. Leave this task out.")
+            check_opening(seen, trial.opening)
             trial.opening = seen.text
 
         def line(text: str, indent: str = "") -> str:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from envs_jax.splits import mix
 from lamer_jax.text.game import INVALID, SYMBOLS, around_rules
 
 MAX_ACTIONS, MAX_WORDS = 1024, 2**16
@@ -77,6 +78,11 @@ class CustomText:
         legal = jnp.asarray(self.game.legal_actions(state))
         return legal | ~legal.any()
 
+    def layout(self, start: Any) -> jax.Array:
+        """The whole state, as nothing says which part of it is the task."""
+        words = jnp.concatenate([_words(leaf).ravel() for leaf in jax.tree.leaves(start)])
+        return mix(words) + mix(jnp.arange(1, len(words) + 1, dtype=jnp.uint32) * 0x9E37)
+
     def mistake(self, state: Any) -> jax.Array:
         """What is seen at a loss."""
         seen = self.observe(state)[:, None] == np.arange(len(self.game.marks))
@@ -88,3 +94,11 @@ class CustomText:
         after, reward = self.game.step(state, jnp.maximum(action, 0))
         after = jax.tree.map(lambda new, old: jnp.where(valid, new, old), after, state)
         return after, jnp.where(valid, reward, 0).astype(jnp.float32)
+
+
+def _words(leaf: Any) -> jax.Array:
+    if jnp.issubdtype((leaf := jnp.asarray(leaf)).dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(leaf)
+    if jnp.issubdtype(leaf.dtype, jnp.floating):
+        return leaf.astype(jnp.float32).view(jnp.uint32)
+    return leaf.astype(jnp.uint32)

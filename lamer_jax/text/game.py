@@ -126,6 +126,9 @@ class TextGame(Protocol):
     def legal(self, state: Any) -> jax.Array:
         """bool[len(spellings)]: what the legal-action mask lets through. Never all false."""
 
+    def layout(self, start: Any) -> jax.Array:
+        """uint32[N]: a code for each feature that makes the task what it is, in any order, or 0."""
+
     def mistake(self, state: Any) -> jax.Array:
         """bool[N]: what has lost the game, the same however it was reached. Else all false."""
 

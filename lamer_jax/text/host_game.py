@@ -1,5 +1,6 @@
 """A text environment as a run knows it before any game is played."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -91,6 +92,16 @@ class HostGame:
         with blamed(self.entry):
             facts = env.digest(), len(tasks), int(tasks[0]), int(tasks[-1])
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    def splits_digest(self) -> str:
+        """Of every task of each split that the environment has."""
+        found = hashlib.sha256()
+        for split in ("train", "validation", "test"):
+            with contextlib.suppress(LamerError):
+                tasks = self.tasks(split)
+                listed = tasks if isinstance(tasks, range) else list(map(int, tasks))
+                found.update(f"{split} {listed}".encode())
+        return found.hexdigest()
 
 
 def _overlap(a: Sequence[int], b: Sequence[int]) -> bool:

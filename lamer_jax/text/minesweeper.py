@@ -103,6 +103,11 @@ class MineSweeperText:
     def legal(self, state: State) -> jax.Array:
         return jnp.append(self.game.legal_actions(state), False)
 
+    def layout(self, start: State) -> jax.Array:
+        """The mines, whatever the opening."""
+        codes = self.game.size << 16 | jnp.arange(self.game.num_actions, dtype=jnp.uint32)
+        return codes * (start.cells == MINE)
+
     def mistake(self, state: State) -> jax.Array:
         """The mine that is open."""
         return self.observe(state) == MINE

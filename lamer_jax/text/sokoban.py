@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from envs_jax.sokoban import BOX, MOVES, PLAYER, WALL, Sokoban, SokobanLevels, State
+from envs_jax.sokoban import BOX, MOVES, PLAYER, TARGET, WALL, Sokoban, SokobanLevels, State
 from lamer_jax.text.game import INVALID, SYMBOLS, Wording, counted, english
 
 _RULES = """\
@@ -113,6 +113,13 @@ class SokobanText:
     def describe(self, action: jax.Array, state: State) -> jax.Array:
         shown = jnp.where(action == INVALID, len(self.spellings), action)
         return jnp.stack([shown, _stuck(state)])
+
+    def layout(self, start: State) -> jax.Array:
+        """The floor and the targets, however the level is shifted or padded."""
+        board = self.game.observe(start)
+        floor, (row, col) = board != WALL, jnp.indices(board.shape)
+        place = row - floor.any(1).argmax() << 16 | col - floor.any(0).argmax() << 2
+        return jnp.where(floor, place + 1 + (board & TARGET != 0), 0).astype(jnp.uint32).ravel()
 
     def mistake(self, state: State) -> jax.Array:
         """Where the boxes stand at a dead end."""

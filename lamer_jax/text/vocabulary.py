@@ -52,20 +52,44 @@ def pretrained(folder: Path, rows: int, end_tokens: Iterable[int]) -> Vocabulary
     spellings = [b""] * rows
     for token, i in ids.items():
         spellings[i] = token.encode() if i in added else bytes(alphabet[c] for c in token)
-    before, after = (
-        tuple(tokenizer.encode(text, add_special_tokens=False))
-        for text in _chat_template(tokenizer, folder)
+    template = _chat_template(tokenizer, folder)
+    before, after = (tuple(tokenizer.encode(text, add_special_tokens=False)) for text in template)
+    end = frozenset({*end_tokens, tokenizer.eos_token_id} & set(ids.values()))
+    control = frozenset(
+        i for i, token in added.items() if i in end or _is_marker(token, "".join(template))
     )
-    return Vocabulary(
-        spellings=tuple(spellings),
-        control=frozenset(added),
-        end=frozenset({*end_tokens, tokenizer.eos_token_id} & set(ids.values())),
-        encode=lambda text: tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=True
-        ),
-        before=before,
-        after=after,
-    )
+    encode = _plain_encoder(tokenizer, control)
+    if b"".join(spellings[i] for i in encode("a")) != b"a":
+        raise LamerError(
+            f"The tokenizer in {folder} puts something before a text, so that texts cannot be "
+            "tokenized in pieces. Use a model such as Qwen2, Qwen3, Llama 3 or SmolLM2."
+        )
+    return Vocabulary(tuple(spellings), control, end, encode, before, after)
+
+
+def _is_marker(token: Any, template: str) -> bool:
+    """Qwen's `<think>` and `<tool_response>` are markers, though it does not call them special.
+
+    Other added tokens are ordinary text: a word, a run of spaces, or one of the replies' own tags.
+    """
+    text = token.content.strip()
+    if re.fullmatch("</?(action|remark)>", text):
+        return False
+    bracketed = re.fullmatch(r"<.+>|\[.+\]", text, re.DOTALL)
+    return bool(token.special or bracketed or (text and text in template.split()))
+
+
+def _plain_encoder(tokenizer: Any, control: frozenset[int]) -> Callable[[str], list[int]]:
+    """One that spells out the `control` tokens. The library does so for those that are special."""
+    import tokenizers
+
+    description = json.loads(tokenizer.backend_tokenizer.to_str())
+    for token in description["added_tokens"]:
+        token["special"] = token["id"] in control
+    description |= {"truncation": None, "padding": None}
+    plain = tokenizers.Tokenizer.from_str(json.dumps(description))
+    plain.encode_special_tokens = True
+    return lambda text: plain.encode(text, add_special_tokens=False).ids
 
 
 def _load_tokenizer(folder: Path) -> Any:
@@ -111,6 +135,10 @@ def _chat_template(tokenizer: Any, folder: Path) -> tuple[str, str]:
             f"The chat template in {folder} does not show one user message: {first_line(error)}. "
             "Download or copy it again."
         ) from error
+    # Some templates open a block of thinking whatever they are told. An action that was only
+    # weighed in it would be played, so it is closed, as Qwen3's template does it.
+    if opened := re.search(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z", after):
+        after += f"\n</{opened[1]}>\n\n"
     return before, after
 
 

@@ -10,6 +10,7 @@ from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lamer_jax.view.caveats import caveats
 from lamer_jax.view.pages import data_url
 
 _COLOURS, _DASHES = list(TABLEAU_COLORS.values()), ("solid", "dashed", "dotted")
@@ -71,9 +72,20 @@ def summary(runs: Sequence[Curves]) -> dict[str, Any]:
         "table": table,
         "varied": {key: [run.settings[key] for run in runs] for key in varied},
         "unlike": [key for key in varied if key.startswith(_TASK_KEYS)],
+        "caveats": [f"{run.name}: {text}" for run in runs for text in _caveats(run)],
         "charts": list(_charts(runs)),
         "points": _POINTS,
     }
+
+
+def _caveats(run: Curves) -> Iterator[str]:
+    yield from caveats(run.evaluated)
+    for name, what in (
+        ("failed_trials", "training trials failed"),
+        ("skipped_updates", "updates were skipped"),
+    ):
+        if count := sum(row.get(f"train/{name}") or 0 for row in run.rows):
+            yield f"{count} {what}."
 
 
 def _with_interval(row: dict[str, Any], k: int) -> str:

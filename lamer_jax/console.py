@@ -1,0 +1,54 @@
+"""What is said on standard error: notes and progress. Standard output is for results."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from lamer_jax.errors import printable
+
+
+def say(text: str) -> None:
+    """It may quote a model or a user's file, and stays text."""
+    tqdm.write(printable(text), file=sys.stderr)
+
+
+def progress_bar(shown: bool, **options: Any) -> tqdm:
+    """In a redirected log it is a plain line every ten seconds."""
+    if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
+        return tqdm(disable=not shown, mininterval=0.2, **options)
+    return _Lines(disable=not shown, mininterval=10, ncols=0, **options | {"leave": True})
+
+
+class _Lines(tqdm):
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if self.n != getattr(self, "_written", None):
+            self._written = self.n
+            print(self, file=sys.stderr, flush=True)
+        return True
+
+    def clear(self, nolock: bool = False) -> None:
+        """A line stays."""
+
+    def close(self) -> None:
+        if not self.disable and self.format_dict["elapsed"] >= self.delay:
+            self.display()
+        self.disable = True
+
+
+@contextlib.contextmanager
+def output_diverted() -> Iterator[None]:
+    """Sends what an environment prints, from Python or from native code, to standard error."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)

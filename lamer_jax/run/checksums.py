@@ -1,0 +1,24 @@
+"""Checksums of arrays, computed where they lie. They are the same however an array is sharded."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from envs_jax.splits import mix
+
+
+def checksums(arrays: dict[str, Any]) -> dict[str, int]:
+    """Of 32-bit arrays. A change in one element always shows, and any other almost always."""
+    sums = {name: _checksum(array) for name, array in arrays.items()}
+    return {name: int(total) for name, total in sums.items()}
+
+
+@jax.jit
+def _checksum(array: jax.Array) -> jax.Array:
+    """Checkpoints hold these, so the formula can never change."""
+    index = jnp.zeros(array.shape, jnp.uint32)
+    for axis, size in enumerate(array.shape):
+        index = index * np.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
+    return mix(jax.lax.bitcast_convert_type(array, jnp.uint32) + mix(index + 1)).sum()

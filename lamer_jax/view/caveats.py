@@ -1,0 +1,27 @@
+"""What a reader of a score has to know. Wherever a score is shown, so are these."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+FEW_TASKS = 30
+
+
+def caveats(row: Mapping[str, Any]) -> Iterator[str]:
+    """For the metrics of one evaluation."""
+    trials, tasks = row.get("eval/trials", 0), row.get("eval/distinct_tasks")
+    if failed := row.get("eval/failed_trials"):
+        yield (
+            f"The environment failed in {failed} of {trials + failed} trials, which are left out. "
+            "If those would have been lost, the score is too high."
+        )
+    if trained := row.get("eval/trained_tasks"):
+        yield f"Not held out: the run has trained on {trained} of these {tasks} distinct tasks."
+    elif row.get("eval/trained_tasks", 0) is None:
+        yield "These tasks may not be held out: they cannot be compared with those trained on."
+    if tasks is not None and tasks < FEW_TASKS:
+        yield f"The score rests on only {tasks} distinct task(s), and says little about others."
+    if tasks is None and "eval/pass_low@1" in row:
+        yield (
+            "This interval is from version 0.1.0, which took repeats of a task for new tasks. It "
+            "may be too narrow: `lamer eval` gives the right one."
+        )
