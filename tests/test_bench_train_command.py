@@ -25,6 +25,7 @@ PLAIN = Kernels("cpu", "plain", "plain")
 
 @pytest.mark.slow
 @pytest.mark.heavy
+@pytest.mark.ci
 def test_the_whole_command_without_a_network():
     pytest.importorskip("torch")
     settings = {"model.attention": "plain", "model.lora.rank": 4, "trial.turns": 1}

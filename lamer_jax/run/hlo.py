@@ -66,11 +66,11 @@ class Cost:
 class Program:
     def __init__(self, text: str) -> None:
         self._computations = {
-            name: {
-                found[0]: Instruction(*found[:3], re.findall(r"%([\w.\-]+)", found[3]), found[4])
-                for found in _INSTRUCTION.findall(body)
+            computation: {
+                name: Instruction(name, shape, opcode, re.findall(r"%([\w.\-]+)", operands), rest)
+                for name, shape, opcode, operands, rest in _INSTRUCTION.findall(body)
             }
-            for name, body in _COMPUTATION.findall(text)
+            for computation, body in _COMPUTATION.findall(text)
         }
 
     def loop(self, scope: str) -> Instruction:
