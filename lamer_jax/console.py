@@ -24,6 +24,8 @@ def progress_bar(shown: bool, **options: Any) -> tqdm:
 
 
 class _Lines(tqdm):
+    disable: bool
+
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if self.n != getattr(self, "_written", None):
             self._written = self.n

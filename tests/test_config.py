@@ -147,7 +147,7 @@ TINY = "train --config=minesweeper_tiny"
         ("export --workdir=a", "and --out"),
         ("export --workdir=a --out=b", "not a run's workdir"),
         ("plan --config=minesweeper_tiny", "Give --topology"),
-        ("plan --config=minesweeper_tiny --topology=v5e-16", "Write it like v5e:4x4"),
+        ("plan --config=minesweeper_tiny --topology=v5e-16", "Write it like h100:8, v5e:4x4"),
         ("plan --config=minesweeper_tiny --topology=gpu:0x80GB", "not a topology"),
         (f"{TINY} extra", "Unexpected argument"),
         (f"{TINY} --config.env.mines=24", "cannot have 24 mines"),

@@ -173,6 +173,7 @@ def test_a_save_that_outlasts_its_timeout_names_the_key_and_keeps_the_last(tmp_p
         assert checkpoints.latest() == 1
 
 
+@pytest.mark.slow
 def test_the_barriers_of_a_save_wait_for_as_long_as_the_key_says(tmp_path, monkeypatch):
     waits = []
     monkeypatch.setattr(

@@ -48,7 +48,7 @@ def _composed(text: str | bytes) -> yaml.Node | None:
         if id(node) not in sizes:
             sizes[id(node)] = math.inf  # if it turns out to hold itself
             if isinstance(node, yaml.ScalarNode):
-                inside = len(node.value)
+                inside: float = len(node.value)
             elif isinstance(node, yaml.SequenceNode):
                 inside = sum(map(size, node.value))
             elif all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):

@@ -105,7 +105,7 @@ class Checkpoints:
 
     def _verify(self, step: int, item: str, arrays: dict[str, Any]) -> None:
         """The files have no checksums of their own for arrays. Nor has one of version 0.1.0."""
-        stored = (self._manager.metadata(step).custom_metadata or {}).get("checksums")
+        stored = (self._manager.metadata(step).custom_metadata or {}).get("checksums", {})
         for name, found in checksums(arrays).items() if stored else ():
             if stored.get(item, {}).get(name) != found:
                 raise ValueError(f"it is damaged, as {item}/{name} does not match its checksum")

@@ -63,8 +63,8 @@ def evaluated(
             console.say(note)
         trained = overlap.training_tasks(experiment, None if workdir is None else Workdir(workdir))
         scores, _ = held_out(experiment, model, step, progress, failures.show, trained)
-        if hosts.leads() and (note := overlap.note(experiment.tasks, trained)):
-            console.say(note)
+        if hosts.leads() and (shared := overlap.note(experiment.tasks, trained)):
+            console.say(shared)
         return step, with_caveats(scores)
 
 

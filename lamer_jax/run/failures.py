@@ -31,7 +31,7 @@ def review(
         return
     causes = [c for each in hosts.gather(experiment.dialogue.bridge.take_failures()) for c in each]
     hosts.by_leader(report, causes)
-    check(causes, experiment.config.env, everything=alone and trials.all())
+    check(causes, experiment.config.env, everything=alone and bool(trials.all()))
 
 
 def check(causes: list[str], env: EnvConfig, everything: bool) -> None:

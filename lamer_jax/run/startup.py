@@ -59,7 +59,7 @@ def prepared(
         _compare_hosts(experiment, digests)
         hardware = experiment.hardware
         notes = [backends.impatience(hardware.platform) if hardware.mesh.size > 1 else None]
-        notes.append(workdir and base_model.note(files, workdir))
+        notes.append(base_model.note(files, workdir) if workdir else None)
         for note in filter(None, notes) if hosts.leads() else ():
             console.say(note)
         yield experiment, digests

@@ -82,7 +82,8 @@ class Test:
     def measure(self) -> None:
         row: dict[str, Any]
         if self.player is None:
-            step, (row, outcomes) = evaluated(self.config, self.run and self.run.folder, None, True)
+            workdir = self.run.folder if self.run else None
+            step, (row, outcomes) = evaluated(self.config, workdir, None, True)
             hosts.by_leader(self._keep, {"step": step} | row, outcomes)
             return
         try:
