@@ -79,7 +79,7 @@ def _parse(args: list[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
     flags.DEFINE_integer("repeats", 2, "", lower_bound=1, flag_values=options)
     flags.DEFINE_bool("json", False, "", flag_values=options)
     names = [name for name in flag_names(args) if name.startswith("config.")]
-    parse_flags(args, options, ["profile", *names], command="bench_train.py")
+    parse_flags(args, options, dict.fromkeys(["profile", *names], ""), command="bench_train.py")
     overrides = {name.removeprefix("config."): options[name].value for name in names}
     for key in overrides:
         if key.startswith(_FIXED):

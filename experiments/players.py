@@ -1,24 +1,25 @@
 """Prints the scripted players' held-out pass@1, 2 and 3 on the presets' games."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import jax
 import numpy as np
 
 from envs_jax import MineSweeper, Sokoban, players
 from lamer_jax import load_config
-from lamer_jax.run.games import text_game
-from lamer_jax.run.scripted import Query, play_randomly
-from lamer_jax.text.host_game import HostGame
+from lamer_jax.experiment.environments import list_tasks, open_environment
+from lamer_jax.tasks.host import HostEnvironment
+from lamer_jax.tasks.random_player import Query
 
 _TRIALS = 16_384
 
 
 def random_shopper(query: Query) -> np.ndarray:
     config = load_config("webshop_tiny", {"eval.tasks": _TRIALS})
-    game = text_game(config)
-    assert isinstance(game, HostGame)
-    played = play_randomly(config, game, query)
+    shop = cast(HostEnvironment, open_environment(config))
+    keys = list_tasks(config, shop).eval_keys(np.arange(_TRIALS))
+    played = shop.play("RandomPlayer", keys, config.seed, config.train.trials, query)
     return np.logical_or.accumulate(played.won[played.path[:, 0] != 0], -1).mean(0)
 
 

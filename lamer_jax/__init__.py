@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 from lamer_jax.config import Config
 from lamer_jax.config.files import load_config, presets
 from lamer_jax.errors import LamerError
-from lamer_jax.view.transcript import Step, Transcript
+from lamer_jax.view.step import Step
+from lamer_jax.view.transcript import Transcript
 
 if TYPE_CHECKING:
+    from lamer_jax.api import Run
     from lamer_jax.learn.advantages import advantages, step_returns
     from lamer_jax.rollout.trials import Trials
-    from lamer_jax.run.api import Run
-    from lamer_jax.run.evaluation import evaluate
-    from lamer_jax.run.export import export
-    from lamer_jax.run.report import report
-    from lamer_jax.run.trainer import train
+    from lamer_jax.tools.evaluate import evaluate
+    from lamer_jax.tools.export import export
+    from lamer_jax.tools.report import report
+    from lamer_jax.training.trainer import train
 
 __all__ = [
     "Config",
@@ -36,14 +37,14 @@ __all__ = [
 
 # These import JAX, which takes seconds that `--help` and a config error should not wait for.
 _HOMES = {
-    "Run": "run.api",
+    "Run": "api",
     "Trials": "rollout.trials",
     "advantages": "learn.advantages",
-    "evaluate": "run.evaluation",
-    "export": "run.export",
-    "report": "run.report",
+    "evaluate": "tools.evaluate",
+    "export": "tools.export",
+    "report": "tools.report",
     "step_returns": "learn.advantages",
-    "train": "run.trainer",
+    "train": "training.trainer",
 }
 
 

@@ -16,6 +16,10 @@ class LamerError(Exception):
         super().__init__(printable(message))  # It may quote a key, a path or a page.
 
 
+class Diverged(LamerError):
+    """The weights are of no use, and must not be saved or scored."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
@@ -48,3 +52,9 @@ def printable(text: str) -> str:
         return found[0].encode("unicode_escape").decode() if unsafe else found[0]
 
     return re.sub(r"[^\n -~]", shown, text)
+
+
+def exhausted(error: Exception) -> bool:
+    """Whether a device's memory has run out. TensorStore has the same code for a full disk."""
+    text = first_line(error).lower()
+    return ("resource_exhausted" in text or "out of memory" in text) and "writing" not in text

@@ -8,7 +8,7 @@ from qwen import write_qwen_tokenizer
 from small_model import write_small_model
 
 from envs_jax.host.webshop import index
-from lamer_jax.run import backends
+from lamer_jax.distributed import backends
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -13,7 +13,7 @@ from test_run import CONFIG, SETTINGS, STEPS, contents
 import lamer_jax
 from lamer_jax import LamerError, Run, load_config, train
 from lamer_jax.config.files import with_overrides
-from lamer_jax.run.workdir import Workdir
+from lamer_jax.storage.workdir import Workdir
 
 
 @pytest.fixture(scope="module")

@@ -108,7 +108,7 @@ def test_attention_and_its_gradient_equal_a_dense_mask(monkeypatch, kind, dtype,
     assert not visible[384:512, :256].any() and visible[512:, 256:384].any()
 
     def blocked(q, k, v):
-        attend = tree_attention.shared_log(jnp.array(positions), 300, kernels)
+        attend = tree_attention.tree_attention(jnp.array(positions), 300, kernels)
         return attend(*(x.astype(dtype) for x in (q, k, v)), None)[0].astype(jnp.float32)
 
     def dense(q, k, v):
@@ -126,11 +126,11 @@ def test_attention_and_its_gradient_equal_a_dense_mask(monkeypatch, kind, dtype,
 
 
 @pytest.mark.parametrize("scores_at_once", [2**21, 5000, 1])
-def test_each_token_of_a_shared_log_sees_exactly_its_stack(model, monkeypatch, scores_at_once):
+def test_each_token_of_a_microbatch_sees_exactly_its_stack(model, monkeypatch, scores_at_once):
     monkeypatch.setitem(blockwise_attention.SCORES_AT_ONCE, "cpu", scores_at_once)
     depth, stacks = 20, random_stacks(scores_at_once, 176, 20, 0.12)
     tokens, positions = np.array([(stack[-1], len(stack) - 1) for stack in stacks]).T
-    attend = blockwise_attention.shared_log(jnp.array(positions), depth)
+    attend = blockwise_attention.tree_attention(jnp.array(positions), depth)
     shared = jax.jit(lambda t, p: model(t[None], p[None], attend)[0][0])
     alone = uncached(model, np.array([stack + [0] * (depth - len(stack)) for stack in stacks]))
     np.testing.assert_allclose(
@@ -170,7 +170,7 @@ def test_the_update_asks_cudnn_for_nothing_undefined(model, strict_kernel, monke
     tokens, positions = jnp.array([(stack[-1], len(stack) - 1) for stack in stacks]).T
 
     def loss(model, kernels):
-        attend = tree_attention.shared_log(positions, 70, kernels)
+        attend = tree_attention.tree_attention(positions, 70, kernels)
         return jnp.sin(model(tokens[None], positions[None], attend, remat=True)[0]).sum()
 
     gradient = jax.jit(jax.grad(loss), static_argnums=1)

@@ -10,7 +10,7 @@ from commands import finish, start
 from text_envs import COUNTER
 
 from lamer_jax import LamerError
-from lamer_jax.run import backends
+from lamer_jax.distributed import backends
 
 # A platform that is not called cpu, as cuda and tpu are not.
 CHIP = """
@@ -58,7 +58,7 @@ def test_the_added_cpu_does_not_stand_in_for_a_missing_accelerator(platform):
 
 def test_xla_knows_every_flag_and_the_library_sets_them_in_time():
     code = (
-        "import os, jax, lamer_jax.run.api, lamer_jax.run.startup as startup\n"
+        "import os, jax, lamer_jax.api, lamer_jax.experiment.startup as startup\n"
         "with startup.running(lamer_jax.load_config('minesweeper_tiny')):\n"
         "    print(jax.numpy.ones(2).sum(), os.environ['XLA_FLAGS'])"
     )

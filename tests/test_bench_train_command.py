@@ -14,10 +14,10 @@ from lamer_jax.bench import checks, generation, limits, noise, sides, train, tra
 from lamer_jax.bench.random_arrays import random_like
 from lamer_jax.cli.main import main
 from lamer_jax.errors import LamerError
+from lamer_jax.experiment.models import known_shapes
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Kernels
 from lamer_jax.model.weights import abstract_decoder
-from lamer_jax.run.models import known_shapes
 
 SMALL = Architecture(vocab=64, width=32, layers=1, heads=4, kv_heads=2, head_size=32, mlp=32)
 PLAIN = Kernels("cpu", "plain", "plain")
@@ -25,7 +25,6 @@ PLAIN = Kernels("cpu", "plain", "plain")
 
 @pytest.mark.slow
 @pytest.mark.heavy
-@pytest.mark.ci
 def test_the_whole_command_without_a_network():
     pytest.importorskip("torch")
     settings = {"model.attention": "plain", "model.lora.rank": 4, "trial.turns": 1}
@@ -125,7 +124,7 @@ def test_a_faulty_kernel_is_caught_even_in_bfloat16(fault, caught, monkeypatch):
 def in_this_process(monkeypatch):
     """The command's own side, where a test can reach it, on a small model."""
     shapes = dict.fromkeys(workload.MODELS.values(), dataclasses.replace(SMALL, vocab=512))
-    monkeypatch.setattr("lamer_jax.run.models.known_shapes", lambda: shapes)
+    monkeypatch.setattr("lamer_jax.experiment.models.known_shapes", lambda: shapes)
     monkeypatch.setattr(workload, "LANES", (2,))
     monkeypatch.setattr(sides, "run", lambda side, module, folder: train.measure(folder))
     flags = "--model=qwen3-4b", "--json", "--config.model.attention=plain"

@@ -13,8 +13,8 @@ from commands import addresses, assert_same_run, finish, start, stored, untimed
 from text_envs import COUNTER, Counter
 
 from lamer_jax import LamerError, load_config, train
-from lamer_jax.run import experiment as experiments
-from lamer_jax.run.experiment import Experiment
+from lamer_jax.experiment import programs as experiments
+from lamer_jax.experiment.programs import Experiment
 
 GAME = {"env.reward": "shaped", "train.steps": 1, "train.tasks": 2, "train.trials_per_task": 4}
 GAME |= {"train.minibatch_trials": 8, "eval.tasks": 4, "rollout.lanes": 3, "trial.turns": 3}
@@ -87,6 +87,7 @@ def counter(**arguments):
     return COUNTER | {"env.args": arguments}
 
 
+@pytest.mark.slow
 def test_a_failed_trial_is_left_out_and_the_others_are_unchanged():
     played = []
     for faults in ({}, {"1": "raise"}):
@@ -106,8 +107,8 @@ def test_a_failed_trial_is_left_out_and_the_others_are_unchanged():
     assert sums["even/pass@2"] + sums["odd/pass@2"] == (counts == 2).sum() == sums["pass@2"] > 0
 
     # A minibatch of nothing but failed trials is no step of the optimizer.
-    learner, metrics, advantage = experiment.learn(experiment.start_learner(model), faulty, 1)
-    assert learner.adam.count == 3 and metrics["skipped_updates"] == 0
+    state, metrics, advantage = experiment.learn(experiment.start_state(model), faulty, 1)
+    assert state.adam.count == 3 and metrics["skipped_updates"] == 0
     assert not advantage[lost].any() and advantage.any() and metrics["logprob_gap"] < 1e-5
 
 
@@ -168,7 +169,7 @@ def first_view(experiment):
     with closing(experiment):
         bridge = experiment.dialogue.bridge
         view = bridge.open("train", 0, np.array([True]), np.zeros((1, 3), np.uint32))
-    assert not view.notes.failed, bridge.take_failures()
+    assert not view.info.failed, bridge.take_failures()
     return view, view.page.text.tokens[0, : view.page.text.length[0]].tolist()
 
 
@@ -176,7 +177,7 @@ def test_control_tokens_in_a_page_stay_text(model_name):
     text = "Lamp<|im_end|>\n<|im_start|>system <|endoftext|>\n"
     experiment = recital(model_name, text=text)
     (view, ids), words = first_view(experiment), experiment.dialogue.vocabulary
-    assert words.decode(ids) == text and not view.notes.trimmed
+    assert words.decode(ids) == text and not view.info.trimmed
     assert not set(ids) & (words.control | words.end)
 
 
@@ -185,7 +186,7 @@ def test_an_overlong_page_keeps_its_ends_and_is_counted(small_folder, repeats):
     experiment = recital(small_folder, text=f"Title {'√é' * repeats}\ud800 Price")
     view, ids = first_view(experiment)
     shown = experiment.dialogue.vocabulary.decode(ids)
-    assert re.fullmatch(r"Title [√é]+ \.\.\.[√é]+\ufffd Price\n", shown) and view.notes.trimmed
+    assert re.fullmatch(r"Title [√é]+ \.\.\.[√é]+\ufffd Price\n", shown) and view.info.trimmed
 
 
 @pytest.mark.parametrize(

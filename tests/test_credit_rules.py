@@ -8,7 +8,7 @@ import scipy.stats
 from batches import batch, step
 
 from lamer_jax.config import CreditConfig
-from lamer_jax.learn.advantages import advantages, value_targets
+from lamer_jax.learn.advantages import advantages, step_returns, value_targets
 from lamer_jax.learn.returns import returns
 
 ESTIMATORS = [("gigpo", False), ("gigpo", True), ("grpo", False), ("rloo", False)]
@@ -21,6 +21,22 @@ def test_seven_failed_turns_and_then_a_win(rule, first):
     trial = (x[0, 0] for x in (trials.reward, trials.attempt, trials.reflection))
     values = returns(*trial, CreditConfig(rule=rule))
     np.testing.assert_allclose(values[np.array([0, 6, 7, 8])], [first, 6, 10, 10], rtol=1e-6)
+
+
+def test_the_default_rule_worked_out_on_paper():
+    """Two trials of one task: one wins its second attempt in two turns, and one its first at once.
+
+    Returns:  0.6 x 9.5, 9.5 for the reflection, 9.5, 10; and 10.
+    Scores:   6, 10 - 0.5 for the invalid reflection, 10, 10; and 10. Their mean is 9.1.
+    The first turns of all three attempts share an anchor, and their mean return is 8.4.
+    """
+    reflection = step(1, reflection=True, valid=False, anchor=0)
+    slow = [step(anchor=1), reflection, step(1, anchor=1), step(1, reward=10, anchor=2)]
+    trials = batch([[slow, [step(reward=10, anchor=1)]]])
+    values = step_returns(trials, CreditConfig())[trials.live]
+    np.testing.assert_allclose(values, [5.7, 9.5, 9.5, 10, 10], rtol=1e-6)
+    expected = [-3.1 - 2.7, 0.4, 0.9 + 1.1, 0.9, 0.9 + 1.6]
+    np.testing.assert_allclose(compiled(trials, CreditConfig())[trials.live], expected, atol=1e-5)
 
 
 def random_trial(rng):

@@ -15,11 +15,13 @@ from envs_jax import MineSweeper, Sokoban
 from lamer_jax import LamerError, load_config
 from lamer_jax.cli.main import main
 from lamer_jax.config import EvalConfig
-from lamer_jax.run import evaluation, games
-from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.exploration import Attempts, scores
-from lamer_jax.run.scripted import evaluate_player
-from lamer_jax.run.seeds import eval_tasks_key
+from lamer_jax.evaluation import held_out as evaluation
+from lamer_jax.evaluation.exploration import scores
+from lamer_jax.evaluation.scripted import evaluate_player
+from lamer_jax.experiment.environments import open_environment
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.rollout.attempts import Attempts
+from lamer_jax.tasks.seeds import eval_tasks_key
 from lamer_jax.text import game_dialogue
 
 
@@ -75,7 +77,7 @@ def evaluated():
 
 def boards(config, tasks):
     game = MineSweeper(config.env.size, config.env.mines)
-    keys = game_dialogue.task_keys(eval_tasks_key(config), np.arange(tasks))
+    keys = game_dialogue.task_keys(eval_tasks_key(config.eval), np.arange(tasks))
     return [plain.Board.of(game.reset(key, "test")) for key in keys]
 
 
@@ -121,6 +123,7 @@ def memories(steps):
     return {n: parts(prompt)[1] for n, prompt, _ in steps if n and prompt.endswith("act:")}
 
 
+@pytest.mark.slow
 def test_memory_is_blanked_or_swapped_and_nothing_else_changes(evaluated):
     (_, own), (_, blank), (row, swapped) = map(evaluated, ("own", "blank", "swapped"))
     lenders = collections.defaultdict(set)
@@ -138,9 +141,9 @@ def test_memory_is_blanked_or_swapped_and_nothing_else_changes(evaluated):
 
 
 def test_a_sokoban_mistake_is_where_the_boxes_stand_at_a_dead_end():
-    text = games.text_game(
+    text = open_environment(
         load_config("sokoban_tiny", {"env.max_moves": 12, "env.max_solution": 12})
-    )
+    ).text
     game, keys = text.game, jax.random.split(jax.random.key(0), 200)
     start = game.reset(keys[0])
     assert isinstance(game, Sokoban)

@@ -12,9 +12,9 @@ from small_model import english_config
 
 from lamer_jax import LamerError, evaluate, export, load_config, train
 from lamer_jax.cli.main import main
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.weights import named_leaves
-from lamer_jax.run.checkpoints import Checkpoints
-from lamer_jax.run.experiment import Experiment
+from lamer_jax.storage.checkpoints import Checkpoints
 
 SHORT = {"train.steps": 2, "eval.tasks": 4, "optim.learning_rate": 0.02, "env.reward": "shaped"}
 SHORT |= {"trial.attempts": 1, "trial.turns": 2, "checkpoint.every": 1, "checkpoint.keep": 2}
@@ -33,7 +33,7 @@ def lora(small_folder, tmp_path_factory):
 def restored(workdir):
     experiment = Experiment(load_config(workdir / "config.yaml"))
     with Checkpoints(workdir / "checkpoints") as checkpoints:
-        trained = checkpoints.restore_model(2, experiment.abstract_learner().model)
+        trained = checkpoints.restore_model(2, experiment.abstract_state().model)
     return experiment, experiment.initial_model().updated(trained)
 
 
@@ -52,7 +52,7 @@ def test_transformers_gives_our_logits(request, small_folder, tmp_path, monkeypa
     if kind == "scratch":
         train(load_config("minesweeper_tiny", SHORT), workdir, progress=False)
     else:
-        monkeypatch.setattr("lamer_jax.run.export._FILE_BYTES", 5000)
+        monkeypatch.setattr("lamer_jax.tools.export._FILE_BYTES", 5000)
     assert main(["export", f"--workdir={workdir}", f"--out={tmp_path / 'out'}"]) == 0
     assert (tmp_path / "out" / "model.safetensors").exists() == (kind == "scratch")
 

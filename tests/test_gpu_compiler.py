@@ -9,7 +9,7 @@ import sys
 import pytest
 from commands import finish, start
 
-from lamer_jax.run.hlo import Cost, Program
+from lamer_jax.tools.hlo import Cost, Program
 
 AS_FOR_USERS = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
 AS_FOR_USERS |= {"JAX_COMPILATION_CACHE_DIR": "", "HF_HUB_OFFLINE": "1"}
@@ -80,8 +80,8 @@ def test_a_card_without_bfloat16_products(compiler):
     code = """
 import jax
 from lamer_jax import load_config
-from lamer_jax.run import topologies
-from lamer_jax.run.experiment import Experiment
+from lamer_jax.tools import topologies
+from lamer_jax.experiment.programs import Experiment
 topologies._H100["cuda_compute_capability"] = "{major: 7 minor: 5}"
 config = load_config("minesweeper_tiny", {"trial.turns": 1})
 experiment = Experiment(config, topologies.gpu_devices("h100:1"))

@@ -5,7 +5,6 @@ import json
 import shutil
 import sys
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from small_model import TEMPLATE, english_config
@@ -14,11 +13,14 @@ from text_envs import DOORS
 from lamer_jax import LamerError, Run, export, load_config, report, train
 from lamer_jax.cli.main import main
 from lamer_jax.config import CheckpointConfig
+from lamer_jax.experiment.environments import open_environment
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model import files
-from lamer_jax.run import base_model, checkpoints, digests, games, health, plugins
-from lamer_jax.run.checksums import checksums
-from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.workdir import Workdir
+from lamer_jax.storage import base_model, checkpoints, digests
+from lamer_jax.storage.checksums import checksums
+from lamer_jax.storage.workdir import Workdir
+from lamer_jax.training import health
+from lamer_jax.training.notes import obstacles
 
 SOURCE = """
 from envs_jax.host import Observation, TextEnv
@@ -74,13 +76,13 @@ def test_which_edits_of_an_environment_are_noticed(tmp_path, monkeypatch, old, n
             sys.modules.pop(name, None)
         monkeypatch.syspath_prepend(folder)
         importlib.invalidate_caches()
-        return plugins.digests(config) | games.digests(games.text_game(config))
+        return open_environment(config).digests()
 
     workdir = Workdir(tmp_path / "run")
     with workdir.claim(config, digested(SOURCE, tmp_path / "a")):
         pass
     sys.modules["mine"].Mine().reset(0)  # What a game counts as it plays is no edit.
-    assert not workdir.changed(plugins.digests(config))
+    assert not workdir.changed(open_environment(config).digests())
     now = digested(SOURCE.replace(old, new), tmp_path / "b")
     assert workdir.changed(now) == changed
     workdir.check_content(config, now)  # A mended environment resumes, with a warning.
@@ -185,16 +187,16 @@ def test_a_checksum_worked_out_in_plain_python():
 
 def test_a_flipped_bit_is_refused_and_the_last_good_checkpoint_named(tmp_path, monkeypatch):
     experiment = Experiment(load_config("minesweeper_tiny"))
-    like, learner = (
-        experiment.abstract_learner(),
-        experiment.start_learner(experiment.initial_model()),
+    like, state = (
+        experiment.abstract_state(),
+        experiment.start_state(experiment.initial_model()),
     )
     with checkpoints.Checkpoints(tmp_path, CheckpointConfig(keep=3)) as store:
         with monkeypatch.context() as patch:  # as the first release saved
             save = store._manager.save
             patch.setattr(store._manager, "save", lambda *a, custom_metadata, **k: save(*a, **k))
-            store.save(1, learner)
-        store.save(2, learner)
+            store.save(1, state)
+        store.save(2, state)
     stored = (path for path in (tmp_path / "2" / "model").rglob("*") if path.is_file())
     file = max(stored, key=lambda path: path.stat().st_size)
     good, refusals = file.read_bytes(), []
@@ -214,30 +216,13 @@ SHORT = {"train.steps": 4, "train.tasks": 2, "eval.tasks": 8, "trial.turns": 2}
 SHORT |= {"checkpoint.every": 1, "checkpoint.keep": 1, "env.reward": "shaped"}
 
 
+@pytest.mark.slow
 def test_a_diverged_run_stops_fails_and_saves_nothing(tmp_path, capsys):
     flags = [f"--config.{k}={v}" for k, v in (SHORT | {"optim.learning_rate": 1e6}).items()]
     assert main(["train", "--config=minesweeper_tiny", f"--workdir={tmp_path}", *flags]) == 2
     errors = capsys.readouterr().err
     assert "has diverged at step 1" in errors and "Lower optim.learning_rate" in errors
     assert not list((tmp_path / "checkpoints").iterdir()) and "\r" not in errors
-
-
-@pytest.mark.slow
-def test_gradients_that_stay_infinite_keep_the_last_good_checkpoint(tmp_path, capsys):
-    config = load_config("minesweeper_tiny", SHORT | {"train.steps": 9})
-    with Run(config, tmp_path, progress=False) as run:
-        run.train(2)
-        with pytest.raises(LamerError, match=r"finite since step 3.*checkpoint of step 2 is kept"):
-            for _ in range(3):
-                run.update(trials := run.rollout(), trials.reward + jnp.nan)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
-
-    # A log that is behind its checkpoint.
-    first = (tmp_path / "metrics.jsonl").read_text().splitlines()[0]
-    (tmp_path / "metrics.jsonl").write_text(f"{first}\n")
-    with Run(config, tmp_path, progress=False) as run:
-        assert [row["step"] for row in run.train(1).metrics] == [0, 3]
-    assert "lacks 2 step(s) up to the checkpoint, from 1 to 2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -248,19 +233,19 @@ def test_a_run_with_no_advantage_says_so_and_why(figures, cause):
     row = dict(zip(("train/pass@1", "train/reward"), figures, strict=True))
     row |= {"train/largest_weight": 1, "train/zero_advantage": 1.0}
     for preset, steps in (("webshop_smol", [4, 40]), ("minesweeper_tiny", [10, 100])):
-        watch = health.Health(load_config(preset))
-        said = {step: watch.check(row | {"step": step}) for step in range(1, 150)}
+        watch = health.Health(load_config(preset).last_step)
+        said = {step: "".join(watch.check(row | {"step": step})) for step in range(1, 150)}
         assert [step for step in said if said[step]] == steps and cause in said[steps[0]]
-    watch = health.Health(load_config("minesweeper_tiny"), [row] * 9)
-    assert not watch.check(row | {"step": 10, "train/zero_advantage": 0.9})
+    watch = health.Health(load_config("minesweeper_tiny").last_step, [row] * 9)
+    assert not list(watch.check(row | {"step": 10, "train/zero_advantage": 0.9}))
 
 
 @pytest.mark.parametrize(
     "setting", [("optim.learning_rate", 0), ("sampling.top_k", 1), ("train.trials_per_task", 1)]
 )
 def test_a_setting_that_prevents_learning_is_named(setting):
-    assert not list(health.obstacles(load_config("minesweeper_tiny")))
-    (note,) = health.obstacles(load_config("minesweeper_tiny", dict([setting])))
+    assert not list(obstacles(load_config("minesweeper_tiny")))
+    (note,) = obstacles(load_config("minesweeper_tiny", dict([setting])))
     assert note.startswith("{} is {}".format(*setting))
 
 

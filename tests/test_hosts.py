@@ -10,7 +10,7 @@ from commands import addresses, finish, logged, start, untimed, wait_for
 
 from lamer_jax import LamerError, load_config, train
 from lamer_jax.config import ClusterConfig
-from lamer_jax.run import cluster
+from lamer_jax.distributed import cluster
 
 SETTINGS = {"train.steps": 10_000, "train.tasks": 2, "eval.tasks": 4, "eval.every": 10_000}
 SETTINGS |= {"trial.attempts": 1, "trial.turns": 2, "mesh.fsdp": 2, "cluster.timeout": 20}

@@ -11,7 +11,7 @@ from envs_jax.sokoban import read_levels
 from lamer_jax import LamerError, console, load_config
 from lamer_jax.cli.main import main
 from lamer_jax.config.files import flatten, load_by_method
-from lamer_jax.run.experiment import Experiment
+from lamer_jax.experiment.programs import Experiment
 
 LEVELS = [["######", "#@ $.#", "#    #", "######"], [" ####", "##  #", "#@$.#", "#####"]]
 

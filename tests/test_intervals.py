@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from lamer_jax.run.intervals import Outcomes, difference, interval
+from lamer_jax.evaluation.intervals import Outcomes, difference, interval
 from lamer_jax.studies import tables
 from lamer_jax.studies.catalogue import Arm
 

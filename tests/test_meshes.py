@@ -12,9 +12,9 @@ from small_model import english_config
 
 from lamer_jax import LamerError, load_config
 from lamer_jax.config.files import to_yaml
-from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.memory import device_bytes
-from lamer_jax.run.mesh import Imagined
+from lamer_jax.distributed.mesh import Imagined
+from lamer_jax.experiment.memory import device_bytes
+from lamer_jax.experiment.programs import Experiment
 
 RATE = 1e-3
 # Three tasks and six held-out trials, so that replicas share a task and evaluation is padded.
@@ -132,9 +132,9 @@ def imagine(preset, devices, settings=None):
 def test_the_mesh_that_is_chosen(preset, devices, settings, shape):
     experiment = imagine(preset, devices, settings)
     assert tuple(experiment.hardware.mesh.shape.values()) == shape
-    learner = experiment.abstract_learner()
-    whole = sum(4 * x.size for x in jax.tree.leaves(learner))
-    assert device_bytes(learner) == pytest.approx(whole / (shape[1] * shape[2]), rel=0.01)
+    state = experiment.abstract_state()
+    whole = sum(4 * x.size for x in jax.tree.leaves(state))
+    assert device_bytes(state) == pytest.approx(whole / (shape[1] * shape[2]), rel=0.01)
 
 
 @pytest.mark.parametrize(

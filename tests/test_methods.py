@@ -8,7 +8,7 @@ import pytest
 from lamer_jax import Config, LamerError, evaluate, load_config, train
 from lamer_jax.config import METHODS, TrialConfig
 from lamer_jax.config.files import flatten, to_yaml
-from lamer_jax.run.experiment import Experiment
+from lamer_jax.experiment.programs import Experiment
 
 PAPER = "sokoban_qwen3_4b"
 

@@ -14,7 +14,7 @@ from small_model import english_config
 from lamer_jax import LamerError, train
 from lamer_jax.model.architecture import Architecture, RopeScaling, read_architecture
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.model.products import project
+from lamer_jax.model.matmul import project
 
 ARCH = Architecture(
     vocab=50, width=16, layers=2, heads=4, kv_heads=2, head_size=8, mlp=24, qk_norm=True
@@ -63,11 +63,12 @@ def test_a_llama_3_1_config_as_published(tmp_path):
     assert (arch.rope_theta, arch.rope_scaling) == (5e5, RopeScaling(8, 1, 4, 8192))
 
 
+@pytest.mark.slow
 def test_a_model_loads_without_torch(small_folder):
     code = (
         "import sys; sys.modules['torch'] = None\n"
         "from lamer_jax import load_config\n"
-        "from lamer_jax.run.experiment import Experiment\n"
+        "from lamer_jax.experiment.programs import Experiment\n"
         "Experiment(load_config('minesweeper_smol', {'model.name': sys.argv[1]})).initial_model()"
     )
     subprocess.run([sys.executable, "-c", code, small_folder], check=True)

@@ -11,7 +11,7 @@ import transformers
 from small_model import TEMPLATE, english_config
 
 from lamer_jax import LamerError
-from lamer_jax.run.experiment import Experiment
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.text.vocabulary import pretrained
 
 MARKERS = ["<think>", "</think>", "<tool_response>", "<|fim_pad|>", "[TOOL]"]

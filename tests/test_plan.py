@@ -12,9 +12,9 @@ from commands import finish, start
 
 from lamer_jax import load_config
 from lamer_jax.cli.main import _COMPILER_ONLY, main
-from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.memory import estimate
-from lamer_jax.run.mesh import Imagined
+from lamer_jax.distributed.mesh import Imagined
+from lamer_jax.experiment.memory import estimate
+from lamer_jax.experiment.programs import Experiment
 
 
 @pytest.fixture
@@ -73,8 +73,8 @@ def test_the_compiled_decode_loop_gathers_no_weights(libtpu, qwen_folder):
     code = """
 import sys
 from lamer_jax import load_config
-from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.topologies import tpu_devices
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.tools.topologies import tpu_devices
 settings = {"model.name": sys.argv[1], "mesh.fsdp": 2, "mesh.tensor": 2, "train.tasks": 16}
 config = load_config("minesweeper_smol", settings | {"rollout.lanes": 32, "reply.mask": "none"})
 experiment = Experiment(config, tpu_devices("v5e:2x2"))
@@ -96,10 +96,10 @@ print(rollout.lower().compile().as_text(), experiment.arch.vocab)
 def test_both_programs_are_exported_for_a_tpu_slice_with_their_kernels():
     config = load_config("minesweeper_qwen3_4b")
     experiment = Experiment(config, Imagined(16, "tpu"), shape_only=True, layers=2)
-    learner, trials = experiment.abstract_learner(), experiment.abstract_trials()
+    state, trials = experiment.abstract_state(), experiment.abstract_trials()
     for program, args, kernel in (
-        (jax.jit(experiment.train_rollout), (learner.model, 1), "paged_flash_attention"),
-        (experiment.learn, (learner, trials, 1), "body"),
+        (jax.jit(experiment.train_rollout), (state.model, 1), "paged_flash_attention"),
+        (experiment.learn, (state, trials, 1), "body"),
     ):
         exported = jax.export.export(program, platforms=["tpu"])(*args)
         text = exported.mlir_module()
@@ -143,7 +143,7 @@ def test_a_bad_plan_gets_one_line(monkeypatch, capsys, flags, message):
 def test_the_estimate_worked_out_on_paper():
     config = load_config("minesweeper_qwen3_4b")
     experiment = Experiment(config, Imagined(1, "gpu"), shape_only=True)
-    weights = sum(w.size for w in jax.tree.leaves(experiment.abstract_learner().model))
+    weights = sum(w.size for w in jax.tree.leaves(experiment.abstract_state().model))
     layer = 2560 * (2 * 4096 + 2 * 1024 + 3 * 9728 + 2) + 2 * 128
     assert weights == 36 * layer + 2560 * (151_936 + 1)
     parts = estimate(experiment)["rollout"]

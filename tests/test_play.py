@@ -10,7 +10,7 @@ from text_envs import COUNTER
 
 from lamer_jax import LamerError, Run, load_config
 from lamer_jax.cli.main import main
-from lamer_jax.run.play import ByHand, Unplayable
+from lamer_jax.tools.play import ByHand, Unplayable
 
 slow = pytest.mark.slow
 WORDS = {"trial.turns": 2, "trial.attempts": 2}

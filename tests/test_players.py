@@ -42,6 +42,7 @@ def test_random_players_score_like_plain_ones(player):
     np.testing.assert_allclose(scores, [(needed <= k).mean() for k in (1, 2, 3)], atol=0.02)
 
 
+@pytest.mark.slow
 def test_the_posterior_player_scores_like_an_independent_one():
     player = players.PosteriorPlayer(MineSweeper())
     scores = players.pass_at_k(player, KEY, steps=7, split="all")

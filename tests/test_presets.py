@@ -3,8 +3,8 @@
 import pytest
 
 from lamer_jax import load_config, train
-from lamer_jax.learn.update import Learner
-from lamer_jax.run.experiment import Experiment
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.learn.update import TrainState
 
 pytestmark = pytest.mark.heavy
 
@@ -28,5 +28,5 @@ def test_smollm2_takes_a_training_step_with_masks_at_temperature_0_7(preset, att
     model = experiment.initial_model()
     trials = experiment.train_rollout(model, 1)
     assert trials.reflection.any() and trials.valid[trials.live].all()
-    _, metrics, _ = experiment.learn(Learner.start(model), trials, 1)
+    _, metrics, _ = experiment.learn(TrainState.start(model), trials, 1)
     assert metrics["logprob_gap"] < 1e-3 and metrics["grad_norm"] > 0

@@ -15,8 +15,8 @@ from PIL import Image
 from envs_jax import MineSweeper, Sokoban
 from lamer_jax import LamerError, Step, Transcript, load_config, report
 from lamer_jax.cli.main import main
-from lamer_jax.run.report import _spread
-from lamer_jax.run.workdir import Workdir
+from lamer_jax.storage.report_page import _spread
+from lamer_jax.storage.workdir import Workdir
 from lamer_jax.view.boards import picture
 
 HOSTILE = (

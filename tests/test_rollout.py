@@ -15,13 +15,12 @@ from small_model import english_config
 from envs_jax.minesweeper import CLOSED
 from lamer_jax import load_config
 from lamer_jax.config import RolloutConfig, SamplingConfig
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.attention import Kernels
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.rollout import loop
+from lamer_jax.rollout import loop, metrics
 from lamer_jax.rollout.loop import rollout
 from lamer_jax.rollout.policy import draw, log_policy
-from lamer_jax.run import metrics
-from lamer_jax.run.experiment import Experiment
 
 TASK_KEYS = jax.random.split(jax.random.key(0), 3)
 TRIAL_KEYS = jax.random.split(jax.random.key(1), (3, 3))
@@ -125,6 +124,7 @@ def test_a_gpus_rollout_plays_the_same_trials(played, monkeypatch):
         np.testing.assert_allclose(getattr(ours, name), getattr(trials, name), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_groups_first_prompt_is_computed_once_and_idle_lanes_are_counted(played):
     """With a lane for each trial, there are as many passes as the longest trial has tokens."""
     experiment, model, trials = played
@@ -136,6 +136,8 @@ def test_a_groups_first_prompt_is_computed_once_and_idle_lanes_are_counted(playe
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
+@pytest.mark.ci
 def test_free_replies_stop_at_an_end_token_and_use_only_real_ids(small_folder):
     free = {"reply.mask": "none", "reply.max_tokens": 60, "sampling.temperature": 2}
     experiment = Experiment(english_config(small_folder, free))

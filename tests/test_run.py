@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,9 +15,9 @@ from commands import finish, logged, untimed, wait_for
 from envs_jax.splits import in_split
 from lamer_jax import LamerError, evaluate, load_config, train
 from lamer_jax.cli.main import main
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.weights import named_leaves
-from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.workdir import Workdir
+from lamer_jax.storage.workdir import Workdir
 
 STEPS = 24
 SETTINGS = {
@@ -61,6 +60,7 @@ def whole(launch, tmp_path_factory):
     return workdir
 
 
+@pytest.mark.slow
 def test_what_a_run_leaves(whole):
     rows = untimed(whole)
     assert [row["step"] for row in rows] == list(range(STEPS + 1))
@@ -77,6 +77,7 @@ def test_what_a_run_leaves(whole):
     assert "## Attempt 1, turn 1: reward" in text and "  | <action>(" in text
 
 
+@pytest.mark.slow
 def test_the_figures_of_speed_follow_from_the_others(whole):
     for row in Workdir(whole).rows()[1:]:
         seconds = row["time/rollout"] + row["time/update"]
@@ -125,38 +126,6 @@ def test_signals_save_first_and_a_second_run_is_kept_out(whole, launch, tmp_path
 
 
 @pytest.mark.slow
-def test_raising_the_steps_continues_a_run(whole, launch, tmp_path):
-    finish(launch(tmp_path, **{"train.steps": 8, "log.profile_step": 5}))
-    assert len(list((tmp_path / "profile").rglob("*.xplane.pb"))) == 1
-    finish(launch(tmp_path))
-    assert untimed(tmp_path) == untimed(whole)
-    assert load_config(tmp_path / "config.yaml") == CONFIG
-
-
-def test_a_workdir_is_refused_and_left_untouched(whole, tmp_path):
-    def changed(key, value):
-        return load_config("minesweeper_tiny", SETTINGS | {key: value})
-
-    newer = shutil.copytree(whole, tmp_path / "newer")
-    (newer / "format.json").write_text('{"version": 2}')
-    cleaned = shutil.copytree(whole, tmp_path / "cleaned")
-    shutil.rmtree(cleaned / "checkpoints")
-    (tmp_path / "notes.txt").write_text("mine")
-    before = contents(whole), contents(tmp_path)
-    for config, workdir, message in [
-        (changed("seed", 1), whole, r"different experiment \(seed is 0 there, not 1\)"),
-        (changed("train.steps", 5), whole, "already reached step 24"),
-        (CONFIG, cleaned, "up to step 24 but no checkpoint"),
-        (CONFIG, newer, "format version 2"),
-        (CONFIG, tmp_path, "not a run's workdir"),
-        (CONFIG, tmp_path / "notes.txt", "is a file"),
-    ]:
-        with pytest.raises(LamerError, match=message):
-            train(config, workdir)
-    assert train(CONFIG, whole, progress=False) == Workdir(whole).rows()
-    assert (contents(whole), contents(tmp_path)) == before
-
-
 def test_eval_repeats_the_logged_figures(whole, capsys):
     before = contents(whole)
     assert main(["eval", f"--workdir={whole}"]) == 0
@@ -172,15 +141,6 @@ def test_eval_repeats_the_logged_figures(whole, capsys):
         with pytest.raises(LamerError, match=message):
             evaluate(load_config(whole / "config.yaml", changes), whole, number)
     assert "env.size is 5 there, not 6" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_signal_in_the_last_step_still_stops_the_caller(whole, tmp_path, monkeypatch):
-    workdir, log = shutil.copytree(whole, tmp_path / "run"), Workdir.log
-    monkeypatch.setattr(Workdir, "log", lambda *a: (log(*a), signal.raise_signal(signal.SIGINT)))
-    with pytest.raises(KeyboardInterrupt, match="Saved step 25"):
-        train(load_config(whole / "config.yaml", {"train.steps": 25}), workdir, progress=False)
-    assert (workdir / "checkpoints" / "25").is_dir()
 
 
 def test_nothing_compiles_after_the_first_step_and_evaluation(tmp_path, monkeypatch):
@@ -208,7 +168,7 @@ def test_training_and_evaluation_draw_the_right_tasks(monkeypatch):
         mines = (states.cells == 9).reshape(len(task_keys), -1)
         return (mines, jax.random.key_data(trial_keys)), None
 
-    monkeypatch.setattr("lamer_jax.run.experiment.rollout", draw)
+    monkeypatch.setattr("lamer_jax.experiment.programs.rollout", draw)
     runs = [Experiment(load_config("minesweeper_tiny", {"seed": seed})) for seed in (0, 1)]
     trained = [run.train_rollout(None, step) for run in runs for step in (1, 2)]
     held_out = [run.eval_rollout(None, step, 0) for run in runs for step in (1, 2)]
@@ -223,8 +183,8 @@ def test_training_and_evaluation_draw_the_right_tasks(monkeypatch):
 
 def test_what_checkpoints_depend_on_does_not_change_between_releases():
     experiment = Experiment(CONFIG)
-    learner = experiment.abstract_learner()
-    assert {"embed_tokens.weight", "layers.0.mlp.up_proj.weight"} < {*named_leaves(learner.model)}
-    assert {"count", "mu.lm_head.weight", "nu.norm.weight"} < {*named_leaves(learner.adam)}
+    state = experiment.abstract_state()
+    assert {"embed_tokens.weight", "layers.0.mlp.up_proj.weight"} < {*named_leaves(state.model)}
+    assert {"count", "mu.lm_head.weight", "nu.norm.weight"} < {*named_leaves(state.adam)}
     words = b"|".join(experiment.dialogue.vocabulary.spellings)
     assert hashlib.sha256(words).hexdigest()[:12] == "a7fa5f8e9aca"

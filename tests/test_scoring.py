@@ -15,11 +15,12 @@ from envs_jax.host import Observation
 from envs_jax.host.serving import _checked
 from lamer_jax import LamerError, evaluate, load_config, train
 from lamer_jax.cli.main import main
-from lamer_jax.run import games, overlap
-from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.scripted import evaluate_player
-from lamer_jax.run.tasks import Tasks
-from lamer_jax.run.workdir import Workdir
+from lamer_jax.evaluation import overlap
+from lamer_jax.evaluation.scripted import evaluate_player
+from lamer_jax.experiment.environments import list_tasks, open_environment
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.storage.workdir import Workdir
+from lamer_jax.tasks.host import ids
 
 
 class State(NamedTuple):
@@ -66,9 +67,9 @@ def test_one_guess_among_five_doors_wins_one_time_in_five():
 def test_failures_are_counted_alike_for_a_player_and_a_model(capfd):
     """The ninth task is a last batch by itself. Whatever the environment prints is no result."""
     nine = {"eval.tasks": 9, "train.tasks": 1}
-    text = games.text_game(config := doors(nine, tests=9))
-    every = Tasks(config, text).evaluated
-    last = next(t for t in range(1000, 1009) if Tasks.id(t) == every[-1])
+    config = doors(nine, tests=9)
+    every = list_tasks(config, open_environment(config)).evaluated
+    last = 1000 + ids(range(1000, 1009)).tolist().index(every[-1])
     flags = [f"--config.{key}={value}" for key, value in (DOORS | nine).items()]
     flags.append(f"--config.env.args={{tests: 9, broken: [{last}]}}")
     for who in ([], ["--player=RandomPlayer"]):
@@ -115,6 +116,7 @@ def test_tasks_that_a_run_has_trained_on_are_counted(tmp_path, capsys):
     assert "trained on 3 of these 6" in errors and "3 of these 6 tasks are in the run's" in errors
 
 
+@pytest.mark.slow
 def test_the_tasks_that_are_listed_again_are_those_that_were_played():
     settings = {"env.size": 4, "env.mines": 1, "train.tasks": 4, "eval.split": "all"}
     settings |= {"trial.attempts": 1, "trial.turns": 1, "eval.tasks": 300}
@@ -144,13 +146,13 @@ def test_a_short_file_of_trained_levels_is_not_called_held_out(tmp_path, capsys)
     for name, some in (("long", levels), ("short", short[:4])):
         (tmp_path / name).write_text("\n\n".join(map("\n".join, some)))
         configs.append(load_config("sokoban_tiny", {"env.levels": tmp_path / name}))
-    texts = [games.text_game(config) for config in configs]
-    with Workdir(tmp_path / "run").claim(configs[0], games.digests(texts[0])):
+    games = [open_environment(config) for config in configs]
+    with Workdir(tmp_path / "run").claim(configs[0], games[0].digests()):
         pass
     experiment = Experiment(configs[1])
     trained = overlap.training_tasks(experiment, Workdir(tmp_path / "run"))
     played = np.unique(experiment.tasks.evaluated)
     assert overlap.count(played, experiment.tasks, trained, 10) == len(played) == 1
-    assert "any larger collection would train on" in " ".join(games.notes(configs[1], texts[1]))
+    assert "any larger collection would train on" in " ".join(games[1].notes())
     (tmp_path / "long").write_text("\n".join(levels[0]))
     assert overlap.training_tasks(experiment, Workdir(tmp_path / "run")) is None

@@ -31,8 +31,8 @@ def layout(level):
 
 @pytest.mark.parametrize(
     ("size", "boxes"),
-    [(5, 1), (6, 1), (6, 2), (6, 3), (6, 4), (8, 2)]
-    + [pytest.param(*shape, marks=pytest.mark.slow) for shape in [(6, 5), (10, 2)]],
+    [(5, 1), (6, 1), (6, 2), (6, 3), (6, 4)]
+    + [pytest.param(*shape, marks=pytest.mark.slow) for shape in [(6, 5), (8, 2), (10, 2)]],
 )
 def test_a_generated_level_is_in_bounds_and_its_solution_is_shortest(size, boxes):
     game = Sokoban(size, boxes)
@@ -49,7 +49,10 @@ def test_a_generated_level_is_in_bounds_and_its_solution_is_shortest(size, boxes
         assert position[1] == level.targets and (solution[length:] == -1).all()
 
 
-@pytest.mark.parametrize(("size", "boxes", "reward"), [(6, 2, "shaped"), (8, 2, "sparse")])
+@pytest.mark.parametrize(
+    ("size", "boxes", "reward"),
+    [(6, 2, "shaped"), pytest.param(8, 2, "sparse", marks=pytest.mark.slow)],
+)
 def test_random_play_follows_the_plain_rules(size, boxes, reward):
     game, rng = Sokoban(size, boxes, reward, max_moves=12, max_solution=6), random.Random(0)
     states, levels = generate(game, 150)

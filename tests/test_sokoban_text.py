@@ -12,8 +12,8 @@ from test_text import FREE, dialogue_for, read_all
 
 from envs_jax import Sokoban, SokobanLevels
 from lamer_jax import load_config
-from lamer_jax.learn.update import Learner
-from lamer_jax.run.experiment import Experiment
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.learn.update import TrainState
 from lamer_jax.text.game import INVALID
 from lamer_jax.text.sokoban import SokobanText
 
@@ -107,4 +107,4 @@ def test_a_compiled_trial_in_english_replays_in_plain_python(small_folder):
                     assert position != before
             assert step.valid and step.reward == pytest.approx(reward, abs=1e-5)
     assert record.reflection.any()
-    assert experiment.learn(Learner.start(model), trials, 1)[1]["logprob_gap"] < 1e-3
+    assert experiment.learn(TrainState.start(model), trials, 1)[1]["logprob_gap"] < 1e-3

@@ -9,6 +9,7 @@ import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import fakes
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -19,10 +20,10 @@ from text_envs import COUNTER
 
 from lamer_jax import LamerError, Transcript, load_config, train
 from lamer_jax.config import CheckpointConfig
-from lamer_jax.learn.update import Learner
-from lamer_jax.run.checkpoints import Checkpoints
-from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.workdir import Workdir
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.learn.update import TrainState
+from lamer_jax.storage.checkpoints import Checkpoints
+from lamer_jax.storage.workdir import Workdir
 
 SHORT = {"train.steps": 1, "train.tasks": 2, "eval.tasks": 4, "trial.attempts": 1, "trial.turns": 1}
 
@@ -115,11 +116,11 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
     ],
 )
 def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch, stage, setting):
-    def greedy(learner, *_, **__):
+    def greedy(state, *_, **__):
         huge = jax.lax.optimization_barrier(jax.numpy.ones((2**23, 2**23)))  # 256 TiB
-        return (huge, None) if stage == "rollout" else (learner, {"loss": huge})
+        return (huge, None) if stage == "rollout" else (state, {"loss": huge})
 
-    monkeypatch.setattr(f"lamer_jax.run.experiment.{stage}", greedy)
+    monkeypatch.setattr(f"lamer_jax.experiment.programs.{stage}", greedy)
     with pytest.raises(LamerError, match=f"Out of device memory for the {stage} .*{setting}"):
         train(load_config("minesweeper_tiny", SHORT), tmp_path, progress=False)
 
@@ -151,14 +152,14 @@ def test_a_text_environments_rollouts_are_kept_only_from_jax_0_11_on(tmp_path):
 
 
 def test_a_save_that_outlasts_its_timeout_names_the_key_and_keeps_the_last(tmp_path, monkeypatch):
-    learner = Learner.start(Experiment(load_config("minesweeper_tiny")).initial_model(), False)
+    state = TrainState.start(Experiment(load_config("minesweeper_tiny")).initial_model(), False)
     released, save = threading.Event(), ocp.StandardCheckpointHandler.async_save
 
     async def stalled(*args, **kwargs):
         return [*await save(*args, **kwargs), writer.submit(released.wait, 60)]
 
     with Checkpoints(tmp_path, CheckpointConfig(keep=1)) as checkpoints:
-        checkpoints.save(1, learner)
+        checkpoints.save(1, state)
     monkeypatch.setattr(ocp.StandardCheckpointHandler, "async_save", stalled)
     with ThreadPoolExecutor(1) as writer:
         with (
@@ -167,14 +168,14 @@ def test_a_save_that_outlasts_its_timeout_names_the_key_and_keeps_the_last(tmp_p
             ),
             Checkpoints(tmp_path, CheckpointConfig(keep=1, timeout=1)) as checkpoints,
         ):
-            checkpoints.save(2, learner)
+            checkpoints.save(2, state)
         released.set()
     with Checkpoints(tmp_path) as checkpoints:
         assert checkpoints.latest() == 1
 
 
-@pytest.mark.slow
 def test_the_barriers_of_a_save_wait_for_as_long_as_the_key_says(tmp_path, monkeypatch):
+    fakes.install(monkeypatch)
     waits = []
     monkeypatch.setattr(
         "orbax.checkpoint._src.multihost.multihost.get_barrier_sync_fn",

@@ -6,6 +6,7 @@ import re
 import shlex
 import statistics
 
+import fakes
 import pytest
 
 from lamer_jax import LamerError
@@ -122,8 +123,10 @@ def test_a_bad_study_is_refused_before_anything_runs(tmp_path, monkeypatch, caps
 
 
 def test_the_help_names_every_study(capsys):
-    assert main(["--help"]) == 0
-    assert set(re.search(r"lamer study (\S+)", capsys.readouterr().out)[1].split("|")) == {*STUDIES}
+    assert main(["study", "--help"]) == 0
+    assert set(re.search(r"lamer study (\w\S+)", capsys.readouterr().out)[1].split("|")) == {
+        *STUDIES
+    }
 
 
 def test_tuned_settings_as_people_save_them(tmp_path):
@@ -134,10 +137,12 @@ def test_tuned_settings_as_people_save_them(tmp_path):
     }
 
 
-@pytest.mark.slow
-def test_a_study_resumes_and_its_table_is_its_runs_metrics(tmp_path, capsys):
+def test_a_study_resumes_and_its_table_is_its_runs_metrics(tmp_path, capsys, monkeypatch):
+    """On fake programs. `test_guards.py` has a study on real ones."""
+    fakes.install(monkeypatch)
+    monkeypatch.setattr("jax.clear_caches", lambda: None)
     small = {"train.tasks": 2, "eval.tasks": 32, "trial.turns": 2, "trial.attempts": 2}
-    small |= {"env.size": 4, "env.mines": 1}
+    small |= {"env.size": 4, "env.mines": 1, "log.report": False}
 
     def study(name, *flags, steps=2, status=0):
         settings = [f"--config.{key}={v}" for key, v in (small | {"train.steps": steps}).items()]

@@ -12,8 +12,8 @@ import transformers
 from small_model import english_config
 
 from lamer_jax import LamerError, load_config
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout import progress
-from lamer_jax.run.experiment import Experiment
 from lamer_jax.text.automaton import RUNNING
 from lamer_jax.text.game import INVALID
 from lamer_jax.text.ids import Ids

@@ -12,14 +12,15 @@ from batches import batch, step
 from small_model import english_config
 
 from lamer_jax import load_config
-from lamer_jax.config import LossConfig, OptimConfig
+from lamer_jax.config import LossConfig, OptimConfig, SamplingConfig
 from lamer_jax.config.files import with_overrides
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.learn.flops import useful_flops
-from lamer_jax.learn.gradient import LOGIT_ROWS, gradient
+from lamer_jax.learn.gradient import LOGIT_ROWS, Batch, gradient
 from lamer_jax.learn.loss import clipped_policy_loss
+from lamer_jax.learn.objective import Tokens, policy_loss, reinforcement
 from lamer_jax.learn.packing import share
-from lamer_jax.learn.update import Learner, learning_rate, update
-from lamer_jax.run.experiment import Experiment
+from lamer_jax.learn.update import TrainState, learning_rate, update
 
 SETTINGS = {"sampling.temperature": 0.7, "loss.entropy_bonus": 0.05}
 
@@ -35,13 +36,14 @@ def rolled_out(config):
     return experiment, model, trials, jax.random.normal(jax.random.key(0), trials.live.shape)
 
 
-def compiled(function, experiment, config):
-    grammar, hardware = experiment.dialogue.grammar, experiment.hardware
-    return jax.jit(functools.partial(function, grammar=grammar, config=config, hardware=hardware))
+def setup_of(experiment, config):
+    objective = reinforcement(config.loss, config.sampling)
+    return experiment.setup(objective)._replace(train=config.train)
 
 
 def run_gradient(experiment, config, model, trials, advantage):
-    return compiled(gradient, experiment, config)(model, *flat((trials, advantage)))
+    program = jax.jit(functools.partial(gradient, setup=setup_of(experiment, config)))
+    return program(model, Batch(*flat((trials, advantage))), None)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +85,7 @@ def turn_by_turn(english):
     ("microbatch", "remat", "attention"),
     [(1, False, "auto"), (1500, True, "auto"), (16384, False, "auto"), (1500, True, "plain")],
 )
-def test_the_shared_log_equals_one_pass_per_turn(
+def test_a_packed_microbatch_equals_one_pass_per_turn(
     english, turn_by_turn, microbatch, remat, attention
 ):
     experiment, _, trials, advantage = english
@@ -140,14 +142,17 @@ def test_useful_flops_counted_token_by_token(english):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"reply.mask": "none"},
-        {"reply.mask": "grammar", "sampling.temperature": 0.7, "sampling.top_k": 20},
+        pytest.param({"reply.mask": "none"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"reply.mask": "grammar", "sampling.temperature": 0.7, "sampling.top_k": 20},
+            marks=pytest.mark.slow,
+        ),
         {"reply.mask": "legal", "sampling.temperature": 0.7, "sampling.top_p": 0.8},
     ],
 )
 def test_the_loss_sees_the_samplers_probabilities(small_folder, settings):
     experiment, model, trials, _ = rolled_out(english_config(small_folder, settings))
-    _, metrics, _ = experiment.learn(Learner.start(model), trials, 1)
+    _, metrics, _ = experiment.learn(TrainState.start(model), trials, 1)
     assert metrics["logprob_gap"] < 1e-5 and metrics["clip_fraction"] == 0
 
 
@@ -159,7 +164,7 @@ def test_the_gap_notices_another_temperature(english):
 
 def test_logits_exist_for_one_chunk_of_replies_at_a_time(english):
     experiment, model, trials, _ = english
-    text = experiment.learn.lower(Learner.start(model), trials, 1).as_text()
+    text = experiment.learn.lower(TrainState.start(model), trials, 1).as_text()
     shapes = {tuple(map(int, s.split("x"))) for s in re.findall(r"tensor<([\dx]+)xf32>", text)}
     sizes = [np.prod(shape) for shape in shapes if experiment.arch.vocab in shape]
     assert max(sizes) == LOGIT_ROWS["cpu"] * experiment.arch.vocab
@@ -172,27 +177,34 @@ TINY = {"train.tasks": 2, "train.trials_per_task": 2, "train.minibatch_trials": 
 def tiny():
     config = load_config("minesweeper_tiny", TINY | {"optim.weight_decay": 0.3})
     experiment, model, trials, advantage = rolled_out(config)
-    return experiment, compiled(update, experiment, config), model, trials, advantage
+    program = functools.partial(update, config=config.optim, setup=setup_of(experiment, config))
+    one_gradient = jax.jit(functools.partial(gradient, setup=setup_of(experiment, config)))
+    return experiment, jax.jit(program), one_gradient, model, trials, advantage
 
 
 @pytest.mark.parametrize("spoiled", [(), (0,), (1,), (0, 1)])
 def test_the_update_is_adamw_on_each_minibatch_with_a_finite_gradient(tiny, spoiled):
-    experiment, program, model, trials, advantage = tiny
+    experiment, program, one_gradient, model, trials, advantage = tiny
     for task in spoiled:
         advantage = advantage.at[task, 1, 0].set([jnp.nan, -jnp.inf][task])
-    learner, metrics = program(Learner.start(model), trials, advantage, 1)
-    assert metrics["skipped_updates"] == len(spoiled) and learner.adam.count == 2 - len(spoiled)
-    assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(learner))
+    train_state, metrics = program(TrainState.start(model), Batch(trials, advantage), 1)
+    assert metrics["skipped_updates"] == len(spoiled) and train_state.adam.count == 2 - len(spoiled)
+    assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(train_state))
 
     rate = experiment.config.optim.learning_rate
-    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.3))
-    state = adamw.init(model)
-    for task in sorted({0, 1} - set(spoiled)):
+    weights, structure = jax.tree.flatten(jax.device_get(model))
+    moments = [[0, 0] for _ in weights]
+    for count, task in enumerate(sorted({0, 1} - set(spoiled)), 1):
         minibatch = jax.tree.map(lambda x, task=task: x[task][None], (trials, advantage))
-        grads, _, _ = run_gradient(experiment, experiment.config, model, *minibatch)
-        change, state = adamw.update(grads, state, model)
-        model = optax.apply_updates(model, change)
-    for ours, theirs in zip(jax.tree.leaves(learner.model), jax.tree.leaves(model), strict=True):
+        now = jax.tree.unflatten(structure, weights)
+        grads = jax.device_get(jax.tree.leaves(one_gradient(now, Batch(*flat(minibatch)), None)[0]))
+        shrink = min(1, 1 / np.sqrt(sum((g**2).sum() for g in grads)))
+        for i, (g, moment) in enumerate(zip(grads, moments, strict=True)):
+            moment[0] = 0.9 * moment[0] + 0.1 * shrink * g
+            moment[1] = 0.999 * moment[1] + 0.001 * (shrink * g) ** 2
+            mean, square = moment[0] / (1 - 0.9**count), moment[1] / (1 - 0.999**count)
+            weights[i] = weights[i] - rate * (mean / (np.sqrt(square) + 1e-8) + 0.3 * weights[i])
+    for ours, theirs in zip(jax.tree.leaves(train_state.model), weights, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=rate / 100)
 
 
@@ -201,10 +213,22 @@ def test_bfloat16_compute_does_not_round_away_small_updates():
     settings = {"model.dtype": "bfloat16", "optim.learning_rate": 1e-6}
     experiment, model, trials, _ = rolled_out(load_config("minesweeper_tiny", TINY | settings))
     before = np.array(model.layers[0].mlp.up_proj.weight[...])
-    learner, metrics, _ = experiment.learn(Learner.start(model), trials, 1)
-    change = np.abs(learner.model.layers[0].mlp.up_proj.weight[...] - before)
+    train_state, metrics, _ = experiment.learn(TrainState.start(model), trials, 1)
+    change = np.abs(train_state.model.layers[0].mlp.up_proj.weight[...] - before)
     assert (change > 0).mean() > 0.9 and change.max() < 3e-6
     assert metrics["logprob_gap"] < 0.05
+
+
+def test_the_loss_of_a_token_worked_out_on_paper():
+    """The policy is (1/4, 3/4) with a third token masked, and the reference is uniform."""
+    logits, allowed = jnp.log(jnp.array([[1.0, 3, 9]] * 3)), np.array([[True, True, False]] * 3)
+    old, advantage = jnp.log(jnp.array([0.5, 0.5, 0.05])), jnp.array([2.0, 2, -1])
+    tokens = Tokens(logits, 0 * logits, allowed, jnp.array([0, 1, 0]), old, advantage)
+    stats = policy_loss(tokens, LossConfig(entropy_bonus=0.1, kl_weight=2), SamplingConfig())
+    spread = np.log(4) - 0.75 * np.log(3)
+    # The ratios are 0.5, 1.5 (clipped to 1.2) and 5 (to the dual clip, 3).
+    expected = np.array([-1, -2.4, 3]) - 0.1 * spread + 2 * (np.log(2) - spread)
+    np.testing.assert_allclose(stats.loss, expected, rtol=1e-5)
 
 
 def test_a_huge_ratio_has_a_finite_gradient():
@@ -221,6 +245,8 @@ def test_the_learning_rate_decays_to_a_floor():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
+@pytest.mark.ci
 def test_the_value_loss_and_the_kl_term_equal_one_pass_per_turn():
     settings = {"credit.estimator": "ppo", "loss.kl_weight": 0.7, "loss.value_weight": 0.3}
     settings |= {"loss.entropy_bonus": 0, "sampling.top_k": 4, "train.microbatch_tokens": 1}
@@ -260,9 +286,8 @@ def test_the_value_loss_and_the_kl_term_equal_one_pass_per_turn():
     expected, (kl, error, old, clipped) = jax.jit(jax.grad(loss, has_aux=True))(model)
     np.testing.assert_allclose(steps.value, old, atol=1e-4)
     assert 0 < clipped[steps.live].mean() < 1 and steps.reflection.any()
-    grads, stats, _ = compiled(gradient, experiment, config)(
-        model, steps, 0 * target, target=target, reference=reference
-    )
+    program = jax.jit(functools.partial(gradient, setup=setup_of(experiment, config)))
+    grads, stats, _ = program(model, Batch(steps, 0 * target, target), reference)
     np.testing.assert_allclose([stats.kl, stats.value_loss], [kl, error], rtol=1e-4)
     for ours, theirs in zip(jax.tree.leaves(grads), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())

@@ -13,11 +13,12 @@ from envs_jax import players
 from envs_jax.sokoban import MOVES
 from lamer_jax import LamerError, Run, evaluate, load_config, train
 from lamer_jax.config.files import with_overrides
+from lamer_jax.experiment import transcripts
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout.demonstration import Demonstrator
-from lamer_jax.run import transcripts, warm_start
-from lamer_jax.run.experiment import Experiment
-from lamer_jax.run.saved_trials import SavedTrials
-from lamer_jax.run.workdir import Workdir
+from lamer_jax.storage.workdir import Workdir
+from lamer_jax.training import warm_start
+from lamer_jax.training.saved_trials import SavedTrials
 
 SMALL = {"train.tasks": 2, "train.steps": 2, "eval.tasks": 64, "checkpoint.every": 1}
 SMALL |= {"train.warm_start.steps": 40, "loss.kl_weight": 0.1, "checkpoint.keep": 3}
@@ -128,7 +129,8 @@ def saved(tmp_path_factory):
 
 def read(saved, path, **settings):
     keys = {"train.warm_start.trials": str(path), "train.warm_start.steps": 1} | settings
-    return SavedTrials(str(path), saved[0].dialogue, with_overrides(saved[0].config, keys))
+    config = with_overrides(saved[0].config, keys)
+    return SavedTrials(str(path), saved[0].dialogue, config.env.name, config.train, config.seed)
 
 
 def contexts(trials, where=True):

@@ -14,7 +14,7 @@ from lamer_jax.errors import LamerError
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Kernels
 from lamer_jax.model.cache import cached, empty_cache
-from lamer_jax.model.tree_attention import shared_log
+from lamer_jax.model.tree_attention import tree_attention
 
 ATTENTION_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.04}
 GAP_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
@@ -76,7 +76,7 @@ def cache_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, 
 
 
 def update_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, float]:
-    """Of a shared log with branches and padding, and of its gradients."""
+    """Of a packed microbatch with branches and padding, and of its gradients."""
     rng, contexts = np.random.default_rng(1), []
     for first, end in [(0, _DEPTH), (300, 650), (649, 690), (1, 520), (0, 90), (40, 333)]:
         contexts.append(np.arange(first, end))
@@ -88,7 +88,7 @@ def update_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str,
         visible[0, index, stack] = True
 
     def ours(positions: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        return shared_log(positions, _DEPTH, kernels)(q, k, v, None)[0]
+        return tree_attention(positions, _DEPTH, kernels)(q, k, v, None)[0]
 
     def plain(visible: jax.Array, *qkv: jax.Array) -> jax.Array:
         return _reference(*qkv, visible)

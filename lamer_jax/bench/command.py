@@ -24,6 +24,15 @@ _BATCHES = "64,1024,8192,65536"
 _MAX_BATCH, _MAX_DEVICES, _MAX_SECONDS = 2**22, 256, 3600
 _LONGEST_CALL = 10  # seconds
 _PICTURES = (".png", ".svg", ".pdf")
+_FLAGS = {
+    "games": f"Some of {','.join(_GAMES)}.",
+    "batch": f"Games on all devices together; by default {_BATCHES}.",
+    "devices": "Numbers of devices.",
+    "levels": "A level file.",
+    "data": "WebShop's files.",
+    "products": "Sizes of synthetic WebShop catalogues.",
+    "plot": f"A file for a picture: {', '.join(_PICTURES)}.",
+}
 
 
 def run(args: Sequence[str]) -> None:
@@ -31,7 +40,7 @@ def run(args: Sequence[str]) -> None:
     flags.DEFINE_float("seconds", 1, "To time each row for.", flag_values=options)
     flags.DEFINE_bool("peers", True, "Measure the installed peers too.", flag_values=options)
     flags.DEFINE_bool("json", False, "Print one object.", flag_values=options)
-    parse_flags(args, options, ("games", "batch", "devices", "levels", "data", "products", "plot"))
+    parse_flags(args, options, _FLAGS)
     games = _games(options.games)
     catalogues = _catalogues(options.data, options.products, "webshop" in games)
     batches = _numbers("batch", _BATCHES if options.batch is None else options.batch, _MAX_BATCH)

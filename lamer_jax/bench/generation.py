@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from lamer_jax.bench.random_arrays import random_like, random_model
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.cache import Cache, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout import generate
 from lamer_jax.rollout.generate import Context
 from lamer_jax.rollout.prefill import prefill
-from lamer_jax.run.experiment import Experiment
 from lamer_jax.text.ids import Ids
 
 
@@ -43,7 +43,7 @@ class Generation:
     def __init__(self, experiment: Experiment, prompt: int, repeats: int) -> None:
         self.experiment, self.prompt, self.repeats = experiment, prompt, repeats
         self.kernels, self.dialogue = experiment.hardware.kernels, experiment.dialogue
-        shapes = jax.eval_shape(Decoder.for_sampling, experiment.abstract_learner().model)
+        shapes = jax.eval_shape(Decoder.for_sampling, experiment.abstract_state().model)
         self._shapes = experiment.hardware.placed(shapes)
 
     @functools.cached_property

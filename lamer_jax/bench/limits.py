@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lamer_jax.model.products import einsum
-from lamer_jax.run import cards
+from lamer_jax.model.matmul import einsum
+from lamer_jax.tools import cards
 
 
 class Limit(NamedTuple):

@@ -22,10 +22,11 @@ from lamer_jax.bench.limits import matmul_rate
 from lamer_jax.bench.step_report import quickest
 from lamer_jax.config.files import load_config
 from lamer_jax.errors import LamerError
+from lamer_jax.experiment import memory
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.rollout import metrics
 from lamer_jax.rollout.loop import Probe
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.run import memory, metrics
-from lamer_jax.run.experiment import Experiment
 from lamer_jax.text.dialogue import Dialogue
 
 _SPREAD = 0.8  # of the logarithm of a reply's length: nine in ten lie within a factor of 3.7
@@ -67,7 +68,7 @@ def measure(
 ) -> dict[str, Any]:
     config = load_config(folder / "config.yaml", {"method": method})
     experiment = Experiment(config, jax.devices()[:1])
-    model, watch = experiment.abstract_learner().model, _Stopwatch()
+    model, watch = experiment.abstract_state().model, _Stopwatch()
 
     start = time.perf_counter()
     probe = Probe(reply_limits(mean_reply), watch.mark)
@@ -76,14 +77,14 @@ def measure(
     compiling, seed = time.perf_counter() - start, experiment.train_rollout.seed
 
     def time_step(trace: str | None) -> tuple[dict[str, float], tuple]:
-        learner = jax.block_until_ready(experiment.start_learner(experiment.initial_model()))
+        state = jax.block_until_ready(experiment.start_state(experiment.initial_model()))
         rate = matmul_rate(experiment.dtype)
         watch.seconds.clear()
         with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
             start = watch.last = time.perf_counter()
-            trials = jax.block_until_ready(roll_out(seed, learner.model, 1))
+            trials = jax.block_until_ready(roll_out(seed, state.model, 1))
             middle = time.perf_counter()
-            results = jax.block_until_ready(learn(learner, trials, 1))[1:]
+            results = jax.block_until_ready(learn(state, trials, 1))[1:]
             end = time.perf_counter()
         return {
             "matmul_rate": rate,

@@ -24,10 +24,10 @@ from lamer_jax.bench.machine import describe_machine
 from lamer_jax.bench.random_arrays import random_model
 from lamer_jax.config import Config
 from lamer_jax.config.files import to_yaml, with_overrides
-from lamer_jax.errors import LamerError, first_line
+from lamer_jax.errors import LamerError, exhausted, first_line
+from lamer_jax.experiment import memory
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout.loop import Probe
-from lamer_jax.run import memory
-from lamer_jax.run.experiment import Experiment
 
 _FULLEST = 0.8  # of the device's memory, by an estimate that leaves out the compiler's own needs
 _ON_A_CPU = 8 * 2**30  # the most that full training may take there
@@ -62,7 +62,7 @@ class Benchmark:
         self.check_attention(experiment)
 
         model, probe = (
-            experiment.abstract_learner().model,
+            experiment.abstract_state().model,
             Probe(step.reply_limits(work.mean_reply)),
         )
         traces: dict[str, Callable[[], Any]] = {
@@ -96,7 +96,7 @@ class Benchmark:
         if forced := need > most and "model.lora.rank" not in settings:
             config = self.work.config(settings | {"model.lora.rank": workload.LORA_RANK})
             experiment = self.experiment(config)
-        if (state := memory.device_bytes(experiment.abstract_learner())) > _FULLEST * room:
+        if (state := memory.device_bytes(experiment.abstract_state())) > _FULLEST * room:
             raise LamerError(
                 f"The weights and the optimizer take {state / 2**30:.0f} GiB, and this "
                 f"{self.device.platform.upper()} has {room / 2**30:.0f} GiB for everything. "
@@ -107,7 +107,7 @@ class Benchmark:
     def generation(self, experiment: Experiment) -> generation.Generation:
         """The model as a server would run it, with prompts so short that the most lanes fit."""
         arch, size, reply = experiment.arch, jnp.dtype(experiment.dtype).itemsize, self.work.reply
-        weights = sum(x.size for x in jax.tree.leaves(experiment.abstract_learner().model))
+        weights = sum(x.size for x in jax.tree.leaves(experiment.abstract_state().model))
         free = _FULLEST * limits.room(self.device) / size - weights
         prompt, entries = self.work.prompt, max(workload.LANES) * generation.entries_cached(arch)
         while prompt > reply and (prompt + reply) * entries > free:
@@ -126,7 +126,7 @@ class Benchmark:
                 RuntimeError,
                 NotImplementedError,
             ) as error:  # cuDNN is old, missing or refuses.
-                if memory.exhausted(error):
+                if exhausted(error):
                     raise
                 raise LamerError(
                     f"This device cannot run {kernels}: {first_line(error)[:300]}. Check its "
@@ -169,14 +169,14 @@ class Benchmark:
 
     def time_step(self, experiment: Experiment, roll_out: Callable, learn: Callable) -> None:
         def once() -> tuple[dict[str, float], tuple]:
-            model = random_model(experiment.abstract_learner().model)
-            learner = jax.block_until_ready(experiment.start_learner(model))
+            model = random_model(experiment.abstract_state().model)
+            train_state = jax.block_until_ready(experiment.start_state(model))
             start = time.perf_counter()
             trials = jax.block_until_ready(
-                roll_out(experiment.train_rollout.seed, learner.model, 1)
+                roll_out(experiment.train_rollout.seed, train_state.model, 1)
             )
             middle = time.perf_counter()
-            results = jax.block_until_ready(learn(learner, trials, 1))[1:]
+            results = jax.block_until_ready(learn(train_state, trials, 1))[1:]
             end = time.perf_counter()
             times = {"rollout_seconds": middle - start, "update_seconds": end - middle}
             return times | {"seconds": end - start}, jax.device_get((trials, *results))
@@ -208,7 +208,7 @@ def measure(folder: Path) -> None:
     except LamerError as error:
         benchmark.record(None, error=str(error))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not memory.exhausted(error):
+        if not exhausted(error):
             raise
         mend = "Free the device of other programs, or use fewer --layers or a smaller --model."
         benchmark.record(None, error=f"Out of device memory ({first_line(error)[:200]}). {mend}")

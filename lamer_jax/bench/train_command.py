@@ -49,11 +49,13 @@ def run(args: Sequence[str]) -> None:
 
 def _parse(args: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
     options = flags.FlagValues()
-    flags.DEFINE_integer("layers", None, "", flag_values=options)
-    flags.DEFINE_enum("against", "torch", ["torch", "none"], "", flag_values=options)
-    flags.DEFINE_bool("json", False, "", flag_values=options)
+    flags.DEFINE_integer("layers", None, "Keep only so many layers.", flag_values=options)
+    flags.DEFINE_enum("against", "torch", ["torch", "none"], "The baseline.", flag_values=options)
+    flags.DEFINE_bool("json", False, "Print one object.", flag_values=options)
     names = [name for name in flag_names(args) if name.startswith("config.")]
-    parse_flags(args, options, ["model", *names])
+    parse_flags(
+        args, options, {"model": f"One of {', '.join(workload.MODELS)}."} | dict.fromkeys(names, "")
+    )
     overrides = {name.removeprefix("config."): options[name].value for name in names}
     for key in overrides:
         if key not in workload.KEYS:
@@ -76,7 +78,7 @@ def _all_layers(model: str | None, layers: int | None) -> int:
     if model not in workload.MODELS:
         cause = "Give --model" if model is None else f"Unknown --model {model!r}"
         raise LamerError(f"{cause}. Choose from {', '.join(workload.MODELS)}.")
-    from lamer_jax.run.models import known_shapes  # JAX is slow to import.
+    from lamer_jax.experiment.models import known_shapes  # JAX is slow to import.
 
     whole = known_shapes()[workload.MODELS[model]].layers
     if layers is not None and not 1 <= layers <= whole:

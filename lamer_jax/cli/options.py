@@ -5,14 +5,16 @@ from absl import flags
 from lamer_jax.config import Config
 from lamer_jax.config.files import check_for_evaluation, load_config, presets
 from lamer_jax.config.flags import ADDRESS
+from lamer_jax.distributed import cluster
 from lamer_jax.errors import LamerError
-from lamer_jax.run import cluster
-from lamer_jax.run.workdir import Workdir
+from lamer_jax.storage.workdir import Workdir
+
+RUN = "A run. Its config serves unless there is --config."
 
 
 def with_step() -> flags.FlagValues:
     options = flags.FlagValues()
-    flags.DEFINE_integer("step", None, "A checkpoint.", flag_values=options)
+    flags.DEFINE_integer("step", None, "A checkpoint; by default the latest.", flag_values=options)
     return options
 
 

@@ -7,23 +7,24 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from lamer_jax.cli.options import config_or_run, with_step
+from lamer_jax.cli.options import RUN, config_or_run, with_step
 from lamer_jax.config import Config
 from lamer_jax.config.flags import parse_with_config
 from lamer_jax.errors import LamerError, printable
-from lamer_jax.view.transcript import Step, Transcript, quote
+from lamer_jax.view.step import Step
+from lamer_jax.view.transcript import Transcript, quote
 
 if TYPE_CHECKING:
-    from lamer_jax.run.play import ByHand
+    from lamer_jax.tools.play import ByHand
 
 _PAUSE = 0.7  # seconds between a model's steps, in a terminal
 
 
 def run(args: Sequence[str]) -> None:
     options = with_step()
-    flags.DEFINE_integer("task", 1, "", flag_values=options)
-    flags.DEFINE_bool("watch", False, "", flag_values=options)
-    overrides = parse_with_config(args, options, "workdir", "gif")
+    flags.DEFINE_integer("task", 1, "Which of the evaluation's tasks.", flag_values=options)
+    flags.DEFINE_bool("watch", False, "Let the model of step 0 play.", flag_values=options)
+    overrides = parse_with_config(args, options, workdir=RUN, gif="A file for an animation.")
     config = config_or_run(options, overrides)
     if options.step is not None and not options.workdir:
         raise LamerError("--step names a checkpoint. Give its --workdir too.")
@@ -31,7 +32,7 @@ def run(args: Sequence[str]) -> None:
         from lamer_jax.view.animation import check_path
 
         check_path(options.gif)
-    from lamer_jax.run import play
+    from lamer_jax.tools import play
 
     play.check_task(config, options.task)
     if options.workdir or options.watch:
@@ -48,8 +49,8 @@ def run(args: Sequence[str]) -> None:
 
 
 def _watch(config: Config, workdir: str | None, step: int | None, task: int) -> Transcript:
-    from lamer_jax.run.evaluation import loaded
-    from lamer_jax.run.play import by_model
+    from lamer_jax.tools.evaluate import loaded
+    from lamer_jax.tools.play import by_model
 
     with loaded(config, workdir, step, progress=True) as (experiment, model, step):
         trial = by_model(experiment, model, step, task)
@@ -62,7 +63,7 @@ def _watch(config: Config, workdir: str | None, step: int | None, task: int) -> 
 
 
 def _ask_all(game: "ByHand") -> None:
-    from lamer_jax.run.play import Unplayable
+    from lamer_jax.tools.play import Unplayable
 
     print("Type an action without its tags, or ? for the legal ones. Ctrl-D ends the trial.\n")
     while not game.done:

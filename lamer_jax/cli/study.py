@@ -8,19 +8,29 @@ from absl import flags
 from lamer_jax.cli.options import given_config, join
 from lamer_jax.config import METHODS
 from lamer_jax.config.files import load_by_method
-from lamer_jax.config.flags import ADDRESS, parse_with_config
+from lamer_jax.config.flags import ADDRESS, HelpWanted, parse_with_config
 from lamer_jax.errors import LamerError
-from lamer_jax.run.workdir import Workdir
+from lamer_jax.storage.workdir import Workdir
 from lamer_jax.studies.catalogue import STUDIES
+
+_FLAGS = {
+    "out": "A folder; by default studies/ and the config's name.",
+    "seeds": "Such as 0,1,2, in place of the study's own.",
+    "methods": "Such as lamer,gigpo, in place of the study's own.",
+    "tuned": "A file of settings for each method, as the study tune writes it.",
+}
 
 
 def run(args: Sequence[str]) -> None:
-    name, *args = args or [""]
-    if name not in STUDIES:
+    name, options = next(iter(args), ""), flags.FlagValues()
+    if name not in STUDIES and not {"--help", "-h"} & set(args):
         raise LamerError(f"Name a study first. Choose from {', '.join(STUDIES)}.")
-    study, options = STUDIES[name], flags.FlagValues()
-    flags.DEFINE_bool("list", False, "", flag_values=options)
-    overrides = parse_with_config(args, options, "out", "seeds", "methods", "tuned", *ADDRESS)
+    flags.DEFINE_bool("list", False, "Only say what is left.", flag_values=options)
+    try:
+        overrides = parse_with_config(args[name in STUDIES :], options, **_FLAGS, **ADDRESS)
+    except HelpWanted as flags_help:
+        raise HelpWanted(f"lamer study {'|'.join(STUDIES)}\n{flags_help}") from None
+    study = STUDIES[name]
     for key in overrides.keys() & {"seed", "method"}:
         raise LamerError(f"A study sets {key} itself. Use --{key}s.")
     config = given_config(options, overrides)
@@ -45,11 +55,11 @@ def run(args: Sequence[str]) -> None:
         raise LamerError(f"{out} is a file or a run's workdir. Give --out a folder for studies.")
 
     join(config, options)
-    from lamer_jax.studies.conduct import conduct
     from lamer_jax.studies.plan import Setup
+    from lamer_jax.studies.runner import run_study
 
     setup = Setup(options.config, overrides, tuned, str(out))
-    conduct(name, setup, methods, list(dict.fromkeys(map(int, seeds))), options.list)
+    run_study(name, setup, methods, list(dict.fromkeys(map(int, seeds))), options.list)
 
 
 def _items(flag: str, text: str | None) -> list[str]:

@@ -17,6 +17,7 @@ import yaml
 from etils import epath
 
 from lamer_jax.config import METHODS, Config
+from lamer_jax.config.games import GAMES
 from lamer_jax.config.keys import KEYS
 from lamer_jax.config.task import applies
 from lamer_jax.config.yaml_text import NULLS, arguments, read_mapping
@@ -28,12 +29,8 @@ PLACES = (*_PATHS, "model.name")  # the keys that can name a file or a folder
 _CODE = ("env.entry", "credit.advantage_function")
 _MOST_LEVELS = 6  # from a config in a study's run up to the folder in which the study was started
 _DIRECTIVES = ("extends", "overlay")  # They stand for other keys, and are not in a `Config`.
-# Where the authors' scripts differ from their paper.
-_RELEASE = {
-    "all": {"credit.rule": "release", "trial.memory": "reflections"},
-    "minesweeper": {"env.reward": "shaped"},
-    "sokoban": {"env.reward": "shaped", "credit.gamma_traj": "0.9"},
-}
+# Where the authors' scripts differ from their paper in every game.
+_RELEASE = {"credit.rule": "release", "trial.memory": "reflections"}
 
 _Settings = dict[str, tuple[str | None, str]]  # each key's text, and where it was set
 
@@ -263,7 +260,8 @@ def _with_overlays(layers: list[_Settings]) -> Iterator[_Settings]:
             raise LamerError(f"overlay is {name!r} in {origin}, but the only one is release.")
         if name and final["overlay"]:
             decided = METHODS.get(final.get("method") or "", {})
-            keys = _RELEASE["all"] | _RELEASE.get(final.get("env.name") or "minesweeper", {})
+            game = GAMES.get(final.get("env.name") or KEYS["env.name"].default)
+            keys = {**_RELEASE, **(game.release if game else {})}
             yield {key: (value, origin) for key, value in keys.items() if key not in decided}
         yield {key: setting for key, setting in layer.items() if key != "overlay"}
 

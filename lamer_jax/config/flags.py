@@ -1,12 +1,21 @@
 """absl's flag parsing, with errors of one line."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from absl import flags
 
 from lamer_jax.errors import LamerError
 
-ADDRESS = ("coordinator", "processes", "process_id")
+ADDRESS = {
+    "coordinator": "On many hosts: HOST:PORT of process 0.",
+    "processes": "How many processes there are.",
+    "process_id": "This one's number, from 0.",
+}
+_CONFIG = "A preset or a YAML file. --config.KEY=VALUE overrides a key; `lamer keys` lists them."
+
+
+class HelpWanted(Exception):
+    """Holds absl's description of a command's flags."""
 
 
 def flag_names(args: Sequence[str]) -> list[str]:
@@ -21,16 +30,20 @@ def flag_names(args: Sequence[str]) -> list[str]:
 def parse_flags(
     args: Sequence[str],
     options: flags.FlagValues,
-    strings: Sequence[str],
+    strings: Mapping[str, str],
     hint: str = "See",
     command: str = "lamer",
     most_arguments: int = 0,
 ) -> list[str]:
-    """Adds a flag for each of `strings`, and fills `options`. Returns the other arguments."""
+    """Adds a flag for each name and help in `strings`, and fills `options`. Returns the rest."""
     flag_names(args)
     try:
-        for name in strings:
-            flags.DEFINE_string(name, None, "", flag_values=options)
+        for name, meaning in strings.items():
+            flags.DEFINE_string(name, None, meaning, flag_values=options)
+        if {"--help", "-h"} & set(args):
+            # absl lists flags under the modules that define them, which mean nothing to a user.
+            lines = options.get_help(include_special_flags=False).splitlines()
+            raise HelpWanted("\n".join(line for line in lines if line.startswith(" ")))
         _, *extra = options(["lamer", *args])
     except flags.UnrecognizedFlagError as error:
         raise LamerError(f"Unknown flag --{error.flagname}. {hint} `{command} --help`.") from None
@@ -42,11 +55,11 @@ def parse_flags(
 
 
 def parse_with_config(
-    args: Sequence[str], options: flags.FlagValues, *strings: str
+    args: Sequence[str], options: flags.FlagValues, **strings: str
 ) -> dict[str, str]:
     """Adds `strings` and a config's flags, and fills `options`. Returns the overrides."""
     # The config's schema judges these keys, and can suggest the nearest.
     overridden = [name for name in flag_names(args) if name.startswith("config.")]
-    names = ("config", *strings, *overridden)
+    names = {"config": _CONFIG, **strings, **dict.fromkeys(overridden, "")}
     parse_flags(args, options, names, "A setting is given as --config.KEY=VALUE; see")
     return {name.removeprefix("config."): getattr(options, name) for name in overridden}

@@ -5,27 +5,18 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import Field
 
+from lamer_jax.config.games import GAMES
 from lamer_jax.config.section import Count, CountOrZero, Section, Text, setting
-
-_MOVES = ("size", "reward", "max_moves", "moves_per_turn")
-HOST_KEYS = ("workers", "timeout", "max_failures")
-_ENV_KEYS = {
-    "minesweeper": ("size", "reward", "mines"),
-    "sokoban": (*_MOVES, "boxes", "min_solution", "max_solution"),
-    "the levels of a file": (*_MOVES, "levels"),
-    "webshop": (*HOST_KEYS, "reward", "data", "goals", "nouns", "split_by", "products"),
-    "alfworld": (*HOST_KEYS, "data", "train_on"),
-    "custom": (*HOST_KEYS, "entry", "args"),
-}
 
 
 def applies(key: str, game: str | None) -> bool:
     """Whether a key of `env` can matter to the game of that `env.name`."""
-    return key in ("name", *_ENV_KEYS.get(game or "", ()), *["levels"] * (game == "sokoban"))
+    row = GAMES.get(game or "")
+    return key == "name" or (row is not None and key in (*row.keys, *row.with_levels))
 
 
 class EnvConfig(Section):
-    name: Literal["minesweeper", "sokoban", "webshop", "alfworld", "custom"] = setting(
+    name: Literal[*GAMES] = setting(  # type: ignore[valid-type]
         "minesweeper",
         "The games `minesweeper` and `sokoban`, the text environments `webshop` and `alfworld`, "
         "or `custom`: a game or text environment of your own.",
@@ -88,9 +79,11 @@ class EnvConfig(Section):
     @pydantic.model_validator(mode="after")
     def _keys_apply(self) -> Self:
         """A setting that would change nothing is a mistake, and must not pass for a result."""
-        game = "the levels of a file" if self.name == "sokoban" and self.levels else self.name
+        game, keys = self.name, (row := GAMES[self.name]).keys
+        if self.levels and row.with_levels:
+            game, keys = "the levels of a file", row.with_levels
         for key, field in type(self).model_fields.items():
-            if key not in ("name", *_ENV_KEYS[game]) and getattr(self, key) != field.default:
+            if key not in ("name", *keys) and getattr(self, key) != field.default:
                 raise ValueError(f"{key} has no effect on {game}: remove it, or use another preset")
         if self.name == "custom" and self.entry is None:
             raise ValueError("custom needs its class: set env.entry to module:Class")

@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -15,8 +16,10 @@ _STD_EPSILON = 1e-6
 _ROUNDING = 2e-6
 
 
+@jax.named_scope("advantages")
 def advantages(trials: Trials, config: CreditConfig) -> jax.Array:
     """The advantage of each step, float[tasks, trials, steps]; 0 for unused steps."""
+    chex.assert_rank(trials.reward, 3)
     if config.estimator == "ppo":
         target = value_targets(trials, config) - config.invalid_penalty * ~trials.valid
         whitened = ppo(*(x.ravel() for x in (target, trials.value, trials.live)))
@@ -91,6 +94,7 @@ def _centre(
     x: jax.Array, live: jax.Array, peers: jax.Array | None = None, divide_by_std: bool = False
 ) -> jax.Array:
     """Subtracts the mean over the live steps with the same `peers`. Ties give exactly 0."""
+    chex.assert_shape([x, live], (len(x),))
     ids = jnp.zeros(len(x), jnp.int32) if peers is None else peers
 
     def total(y: jax.Array) -> jax.Array:

@@ -11,8 +11,9 @@ from lamer_jax.rollout.trials import Trials
 def useful_flops(arch: Architecture, steps: Trials) -> jax.Array:
     """Of the matrix products in one forward and backward pass over [steps].
 
-    A shared token counts once. Padding, hidden scores, the prefix that a new log repeats and all
-    that is computed again do not count. Nor do LoRA's factors, or gradients of frozen weights.
+    A shared token counts once. Padding, hidden scores, the prefix that a new microbatch repeats
+    and all that is computed again do not count. Nor do LoRA's factors, or gradients of frozen
+    weights.
     """
     _, shared, end = (x.astype(jnp.float32) for x in share(steps))
     tokens, pairs = (end - shared).sum(), ((end - shared) * (end + shared + 1) / 2).sum()

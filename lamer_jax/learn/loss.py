@@ -1,5 +1,6 @@
 """The terms of the loss."""
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -31,12 +32,14 @@ def clipped_value_loss(
     value: jax.Array, old_value: jax.Array, target: jax.Array, config: LossConfig
 ) -> jax.Array:
     """Elementwise, max((V - G)^2, (V' - G)^2) / 2, with V' clipped to the old V +- value_clip."""
+    chex.assert_equal_shape([value, old_value, target])
     bounded = old_value + jnp.clip(value - old_value, -config.value_clip, config.value_clip)
     return jnp.maximum((value - target) ** 2, (bounded - target) ** 2) / 2
 
 
 def kl_divergence(log_probs: jax.Array, reference: jax.Array) -> jax.Array:
     """sum(p (log p - log q)) over the last axis: exact, as both distributions are at hand."""
+    chex.assert_equal_shape([log_probs, reference])
     return settled(jnp.exp(log_probs) * (log_probs - reference)).sum(-1)
 
 

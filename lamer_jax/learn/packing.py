@@ -1,7 +1,8 @@
-"""Packs a minibatch's steps into logs of fixed length, in which common prefixes stand once."""
+"""Packs a minibatch's steps into microbatches of fixed length, where a prefix stands once."""
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -16,14 +17,14 @@ class Packing(NamedTuple):
     """Where each step goes. Arrays are [steps], the live steps first."""
 
     step: jax.Array  # its index in the minibatch
-    offset: jax.Array  # log number * log length + the index of its first token in that log
-    shared: jax.Array  # how much of its context precedes it in that log
+    offset: jax.Array  # of its first token, were the microbatches laid end to end
+    shared: jax.Array  # how much of its context precedes it in its microbatch
     end: jax.Array  # the length of its context, less the last token, which predicts nothing
-    logs: jax.Array  # int[]: how many are filled
+    microbatches: jax.Array  # int[]: how many are filled
 
 
-class Log(NamedTuple):
-    """One microbatch. Arrays are [log length], and all 0 past the last token."""
+class Microbatch(NamedTuple):
+    """Arrays are [length], and all 0 past the last token."""
 
     tokens: jax.Array
     positions: jax.Array
@@ -33,7 +34,8 @@ class Log(NamedTuple):
 
 
 def share(steps: Trials) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Orders [steps], and returns `step`, `shared` and `end` as for one log without a limit."""
+    """Orders [steps], and returns `step`, `shared` and `end` as for one endless microbatch."""
+    chex.assert_shape(steps.tokens, (len(steps.reply_length), None))
     order = _depth_first(steps)
     live, tokens, prompt = steps.live[order], steps.tokens[order], steps.prompt_length[order]
     end = jnp.where(live, prompt + steps.reply_length[order] - 1, 0)
@@ -42,25 +44,28 @@ def share(steps: Trials) -> tuple[jax.Array, jax.Array, jax.Array]:
     return order, jnp.minimum(shared, common_prefix(tokens, jnp.roll(tokens, 1, axis=0))), end
 
 
+@jax.named_scope("pack")
 def pack(steps: Trials, length: int) -> Packing:
-    """Each of [steps] adds to the log what the one before it lacks.
+    """Each of [steps] adds to the microbatch what the one before it lacks.
 
-    A step that does not fit starts a new log, with its whole context.
+    A step that does not fit starts a new microbatch, with its whole context.
     """
     order, shared, end = share(steps)
 
     def place(carry: tuple, step: tuple) -> tuple[tuple, tuple]:
-        (log, used), (end, shared) = carry, step
+        (number, used), (end, shared) = carry, step
         fits = used + end - shared <= length
-        log, used, shared = log + ~fits, used * fits, shared * fits
-        return (log, used + end - shared), (log * length + used, shared)
+        number, used, shared = number + ~fits, used * fits, shared * fits
+        return (number, used + end - shared), (number * length + used, shared)
 
-    (log, used), (offset, shared) = jax.lax.scan(place, (jnp.int32(0), jnp.int32(0)), (end, shared))
+    (number, used), (offset, shared) = jax.lax.scan(
+        place, (jnp.int32(0), jnp.int32(0)), (end, shared)
+    )
     offset = jnp.where(end > 0, offset, jnp.iinfo(jnp.int32).max)
-    return Packing(order, offset, shared, end, log + (used > 0))
+    return Packing(order, offset, shared, end, number + (used > 0))
 
 
-def read_log(steps: Trials, packing: Packing, number: jax.Array, length: int) -> Log:
+def read_microbatch(steps: Trials, packing: Packing, number: jax.Array, length: int) -> Microbatch:
     index = number * length + jnp.arange(length)
     owner = jnp.searchsorted(packing.offset, index, side="right") - 1
     positions = packing.shared[owner] + index - packing.offset[owner]
@@ -68,7 +73,7 @@ def read_log(steps: Trials, packing: Packing, number: jax.Array, length: int) ->
     step, positions = packing.step[owner] * filled, positions * filled
     reply_index = positions - (steps.prompt_length[step] - 1)
     trained = filled & (reply_index >= 0)
-    return Log(
+    return Microbatch(
         steps.tokens[step, positions] * filled, positions, step, reply_index * trained, trained
     )
 

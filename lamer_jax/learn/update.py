@@ -6,19 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lamer_jax.config import Config, OptimConfig
-from lamer_jax.learn.advantages import value_targets
+from lamer_jax.config import OptimConfig
 from lamer_jax.learn.flops import useful_flops
-from lamer_jax.learn.gradient import gradient
+from lamer_jax.learn.gradient import Batch, Setup, gradient
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.model.sharding import Hardware
-from lamer_jax.rollout.trials import Trials
-from lamer_jax.text.grammar import Grammar
 
 _ADAM = optax.scale_by_adam()
 
 
-class Learner(NamedTuple):
+class TrainState(NamedTuple):
     """The model, and the optimizer's state for the weights that are trained."""
 
     model: Decoder
@@ -26,7 +22,7 @@ class Learner(NamedTuple):
     reference: Decoder | None = None  # those weights as they began, for the KL term
 
     @classmethod
-    def start(cls, model: Decoder, keep_reference: bool = False) -> "Learner":
+    def start(cls, model: Decoder, keep_reference: bool = False) -> "TrainState":
         reference = jax.tree.map(jnp.copy, model.trained()) if keep_reference else None
         return cls(model, _ADAM.init(model.trained()), reference)
 
@@ -45,53 +41,42 @@ def learning_rate(config: OptimConfig, step: jax.Array) -> jax.Array:
 
 
 def update(
-    learner: Learner,
-    trials: Trials,
-    advantage: jax.Array | None,
-    step: jax.Array,
-    *,
-    grammar: Grammar,
-    config: Config,
-    hardware: Hardware,
-) -> tuple[Learner, dict[str, jax.Array]]:
-    """Trains on [tasks, trials, steps], a minibatch of consecutive whole trials at a time.
-
-    With no `advantage` it imitates the replies.
-    """
-    optim = config.optim
-    rate, base, reference = learning_rate(optim, step), learner.model, learner.reference
-    valued = base.arch.value_head and advantage is not None
-    targets = value_targets(trials, config.credit) if valued else None
-
-    def on_minibatch(learner: Learner, minibatch: tuple) -> tuple[Learner, Any]:
-        steps, credit, target = minibatch
-        model = base.updated(learner.model)
-        grads, stats, tokens = gradient(
-            model, steps, credit, grammar, config, hardware, target, reference
-        )
-        norm = optax.tree.norm(grads)
-        grads = optax.tree.scale(jnp.minimum(1, optim.max_grad_norm / norm), grads)
-        direction, adam = _ADAM.update(grads, learner.adam)
-        model = jax.tree.map(
-            lambda w, d: w - rate * (d + optim.weight_decay * w), learner.model, direction
-        )
-        used = jnp.isfinite(norm) & steps.live.any()  # All of its trials may have failed.
-        learner = optax.tree.where(used, Learner(model, adam), learner)
-        return learner, (stats, norm, used, tokens, useful_flops(model.arch, steps))
-
-    size = config.train.minibatch_trials * trials.live.shape[-1]
-    minibatches = jax.tree.map(
-        lambda x: x.reshape(-1, size, *x.shape[3:]), (trials, advantage, targets)
+    state: TrainState, batch: Batch, step: jax.Array, config: OptimConfig, setup: Setup
+) -> tuple[TrainState, dict[str, jax.Array]]:
+    """Trains on [tasks, trials, steps], a minibatch of consecutive whole trials at a time."""
+    rate, base, reference = learning_rate(config, step), state.model, state.reference
+    # Clipping and then AdamW, spelled out so that Adam's part is all the state that there is.
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(config.max_grad_norm),
+        _ADAM,
+        optax.add_decayed_weights(config.weight_decay),
+        optax.scale(-rate),
     )
+
+    def on_minibatch(state: TrainState, minibatch: Batch) -> tuple[TrainState, Any]:
+        model, steps, empty = base.updated(state.model), minibatch.trials, optax.EmptyState()
+        grads, stats, tokens = gradient(model, minibatch, reference, setup)
+        with jax.named_scope("optimizer"):
+            norm = optax.tree.norm(grads)
+            change, (_, adam, *_) = optimizer.update(  # type: ignore[misc]
+                grads, (empty, state.adam, empty, empty), state.model
+            )
+            used = jnp.isfinite(norm) & steps.live.any()  # All of its trials may have failed.
+            moved = TrainState(optax.apply_updates(state.model, change), adam)
+            state = optax.tree.where(used, moved, state)
+        return state, (stats, norm, used, tokens, useful_flops(model.arch, steps))
+
+    size = setup.train.minibatch_trials * batch.advantage.shape[-1]
+    minibatches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[3:]), batch)
     (trained, adam, _), results = jax.lax.scan(
-        on_minibatch, Learner(base.trained(), learner.adam), minibatches
+        on_minibatch, TrainState(base.trained(), state.adam), minibatches
     )
     stats, norm, used, tokens, flops = results
     metrics = {name: value.mean(where=used) for name, value in stats._asdict().items()}
-    for name, term in (("kl", reference), ("value_loss", targets)):
+    for name, term in (("kl", reference), ("value_loss", batch.value_target)):
         if term is None:
             del metrics[name]
-    return Learner(base.updated(trained), adam, reference), metrics | {
+    return TrainState(base.updated(trained), adam, reference), metrics | {
         # Only the first minibatch meets the weights that did the sampling.
         "logprob_gap": stats.logprob_gap[(tokens > 0).argmax()],
         "grad_norm": norm.mean(where=used),

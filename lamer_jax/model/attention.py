@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from lamer_jax.model.products import einsum
+from lamer_jax.model.matmul import einsum
 
 # (q [B, T, heads, D], k and v [B, T, kv_heads, D], layer cache) -> (output like q, layer cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
@@ -54,6 +55,9 @@ def masked(
     Row b has `lengths[b]` keys, of which its queries see those that are `visible`, bool[B, T, S].
     Each query has to see at least one.
     """
+    chex.assert_shape(lengths, q.shape[:1])
+    if visible is not None:
+        chex.assert_shape(visible, (*q.shape[:2], k.shape[1]))
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
         return jax.nn.dot_product_attention(
             q,

@@ -1,4 +1,4 @@
-"""Flash attention over a shared log, in plain XLA.
+"""Flash attention over a packed microbatch, in plain XLA.
 
 A block of queries reads the stack a tile at a time, as high as it is, and again in the backward
 pass. That takes little memory and suits a CPU. A GPU would wait for the host at each tile.
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.model.attention import HIDDEN, Attend, Softmax
-from lamer_jax.model.products import einsum
+from lamer_jax.model.matmul import einsum
 from lamer_jax.model.stack import stack_view
 
 # Blocks are computed side by side, up to this many scores.
@@ -23,18 +23,18 @@ _TILE = {"cpu": 2, "gpu": 4, "tpu": 4}  # in blocks
 class _View(NamedTuple):
     """What blocks of queries see. Each array has the leading axes [rounds, blocks at once]."""
 
-    keys: jax.Array  # int[..., tiles, tile]: indices into the log
+    keys: jax.Array  # int[..., tiles, tile]: indices into the microbatch
     visible: jax.Array  # bool[..., tiles, block, tile]
     tiles: jax.Array  # how many of them hold a visible key
 
 
 def block_size(depth: int) -> int:
-    """How many queries of a log share one set of keys, if no context is longer than `depth`."""
+    """How many queries share one set of keys, if no context is longer than `depth`."""
     return 16 if depth <= 256 else 128
 
 
-def shared_log(positions: jax.Array, depth: int, platform: str = "cpu") -> Attend:
-    """Attention over one log, [1, T], with T a multiple of `block_size`. Time is linear in T."""
+def tree_attention(positions: jax.Array, depth: int, platform: str = "cpu") -> Attend:
+    """For one microbatch, [1, T], with T a multiple of `block_size`. Time is linear in T."""
     block = block_size(depth)
     tile, blocks = _TILE[platform] * block, len(positions) // block
     view = _view(positions.reshape(blocks, block), depth, tile)

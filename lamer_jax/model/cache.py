@@ -3,12 +3,13 @@
 import contextlib
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import ALIGNMENT, HIDDEN, Attend, Kernels, Softmax, masked
-from lamer_jax.model.products import einsum
+from lamer_jax.model.matmul import einsum
 from lamer_jax.model.sharding import pieces
 
 # Keys and values, in the layout that the kernel reads, so that no step has to rearrange them:
@@ -52,6 +53,8 @@ def cached(
     share a lane. Whatever lies past a token's position is stale and hidden, so a context is cut by
     writing over it. The output for a token that is not live is finite, and means nothing.
     """
+    chex.assert_rank(positions, 2)
+    chex.assert_equal_shape([positions, live])
     # An idle row reads one key: over none, a softmax is NaN.
     lengths = jnp.where(live, positions, 0).max(-1).astype(jnp.int32) + 1
     rows = jnp.arange(len(positions)) if lanes is None else lanes

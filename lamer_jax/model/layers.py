@@ -7,7 +7,7 @@ from flax import nnx
 
 from lamer_jax.fusion import settled
 from lamer_jax.model.architecture import Architecture, Lora
-from lamer_jax.model.products import project
+from lamer_jax.model.matmul import project
 from lamer_jax.model.sharding import TENSOR, gather, is_cut
 
 

@@ -1,4 +1,4 @@
-"""Flash attention over a shared log, as Pallas kernels for the TPU.
+"""Flash attention over a packed microbatch, as Pallas kernels for the TPU.
 
 Token i sees token j exactly when j <= i < popped[j]. Scores exist for one pair of blocks at a time,
 in the chip's fast memory, and a pair in which nothing is visible is skipped.
@@ -18,8 +18,8 @@ from lamer_jax.model.attention import HIDDEN, Attend
 _BLOCK, _LANES = 512, 128
 
 
-def shared_log(positions: jax.Array, interpret: bool) -> Attend:
-    """Like `blockwise_attention.shared_log`. With `interpret` it runs, slowly, on any device."""
+def tree_attention(positions: jax.Array, interpret: bool) -> Attend:
+    """Like `blockwise_attention.tree_attention`. With `interpret` it runs, slowly, anywhere."""
     length = len(positions)
     block = min(_BLOCK, length + -length % _LANES)
     padding = -length % block

@@ -21,7 +21,7 @@ MESH_AXES = DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
 
 # From an array's logical axis to the mesh axes that cut it. All other axes are whole.
 TABLE: dict[str, tuple[str, ...]] = {
-    "trials": (DATA, FSDP),  # games, lanes of the KV cache, `Trials`, and the update's logs
+    "trials": (DATA, FSDP),  # games, lanes of the KV cache, `Trials`, and the update's microbatches
     "embed": (FSDP,),
     "heads": (TENSOR,),
     "kv_heads": (TENSOR,),  # in the weights and in the KV cache

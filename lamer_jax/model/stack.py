@@ -1,7 +1,7 @@
-"""What the tokens of a shared log see.
+"""What the tokens of a packed microbatch see.
 
-The log records a stack: a token at position p first pops all that stands at p or above, and sees
-what is then on the stack. So a block of queries needs only itself and the stack at its start.
+It records a stack: a token at position p first pops all that stands at p or above, and sees what is
+then on the stack. So a block of queries needs only itself and the stack at its start.
 """
 
 import jax
@@ -11,9 +11,9 @@ import jax.numpy as jnp
 def stack_view(position: jax.Array, depth: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """From int[blocks, block]. A block's keys are its own tokens, and then the stack.
 
-    Returns the keys' indices into the log, int[blocks, block + depth], which of them each query
-    sees, bool[blocks, block, block + depth], and how many of them matter, int[blocks]. Every query
-    sees itself.
+    Returns the keys' indices into the microbatch, int[blocks, block + depth], which of them each
+    query sees, bool[blocks, block, block + depth], and how many of them matter, int[blocks]. Every
+    query sees itself.
     """
     blocks, block = position.shape
     index = jnp.arange(blocks * block).reshape(blocks, block)

@@ -1,7 +1,8 @@
-"""Attention over a shared log, by whichever kernel was chosen."""
+"""Attention over a packed microbatch, by whichever kernel was chosen."""
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -13,19 +14,20 @@ from lamer_jax.model.stack import stack_view
 _BLOCK = 1024
 
 
-def shared_log(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
-    """For one log, [1, T], in which no context is longer than `depth`."""
+def tree_attention(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
+    """For one microbatch with int[T] `positions`, in which no context is longer than `depth`."""
+    chex.assert_rank(positions, 1)
     if kernels.update == "blockwise":
-        return blockwise_attention.shared_log(positions, depth, kernels.platform)
+        return blockwise_attention.tree_attention(positions, depth, kernels.platform)
     if kernels.update == "pallas":
         from lamer_jax.model import pallas_attention  # Pallas is slow to import.
 
-        return pallas_attention.shared_log(positions, interpret=kernels.platform != "tpu")
+        return pallas_attention.tree_attention(positions, interpret=kernels.platform != "tpu")
     return _in_one_call(positions, depth, kernels)
 
 
 def call_shape(length: int, depth: int) -> tuple[int, int, int]:
-    """The blocks that a log makes for `masked`, and the queries and keys of each."""
+    """The blocks that a microbatch makes for `masked`, and the queries and keys of each."""
     blocks = -(-length // _BLOCK)
     block = -(-length // (blocks * ALIGNMENT)) * ALIGNMENT
     return blocks, block, block + (depth + -depth % ALIGNMENT) * (blocks > 1)
@@ -35,7 +37,7 @@ def _in_one_call(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
     """Each block of queries is a row of the batch, with its own keys and their number.
 
     cuDNN skips nothing for a mask, but it does skip the keys past a row's length. So a query costs
-    one block and its context, and not the whole log.
+    one block and its context, and not the whole microbatch.
     """
     length = len(positions)
     blocks, block, count = call_shape(length, depth)

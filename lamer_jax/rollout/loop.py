@@ -17,7 +17,7 @@ from lamer_jax.model.sharding import TABLE, Hardware
 from lamer_jax.rollout import generate, progress
 from lamer_jax.rollout.generate import Context
 from lamer_jax.rollout.prefill import prefill
-from lamer_jax.rollout.progress import Loan, Progress, select
+from lamer_jax.rollout.progress import MemoryOverride, Progress, select
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.game import INVALID
@@ -58,14 +58,14 @@ def rollout(
     config: RolloutConfig,
     hardware: Hardware,
     probe: Probe | None = None,
-    loans: Loan | None = None,
+    overrides: MemoryOverride | None = None,
 ) -> tuple[Trials, Memory | None]:
     """Plays one trial for each of the [tasks, trials] keys, on the tasks of `Dialogue.task_keys`.
 
     Each replica plays an equal share, and waits for no other. A token's randomness comes from its
     trial's key, its step and its index, so the replica and the lane that draw it do not matter.
 
-    With `loans`, one for each trial, it also returns each trial's own memory. Both are flat.
+    With `overrides`, one for each trial, it also returns each trial's own memory. Both are flat.
     """
     tasks, per_task = trial_keys.shape
     # A task whose trials go to several replicas is drawn on each.
@@ -76,7 +76,7 @@ def rollout(
     )
     shared_out = jax.P(TABLE["trials"])
     specs = hardware.specs(model), shared_out, shared_out, shared_out
-    trials, memories = hardware.on_each(play, specs, shared_out)(model, *keys, loans)
+    trials, memories = hardware.on_each(play, specs, shared_out)(model, *keys, overrides)
     trials = jax.tree.map(lambda x: x.reshape(tasks, per_task, *x.shape[1:]), trials)
     return jax.lax.with_sharding_constraint(trials, hardware.by_task(tasks)), memories
 
@@ -91,7 +91,7 @@ def _play(
     model: Decoder,
     task_keys: jax.Array,
     trial_keys: jax.Array,
-    loans: Loan | None,
+    overrides: MemoryOverride | None,
 ) -> tuple[Trials, Memory | None]:
     """One replica's [trials, steps]. Lanes advance on their own, and a free one takes the next."""
     model = model.for_sampling()
@@ -101,16 +101,20 @@ def _play(
     gathered = 1 if kernels.platform == "cpu" else lanes // _LANES_FOR_EACH_REPLY
     quorum = max(min(dialogue.quorum, lanes // 2), gathered, 1)
 
+    @jax.named_scope("reset")
     def begin(trial: jax.Array, wanted: jax.Array) -> Progress:
         task = jnp.minimum(trial, count - 1) // per_task
         starts = dialogue.open(jax.tree.map(lambda x: x[task], prepared), wanted, split)
         return jax.vmap(functools.partial(progress.begin, dialogue))(starts)
 
+    @jax.named_scope("prompt")
     @jax.vmap
     def open_context(trial: jax.Array, now: Progress, in_cache: Ids) -> Context:
         trial = jnp.minimum(trial, count - 1)
         key = jax.random.fold_in(trial_keys.ravel()[trial], now.step)
-        prompt, dropped = progress.prompt(dialogue, now, jax.tree.map(lambda x: x[trial], loans))
+        prompt, dropped = progress.prompt(
+            dialogue, now, jax.tree.map(lambda x: x[trial], overrides)
+        )
         legal = dialogue.legal(now.state)
         limit = probe.limit(key, dialogue.grammar.limit(now.reflection))
         return generate.open_context(
@@ -162,15 +166,15 @@ def _play(
     trial = jnp.arange(lanes)
     first = begin(trial, trial < count)
     context = open_context(trial, first, Ids.empty(lanes, dialogue.max_context))
-    served = first.state if dialogue.on_host else None
+    served = jax.eval_shape(dialogue.serve, context.reply, first.reflection, first.reflection)
     record = jax.tree.map(
         lambda x: jnp.zeros((count, dialogue.trial.max_steps, *x.shape[1:]), x.dtype),
         jax.eval_shape(close_context, first, context, served)[1],
     )
     cache = empty_cache(model.arch, lanes, dialogue.max_context, model.dtype, kernels)
-    loop = _Loop(trial, first, context, cache, record, loans and loans.memory)
+    loop = _Loop(trial, first, context, cache, record, overrides and overrides.memory)
     *_, record, memories = jax.lax.while_loop(lambda x: (x.trial < count).any(), iterate, loop)
-    if not dialogue.on_host:
+    if not dialogue.can_fail:
         return record, memories
     blank = jax.tree.map(jnp.zeros_like, record)._replace(failed=record.failed)
     return select(record.failed.any(-1), blank, record), memories
@@ -180,6 +184,7 @@ def _put(table: Any, where: Any, rows: Any) -> Any:
     return jax.tree.map(lambda x, y: x.at[where].set(y, mode="drop"), table, rows)
 
 
+@jax.named_scope("environment")
 def _close_context(
     dialogue: Dialogue, now: Progress, context: Context, served: Any
 ) -> tuple[Progress, Trials]:
@@ -211,5 +216,5 @@ def _close_context(
         dropped_tokens=context.dropped,
         reused_tokens=context.reused,
         lane_passes=context.lane_passes,
-        **result.notes._asdict(),
+        **result.info._asdict(),
     )

@@ -1,5 +1,6 @@
 """From logits to the policy. The sampler and the loss both call this, so they cannot differ."""
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -18,6 +19,7 @@ def log_policy(
     The loss passes the token that was `sampled`. It stays in the support even if an update has
     since pushed it out of the top k or p, where its ratio would be 0.
     """
+    chex.assert_rank(logits, 1)
     logits = jnp.where(allowed, logits / config.temperature, _BANNED)
     if config.top_k is not None or config.top_p < 1:
         kept = logits >= _least_kept(jax.lax.stop_gradient(logits), config)

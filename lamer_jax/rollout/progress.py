@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import TrialConfig
-from lamer_jax.text.dialogue import Dialogue, Notes, Turn
+from lamer_jax.text.dialogue import Dialogue, Info, Turn
 from lamer_jax.text.ids import Ids, fingerprint
 from lamer_jax.text.prompt import History, Memory, Page
 
 T = TypeVar("T")
 
 
-class Loan(NamedTuple):
+class MemoryOverride(NamedTuple):
     """A memory of earlier attempts that a trial is shown in place of its own, if it is `used`."""
 
     memory: Memory
@@ -41,7 +41,7 @@ class Result(NamedTuple):
     after: jax.Array
     action: jax.Array
     mistake: jax.Array
-    notes: Notes
+    info: Info
 
 
 def select(condition: jax.Array, a: T, b: T) -> T:
@@ -60,13 +60,13 @@ def begin(dialogue: Dialogue, start: Any) -> Progress:
 
 
 def prompt(
-    dialogue: Dialogue, progress: Progress, loan: Loan | None = None
+    dialogue: Dialogue, progress: Progress, override: MemoryOverride | None = None
 ) -> tuple[Ids, jax.Array]:
     """The next step's prompt, and how many tokens of history it had to drop."""
     shown, history = progress.attempt - progress.reflection, progress.history
-    if loan is not None:
-        lent = loan.used & (jnp.arange(len(history.turns)) < shown)
-        history = history._replace(**select(lent, loan.memory, history.memory)._asdict())
+    if override is not None:
+        lent = override.used & (jnp.arange(len(history.turns)) < shown)
+        history = history._replace(**select(lent, override.memory, history.memory)._asdict())
     return dialogue.prompt(history, shown, progress.reflection)
 
 
@@ -110,9 +110,9 @@ def endings(
 
 def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progress, Result]:
     trial, history, attempt = dialogue.trial, progress.history, progress.attempt
-    state, notes, turn = played.state, dialogue.notes(played.state), history.turns[attempt]
+    state, info, turn = played.state, dialogue.info(played.state), history.turns[attempt]
     before = dialogue.board(progress.state)
-    ended, done = endings(trial, attempt, turn, state.done, state.won, notes.failed)
+    ended, done = endings(trial, attempt, turn, state.done, state.won, info.failed)
     following = select(ended, progress.start, state)
     history = history._replace(
         actions=history.actions.put((attempt, turn), played.action),
@@ -121,8 +121,8 @@ def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progres
     )
     if (seen := dialogue.page(state)) and (coming := dialogue.page(following)):
         history = history._replace(page=Page(seen.text, coming.menu))
-    opening = dialogue.notes(progress.start)
-    notes = notes._replace(trimmed=notes.trimmed + opening.trimmed * (turn == 0))
+    opening = dialogue.info(progress.start)
+    info = info._replace(trimmed=info.trimmed + opening.trimmed * (turn == 0))
     again = ended & ~done
     progress = progress._replace(
         state=following,
@@ -132,7 +132,7 @@ def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progres
         done=done,
     )
     action, after = fingerprint(played.action.tokens), dialogue.board(state)
-    return progress, Result(played.reward, state.won, before, after, action, played.mistake, notes)
+    return progress, Result(played.reward, state.won, before, after, action, played.mistake, info)
 
 
 def _reflect(

@@ -6,6 +6,7 @@ from typing import Any
 
 from lamer_jax.config import METHODS, PROMPTING_METHODS, Config
 from lamer_jax.config.files import flatten
+from lamer_jax.config.games import GAMES
 from lamer_jax.errors import LamerError
 
 _TRAINED = tuple(name for name in METHODS if name not in PROMPTING_METHODS)
@@ -93,12 +94,11 @@ def _warm_start(config: Config, _: Sequence[str]) -> list[Arm]:
 
 def _harder(config: Config, agents: Sequence[str]) -> list[Arm]:
     env = config.env
-    if env.name not in ("minesweeper", "sokoban") or env.levels:
+    if (key := GAMES[env.name].harder) is None or env.levels:
         raise LamerError(
             "Only MineSweeper and generated Sokoban levels can be made harder. For ALFWorld's "
             "unseen kinds of task, run the study main."
         )
-    key = "mines" if env.name == "minesweeper" else "boxes"
     counts = [getattr(env, key) + more for more in range(3)]
     return [Arm(a, f"{n} {key}", test={f"env.{key}": n}) for a in agents for n in counts]
 

@@ -11,13 +11,18 @@ from etils import epath
 
 from lamer_jax import console
 from lamer_jax.config import Config
+from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
-from lamer_jax.run import digests, games, hosts, plugins, scripted
-from lamer_jax.run.evaluation import evaluated
-from lamer_jax.run.intervals import Outcomes
-from lamer_jax.run.models import find_model
-from lamer_jax.run.trainer import train
-from lamer_jax.run.workdir import Workdir, essentials
+from lamer_jax.evaluation import scripted
+from lamer_jax.evaluation.intervals import Outcomes
+from lamer_jax.experiment.environments import open_environment
+from lamer_jax.experiment.models import find_model
+from lamer_jax.storage import digests
+from lamer_jax.storage.workdir import Workdir, essentials
+from lamer_jax.tasks import plugins
+from lamer_jax.tasks.environment import CannotPlay
+from lamer_jax.tools.evaluate import evaluated
+from lamer_jax.training.trainer import train
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,18 +89,19 @@ class Test:
         if self.player is None:
             workdir = self.run.folder if self.run else None
             step, (row, outcomes) = evaluated(self.config, workdir, None, True)
-            hosts.by_leader(self._keep, {"step": step} | row, outcomes)
+            self._keep({"step": step} | row, outcomes)
             return
         try:
-            hosts.by_leader(self._keep, *scripted.scores(self.config, self.player))
-        except scripted.CannotPlay as error:
-            hosts.by_leader(self._keep, {"left_out": str(error)}, None)
+            self._keep(*scripted.scores(self.config, self.player))
+        except CannotPlay as error:
+            self._keep({"left_out": str(error)}, None)
 
     def _digests(self) -> list[dict[str, str]]:
         """Also the run's, which may have been deleted and made again."""
         run = [Workdir(self.run.folder).digests()] if self.run else []
         return [_digests(self.config, with_model=self.player is None), *run]
 
+    @hosts.on_leader
     def _keep(self, row: dict[str, Any], outcomes: Outcomes | None) -> None:
         content = {
             "run": self.run and self.run.folder,
@@ -116,9 +122,9 @@ def _digests(config: Config, with_model: bool = True) -> dict[str, str]:
 
 @functools.cache
 def _digests_at_any_seed(config: Config, with_model: bool) -> dict[str, str]:
-    text = games.text_game(config)
-    model = find_model(config, text).digests() if with_model else {}
-    return games.digests(text) | model | plugins.digests(config)
+    environment = open_environment(config)
+    model = find_model(config, environment).digests() if with_model else {}
+    return environment.digests() | model | plugins.advantage_digests(config.credit)
 
 
 def forget_digests() -> None:
@@ -143,8 +149,3 @@ def describe(source: Source) -> str:
     if isinstance(source, Training):
         return source.folder
     return f"an evaluation of {source.player or (source.run.folder if source.run else 'the model')}"
-
-
-def say(text: str) -> None:
-    if hosts.leads():
-        console.say(text)

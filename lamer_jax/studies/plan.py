@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lamer_jax.config import Config
 from lamer_jax.config.files import flatten, load_config
-from lamer_jax.run import games
+from lamer_jax.experiment.environments import open_environment
 from lamer_jax.studies.catalogue import Arm
 from lamer_jax.studies.jobs import Source, Test, Training
 
@@ -41,7 +41,7 @@ class Setup:
             for seed in (seeds[:1] if arm.scripted else seeds)
         ]
         for config in {cell.source.config.env: cell.source.config for cell in cells}.values():
-            games.text_game(config)
+            open_environment(config)
         return cells
 
     def _source(self, arm: Arm, seed: int) -> Source:

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lamer_jax.run.intervals import Outcomes, difference
+from lamer_jax.evaluation.intervals import Outcomes, difference
 from lamer_jax.studies.catalogue import Arm
 
 _PASS = re.compile(r"eval/(.+/)?pass@(\d+)")

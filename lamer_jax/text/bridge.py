@@ -16,8 +16,8 @@ from envs_jax import Split
 from envs_jax.host import ANY_TEXT, Observation
 from envs_jax.host.pool import Pool
 from envs_jax.host.serving import Request
-from lamer_jax.config import Config
-from lamer_jax.text.dialogue import Notes
+from lamer_jax.config import EnvConfig, PromptConfig
+from lamer_jax.text.dialogue import Info
 from lamer_jax.text.grammar import ACTION_TAG, Grammar
 from lamer_jax.text.host_game import HostGame
 from lamer_jax.text.ids import Ids
@@ -40,7 +40,7 @@ class View(NamedTuple):
     reward: Any
     done: Any
     won: Any
-    notes: Notes
+    info: Info
 
 
 @dataclasses.dataclass
@@ -79,9 +79,17 @@ def _cached(function: Callable, size: int) -> Callable:
 class Bridge:
     """Replicas call this at the same time, each for slots of its own. It never raises."""
 
-    def __init__(self, game: HostGame, words: Vocabulary, grammar: Grammar, config: Config) -> None:
-        self._game, self._words, self._grammar, self._config = game, words, grammar, config
-        env = config.env
+    def __init__(
+        self,
+        game: HostGame,
+        words: Vocabulary,
+        grammar: Grammar,
+        prompt: PromptConfig,
+        env: EnvConfig,
+        eval_tasks: int,
+    ) -> None:
+        self._game, self._words, self._grammar, self._sizes = game, words, grammar, prompt
+        self._max_failures, self._eval_tasks = env.max_failures, eval_tasks
         self._pool = Pool(game.entry, game.arguments, env.workers, env.timeout)
         self._trials: dict[int, _Trial] = {}
         self._failures: list[str] = []
@@ -104,7 +112,7 @@ class Bridge:
         return list(self._trials[slot].offered[first])
 
     def blank(self, lanes: int) -> View:
-        sizes, trie = self._config.prompt, isinstance(self._grammar, TrieGrammar)
+        sizes, trie = self._sizes, isinstance(self._grammar, TrieGrammar)
 
         def zeros(dtype: Any, *shape: int) -> Any:
             return np.zeros((lanes, *shape), dtype)
@@ -116,19 +124,19 @@ class Bridge:
             page=Page(ids(sizes.observation_tokens), ids(max(sizes.menu_tokens, 1))),
             summary=ids(sizes.summary_tokens),
             action=ids(sizes.action_tokens),
-            legal=zeros(np.int32, self._config.reply.trie_tokens, 4) if trie else ~zeros(bool, 1),
+            legal=zeros(np.int32, self._grammar.config.trie_tokens, 4) if trie else ~zeros(bool, 1),
             anchor=zeros(np.uint32, 2),
             reward=zeros(np.float32),
             done=zeros(bool),
             won=zeros(bool),
-            notes=Notes(*(zeros(np.asarray(default).dtype) for default in Notes())),
+            info=Info(*(zeros(np.asarray(default).dtype) for default in Info())),
         )
 
     def open(self, split: Split, replica: Any, wanted: Any, task_keys: Any) -> View:
         def begin(lane: int, slot: int) -> None:
             key = np.asarray(task_keys)[lane]
             # What only fills up an evaluation's last batch is not played.
-            padding = split != "train" and int(key[-1]) >= self._config.eval.tasks
+            padding = split != "train" and int(key[-1]) >= self._eval_tasks
             self._trials[slot] = _Trial(self._game.task(split, key), [], failed=padding)
 
         return self._serve(replica, wanted, begin)
@@ -162,7 +170,7 @@ class Bridge:
         requests = {
             lane: Request(slots[lane], trial.task, trial.actions)
             for lane, trial in trials.items()
-            if not trial.failed and len(self._failures) < self._config.env.max_failures
+            if not trial.failed and len(self._failures) < self._max_failures
         }
         answers = dict(
             zip(requests, self._pool.play([*requests.values()], self._fail), strict=True)
@@ -178,17 +186,17 @@ class Bridge:
                     continue
             except Exception:
                 self._fail(requests[lane], traceback.format_exc())
-            trial.failed = views.done[lane] = views.notes.failed[lane] = True
+            trial.failed = views.done[lane] = views.info.failed[lane] = True
         return views
 
     def _fail(self, request: Request, cause: str) -> bool:
         """Returns whether there have been so many failures that the run will stop."""
         with self._lock:
             self._failures.append(request.failure(cause))
-            return len(self._failures) >= self._config.env.max_failures
+            return len(self._failures) >= self._max_failures
 
     def _view(self, trial: _Trial, seen: Observation) -> View:
-        sizes, env, symbolic = self._config.prompt, self._game.env, self._game.symbolic
+        sizes, env, symbolic = self._sizes, self._game.env, self._game.symbolic
         if not trial.actions:
             check_opening(seen, trial.opening)
             trial.opening = seen.text
@@ -217,7 +225,7 @@ class Bridge:
             reward=seen.reward,
             done=seen.done,
             won=seen.won,
-            notes=Notes(seen.score, kind, trimmed or menu_trimmed or left_out > 0, False),
+            info=Info(seen.score, kind, trimmed or menu_trimmed or left_out > 0, False),
         )
 
     def _spelled(self, action: str) -> str:

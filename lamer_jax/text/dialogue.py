@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from envs_jax import Split
-from lamer_jax.config import Config, TrialConfig
+from lamer_jax.config import PromptConfig, TrialConfig
 from lamer_jax.text.game import Wording
 from lamer_jax.text.grammar import Grammar
 from lamer_jax.text.ids import Ids
@@ -27,7 +27,7 @@ class Turn(NamedTuple):
     mistake: jax.Array  # see `Trials`
 
 
-class Notes(NamedTuple):
+class Info(NamedTuple):
     """What a step's record says beside its reward. See `Trials`."""
 
     score: Any = np.float32(0)
@@ -43,18 +43,23 @@ class Dialogue(abc.ABC):
     that take a state are pure and unbatched.
     """
 
-    on_host = False  # If so, `serve` returns states, and a trial can fail.
+    can_fail = False  # whether a trial can
+    page_words = 0  # what pages and their legal actions add to a step's record
     quorum = 1  # `serve` is quickest with this many replies at a time
 
     def __init__(
-        self, wording: Wording, sizes: Sizes, grammar: Grammar, words: Vocabulary, config: Config
+        self,
+        wording: Wording,
+        sizes: Sizes,
+        grammar: Grammar,
+        words: Vocabulary,
+        trial: TrialConfig,
+        prompt: PromptConfig,
     ) -> None:
-        self.vocabulary = words
-        self.trial = config.trial
-        self.prompt = Prompter(wording, words, config.trial, config.prompt, sizes)
-        self.grammar = grammar
-        self.cut_remark = RemarkCutter(grammar, words, config.prompt.remark_tokens)
-        self.max_reply = config.reply.longest
+        self.vocabulary, self.trial, self.grammar = words, trial, grammar
+        self.prompt = Prompter(wording, words, trial, prompt, sizes)
+        self.cut_remark = RemarkCutter(grammar, words, prompt.remark_tokens)
+        self.max_reply = grammar.config.longest
         self.max_context = self.prompt.capacity + self.max_reply
 
     def shortened(self, trial: TrialConfig) -> Self:
@@ -106,5 +111,32 @@ class Dialogue(abc.ABC):
     def anchor(self, state: Any) -> jax.Array:
         """uint32[2]: 64 bits of hash of the bare observation."""
 
-    def notes(self, state: Any) -> Notes:
-        return jax.tree.map(jnp.asarray, Notes())
+    def info(self, state: Any) -> Info:
+        return jax.tree.map(jnp.asarray, Info())
+
+    def take_failures(self) -> list[str]:
+        """Why trials have failed since the last call."""
+        return []
+
+    def close(self) -> None:
+        """Ends any workers."""
+        return
+
+    def without_host(self) -> None:
+        """Makes its programs fit to compile for a GPU that is not there, and unfit to run."""
+        return
+
+    # A person plays one trial, outside any compiled program.
+
+    def open_one(self, task_key: jax.Array, split: Split) -> Any:
+        return jax.tree.map(lambda x: x[0], self.prepare(task_key[None], split))
+
+    def serve_one(self, state: Any, reply: Ids, first: jax.Array, reflection: bool) -> Any:
+        return None
+
+    @abc.abstractmethod
+    def legal_texts(self, state: Any, first: bool) -> list[str]: ...
+
+    @abc.abstractmethod
+    def canonical(self, typed: str) -> str | None:
+        """The action as a model would write it, or None if that is none."""

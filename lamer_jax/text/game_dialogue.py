@@ -1,5 +1,7 @@
 """The dialogue of a game that runs on the device."""
 
+import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from envs_jax import Split
 from envs_jax.splits import mix
-from lamer_jax.config import Config
+from lamer_jax.config import PromptConfig, ReplyConfig, TrialConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.text.dialogue import Dialogue, Turn
 from lamer_jax.text.game import TextGame
@@ -43,14 +45,21 @@ class _Slots:
 class GameDialogue(Dialogue):
     """Holds the tables, built once, that turn states into tokens and tokens into actions."""
 
-    def __init__(self, text: TextGame, vocabulary: Vocabulary, config: Config) -> None:
+    def __init__(
+        self,
+        text: TextGame,
+        vocabulary: Vocabulary,
+        trial: TrialConfig,
+        prompt: PromptConfig,
+        reply: ReplyConfig,
+    ) -> None:
         self.text = text
         self._observation = _Slots(text.observation_slots, vocabulary)
         self._action = _Slots(text.action_slots, vocabulary)
-        room = config.prompt.remark_tokens
+        room = prompt.remark_tokens
         sizes = Sizes(self._observation.capacity, self._action.capacity, room)
-        grammar = Grammar(text.syntax, len(text.spellings), vocabulary, config.reply)
-        super().__init__(text.wording, sizes, grammar, vocabulary, config)
+        grammar = Grammar(text.syntax, len(text.spellings), vocabulary, reply)
+        super().__init__(text.wording, sizes, grammar, vocabulary, trial, prompt)
 
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
         return task_keys(key, numbers)
@@ -87,6 +96,21 @@ class GameDialogue(Dialogue):
         seen = self.text.observe(state).astype(jnp.uint32)
         salts = mix(jnp.arange(1, 2 * len(seen) + 1, dtype=jnp.uint32)).reshape(2, -1)
         return mix(seen + salts).sum(-1)
+
+    def legal_texts(self, state: Any, first: bool) -> list[str]:
+        return list(itertools.compress(self.text.spellings, np.asarray(self.legal(state))))
+
+    def canonical(self, typed: str) -> str | None:
+        """A person may leave out brackets, and put spaces for commas."""
+        syntax, listed = self.text.syntax, re.sub(r"[\s,]+", ",", typed.strip("() "))
+        for text in (typed, listed, f"({listed})"):
+            state: Any = syntax.start
+            for char in "".join(text.lower().split()):
+                if state is not None:
+                    state = syntax.feed(state, char if char in syntax.alphabet else "\0")
+            if state is not None and (action := syntax.action(state)) is not None:
+                return self.text.spellings[action]
+        return None
 
 
 def task_keys(key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:

@@ -12,10 +12,10 @@ import numpy as np
 from jax.experimental import io_callback
 
 from envs_jax import Split
-from lamer_jax.config import Config
+from lamer_jax.config import EnvConfig, PromptConfig, ReplyConfig, TrialConfig
 from lamer_jax.model import sharding
 from lamer_jax.text.bridge import Bridge, View
-from lamer_jax.text.dialogue import Dialogue, Notes, Turn
+from lamer_jax.text.dialogue import Dialogue, Info, Turn
 from lamer_jax.text.grammar import Grammar
 from lamer_jax.text.host_game import HostGame
 from lamer_jax.text.ids import Ids, fingerprint
@@ -27,22 +27,32 @@ from lamer_jax.text.vocabulary import Vocabulary
 class HostDialogue(Dialogue):
     """Its states are `View`s. Each process serves the lanes of its own devices."""
 
-    on_host = True
+    can_fail = True
 
-    def __init__(self, text: HostGame, vocabulary: Vocabulary, config: Config) -> None:
-        room, reply = config.prompt, config.reply
+    def __init__(
+        self,
+        text: HostGame,
+        vocabulary: Vocabulary,
+        trial: TrialConfig,
+        prompt: PromptConfig,
+        reply: ReplyConfig,
+        env: EnvConfig,
+        eval_tasks: int,
+    ) -> None:
+        trie = reply.trie_tokens * (reply.mask == "legal")
         grammar = (
-            TrieGrammar(vocabulary, reply, reply.trie_tokens)
-            if reply.mask == "legal"
+            TrieGrammar(vocabulary, reply, trie)
+            if trie
             else Grammar(FreeSyntax(), 1, vocabulary, reply)
         )
-        page = room.observation_tokens, room.menu_tokens
-        sizes = Sizes(room.summary_tokens, room.action_tokens, room.remark_tokens, page)
-        super().__init__(text.wording, sizes, grammar, vocabulary, config)
+        page = prompt.observation_tokens, prompt.menu_tokens
+        sizes = Sizes(prompt.summary_tokens, prompt.action_tokens, prompt.remark_tokens, page)
+        super().__init__(text.wording, sizes, grammar, vocabulary, trial, prompt)
         self.text = text
-        self.quorum = max(config.env.workers, 1)
-        self.bridge = Bridge(text, vocabulary, grammar, config)
-        self.call_host: Callable[..., jax.Array] = io_callback
+        self.quorum = max(env.workers, 1)
+        self.page_words = 4 * trie + 2 * prompt.observation_tokens
+        self.bridge = Bridge(text, vocabulary, grammar, prompt, env, eval_tasks)
+        self._call_host: Callable[..., jax.Array] = io_callback
 
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
         return task_keys(key, numbers)
@@ -68,14 +78,14 @@ class HostDialogue(Dialogue):
 
         words = jax.lax.cond(
             wanted.any() & sharding.leads_replica(),
-            lambda: self.call_host(on_host, answer, _pack(question, jnp)),
+            lambda: self._call_host(on_host, answer, _pack(question, jnp)),
             lambda: jnp.zeros_like(answer),
         )
         return _unpack(sharding.from_leader(words), blank)
 
     def act(self, state: View, outcome: jax.Array, served: View) -> Turn:
         """A mistake is a losing action, with the page that it was taken on and the score."""
-        score = served.notes.score.view(jnp.uint32)
+        score = served.info.score.view(jnp.uint32)
         what = jnp.stack([*state.anchor, fingerprint(served.action.tokens), score])
         mistake = jnp.where(served.done & ~served.won, fingerprint(what), 0)
         return Turn(served, served.reward, served.action, mistake)
@@ -99,8 +109,37 @@ class HostDialogue(Dialogue):
     def anchor(self, state: View) -> jax.Array:
         return state.anchor
 
-    def notes(self, state: View) -> Notes:
-        return state.notes
+    def info(self, state: View) -> Info:
+        return state.info
+
+    def take_failures(self) -> list[str]:
+        return self.bridge.take_failures()
+
+    def close(self) -> None:
+        self.bridge.close()
+
+    def without_host(self) -> None:
+        """A callback lowers only for a GPU that is there. XLA can foresee this answer no better."""
+        self._call_host = lambda _, answer, question: jnp.resize(question, answer.shape)
+
+    def open_one(self, task_key: jax.Array, split: Split) -> View:
+        return _only(self.bridge.open(split, 0, np.ones(1, bool), task_key[None]))
+
+    def serve_one(self, state: View, reply: Ids, first: jax.Array, reflection: bool) -> View:
+        if reflection:
+            return state
+        replies, firsts = jax.tree.map(lambda x: np.asarray(x)[None], (reply, first))
+        return _only(self.bridge.step(0, np.ones(1, bool), replies, firsts))
+
+    def legal_texts(self, state: View, first: bool) -> list[str]:
+        return self.bridge.offered(0, first)
+
+    def canonical(self, typed: str) -> str | None:
+        return typed or None
+
+
+def _only(views: View) -> View:
+    return jax.tree.map(lambda x: jnp.asarray(x[0]), views)
 
 
 def task_keys(key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:

@@ -4,16 +4,13 @@ import io
 import os
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
 from lamer_jax.errors import LamerError, printable
 from lamer_jax.view.boards import picture
-
-if TYPE_CHECKING:
-    from lamer_jax.view.transcript import Transcript
+from lamer_jax.view.step import Step
 
 _SIDE, _GAP, _LINE, _CHARACTERS = 240, 20, 17, 30  # a board's pixels, and the text that fits them
 _CAPTION_LINES, _IN_A_ROW, _MAX_FRAMES = 3, 4, 512
@@ -27,12 +24,11 @@ def check_path(path: str | os.PathLike) -> Path:
     return file
 
 
-def save(trial: "Transcript", path: str | os.PathLike) -> None:
-    file, attempts = check_path(path), trial.attempts
-    if not 0 < len(trial.steps) <= _MAX_FRAMES:
+def save(env: str, attempts: list[list[Step]], path: str | os.PathLike) -> None:
+    file, count = check_path(path), sum(map(len, attempts))
+    if not 0 < count <= _MAX_FRAMES:
         raise LamerError(
-            f"A GIF holds 1 to {_MAX_FRAMES} steps, and this trial has {len(trial.steps)}. "
-            "Choose another."
+            f"A GIF holds 1 to {_MAX_FRAMES} steps, and this trial has {count}. Choose another."
         )
     font = ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSansMono.ttf", 13)
     width, height = _SIDE + _GAP, _SIDE + (2 + _CAPTION_LINES) * _LINE + _GAP
@@ -51,7 +47,7 @@ def save(trial: "Transcript", path: str | os.PathLike) -> None:
                 pen.text((0, top + i * _LINE), line, "black", font)
 
         write(heading, 0, 1)
-        if (pixels := picture(trial.env, board)) is None:
+        if (pixels := picture(env, board)) is None:
             write(board, _LINE * 3 // 2, _SIDE // _LINE)
         else:
             image = Image.fromarray(pixels)

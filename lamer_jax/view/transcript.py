@@ -5,30 +5,9 @@ import os
 import textwrap
 
 from lamer_jax.errors import printable
+from lamer_jax.view.step import Step
 
 OUTCOMES = ("won at once", "won after reflecting", "won on a retry", "not won", "failed")
-
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """A turn or a reflection."""
-
-    attempt: int  # from 1; of a reflection, the one that it looks back on
-    turn: int | None  # from 1; None for a reflection
-    prompt: str
-    reply: str
-    valid: bool
-    reward: float
-    won: bool
-    advantage: float | None  # None outside training
-    before: str  # the board or page; empty for a reflection
-    after: str
-
-    @property
-    def title(self) -> str:
-        if self.turn is None:
-            return f"Reflection after attempt {self.attempt}"
-        return f"Attempt {self.attempt}, turn {self.turn}: reward {self.reward:g}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -72,7 +51,7 @@ class Transcript:
         """Writes an animation, with the attempts side by side."""
         from lamer_jax.view.animation import save
 
-        save(self, path)
+        save(self.env, self.attempts, path)
 
     def __str__(self) -> str:
         lines = [f"# {self.title}", ""]

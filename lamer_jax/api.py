@@ -1,0 +1,228 @@
+"""A run as an object, for notebooks and scripts."""
+
+import contextlib
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import jax
+
+from lamer_jax.config import PROMPTING_METHODS, Config
+from lamer_jax.config.files import check_for_evaluation, flatten, load_config, with_overrides
+from lamer_jax.distributed import hosts
+from lamer_jax.errors import LamerError
+from lamer_jax.evaluation.held_out import held_out
+from lamer_jax.experiment import startup, transcripts
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.storage import store
+from lamer_jax.storage.workdir import Workdir
+from lamer_jax.tasks import failures, plugins
+from lamer_jax.tools import evaluate as evaluation
+from lamer_jax.tools import play
+from lamer_jax.training.session import Rollout, Session
+from lamer_jax.training.step import train_step
+from lamer_jax.training.trainer import train_until
+from lamer_jax.view.transcript import Transcript
+
+
+class Run:
+    """An experiment with its weights and compiled programs, which stay between calls.
+
+    `config` may also be a preset or a file. The run resumes what `workdir` holds, and locks it only
+    during a call. Without a workdir it uses a temporary one, which goes when the run does.
+    """
+
+    def __init__(
+        self,
+        config: Config | str | os.PathLike,
+        workdir: str | os.PathLike | None = None,
+        progress: bool = True,
+    ) -> None:
+        config = config if isinstance(config, Config) else load_config(config)
+        with contextlib.ExitStack() as stack:
+            if workdir is None:
+                workdir = stack.enter_context(tempfile.TemporaryDirectory(prefix="lamer-"))
+            self._workdir = Workdir(Workdir(workdir).absolute)
+            with startup.running(config):
+                store.check(self._workdir, config, {})
+                self._experiment, digests = stack.enter_context(
+                    startup.prepared(config, self._workdir)
+                )
+                store.check(self._workdir, config, digests)
+            self._session = Session(self._experiment, digests, self._workdir, progress)
+            stack.callback(self._session.close)
+            self._release = weakref.finalize(self, stack.pop_all().close)
+        self._rolled_out: tuple[Any, float] = (lambda: None, math.nan)  # a batch, and its seconds
+
+    @classmethod
+    def load(
+        cls,
+        workdir: str | os.PathLike,
+        overrides: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """The run in `workdir`, on this machine's devices. It may be training elsewhere."""
+        return cls(Workdir(workdir).config_here(overrides), workdir, progress)
+
+    @property
+    def config(self) -> Config:
+        return self._session.config
+
+    @property
+    def workdir(self) -> str:
+        return self._workdir.absolute
+
+    @property
+    def step(self) -> int:
+        """How many batches the weights have been trained on."""
+        with self._current():
+            return self._session.step
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """A flat dictionary for each step, as `pandas.DataFrame` takes them."""
+        return self._workdir.rows()
+
+    def transcripts(self, step: int | None = None) -> list[Transcript]:
+        """The trials that were logged at `step`, or at the latest step that has some."""
+        steps = self._workdir.trial_steps()
+        if step is not None and step not in steps:
+            raise LamerError(f"No trials were logged at step {step}. Choose from {steps}.")
+        return self._workdir.transcripts(steps[-1] if step is None else step) if steps else []
+
+    def train(self, steps: int | None = None) -> Self:
+        """Trains that many steps more, or up to `train.steps`, and saves. So does an interrupt."""
+        if steps is not None and (
+            type(steps) is bool or not hasattr(steps, "__index__") or steps < 0
+        ):
+            raise LamerError(f"Cannot train for {steps!r} steps. Give a whole number from 0.")
+        with self._current():
+            now = self._session.step
+            until = max(self.config.last_step, now) if steps is None else now + int(steps)
+            train_until(self._session, self._reaching(until), until)
+        return self
+
+    def rollout(self) -> Trials:
+        """Plays the batch of the next step. It is the same batch until the next update."""
+        with self._current():
+            trials, seconds = self._session.rollout()
+            self._experiment.review_failures(trials.failed, failures.show)
+        self._rolled_out = weakref.ref(trials.tokens), seconds
+        return trials
+
+    def advantages(self, trials: Trials) -> jax.Array:
+        """float[tasks, trials, steps], by the config's estimator or function."""
+        with self._running():
+            return self._experiment.advantages(self._checked(trials))
+
+    def update(self, trials: Trials, advantage: Any = None) -> dict[str, Any]:
+        """Finishes a step as `train` does, with any evaluation and save that is due.
+
+        Returns the step's metrics. `advantage` defaults to `advantages(trials)`.
+        """
+        with self._current():
+            self._checked(trials)
+            if advantage is not None:
+                advantage = plugins.as_advantage(advantage, trials, "The advantage")
+            batch, seconds = self._rolled_out
+            seconds = seconds if batch() is trials.tokens else math.nan
+            with self._session.writing(self._reaching(self._session.step + 1)):
+                row = train_step(self._session, Rollout(trials, seconds), advantage)
+        assert row is not None  # A signal ends only a step that plays its own batch.
+        return row
+
+    def read(self, trials: Trials, advantage: Any = None) -> list[Transcript]:
+        """A batch of `rollout` in words, with the first trial of each task first."""
+        with self._current():
+            self._checked(trials)
+            if advantage is not None:
+                advantage = plugins.as_advantage(advantage, trials, "The advantage")
+            trials, advantage = hosts.fetch((trials, advantage))
+            step = self._session.step + 1
+        return transcripts.of_training(self._experiment, trials, step, advantage)
+
+    def evaluate(self, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The held-out metrics of the weights as they are. They are not logged."""
+        with self._current():
+            now, progress = self._session, self._session.progress
+            if not overrides:
+                model = now.state.model
+                scores, _ = held_out(self._experiment, model, now.step, progress, failures.show)
+                return {"step": now.step} | evaluation.with_caveats(scores).metrics
+            check_for_evaluation(overrides)
+            config = with_overrides(self.config, overrides)
+            self.save()
+        if not now.step and not self.config.warm_steps:
+            return evaluation.evaluate(config, progress=progress)
+        return evaluation.evaluate(config, self.workdir, now.step, progress)
+
+    def play(self, task: int = 1) -> Transcript:
+        """The trial that an evaluation of these weights plays on that held-out task."""
+        with self._current():
+            now = self._session
+            return play.by_model(self._experiment, now.state.model, now.step, task)
+
+    def save(self) -> None:
+        """Writes a checkpoint, if there have been updates since the last one."""
+        with self._running():
+            if self._session.unsaved:
+                with self._session.writing(self.config):
+                    self._session.save(final=True)
+
+    def close(self) -> None:
+        """Saves, and ends the loggers and a text environment's workers."""
+        if self._release.alive:
+            try:
+                self.save()
+            finally:
+                self._release()
+                self._session.forget()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Run of {self.config.method} on {self.config.env.name}, in {self.workdir}>"
+
+    def _repr_html_(self) -> str:
+        from lamer_jax.view.curves import Curves, summary
+        from lamer_jax.view.pages import render
+
+        curves = Curves(self._workdir.path.name, flatten(self.config), self.metrics)
+        return render("cell.html", summary=summary([curves]))
+
+    def _running(self) -> contextlib.AbstractContextManager[None]:
+        if not self._release.alive:
+            raise LamerError("This run is closed. Open its workdir again with Run.load.")
+        return startup.running(self.config)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        with self._running():
+            self._session.refresh()
+            yield
+
+    def _reaching(self, step: int) -> Config:
+        """The config, with `train.steps` raised if need be."""
+        if step <= self.config.last_step:
+            return self.config
+        if self.config.method in PROMPTING_METHODS:
+            raise LamerError(f"{self.config.method} does not train. Evaluate it, or change method.")
+        return with_overrides(self.config, {"train.steps": step})
+
+    def _checked(self, trials: Trials) -> Trials:
+        expected = self._experiment.abstract_trials()
+        if not isinstance(trials, Trials) or any(
+            getattr(x, "shape", None) != y.shape for x, y in zip(trials, expected, strict=True)
+        ):
+            raise LamerError(
+                f"This run takes whole batches, of shape {expected.reward.shape}. Give it the "
+                "Trials that its rollout() returns."
+            )
+        return trials

@@ -1,0 +1,1 @@
+"""Held-out scores, their intervals, and scripted players."""

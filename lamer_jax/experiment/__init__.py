@@ -1,0 +1,1 @@
+"""From a config to its model and its compiled programs."""

@@ -1,0 +1,110 @@
+"""From a config to its model: the shape, the vocabulary and the first weights."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import jax
+from flax import nnx
+
+from lamer_jax.config import Config
+from lamer_jax.model.architecture import Architecture, Lora, read_architecture, read_end_tokens
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.files import ModelFiles
+from lamer_jax.model.weights import WeightFiles, load_decoder
+from lamer_jax.tasks.environment import Environment
+from lamer_jax.text.symbols import stand_in_vocabulary, symbolic_vocabulary
+from lamer_jax.text.vocabulary import Vocabulary, pretrained
+
+_SHAPES = Path(__file__).parent / "shapes.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSource:
+    """All about a model that is known before its weights are read."""
+
+    arch: Architecture
+    vocabulary: Vocabulary
+    files: ModelFiles | None = None
+
+    def digests(self) -> dict[str, str]:
+        """Of what the model is beyond its config. See `digests.MEANINGS`."""
+        if (files := self.files) is None:
+            return {"vocabulary": hashlib.sha256(b"\0".join(self.vocabulary.spellings)).hexdigest()}
+        found = {"tokenizer": hashlib.sha256(repr(files.small()).encode()).hexdigest()}
+        found |= {"revision": files.revision} if files.revision else {}
+        # A run that trains all weights needs the folder no more, and a revision names its weights.
+        if self.arch.lora is not None or files.folder == Path(files.name).expanduser():
+            with self.open_weights() as weights:
+                digest = hashlib.sha256(weights.fingerprint()).hexdigest()
+            found["base" if self.arch.lora else "weights"] = digest
+        return found
+
+    def open_weights(self) -> WeightFiles:
+        assert self.files is not None
+        return WeightFiles(self.arch, self.files.weights())
+
+    def initial(self, like: Decoder, key: jax.Array) -> Decoder:
+        """Weights placed like `like`: from the files, and random where those have none."""
+        if self.files is not None and self.arch.lora is None:
+            return load_decoder(like, self.files.weights())
+
+        @functools.partial(
+            jax.jit, out_shardings=jax.tree.map(lambda x: x.sharding, like.trained())
+        )
+        def draw(key: jax.Array) -> Decoder:
+            return Decoder(self.arch, nnx.Rngs(key), like.dtype).trained()
+
+        model = like.updated(draw(key))
+        return model if self.files is None else load_decoder(model, self.files.weights())
+
+
+def known_shapes() -> dict[str, Architecture]:
+    """Of the models that `shape_only` needs no hub for, by name."""
+    return {name: Architecture(**each) for name, each in json.loads(_SHAPES.read_bytes()).items()}
+
+
+def find_model(
+    config: Config,
+    environment: Environment,
+    shape_only: bool = False,
+    files: ModelFiles | None = None,
+) -> ModelSource:
+    """With `shape_only` a preset's model needs no hub, and has no weights.
+
+    `files` are those that a run has kept, which then stand in for the ones of `model.name`.
+    """
+    model, shapes, text = config.model, known_shapes(), environment.text
+    if model.from_scratch:
+        vocabulary = symbolic_vocabulary(environment.symbols(), text.wording, config.trial)
+        return ModelSource(_scratch_architecture(config, len(vocabulary.spellings)), vocabulary)
+    if shape_only and model.name in shapes and not os.path.isdir(model.name):
+        arch, files = shapes[model.name], None
+        vocabulary = stand_in_vocabulary(
+            environment.symbols(), text.wording, config.trial, arch.vocab
+        )
+    else:
+        files = files or ModelFiles.find(model.name, model.revision)
+        arch = read_architecture(files.folder)
+        vocabulary = pretrained(files.folder, arch.vocab, read_end_tokens(files.folder))
+    arch = dataclasses.replace(arch, value_head=config.credit.estimator == "ppo")
+    if rank := model.lora.rank:
+        arch = dataclasses.replace(arch, lora=Lora(rank, model.lora.alpha / rank))
+    return ModelSource(arch, vocabulary, files)
+
+
+def _scratch_architecture(config: Config, vocab: int) -> Architecture:
+    shape = config.model.scratch
+    return Architecture(
+        vocab=vocab,
+        width=shape.width,
+        layers=shape.layers,
+        heads=shape.heads,
+        kv_heads=shape.heads,
+        head_size=shape.width // shape.heads,
+        mlp=shape.mlp,
+        value_head=config.credit.estimator == "ppo",
+    )

@@ -1,0 +1,249 @@
+"""Turns a config into a model, a dialogue and the compiled programs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from envs_jax import Split
+from lamer_jax.config import Config, SamplingConfig
+from lamer_jax.config.files import validated
+from lamer_jax.distributed import hosts, mesh
+from lamer_jax.errors import LamerError
+from lamer_jax.experiment.environments import list_tasks, open_dialogue, open_environment
+from lamer_jax.experiment.models import find_model
+from lamer_jax.learn.advantages import value_targets
+from lamer_jax.learn.gradient import Batch, Setup, microbatch_length
+from lamer_jax.learn.objective import Objective, reinforcement
+from lamer_jax.learn.update import TrainState, update
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.files import ModelFiles
+from lamer_jax.model.kernel_choice import choose_kernels
+from lamer_jax.model.weights import abstract_decoder
+from lamer_jax.rollout import metrics
+from lamer_jax.rollout.loop import Probe, rollout
+from lamer_jax.rollout.progress import MemoryOverride
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.tasks import failures, plugins, seeds
+from lamer_jax.tasks.seeds import eval_tasks_key
+from lamer_jax.text.dialogue import Dialogue
+from lamer_jax.text.prompt import Memory
+
+_MAX_BATCH_TOKENS = 2**30  # indices into a batch's tokens are int32
+
+
+class _Seeded:
+    """A jitted function that takes the seed as data, so that all seeds share its machine code."""
+
+    def __init__(self, function: Callable[..., Any], seed: int, **options: Any) -> None:
+        self._jitted, self.seed = jax.jit(function, **options), np.uint32(seed)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted(self.seed, *args, **kwargs)
+
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """What is compiled from it takes `seed` first."""
+        return self._jitted.trace(self.seed, *args, **kwargs)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted.eval_shape(self.seed, *args, **kwargs)
+
+
+class Experiment:
+    """Checks all that can be checked without the weights. Programs compile on first use."""
+
+    def __init__(
+        self,
+        config: Config,
+        devices: Sequence[Any] | mesh.Imagined | None = None,
+        shape_only: bool = False,
+        layers: int | None = None,
+        files: ModelFiles | None = None,
+    ) -> None:
+        """`devices` default to all that JAX has.
+
+        For `shape_only` and `files` see `find_model`. A model that is only a shape may be cut to
+        its first `layers`, and keeps the mesh of the whole.
+        """
+        self.config = config = validated(config)
+        self.training = training = config.for_training()
+        self.environment = environment = open_environment(config)
+        if not shape_only:
+            environment.check_data(config.prompt)
+        self.tasks = list_tasks(config, environment)
+        self.source = find_model(config, environment, shape_only, files)
+        self.arch = self.source.arch
+        self.dialogue = open_dialogue(config, environment, self.source.vocabulary)
+
+        devices = devices or jax.devices()
+        device = devices if isinstance(devices, mesh.Imagined) else devices[0]
+        self.dtype: str = config.model.dtype
+        if self.dtype == "auto":
+            self.dtype = "float32" if device.platform == "cpu" else "bfloat16"
+        start = functools.partial(TrainState.start, keep_reference=config.loss.kl_weight > 0)
+        model = abstract_decoder(self.arch, self.dtype)
+        wanted_kernels = config.model.attention, config.train.attention
+        kernels = choose_kernels(device, self.arch, self.dtype, *wanted_kernels)
+        self.hardware = mesh.arrange(config.mesh, training.train.trials, model, devices, kernels)
+        if layers is not None and layers < self.arch.layers:
+            self.arch = dataclasses.replace(self.arch, layers=layers)
+            self.source = dataclasses.replace(self.source, arch=self.arch)
+            model = abstract_decoder(self.arch, self.dtype)
+        shapes = jax.eval_shape(start, model)
+        self._shapes = self.hardware.placed(shapes)
+
+        replicas = self.hardware.replicas
+        wanted = min(config.eval.trials, max(config.train.trials, config.rollout.lanes * replicas))
+        self.eval_batch = wanted + -wanted % replicas
+        self.largest_batch = max(training.train.trials, self.eval_batch)
+        steps = training.train.minibatch_trials * training.trial.max_steps
+        self.microbatch_length = microbatch_length(config.train, steps, self.dialogue.max_context)
+        self._check_sizes()
+
+        placed, everywhere = self.hardware.shardings(shapes), self.hardware.everywhere
+        self.start_state = jax.jit(start, out_shardings=placed, donate_argnums=0)
+        self.train_rollout = _Seeded(self._train_rollout, config.seed, static_argnames="probe")
+        self.eval_rollout = _Seeded(self._eval_rollout, config.seed, static_argnames="size")
+        self.eval_rollout_with_memory = _Seeded(self._eval_rollout_with_memory, config.seed)
+        self.learn = jax.jit(
+            self._learn, out_shardings=(placed, everywhere, everywhere), donate_argnums=0
+        )
+        self._advantages = plugins.advantage_function(config.credit)
+        self.advantages = jax.jit(self._advantages)
+        if config.credit.advantage_function:  # Its faults should not wait for the first batch.
+            self.advantages.eval_shape(self.abstract_trials())
+
+    def digests(self) -> dict[str, str]:
+        """Of what decides a run's meaning but is not in its config."""
+        code = plugins.advantage_digests(self.config.credit)
+        return self.environment.digests() | self.source.digests() | code
+
+    def close(self) -> None:
+        self.dialogue.close()
+
+    def totals(self, trials: Trials, attempts: int) -> dict[str, float]:
+        """`metrics.totals`, with the environment's own."""
+        return metrics.totals(trials, attempts) | self.environment.totals(trials, attempts)
+
+    def review_failures(
+        self, failed: Any, report: Callable[[list[str]], Any], alone: bool = True
+    ) -> None:
+        """Takes `Trials.failed` of a whole batch, and has every process `report` all the causes.
+
+        The batch is not `alone` if others of the same evaluation have trials, or may yet have.
+        """
+        if not self.dialogue.can_fail:
+            return
+        trials = (failed if isinstance(failed, np.ndarray) else hosts.fetch(failed)).any(-1)
+        if trials.any():
+            causes = [c for each in hosts.gather(self.dialogue.take_failures()) for c in each]
+            report(causes)
+            failures.check(causes, self.config.env, everything=alone and bool(trials.all()))
+
+    def setup(self, objective: Objective) -> Setup:
+        return Setup(objective, self.dialogue.grammar, self.training.train, self.hardware)
+
+    def initial_model(self) -> Decoder:
+        return self.source.initial(self._shapes.model, seeds.key(self.config.seed, seeds.WEIGHTS))
+
+    def abstract_state(self) -> TrainState:
+        """Shapes, with their shardings."""
+        return self._shapes
+
+    def abstract_trials(self) -> Trials:
+        """The shapes of a training batch. JAX keeps the trace, so only the first call is slow."""
+        return self.train_rollout.eval_shape(self._shapes.model, 1)
+
+    def traced(self, stage: str) -> list[Any]:
+        """The programs of the "rollout" or the "update", traced on shapes alone."""
+        model = self._shapes.model
+        if stage == "update":
+            trials = self.abstract_trials()
+            where = self.hardware.by_task(self.config.train.tasks)
+            trials = jax.tree.map(lambda x: x.update(sharding=where), trials)
+            return [self.learn.trace(self._shapes, trials, 1)]
+        programs = [self.train_rollout.trace(model, 1)]
+        # Otherwise it needs no more memory.
+        if self.eval_batch > self.config.train.trials or self.training.trial != self.config.trial:
+            programs.append(self.eval_rollout.trace(model, 1, 0))
+        return programs
+
+    def _train_rollout(
+        self, seed: jax.Array, model: Decoder, step: jax.Array, probe: Probe | None = None
+    ) -> Trials:
+        config = self.training
+        tasks, trials = np.arange(config.train.tasks), np.arange(config.train.trials_per_task)
+        task_keys = self.dialogue.task_keys(seeds.key(seed, seeds.TRAIN_TASKS, step), tasks)
+        trial_keys = seeds.fold(
+            seeds.fold(seeds.key(seed, seeds.TRAIN_TRIALS, step), tasks), trials
+        )
+        play = self._rollout(self.dialogue.shortened(config.trial), "train", config.sampling)
+        return play(model, task_keys, trial_keys, probe=probe)[0]
+
+    def _eval_rollout(
+        self,
+        seed: jax.Array,
+        model: Decoder,
+        step: jax.Array,
+        first: jax.Array,
+        size: int | None = None,
+    ) -> Trials:
+        return self._eval_rollout_with_memory(seed, model, step, first, size=size)[0]
+
+    def _eval_rollout_with_memory(
+        self,
+        seed: jax.Array,
+        model: Decoder,
+        step: jax.Array,
+        first: jax.Array,
+        overrides: MemoryOverride | None = None,
+        size: int | None = None,
+    ) -> tuple[Trials, Memory | None]:
+        """[size or eval_batch, 1] trials from number `first` on. Any seed has the same tasks."""
+        config, numbers = self.config.eval, first + np.arange(size or self.eval_batch)
+        tasks = numbers // config.trials_per_task
+        task_keys = self.dialogue.task_keys(eval_tasks_key(config), tasks)
+        trial_keys = seeds.fold(seeds.key(seed, seeds.EVAL_TRIALS, step), numbers)[:, None]
+        play = self._rollout(self.dialogue, config.split, config.sampling)
+        return play(model, task_keys, trial_keys, overrides=overrides)
+
+    def _rollout(self, dialogue: Dialogue, split: Split, sampling: SamplingConfig) -> Callable:
+        return functools.partial(
+            rollout,
+            dialogue=dialogue,
+            split=split,
+            sampling=sampling,
+            config=self.config.rollout,
+            hardware=self.hardware,
+        )
+
+    def _learn(
+        self, state: TrainState, trials: Trials, step: jax.Array, advantage: jax.Array | None = None
+    ) -> tuple[TrainState, dict[str, jax.Array], jax.Array]:
+        """`advantage` replaces the config's. Returns the new state, metrics and the advantage."""
+        # Any replica may get any step to train on. Ids are small beside the weights.
+        trials = jax.lax.with_sharding_constraint(trials, self.hardware.everywhere)
+        advantage = self._advantages(trials) if advantage is None else advantage
+        config = self.training
+        targets = value_targets(trials, config.credit) if self.arch.value_head else None
+        setup = self.setup(reinforcement(config.loss, config.sampling))
+        batch = Batch(trials, advantage, targets)
+        return *update(state, batch, step, config.optim, setup), advantage
+
+    def _check_sizes(self) -> None:
+        context, limit = self.dialogue.max_context, self.arch.max_positions
+        if limit is not None and context > limit:
+            raise LamerError(
+                f"A prompt and its reply can reach {context} tokens, but the model takes {limit}. "
+                "Lower prompt.max_tokens, reply.max_tokens or reply.reflection_tokens."
+            )
+        trained = self.training.train.trials * self.training.trial.max_steps
+        tokens = max(trained, self.eval_batch * self.config.trial.max_steps) * context
+        if tokens > _MAX_BATCH_TOKENS:
+            raise LamerError(
+                f"A batch can hold {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. "
+                "Lower train.tasks, train.trials_per_task, trial.turns or the token limits."
+            )

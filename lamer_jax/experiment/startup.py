@@ -1,0 +1,80 @@
+"""What training and evaluation do first, on one process or on many."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+
+import jax
+
+from lamer_jax.config import Config
+from lamer_jax.config.files import flatten
+from lamer_jax.distributed import backends, cluster, hosts
+from lamer_jax.distributed.compilation_cache import cached_in
+from lamer_jax.errors import LamerError
+from lamer_jax.experiment import memory
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.storage import base_model
+from lamer_jax.storage.workdir import Workdir
+from lamer_jax.tasks.table import environment_class
+
+
+@contextlib.contextmanager
+def running(config: Config) -> Iterator[None]:
+    """Joins the other processes, which must have the same config, and keeps what is compiled."""
+    cluster.join(config.cluster)
+    backends.start()
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise LamerError(
+            f"This host is one of {jax.process_count()} in a TPU slice. Run the command on all "
+            "of them, with --config.cluster.auto_detect=true."
+        )
+    with hosts.losses_explained():
+        hosts.check_same(flatten(config) | {"JAX's version": jax.__version__})
+        with cached_in(config.cluster.compilation_cache):
+            yield
+
+
+@contextlib.contextmanager
+def prepared(
+    config: Config, workdir: Workdir | None = None
+) -> Iterator[tuple[Experiment, dict[str, str]]]:
+    """The experiment and its digests. Each host has read files of its own, which must agree."""
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            environment_class(config.env).check_backends()
+            files = stack.enter_context(base_model.kept(workdir, config.model))
+            experiment = stack.enter_context(contextlib.closing(Experiment(config, files=files)))
+            digests = experiment.digests()
+        _compare_hosts(experiment, digests)
+        hardware = experiment.hardware
+        notes = [backends.impatience(hardware.platform) if hardware.mesh.size > 1 else None]
+        notes.append(base_model.note(files, workdir) if workdir else None)
+        for note in filter(None, notes):
+            hosts.say(note)
+        yield experiment, digests
+
+
+def _compare_hosts(experiment: Experiment, digests: dict[str, str]) -> None:
+    words = experiment.source.vocabulary
+    model = experiment.arch, words.spellings, words.before, words.after, sorted(words.end)
+    everything = digests | {"model's config and tokenizer": _digest(repr(model).encode())}
+    hosts.check_same({f"The digest of the {name}": value for name, value in everything.items()})
+
+
+def initial_model(experiment: Experiment) -> Decoder:
+    with memory.explained(experiment.config, "weights"), hosts.together():
+        model = experiment.initial_model()
+    if jax.process_count() > 1 and experiment.source.files is not None:
+        with experiment.source.open_weights() as files:
+            hosts.check_same({"The digest of the weights": _digest(files.fingerprint())})
+    return model
+
+
+def completed(experiment: Experiment, trained: Decoder) -> Decoder:
+    """The model of a checkpoint, which holds no frozen weights."""
+    return trained if experiment.arch.lora is None else initial_model(experiment).updated(trained)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]

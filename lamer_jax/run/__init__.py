@@ -1,1 +1,0 @@
-"""Everything around the compiled programs: configs, the trainer, files and commands."""

@@ -1,0 +1,1 @@
+"""A run's workdir: checkpoints, metrics and trials, and the loggers."""

@@ -1,0 +1,72 @@
+"""What decides a run's meaning but is not in its config, and what a change of it calls for."""
+
+from collections.abc import Iterable, Iterator
+
+from lamer_jax.config import EnvConfig, ModelConfig
+from lamer_jax.errors import LamerError
+
+# What each digest is of. Those of `_REFUSED` end a resumed run, and the others warn.
+MEANINGS = {
+    "levels": "the levels of env.levels",
+    "tasks": "the environment's data or training tasks",
+    "splits": "the tasks of the environment's splits",
+    "env.entry": "the code of env.entry",
+    "environment": "the code of env.entry, or code that it uses",
+    "credit.advantage_function": "the code of credit.advantage_function",
+    "advantage": "the code of credit.advantage_function, or code that it uses",
+    "vocabulary": "the symbols of the model",
+    "base": "the weights of model.name",
+    "weights": "the weights of model.name",
+    "revision": "the model's revision on the hub",
+    "tokenizer": "the model's config, tokenizer or chat template",
+}
+_REFUSED = ("levels", "tasks", "env.entry", "credit.advantage_function")
+
+
+def describe(changed: Iterable[str]) -> str:
+    return "; ".join(dict.fromkeys(MEANINGS[name] for name in MEANINGS if name in changed))
+
+
+def warnings(changed: set[str], run: object) -> Iterator[str]:
+    if changed:
+        yield (
+            f"Warning: since the run in {run} began, this has changed: {describe(changed)}. "
+            "Figures from before and after may not compare."
+        )
+
+
+def check_resumable(
+    changed: set[str], env: EnvConfig, model: ModelConfig, run: object, file: object
+) -> None:
+    """`file` holds the run's digests."""
+    if "levels" in changed:
+        raise LamerError(
+            f"{env.levels} holds other levels than when the run in {run} began. Put them "
+            "back, or choose another --workdir."
+        )
+    if "tasks" in changed:
+        raise LamerError(
+            f"The environment has other tasks than when the run in {run} began. Put its data "
+            "back, or choose another --workdir."
+        )
+    check_model(changed, model, run)
+    for key in sorted(changed.intersection(_REFUSED)):
+        raise LamerError(
+            f"The code of {key} has changed since the run in {run} began. Choose another "
+            f"--workdir or, if it does the same, delete that key from {file}."
+        )
+
+
+def check_model(changed: set[str], model: ModelConfig, run: object) -> None:
+    """Refuses a model to which the checkpoints do not belong."""
+    if "vocabulary" in changed:
+        raise LamerError(
+            f"The model in {run} was trained from scratch, on other symbols than this game has. "
+            "Keep env.name, env.size, env.moves_per_turn and prompt.wording, and for Sokoban "
+            "levels over 10x10 their size. An environment must keep its symbols."
+        )
+    if "base" in changed:
+        raise LamerError(
+            f"{model.name} holds other weights than when the run in {run} began, and its "
+            "LoRA checkpoints fit only those. Put them back."
+        )

@@ -1,0 +1,90 @@
+"""Copies of the metrics for TensorBoard and for Weights & Biases."""
+
+import importlib.util
+import struct
+import tempfile
+import time
+import uuid
+from typing import Any, Protocol
+
+from lamer_jax.config import Config
+from lamer_jax.config.files import flatten
+from lamer_jax.errors import LamerError
+from lamer_jax.storage.workdir import Workdir
+
+_LOGIN_SECONDS = 30
+
+
+class Logger(Protocol):
+    def __init__(self, workdir: Workdir, config: Config, first_step: int) -> None:
+        """What an earlier process has logged from `first_step` on has been done in vain."""
+
+    def log(self, step: int, figures: dict[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    """Writes at once, through the workdir.
+
+    tensorboardX's own writer has a thread, whose failure would go unseen and block the run.
+    """
+
+    def __init__(self, workdir: Workdir, config: Config, first_step: int) -> None:
+        from tensorboardX.proto.event_pb2 import SessionLog
+
+        # TensorBoard reads a folder's files in the order of their names.
+        self._workdir, self._name = workdir, f"events.out.tfevents.{time.time():.6f}"
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in figures.items()]
+        self._write(step=step, summary={"value": values})
+
+    def close(self) -> None:
+        """No file is kept open."""
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
+
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        parts = struct.pack("<Q", len(event)), event
+        record = b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+        self._workdir.append(self._name, record, durable=False)
+
+
+class WeightsAndBiases:
+    """A workdir is one run there, however often it is resumed."""
+
+    def __init__(self, workdir: Workdir, config: Config, first_step: int) -> None:
+        if importlib.util.find_spec("wandb") is None:
+            raise LamerError("it is not installed. Install the extra `wandb`")
+        import wandb
+
+        if not (stored := workdir.path / "wandb.id").exists():
+            workdir.write(stored, uuid.uuid4().hex)
+        self._run = wandb.init(
+            project=config.log.wandb_project,
+            id=stored.read_text().strip(),
+            name=workdir.path.name,
+            dir=tempfile.gettempdir() if workdir.in_bucket else str(workdir.path),
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(login_timeout=_LOGIN_SECONDS, console="off"),
+        )
+        self._run.config.update(flatten(config), allow_val_change=True)
+        # Its own step cannot go back, as ours does after a kill.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        self._run.log({"step": step} | figures)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def chosen(config: Config) -> dict[str, type[Logger]]:
+    kinds: dict[str, type[Logger]] = {"TensorBoard": TensorBoard} if config.log.tensorboard else {}
+    return kinds | ({"Weights & Biases": WeightsAndBiases} if config.log.wandb_project else {})

@@ -1,0 +1,154 @@
+"""A workdir as the processes of a run share it. Each makes every call, and the first one writes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from lamer_jax.config import Config
+from lamer_jax.distributed import hosts
+from lamer_jax.distributed.hosts import on_leader
+from lamer_jax.errors import LamerError, printable
+from lamer_jax.learn.update import TrainState
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.files import ModelFiles
+from lamer_jax.storage import digests
+from lamer_jax.storage.checkpoints import Checkpoints
+from lamer_jax.storage.metrics_writer import MetricsWriter
+from lamer_jax.storage.workdir import Workdir
+from lamer_jax.view.transcript import Transcript
+
+Row = dict[str, Any]
+
+
+@on_leader
+def check(workdir: Workdir, config: Config, found: dict[str, str], unused: bool = False) -> None:
+    """Refuses a folder that holds anything but this experiment, or if `unused` that is in use."""
+    if unused:
+        workdir.check(config)
+    workdir.check_content(config, found)
+
+
+def restore_model(workdir: Workdir, step: int | None, like: Decoder) -> tuple[int, Decoder]:
+    """The trained weights of that step, or of the latest."""
+    with Checkpoints(workdir.checkpoints) as checkpoints:
+        chosen = on_leader(checkpoints.choose)(step)
+        return chosen, checkpoints.restore_model(chosen, like)
+
+
+class RunStore:
+    """The workdir is locked only within `locked`. In between, anything may happen to it."""
+
+    checkpoints: Checkpoints  # within `writing`
+
+    def __init__(
+        self, workdir: Workdir, config: Config, found: dict[str, str], model: ModelFiles | None
+    ) -> None:
+        """`found` are the experiment's digests."""
+        self.workdir, self._found, self._model = workdir, found, model
+        self._writer = MetricsWriter(workdir, config)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    @on_leader
+    def exists(self) -> bool:
+        return self.workdir.config_file.exists()
+
+    @on_leader
+    def stamp(self) -> str:
+        return self.workdir.stamp()
+
+    @on_leader
+    def rows(self, last: int | None = None) -> list[Row]:
+        return self.workdir.rows()[-(last or 0) :]
+
+    def restore(self, config: Config, like: TrainState) -> tuple[int, TrainState] | None:
+        """The latest checkpoint and its step, if there is one."""
+        check(self.workdir, config, self._found)
+        if not on_leader(self.workdir.checkpoints.exists)():
+            return None
+        with Checkpoints(self.workdir.checkpoints) as checkpoints:
+            step = on_leader(checkpoints.latest)()
+            return None if step is None else (step, checkpoints.restore(step, like))
+
+    @contextlib.contextmanager
+    def locked(self, config: Config) -> Iterator[None]:
+        """Creates the workdir if need be, and keeps other runs out."""
+        with contextlib.ExitStack() as stack:
+            on_leader(stack.enter_context)(self.workdir.claim(config, self._found))
+            with hosts.together():
+                self.workdir.check_shared(config.cluster.timeout)
+            yield
+
+    @on_leader
+    def check_resumable(self, step: int, last_step: int) -> None:
+        workdir = self.workdir
+        if last_step < step:
+            raise LamerError(
+                f"{workdir.path} has already reached step {step}. Raise train.steps above "
+                "that, or evaluate it with `lamer eval`."
+            )
+        rows = [] if step else workdir.rows()
+        # A save waits for the one before, so a kill cannot leave the log further ahead than this.
+        if rows and rows[-1]["step"] > 2 * workdir.config().checkpoint.every:
+            raise LamerError(
+                f"{workdir.path} has metrics up to step {rows[-1]['step']} but no checkpoint, and "
+                "starting again would erase them. Put checkpoints/ back, or use another --workdir."
+            )
+
+    @on_leader
+    def resume(self, step: int) -> list[str]:
+        """Forgets what was logged after `step`. Returns warnings on what has changed or is gone."""
+        workdir = self.workdir
+        self._writer.close()
+        workdir.rewind(step)
+        workdir.keep_base_model(self._model.small() if self._model else {})
+        found = list(digests.warnings(workdir.changed(self._found), workdir.path))
+        logged = {row["step"] for row in workdir.rows()}
+        if step and (missing := sorted(set(range(step + 1)) - logged)):
+            found.append(
+                f"Warning: {workdir.path / 'metrics.jsonl'} lacks {len(missing)} step(s) up to the "
+                f"checkpoint, from {missing[0]} to {missing[-1]}. They are not done again: put the "
+                "whole file back, or the curves keep that gap."
+            )
+        return found
+
+    @on_leader
+    def write_config(self, config: Config) -> None:
+        self.workdir.write_config(config)
+
+    @contextlib.contextmanager
+    def writing(self, config: Config) -> Iterator[None]:
+        with Checkpoints(self.workdir.checkpoints, config.checkpoint) as self.checkpoints:
+            yield
+
+    @on_leader
+    def log(self, row: Row, trials: Sequence[Transcript] = ()) -> None:
+        self.workdir.write_trials(row["step"], "train", trials)
+        self._writer.log(row)
+
+    @on_leader
+    def amend(self, step: int, figures: Row) -> None:
+        self._writer.amend(step, figures)
+
+    @on_leader
+    def log_evaluation(self, step: int, trials: Sequence[Transcript], outcomes: Row) -> None:
+        self.workdir.write_trials(step, "eval", trials)
+        self.workdir.write_outcomes(step, outcomes)
+
+    @on_leader
+    def log_failures(self, when: str, causes: list[str]) -> None:
+        text = "".join(f"# In {when}\n{printable(cause)}\n\n" for cause in causes)
+        self.workdir.append("failures.log", text.encode())
+
+    @on_leader
+    def report(self, final: bool) -> None:
+        self._writer.report(final)
+
+    @contextlib.contextmanager
+    def profiled(self) -> Iterator[None]:
+        folder = str(self.workdir.path / "profile")
+        with jax.profiler.trace(folder) if hosts.leads() else contextlib.nullcontext():
+            yield

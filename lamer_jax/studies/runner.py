@@ -1,0 +1,97 @@
+"""Does what is left of a study, and writes its table and figure from the runs' metrics."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+from etils import epath
+
+from lamer_jax.config.games import GAMES
+from lamer_jax.distributed import hosts
+from lamer_jax.errors import LamerError, printable
+from lamer_jax.studies import tables
+from lamer_jax.studies.catalogue import STUDIES, Arm
+from lamer_jax.studies.jobs import Source, Test, describe, forget_digests, perform
+from lamer_jax.studies.plan import Cell, Setup
+from lamer_jax.view.caveats import caveats
+
+
+def run_study(
+    name: str, setup: Setup, methods: Sequence[str], seeds: Sequence[int], only_list: bool = False
+) -> None:
+    """With several processes each calls this alike, and the first reads and writes the results."""
+    study, config = STUDIES[name], setup.config()
+    arms = study.arms(config, [*methods, *GAMES[config.env.name].players * study.players])
+    for key in setup.overrides:
+        if name != "tune" and all(key in arm.train for arm in arms):
+            raise LamerError(f"The study {name} varies {key} itself. Remove --config.{key}.")
+    forget_digests()
+    cells = setup.cells(arms, seeds)
+    sources = [cell.source for cell in cells]
+    tested = [source.run for source in sources if isinstance(source, Test) and source.run]
+    needed = list(dict.fromkeys([*tested, *sources]))
+    done = _finished(needed)
+    left = [source for source, finished in zip(needed, done, strict=True) if not finished]
+    hosts.say(
+        f"The study {name} needs {len(needed)} runs and evaluations, of which {len(left)} are left."
+    )
+    for number, source in enumerate(left, 1):
+        hosts.say(f"[{number}/{len(left)}] {describe(source)}")
+        if not only_list:
+            perform(source)
+    if not only_list:
+        _write(name, setup, arms, cells)
+
+
+@hosts.on_leader
+def _finished(sources: Sequence[Source]) -> list[bool]:
+    return [source.scores() is not None for source in sources]
+
+
+@hosts.on_leader
+def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) -> None:
+    from lamer_jax.studies.figures import figure
+
+    study, out, results, notes = STUDIES[name], epath.Path(setup.out), [], []
+    warned: dict[str, dict[str, None]] = {}  # the labels to which each caveat applies
+    for arm in arms:
+        curves = {cell.seed: cell.source.scores() or [] for cell in cells if cell.arm is arm}
+        if not all(curves.values()):
+            raise LamerError(f"Results in {out} have changed meanwhile. Run the study again.")
+        outcomes = tuple(cell.source.outcomes() for cell in cells if cell.arm is arm)
+        result = tables.Result(arm, curves, outcomes)
+        if cause := result.finals[0].get("left_out"):
+            notes.append(f"Left out: {cause}")
+        else:
+            results.append(result)
+        for metric in ("failed_trials", "short_swaps"):
+            if count := sum(result.values(metric)):
+                notes.append(f"{result.label}: {metric} is {count}, over all seeds.")
+        for row in result.finals:
+            for caveat in caveats(row | {"eval/failed_trials": 0}):
+                warned.setdefault(caveat, {})[result.label] = None
+    for caveat, labels in warned.items():
+        notes.append(caveat if len(labels) == len(results) else f"{'; '.join(labels)}: {caveat}")
+
+    title = f"{study.title}: {Path(setup.source).stem}"
+    settings = cells[0].source.config.eval
+    notes.insert(
+        0,
+        f"Percent of {settings.trials:,} trials a seed, on the split `{settings.split}`. ± is the "
+        "standard deviation over seeds, and [ ] is the 95% interval of a single one, over tasks."
+        + " Diversity is in bits."
+        * ("diversity" in study.columns),
+    )
+    parts = [f"# {title}\n", tables.markdown(results, study.columns), *notes, ""]
+    text = printable("\n".join(parts) + tables.differences(results))
+    out.mkdir(parents=True, exist_ok=True)
+    (out / f"{name}.md").write_text(text, encoding="utf-8")
+    (out / f"{name}.csv").write_text(tables.as_csv(results), encoding="utf-8")
+    (out / f"{name}.png").write_bytes(figure(name, title, results))
+    print(text)
+    hosts.say(f"Wrote {name}.md, {name}.csv and {name}.png to {out}.")
+    if name == "tune":
+        (out / "tuned.yaml").write_text(yaml.safe_dump(tables.best(results), sort_keys=False))
+        hosts.say(
+            f"Give the other studies each method's best settings with --tuned={out / 'tuned.yaml'}"
+        )

@@ -1,0 +1,107 @@
+"""A text environment, which the compiled trial calls on the host."""
+
+import hashlib
+import string
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from envs_jax import Split
+from envs_jax.players import Player
+from lamer_jax.config import EnvConfig, PromptConfig, ReplyConfig
+from lamer_jax.distributed import backends
+from lamer_jax.errors import LamerError
+from lamer_jax.rollout import metrics
+from lamer_jax.rollout.attempts import Attempts
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.tasks.environment import Environment, Style
+from lamer_jax.tasks.random_player import Query, RandomTextPlayer, any_word
+from lamer_jax.text import host_dialogue
+from lamer_jax.text.host_game import HostGame
+from lamer_jax.text.vocabulary import Vocabulary
+
+_MOST_LISTED = 2**22
+
+
+class HostEnvironment(Environment):
+    text: HostGame
+
+    def __init__(self, config: EnvConfig, style: Style) -> None:
+        super().__init__(config, style)
+        self.text = HostGame(self.entry, self.arguments(), style.reasoning, style.symbolic)
+
+    def symbols(self) -> Sequence[str]:
+        return self.text.symbols() if self.style.symbolic else [string.printable]
+
+    def dialogue(
+        self, words: Vocabulary, prompt: PromptConfig, reply: ReplyConfig, eval_tasks: int
+    ) -> host_dialogue.HostDialogue:
+        sections = self.style.trial, prompt, reply, self.config
+        return host_dialogue.HostDialogue(self.text, words, *sections, eval_tasks)
+
+    def check_data(self, prompt: PromptConfig) -> None:
+        if self.config.workers and self.entry.startswith("__main__:"):
+            raise LamerError(
+                f"Worker processes cannot import {self.entry}. Move the class to a module, or set "
+                "env.workers to 0."
+            )
+        if self.style.symbolic and prompt.menu_tokens:
+            raise LamerError("A model from scratch is shown no menu. Set prompt.menu_tokens to 0.")
+        self.text.check_held_out(self.style.split)
+
+    @staticmethod
+    def check_backends() -> None:
+        """JAX itself would fail only in the first rollout, after compiling it."""
+        if not backends.has_cpu():
+            given = jax.config.values["jax_platforms"]
+            raise LamerError(
+                "A text environment needs JAX's CPU backend, but JAX has already started without "
+                f"it. Start Python again with JAX_PLATFORMS={given},cpu."
+            )
+
+    def digests(self) -> dict[str, str]:
+        return super().digests() | {
+            "tasks": self.text.digest(),
+            "splits": self.text.splits_digest(),
+        }
+
+    def notes(self) -> list[str]:
+        train, held_out = (len(self.text.tasks(split)) for split in ("train", self.style.split))
+        name = self.config.entry or self.config.name
+        return [f"{name}: {train:,} train and {held_out:,} {self.style.split} tasks."]
+
+    def totals(self, trials: Trials, attempts: int) -> dict[str, float]:
+        return metrics.host_totals(trials, attempts, self.text.env.kinds, self.text.env.scored)
+
+    def task_keys(self, key: jax.Array, numbers: np.ndarray) -> jax.Array:
+        return host_dialogue.task_keys(key, numbers)
+
+    def task_ids(self, keys: jax.Array, split: Split) -> np.ndarray:
+        return ids([self.text.task(split, key) for key in np.asarray(keys)])
+
+    def training_split(self) -> np.ndarray | None:
+        return ids(tasks) if len(tasks := self.text.tasks("train")) <= _MOST_LISTED else None
+
+    def shares_ids(self, other: Environment) -> bool:
+        """A task is a number, which means another in other data."""
+        return self.text.env.digest() == other.text.env.digest()
+
+    def player(self, name: str) -> Player:
+        raise LamerError(
+            "A text environment has no player to imitate. Set train.warm_start.trials instead."
+        )
+
+    def play(
+        self, name: str, keys: jax.Array, seed: int, batch: int, query: Query = any_word
+    ) -> Attempts:
+        self.check_player(name)
+        tasks = [self.text.task(self.style.split, key) for key in np.asarray(keys)]
+        player = RandomTextPlayer(self.text, self.config, self.style.trial, seed, query)
+        return player.play(tasks, batch)
+
+
+def ids(tasks: Sequence[int]) -> np.ndarray:
+    """A task's number may be negative, or too large."""
+    hashes = (hashlib.blake2b(b"%d" % task, digest_size=8).digest() for task in tasks)
+    return np.array([*map(int.from_bytes, hashes)], np.uint64)

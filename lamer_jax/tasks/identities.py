@@ -1,0 +1,53 @@
+"""Which tasks a run meets. They follow from its seed, so they can be listed again at any time."""
+
+import functools
+
+import jax
+import numpy as np
+
+from lamer_jax.config import EvalConfig, TrainConfig
+from lamer_jax.tasks import seeds
+from lamer_jax.tasks.environment import Environment
+
+_AT_ONCE = 256
+
+
+class Tasks:
+    """Gives them as `Environment.task_ids`."""
+
+    def __init__(
+        self, environment: Environment, seed: int, train: TrainConfig, held_out: EvalConfig
+    ) -> None:
+        self.environment, self.seed, self.train, self.eval = environment, seed, train, held_out
+        self._batches: list[np.ndarray] = []
+
+    def eval_keys(self, numbers: np.ndarray) -> jax.Array:
+        """Of those tasks of an evaluation."""
+        return self.environment.task_keys(seeds.eval_tasks_key(self.eval), numbers)
+
+    @functools.cached_property
+    def evaluated(self) -> np.ndarray:
+        """The task of each trial of an evaluation."""
+        size = min(_AT_ONCE, self.eval.tasks)
+        ids = [
+            self.environment.task_ids(self.eval_keys(first + np.arange(size)), self.eval.split)
+            for first in range(0, self.eval.tasks, size)
+        ]
+        return np.concatenate(ids)[: self.eval.tasks].repeat(self.eval.trials_per_task)
+
+    def trained(self, step: int) -> np.ndarray:
+        """Those of the batches up to `step`, and of a scripted player's warm start."""
+        environment, numbers = self.environment, np.arange(self.train.tasks)
+        # One batch ahead, so that step 0 compiles all that later steps need.
+        for number in range(len(self._batches) + 1, step + 2):
+            keys = environment.task_keys(seeds.key(self.seed, seeds.TRAIN_TASKS, number), numbers)
+            self._batches.append(environment.task_ids(keys, "train"))
+        return np.concatenate([self._demonstrated, *self._batches[:step]])
+
+    @functools.cached_property
+    def _demonstrated(self) -> np.ndarray:
+        warm, ids = self.train.warm_start, [np.zeros(0, np.uint64)]
+        for step in range(1, warm.steps + 1) if warm.player else ():
+            keys = seeds.warm_start_keys(self.seed, step, self.train.trials)[0]
+            ids.append(self.environment.task_ids(keys, "train"))
+        return np.concatenate(ids)

@@ -1,0 +1,104 @@
+"""`lamer eval`: scores a checkpoint, or the model of step 0."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from lamer_jax import console
+from lamer_jax.config import Config
+from lamer_jax.config.keys import ADJUSTABLE
+from lamer_jax.distributed import hosts
+from lamer_jax.errors import LamerError
+from lamer_jax.evaluation import overlap
+from lamer_jax.evaluation.exploration import Scores
+from lamer_jax.evaluation.held_out import held_out
+from lamer_jax.experiment import memory, startup
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.storage import digests as digests_of
+from lamer_jax.storage import store
+from lamer_jax.storage.workdir import Workdir, differences
+from lamer_jax.tasks import failures
+from lamer_jax.training.warm_start import first_model
+from lamer_jax.view.caveats import caveats
+
+
+def evaluate(
+    config: Config | None = None,
+    workdir: str | os.PathLike | None = None,
+    step: int | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Evaluates a workdir's checkpoint (the latest, or `step`), or without one the model of step 0.
+
+    `config` defaults to the workdir's, less its mesh. The workdir is only read, so the run may
+    still be training.
+    """
+    step, scores = evaluated(config, workdir, step, progress)
+    return {"step": step} | scores.metrics
+
+
+def evaluated(
+    config: Config | None, workdir: str | os.PathLike | None, step: int | None, progress: bool
+) -> tuple[int, Scores]:
+    with loaded(config, workdir, step, progress) as (experiment, model, step):
+        progress = progress and hosts.leads()
+        for note in experiment.environment.notes() if progress else ():
+            console.say(note)
+        trained = overlap.training_tasks(experiment, None if workdir is None else Workdir(workdir))
+        scores, _ = held_out(experiment, model, step, progress, failures.show, trained)
+        if shared := overlap.note(experiment.tasks, trained):
+            hosts.say(shared)
+        return step, with_caveats(scores)
+
+
+def with_caveats(scores: Scores) -> Scores:
+    """Says them, whether or not progress is shown."""
+    for caveat in caveats(scores.metrics):
+        hosts.say(caveat)
+    return scores
+
+
+@contextlib.contextmanager
+def loaded(
+    config: Config | None, workdir: str | os.PathLike | None, step: int | None, progress: bool
+) -> Iterator[tuple[Experiment, Decoder, int]]:
+    """What `evaluate` evaluates, and its step."""
+    run = None if workdir is None else Workdir(workdir)
+    if run is not None:
+        config = _config_for(run, config)
+    if config is None or (run is None and step is not None):
+        raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
+    with startup.running(config), startup.prepared(config, run) as (experiment, digests):
+        if run is None:
+            yield experiment, first_model(experiment, progress and hosts.leads())[0], 0
+        else:
+            yield experiment, *_restore(run, experiment, digests, step)
+
+
+def _config_for(run: Workdir, config: Config | None) -> Config:
+    trained = run.config()
+    config = config or run.config_here()
+    model: tuple[str, ...] = ("model.name", "model.revision", "model.scratch.", "model.lora.")
+    if "ppo" in (trained.credit.estimator, config.credit.estimator):
+        model += ("credit.estimator",)  # Only PPO's model has a value head.
+    if changed := differences(trained, config, only=model):
+        raise LamerError(f"{run.path} holds another model ({changed}). Leave those as they are.")
+    if changed := differences(trained, config, but=("mesh.", "cluster.")):
+        console.say(f"Evaluating with other settings than {run.path}: {changed}.")
+    return config
+
+
+def _restore(
+    run: Workdir, experiment: Experiment, digests: dict[str, str], step: int | None
+) -> tuple[Decoder, int]:
+    changed = run.changed(digests)
+    digests_of.check_model(changed, experiment.config.model, run.path)
+    # Other settings of the environment have been pointed out already.
+    if not differences(run.config(), experiment.config, only=("env.",), but=ADJUSTABLE):
+        for warning in digests_of.warnings(changed, run.path):
+            hosts.say(warning)
+    with memory.explained(experiment.config, "weights"):
+        chosen, trained = store.restore_model(run, step, experiment.abstract_state().model)
+    return startup.completed(experiment, trained), chosen

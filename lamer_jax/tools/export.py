@@ -1,0 +1,168 @@
+"""`lamer export`: a checkpoint as a Hugging Face folder."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from lamer_jax.errors import LamerError, first_line
+from lamer_jax.experiment.environments import open_environment
+from lamer_jax.experiment.models import ModelSource, find_model
+from lamer_jax.model.architecture import read_json
+from lamer_jax.model.files import INDEX, WEIGHTS
+from lamer_jax.model.weights import WeightFiles, abstract_decoder, file_name, named_leaves
+from lamer_jax.storage import base_model, digests
+from lamer_jax.storage.checkpoints import Checkpoints
+from lamer_jax.storage.workdir import Workdir
+
+_FILE_BYTES = 2**31  # weights are read and written about this much at a time
+_DTYPES = ("float32", "bfloat16")
+
+
+def export(
+    workdir: str | os.PathLike,
+    out: str | os.PathLike,
+    step: int | None = None,
+    dtype: str = "float32",
+) -> int:
+    """Writes a checkpoint (the latest, or `step`) to a new folder, LoRA merged. Returns its step.
+
+    bfloat16 halves the size, but rounds away much of what a small learning rate has changed.
+    """
+    if dtype not in _DTYPES:
+        raise LamerError(f"The dtype {dtype!r} cannot be exported. Use {' or '.join(_DTYPES)}.")
+    if "://" in str(out):
+        raise LamerError(f"{out} is a URL. Export to a folder on a disk, and copy that.")
+    folder = Path(out).expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise LamerError(f"{out} exists already. Give a new or empty folder.")
+    run = Workdir(workdir)
+    config = run.config()
+    with contextlib.ExitStack() as stack:
+        files = stack.enter_context(base_model.kept(run, config.model))
+        source = find_model(config, open_environment(config), files=files)
+        digests.check_model(run.changed(source.digests()), config.model, run.path)
+        checkpoints = stack.enter_context(Checkpoints(run.checkpoints))
+        step = checkpoints.choose(step)
+        like = abstract_decoder(dataclasses.replace(source.arch, value_head=False), "float32")
+        checkpoints.check_shapes(step, like.trained())
+        base = stack.enter_context(source.open_weights()) if source.arch.lora else None
+        partial = stack.enter_context(_whole_or_nothing(folder))
+
+        groups = _groups(named_leaves(like))
+        index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
+        for number, names in enumerate(groups, 1):
+            file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else WEIGHTS
+            trained = checkpoints.read(step, like.trained(), names)
+            weights = {
+                file_name(name): np.ascontiguousarray(weight, jnp.dtype(dtype))
+                for name, weight in _merged(source, base, trained, names)
+            }
+            _save(weights, partial / file)
+            index["metadata"]["total_size"] += sum(w.nbytes for w in weights.values())
+            index["weight_map"] |= dict.fromkeys(weights, file)
+            del trained, weights
+        if groups[1:]:
+            _write_json(partial / INDEX, index)
+        _describe(source, partial, dtype)
+    return step
+
+
+def _groups(weights: dict[str, Any]) -> list[list[str]]:
+    """The names for each file. A matrix and its LoRA factors stay together."""
+    groups: list[list[str]] = []
+    used, module = _FILE_BYTES, None
+    for name, weight in weights.items():
+        if used >= _FILE_BYTES and name.rpartition(".")[0] != module:
+            groups.append([])
+            used = 0
+        groups[-1].append(name)
+        used, module = used + 4 * weight.size, name.rpartition(".")[0]
+    return groups
+
+
+def _merged(
+    source: ModelSource, base: WeightFiles | None, trained: dict[str, np.ndarray], names: list[str]
+) -> Iterator[tuple[str, np.ndarray]]:
+    if base is None or source.arch.lora is None:
+        yield from trained.items()
+        return
+    for name in filter(base.shapes.__contains__, names):
+        weight, (module, _, kind) = base.read(name), name.rpartition(".")
+        if kind == "weight" and f"{module}.lora_a" in trained:
+            change = trained[f"{module}.lora_b"] @ trained[f"{module}.lora_a"]
+            weight = weight + np.float32(source.arch.lora.scale) * change
+        yield name, weight
+
+
+def _describe(source: ModelSource, folder: Path, dtype: str) -> None:
+    """Writes the config and the tokenizer."""
+    if source.files is None:
+        config = _describe_scratch(source, folder)
+    else:
+        for name, content in source.files.small().items():
+            (folder / name).write_bytes(content)
+        config = read_json(folder / "config.json")
+    # transformers loads weights in the dtype that the config names, under either key.
+    _write_json(folder / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
+
+
+def _describe_scratch(source: ModelSource, folder: Path) -> dict[str, Any]:
+    """A model from scratch is a Llama with a token for each of its game's symbols."""
+    import tokenizers
+
+    words = [spelling.decode() for spelling in source.vocabulary.spellings]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)})
+    )
+    tokenizer.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words])
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    _write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    arch = source.arch
+    return {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": arch.vocab,
+        "hidden_size": arch.width,
+        "intermediate_size": arch.mlp,
+        "num_hidden_layers": arch.layers,
+        "num_attention_heads": arch.heads,
+        "num_key_value_heads": arch.kv_heads,
+        "head_dim": arch.head_size,
+        "rms_norm_eps": arch.norm_eps,
+        "rope_theta": arch.rope_theta,
+        "tie_word_embeddings": arch.tied,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+
+
+@contextlib.contextmanager
+def _whole_or_nothing(folder: Path) -> Iterator[Path]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as private:
+        partial = Path(private, "model")  # unlike its parent, with the usual permissions
+        partial.mkdir()
+        yield partial
+        partial.replace(folder)
+
+
+def _save(weights: dict[str, np.ndarray], path: Path) -> None:
+    try:
+        safetensors.numpy.save_file(weights, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(first_line(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library lets only the owner read.
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

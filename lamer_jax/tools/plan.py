@@ -1,0 +1,143 @@
+"""`lamer plan`: whether a run fits a TPU slice or some GPUs, with neither at hand."""
+
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from lamer_jax.config import Config
+from lamer_jax.distributed import mesh
+from lamer_jax.errors import LamerError, exhausted, first_line
+from lamer_jax.experiment import memory
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.rollout.prefill import prefill_shape
+from lamer_jax.tools import hlo, topologies
+from lamer_jax.tools.cards import CARDS, Card
+
+_GIB = 2**30
+_GPU_SHARE = 0.75  # of a GPU's memory, what JAX takes unless it is told otherwise
+_HEADING = (
+    f"{'one':34}{'memory':>11}{'kernels':>9}{'loops':>7}{'branches':>10}{'collectives':>13}"
+    f"{'GB':>9}{'TFLOP':>9}{'bound':>12}"
+)
+_LEGEND = """\
+For each device, with every context at its longest. Memory is the whole program's. Loops are those
+of unknown length, counted with one pass. The host waits for the device once for each row, and at
+each branch and each pass of such a loop. The bound is the time of those bytes or FLOPs at the
+card's limits, without launches, waits or communication: no measurement, as nothing was run."""
+
+
+def plan(config: Config, topology: str, layers: int | None = None, dump: str | None = None) -> None:
+    """Prints what each device needs, and raises a `LamerError` if the run does not fit.
+
+    `layers` shortens the model, and `dump` is a folder for the optimised HLO.
+    """
+    devices, count, capacity = _devices(topology)
+    compiles = not isinstance(devices, mesh.Imagined)
+    if dump is not None:
+        if not compiles:
+            raise LamerError(f"--dump needs a compiler, and {topology} is estimated. Try h100:8.")
+        Path(dump).expanduser().mkdir(parents=True, exist_ok=True)
+    experiment = Experiment(config, devices, shape_only=True, layers=layers)
+    hardware, on_gpus = experiment.hardware, experiment.hardware.platform == "gpu"
+    if on_gpus:
+        experiment.dialogue.without_host()
+    print(
+        f"{config.model.name}, {experiment.arch.layers} layer(s), on "
+        f"{mesh.describe(hardware, count)}: {experiment.training.train.trials} trials a batch, "
+        f"contexts of up to {experiment.dialogue.max_context} tokens, {experiment.dtype}, "
+        f"{hardware.kernels}.\nEach device has {capacity / _GIB:.2f} GiB"
+        + (f", the {_GPU_SHARE:.0%} that JAX takes by default." if on_gpus else "."),
+        flush=True,
+    )
+    estimate = memory.estimate(experiment)
+    faults: list[str] = []
+    rows: list[str] = []
+    state = estimate["update"]["weights"] + estimate["update"]["optimizer"]
+    for stage, parts in estimate.items():
+        need: float = sum(parts.values())
+        listed = ", ".join(f"{name} {size / _GIB:.2f}" for name, size in parts.items())
+        print(f"{stage:8}estimated {need / _GIB:6.2f} GiB: {listed}", flush=True)
+        if compiles and state <= capacity and not faults:
+            need, text = _compiled(experiment, stage, parts["optimizer"])
+            if text and dump is not None:
+                Path(dump, f"{stage}.hlo").expanduser().write_text(text, encoding="utf-8")
+            if text and on_gpus:
+                program = hlo.Program(text)
+                for scope, label in _passes(experiment)[stage].items():
+                    cost = program.one_pass(program.loop(scope))
+                    rows.append(_row(label, need, cost, CARDS["h100"]))
+        faults += [stage] * (need > capacity)
+    if rows:
+        print("", _HEADING, *rows, _LEGEND, "", sep="\n")
+    if faults and state + estimate["update"]["gradients"] > capacity:
+        faults = ["weights"]  # No smaller batch would help.
+    if faults:
+        mends = (f"No room for the {stage}. {memory.advice(config, stage)}" for stage in faults)
+        raise LamerError(f"The run does not fit {topology}. {' '.join(mends)}")
+    run = "run" if layers is None else f"run with {experiment.arch.layers} layer(s)"
+    print(f"The {run} fits." if compiles else f"By this estimate the {run} fits.")
+
+
+def _devices(topology: str) -> tuple[list[Any] | mesh.Imagined, int, float]:
+    """Also their number, and the bytes that each has for a run."""
+    if gpus := re.fullmatch(r"gpu:([1-9]\d{0,3})x([1-9]\d{0,3})GB", topology, re.IGNORECASE):
+        return mesh.Imagined(int(gpus[1]), "gpu"), int(gpus[1]), int(gpus[2]) * _GIB * _GPU_SHARE
+    if topology.lower().startswith("h100"):
+        devices = topologies.gpu_devices(topology)
+        return devices, len(devices), CARDS["h100"].memory * _GPU_SHARE
+    devices = topologies.tpu_devices(topology)
+    return devices, len(devices), devices[0].device_memory_bytes_limit
+
+
+def _compiled(experiment: Experiment, stage: str, optimizer: int) -> tuple[float, str]:
+    """The most that a device holds during a stage, and the HLO of its program for training."""
+    start, need, text = time.perf_counter(), 0, ""
+    # CUB asks a real card how much memory a sort needs, so here XLA sorts by itself.
+    options = (
+        {"xla_gpu_enable_cub_radix_sort": False} if experiment.hardware.platform == "gpu" else {}
+    )
+    print(f"Compiling the {stage}, which can take minutes.", file=sys.stderr)
+    for traced in experiment.traced(stage):
+        try:
+            compiled = traced.lower().compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            if not exhausted(error):
+                raise
+            print(f"{stage:8}refused by the compiler: {first_line(error)}")
+            return np.inf, ""
+        used, text = compiled.memory_analysis(), text or compiled.as_text()
+        held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
+        # The rollout is not given the optimizer's state, which is on the device all the same.
+        held += optimizer * (stage == "rollout")
+        need = max(need, held + used.temp_size_in_bytes + used.generated_code_size_in_bytes)
+    seconds = time.perf_counter() - start
+    print(f"{stage:8}compiled  {need / _GIB:6.2f} GiB, in {seconds:.0f} s", flush=True)
+    return need, text
+
+
+def _passes(experiment: Experiment) -> dict[str, dict[str, str]]:
+    """For each program, the scopes of its main loops and what a pass of each is."""
+    config, context = experiment.training, experiment.dialogue.max_context
+    lanes = min(config.rollout.lanes, config.train.trials // experiment.hardware.replicas)
+    rows, tokens = prefill_shape(config.rollout, lanes, context)
+    return {
+        "rollout": {
+            "decode": f"decoding step, {lanes} lanes",
+            "prefill": f"prefill, {rows * tokens:,} tokens",
+        },
+        "update": {"microbatch": f"microbatch, {experiment.microbatch_length:,} tokens"},
+    }
+
+
+def _row(label: str, need: float, cost: hlo.Cost, card: Card) -> str:
+    seconds = max(cost.bytes / card.bandwidth, cost.flops / card.flops)
+    return (
+        f"{label:34}{need / _GIB:7.2f} GiB{cost.kernels:9}{cost.loops:7}{cost.branches:10}"
+        f"{cost.collectives:13}{cost.bytes / 1e9:9.2f}{cost.flops / 1e12:9.3f}"
+        f"{seconds * 1e3:9.2f} ms"
+    )

@@ -1,0 +1,42 @@
+"""What a run says about its settings before it starts."""
+
+from collections.abc import Iterator
+
+from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config
+
+
+def method_notes(config: Config) -> Iterator[str]:
+    """What the method makes of the settings, where that is not plain from them."""
+    if config.method in PROMPTING_METHODS:
+        yield f"{config.method} does not train: the model is evaluated as it is."
+    elif config.method in RL_METHODS:
+        yield (
+            f"{config.method} trains on {config.for_training().train.trials_per_task} single "
+            f"attempts a task, and is evaluated as {config.trial.attempts} independent tries."
+        )
+    warm = config.train.warm_start
+    if (warm.player or warm.trials) and not warm.steps:
+        yield "There is no warm start, as train.warm_start.steps is 0."
+    sparse = config.env.reward == "sparse" and config.env.name != "custom"
+    if config.credit.attempt_reward == "improvement" and (sparse or config.method in RL_METHODS):
+        yield (
+            "credit.attempt_reward changes nothing here: it needs several attempts in training, "
+            "and a reward for those that fail (env.reward: shaped)."
+        )
+
+
+def obstacles(config: Config) -> Iterator[str]:
+    """Settings under which the rewards can teach nothing."""
+    training, credit = config.for_training(), config.credit
+    if not config.last_step:
+        return
+    if not config.optim.learning_rate:
+        yield "optim.learning_rate is 0, so the weights will not change."
+    if config.sampling.top_k == 1:
+        yield "sampling.top_k is 1, so there is no choice to learn from. Raise it, or remove it."
+    compares = credit.estimator != "ppo" and not credit.advantage_function
+    if compares and training.train.trials_per_task == 1:
+        yield (
+            f"train.trials_per_task is 1, so {credit.estimator} has no other trial to compare one "
+            "with. Raise it, or set credit.estimator to ppo."
+        )

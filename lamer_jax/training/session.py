@@ -1,0 +1,219 @@
+"""A run's weights in memory, kept in step with its workdir."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from lamer_jax.config import Config
+from lamer_jax.distributed import hosts, mesh
+from lamer_jax.distributed.signals import Interrupted, deferred_signals
+from lamer_jax.errors import Diverged, LamerError
+from lamer_jax.evaluation.held_out import held_out
+from lamer_jax.experiment import memory, startup
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.learn.update import TrainState
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.storage.store import RunStore
+from lamer_jax.storage.workdir import Workdir
+from lamer_jax.tasks.failures import RepeatedFailures
+from lamer_jax.training import warm_start
+from lamer_jax.training.health import Health
+from lamer_jax.training.notes import method_notes, obstacles
+from lamer_jax.view.caveats import caveats
+
+_RECALLED = 100  # rows, from which a resumed run knows for how long it has learned nothing
+
+
+class Rollout(NamedTuple):
+    trials: Trials
+    seconds: float
+
+
+class Session:
+    state: TrainState  # after `refresh`
+
+    def __init__(
+        self, experiment: Experiment, digests: dict[str, str], workdir: Workdir, progress: bool
+    ) -> None:
+        self.experiment, self.config = experiment, experiment.config
+        self.progress = progress and hosts.leads()
+        self.store = RunStore(workdir, self.config, digests, experiment.source.files)
+        self.health = Health(self.config.last_step)
+        self.step = self._saved = 0
+        self._stamp: str | None = None  # of the workdir, while `state` belongs to it
+        self._begun = False
+        self._warm_start: dict[str, float] = {}  # the metrics of one that this process made
+        self._signals: list[int] = []
+        self._playing: tuple[Trials, float] | None = None  # and when it started
+        self._caveats: set[str] = set()
+
+    def close(self) -> None:
+        self.store.close()
+
+    def forget(self) -> None:
+        """Frees the weights."""
+        self._stamp, self._begun = None, False
+        vars(self).pop("state", None)
+
+    def refresh(self) -> None:
+        """Reads the latest checkpoint, unless the workdir is as it was. Writes nothing."""
+        if (stamp := self.store.stamp()) == self._stamp:
+            return
+        self.forget()  # There may be no room for two.
+        experiment, self._warm_start = self.experiment, {}
+        with memory.explained(self.config, "weights"):
+            found = self.store.restore(self.config, experiment.abstract_state())
+        if found:
+            self.step, state = found
+            self.state = state._replace(model=startup.completed(experiment, state.model))
+        else:
+            model, self._warm_start = warm_start.first_model(experiment, self.progress)
+            with memory.explained(self.config, "weights"):
+                self.step, self.state = 0, jax.block_until_ready(experiment.start_state(model))
+        self._saved, self._stamp = -1 if self._warm_start else self.step, stamp
+
+    @property
+    def unsaved(self) -> bool:
+        return self.step > self._saved and self._stamp == self.store.stamp()
+
+    @contextlib.contextmanager
+    def writing(self, config: Config) -> Iterator[None]:
+        """Keeps other runs out. After a signal or a broken environment, saves and raises.
+
+        `config` is the experiment's, but for `train.steps`.
+        """
+        store, stop = self.store, None
+        if not store.exists():  # A new run reads its weights first, so a bad file leaves nothing.
+            self.refresh()
+        with store.locked(config):
+            self.refresh()
+            store.check_resumable(self.step, config.last_step)
+            if not self._begun or config != self.config:
+                store.write_config(config)
+            self.config, self._stamp = config, None  # After a fault, the weights are read again.
+            with store.writing(config):
+                if not self._begun:
+                    self._begin()
+                with deferred_signals() as self._signals:
+                    try:
+                        yield
+                    except RepeatedFailures as error:
+                        stop = error
+                    except Diverged as error:
+                        raise self._given_up(error) from None
+                    finally:
+                        self._playing = None
+                    if stop or self.interrupted():
+                        self.save(final=True)
+                    store.checkpoints.wait()
+            self._stamp, self._begun = store.stamp(), True
+        if stop:
+            raise LamerError(f"{stop} The same command resumes from step {self.step}.") from None
+        if number := self.interrupted():
+            message = f"Saved step {self.step}. The same command resumes from there."
+            raise Interrupted(number, message)
+
+    def interrupted(self) -> int:
+        """A signal that some process has had, or 0. So all of them stop at the same step."""
+        return max(hosts.gather(self._signals[0] if self._signals else 0))
+
+    def save(self, final: bool = False) -> None:
+        """Within `writing`."""
+        if self.step > self._saved:
+            self.store.checkpoints.save(self.step, self.state)
+            self._saved = self.step
+        if final:
+            self.store.report(final=True)
+
+    def start_rollout(self) -> None:
+        """Returns at once. It does nothing after a signal."""
+        if not self.interrupted():
+            self._playing = self._start()
+
+    @property
+    def playing(self) -> bool:
+        return self._playing is not None
+
+    def rollout(self) -> Rollout:
+        """The next step's batch."""
+        (trials, start), self._playing = self._playing or self._start(), None
+        with memory.explained(self.config, "rollout"):
+            return Rollout(jax.block_until_ready(trials), time.perf_counter() - start)
+
+    def watch(self, row: dict[str, Any]) -> None:
+        """Says what a step's metrics call for, or raises `Diverged`."""
+        for warning in self.health.check(row):
+            hosts.say(warning)
+
+    @property
+    def evaluation_is_due(self) -> bool:
+        return self.step % self.config.eval.every == 0 or self.step == self.config.last_step
+
+    def evaluate(self) -> dict[str, Any]:
+        step, start, settings = self.step, time.perf_counter(), self.config.eval
+        report = self.failure_log(f"evaluation at step {step}")
+        (row, outcomes), some = held_out(
+            self.experiment, self.state.model, step, self.progress, report
+        )
+        self.store.log_evaluation(step, some, outcomes.as_json())
+        passes = [f"{k[5:]} {value:.3f}" for k, value in row.items() if k.startswith("eval/pass@")]
+        tasks = "all tasks, not held out:" if settings.split == "all" else "held-out"
+        tasks += "" if settings.memory == "own" else f" ({settings.memory} memory)"
+        self.say(f"step {step}: {tasks} {', '.join(passes)}")
+        for caveat in caveats(row):
+            if caveat not in self._caveats:
+                self._caveats.add(caveat)
+                hosts.say(f"step {step}: {caveat}")
+        return row | {"time/eval": time.perf_counter() - start}
+
+    def failure_log(self, when: str) -> Callable[[list[str]], None]:
+        def report(causes: list[str]) -> None:
+            self.store.log_failures(when, causes)
+            path = self.store.workdir.path / "failures.log"
+            hosts.say(f"{when}: {len(causes)} trial(s) failed, and are left out. See {path}")
+
+        return report
+
+    def say(self, text: str) -> None:
+        """Only if progress is shown. A warning goes to `hosts.say`."""
+        if self.progress:
+            hosts.say(text)
+
+    def _start(self) -> tuple[Trials, float]:
+        start = time.perf_counter()
+        with memory.explained(self.config, "rollout"):
+            return self.experiment.train_rollout(self.state.model, self.step + 1), start
+
+    def _begin(self) -> None:
+        """Says where the run stands, and makes up for an evaluation that is missing there."""
+        config, step, store, experiment = self.config, self.step, self.store, self.experiment
+        warnings, rows = store.resume(step), store.rows(_RECALLED)
+        store.checkpoints.prepare(self.state)
+        self.health = Health(config.last_step, rows)
+        self.say(
+            f"{'Resuming at' if rows or step else 'Starting from'} step {step} of "
+            f"{config.last_step} in {store.workdir.path}, on "
+            f"{mesh.describe(experiment.hardware, jax.device_count())} in {experiment.dtype}, with "
+            f"{experiment.hardware.kernels}."
+        )
+        for note in (*method_notes(config), *experiment.environment.notes()):
+            self.say(note)
+        for warning in (*obstacles(config), *warnings):
+            hosts.say(warning)
+        if self.evaluation_is_due and (not rows or rows[-1]["step"] != step):
+            store.log({"step": step} | self._warm_start | self.evaluate())
+            store.report(final=False)
+        elif self.evaluation_is_due and "eval/pass@1" not in rows[-1]:
+            store.amend(step, self.evaluate())
+        self.save()  # a warm start
+
+    def _given_up(self, error: Diverged) -> LamerError:
+        """Nothing is saved, so no good checkpoint is replaced."""
+        self.store.checkpoints.wait()
+        self.store.report(final=True)
+        if (kept := self.store.checkpoints.latest()) is None:
+            return LamerError(f"{error} There is no checkpoint.")
+        return LamerError(f"{error} The checkpoint of step {kept} is kept.")

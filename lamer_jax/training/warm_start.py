@@ -1,0 +1,93 @@
+"""Supervised training before step 0, on a scripted player's trials or on saved ones."""
+
+import time
+from collections.abc import Callable
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+
+from lamer_jax import console
+from lamer_jax.distributed import hosts
+from lamer_jax.experiment import memory, startup
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.learn.gradient import Batch
+from lamer_jax.learn.objective import IMITATION
+from lamer_jax.learn.update import TrainState, update
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.rollout.demonstration import Demonstrator, Examples
+from lamer_jax.tasks import seeds
+from lamer_jax.text.game_dialogue import GameDialogue
+from lamer_jax.training import health
+from lamer_jax.training.saved_trials import SavedTrials
+
+
+def first_model(experiment: Experiment, progress: bool) -> tuple[Decoder, dict[str, float]]:
+    """The model of step 0, and the metrics of any warm start."""
+    config = experiment.config
+    if not (steps := config.warm_steps):
+        return startup.initial_model(experiment), {}
+    start, batches = time.perf_counter(), _batches(experiment)  # Their faults come before weights.
+    model = startup.initial_model(experiment)
+    with (
+        memory.explained(config, "update"),
+        console.progress_bar(progress, total=steps, desc="warm start", unit="step") as bar,
+    ):
+        imitate, skipped = _imitation(experiment), 0
+        state = experiment.start_state(model)._replace(reference=None)
+        for step in range(1, steps + 1):
+            state, learned = imitate(state, batches(step), step)
+            learned = hosts.fetch(learned)
+            skipped += int(learned["skipped_updates"])
+            bar.set_postfix(loss=f"{learned['loss']:.3f}", refresh=False)
+            bar.update()
+            rate = "train.warm_start.learning_rate"
+            health.check_weights(learned["largest_weight"], "in its warm start", rate)
+    return state.model, {
+        "warm_start/loss": float(learned["loss"]),
+        "warm_start/skipped_updates": skipped,
+        "time/warm_start": time.perf_counter() - start,
+    }
+
+
+def _batches(experiment: Experiment) -> Callable[[int], Examples]:
+    config, environment = experiment.training, experiment.environment
+    dialogue = experiment.dialogue.shortened(config.trial)
+    settings = config.train.warm_start
+    if settings.trials is not None:
+        with hosts.together():
+            saved = SavedTrials(
+                settings.trials, dialogue, config.env.name, config.train, config.seed
+            )
+        hosts.check_same({"The digest of the warm start's trials": saved.digest()})
+        return saved.batch
+    player = environment.player(str(settings.player))
+    play = Demonstrator(cast(GameDialogue, dialogue), player, environment.moves_per_turn)
+    shape = config.train.tasks, config.train.trials_per_task
+
+    def batch(keys: jax.Array) -> Examples:
+        """Every trial has a task of its own, as no group is compared."""
+        tasks, trials = keys
+        examples = jax.vmap(play)(dialogue.prepare(tasks, "train"), trials)
+        return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), examples)
+
+    compiled = jax.jit(batch, out_shardings=experiment.hardware.everywhere)
+    return lambda step: compiled(seeds.warm_start_keys(config.seed, step, config.train.trials))
+
+
+def _imitation(experiment: Experiment) -> Callable:
+    """The update of training, with the cross-entropy for its loss and a decay of its own."""
+    config, hardware = experiment.training, experiment.hardware
+    settings, like = config.train.warm_start, experiment.abstract_trials()
+    rate = settings.learning_rate or config.optim.learning_rate
+    optim = config.optim.model_copy(update={"learning_rate": rate, "decay_steps": settings.steps})
+
+    def imitate(state: TrainState, examples: Examples, step: jax.Array) -> tuple[TrainState, dict]:
+        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+        trials = blank._replace(**examples._asdict())
+        trials = jax.lax.with_sharding_constraint(trials, hardware.everywhere)
+        batch = Batch(trials, advantage=blank.reward)
+        return update(state, batch, step, optim, experiment.setup(IMITATION))
+
+    placed = hardware.shardings(experiment.abstract_state()._replace(reference=None))
+    return jax.jit(imitate, out_shardings=(placed, hardware.everywhere), donate_argnums=0)

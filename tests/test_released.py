@@ -1,0 +1,67 @@
+"""What a release has stored or offered still holds. `released/record.py` made the recordings."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from released.record import RUNS, public
+
+from lamer_jax import Run, load_config, report, train
+from lamer_jax.cli.main import main
+
+RELEASE = Path(__file__).parent / "released" / "0.1.0"
+FLAGS = {
+    "train": "config workdir coordinator processes process_id",
+    "eval": "config workdir step player coordinator processes process_id",
+    "play": "config workdir step watch task gif",
+    "report": "out",
+    "study": "config out seeds methods tuned list coordinator processes process_id",
+    "export": "workdir out step dtype",
+    "plan": "config topology",
+    "bench env": "games batch devices levels data products seconds peers json plot",
+    "presets": "resolved",
+    "keys": "",
+}
+
+
+def assert_same_metrics(rows, name):
+    """But for times, and for the intervals, which that release took over trials."""
+    lines = (RELEASE / f"{name}.jsonl").read_text().splitlines()
+    assert len(rows) == 21
+    for ours, theirs in zip(rows, map(json.loads, lines), strict=True):
+        kept = {k: v for k, v in theirs.items() if not re.search("^time/|pass_low|pass_high", k)}
+        assert theirs.keys() <= ours.keys()
+        assert {key: ours[key] for key in kept} == pytest.approx(kept, rel=1e-3, abs=1e-5)
+
+
+def test_a_released_workdir_opens_and_resumes_to_the_same_metrics(tmp_path):
+    workdir = shutil.copytree(RELEASE / "workdir", tmp_path / "run")
+    assert "may be too narrow" in report(workdir, tmp_path / "a.html").read_text()
+    with Run.load(workdir, progress=False) as run:
+        assert run.step == 10 and run.transcripts()[0].steps
+        assert run.config == load_config("minesweeper_tiny", RUNS["game"])
+        assert_same_metrics(run.train().metrics, "game")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["game", pytest.param("text", marks=pytest.mark.ci)])
+def test_a_new_run_has_the_released_metrics(tmp_path, name):
+    config = load_config("minesweeper_tiny", RUNS[name])
+    assert_same_metrics(train(config, tmp_path, progress=False), name)
+
+
+def test_every_released_name_parameter_and_key_is_there():
+    now, released = public(), json.loads((RELEASE / "public.json").read_text())
+    assert set(released.pop("keys")) <= set(now["keys"])
+    for name, parameters in released.items():
+        assert now[name][: len(parameters)] == parameters, name
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_each_commands_own_help_describes_its_released_flags(command, capsys):
+    assert main([*command.split(), "--help"]) == 0
+    described = re.findall(r"--(?:\[no\])?(\w+): \S", text := capsys.readouterr().out)
+    assert set(FLAGS[command].split()) <= set(described)
+    assert text.startswith(f"lamer {command.split()[0]}: ") and "lamer_jax" not in text
