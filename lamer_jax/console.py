@@ -1,6 +1,7 @@
 """What is said on standard error: notes and progress. Standard output is for results."""
 
 import contextlib
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -52,5 +53,6 @@ def output_diverted() -> Iterator[None]:
             yield
     finally:
         sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)  # C's own buffer
         os.dup2(kept, 1)
         os.close(kept)

@@ -24,7 +24,7 @@ from lamer_jax.training.notes import obstacles
 
 SOURCE = """
 from envs_jax.host import Observation, TextEnv
-from helpers import PRICE, judge
+from helpers import PRICE, WORDS as NAMES, judge
 PRIZES, calls = {"door": 1}, 0
 STEPS = 100
 
@@ -42,11 +42,12 @@ class Mine(Base):
     def reset(self, task):  # begins
         global calls
         calls += 1
-        return Observation("a", ["1"])
+        return Observation("a", NAMES)
     def step(self, action):
         return Observation("b", reward=pay(judge(action)) * PRIZES["door"])
 ---
 PRICE = 0.5
+WORDS = ["1"]
 def judge(action):
     return action == "1"
 """
@@ -61,6 +62,7 @@ def judge(action):
         ('"door": 1', '"door": 2', {"environment"}),
         ('action == "1"', "True", {"environment"}),
         ("PRICE = 0.5", "PRICE = 1", {"environment"}),
+        ('["1"]', '["1", "2"]', {"environment"}),
         ("range(100, 200)", "range(100, 105)", {"environment", "splits"}),
         ("# begins", "# starts\n", set()),
         ("STEPS = 100", "STEPS = 2000", set()),
@@ -106,6 +108,16 @@ def test_a_moved_project_finds_its_levels_and_still_checks_them(tmp_path):
         workdir.check_content(moved, {"levels": "others"})
 
 
+def test_a_model_that_is_gone_is_not_mistaken_for_a_folder_of_its_name(small_folder, tmp_path):
+    folder = shutil.copytree(small_folder, tmp_path / "disk" / "mine")
+    config, workdir = english_config(folder), Workdir(tmp_path / "runs" / "mine")
+    (folder / "model.safetensors").unlink()  # A run that has trained all weights can do without.
+    with workdir.claim(config, Experiment(config).digests()):
+        shutil.rmtree(folder)
+    (tmp_path / "mine").mkdir()
+    assert workdir.config() == config
+
+
 def test_a_run_stays_with_its_commit_on_the_hub(small_folder, tmp_path, monkeypatch):
     commits = {name: shutil.copytree(small_folder, tmp_path / name) for name in ("old", "new")}
     (commits["new"] / "chat_template.jinja").write_text(f"NEW {TEMPLATE}")
@@ -126,6 +138,9 @@ def test_a_run_stays_with_its_commit_on_the_hub(small_folder, tmp_path, monkeypa
         assert not workdir.changed(Experiment(config, files=kept).digests())
     pinned = Experiment(english_config("someone/model", {"model.revision": "old"}))
     assert pinned.digests() == workdir.digests() and workdir.digests()["revision"] == "old"
+    workdir.check_content(pinned.config, pinned.digests())
+    with pytest.raises(LamerError, match=r"model\.revision is old there, not new"):
+        workdir.check_content(english_config("someone/model", {"model.revision": "new"}), {})
     with pytest.raises(LamerError, match="no effect on the folder"):
         Experiment(english_config(small_folder, {"model.revision": "old"}))
 

@@ -1,6 +1,7 @@
 """Files and text from users: they are bounded, read or refused, and stay text."""
 
 import io
+import subprocess
 import sys
 import tracemalloc
 
@@ -118,6 +119,13 @@ def test_terminal_escapes_are_shown_and_not_obeyed(tmp_path, capsys):
     console.say("kind \x1b]0;title\x07")
     errors = capsys.readouterr().err
     assert "\\x1b[2Jkey" in errors and "\\x1b]0;title\\x07" in errors and "\x1b" not in errors
+
+
+def test_what_native_code_prints_is_no_result():
+    code = "import ctypes\nfrom lamer_jax import console\nwith console.output_diverted():\n"
+    code += "    ctypes.CDLL(None).printf(b'noise')\nprint('result')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("result\n", "noise")
 
 
 def test_progress_in_a_redirected_log_is_plain_lines(monkeypatch):

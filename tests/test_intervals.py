@@ -26,7 +26,8 @@ def test_one_trial_a_task_gives_wilsons_interval(wins, trials):
         (128, 128, (1, 9)),
         (24, 1024, (0.4, 0.6)),
         (13, 128, (1, 2)),
-        (3, 2048, (2, 2)),
+        (24, 1024, (0.02, 0.4)),  # A few tasks are easy, and the rest next to impossible.
+        (3, 2048, (2, 6)),
     ],
 )
 def test_the_interval_covers_the_truth_when_tasks_come_again_and_again(tasks, trials, shape):
@@ -37,7 +38,8 @@ def test_the_interval_covers_the_truth_when_tasks_come_again_and_again(tasks, tr
         low, high = interval(outcomes.wins[:, 0], outcomes.trials)
         covered.append(low <= truth <= high)
     print(f"{tasks} tasks, {trials} trials: {np.mean(covered):.3f}")
-    assert 0.935 < np.mean(covered) < (0.965 if tasks > 20 else 0.98)
+    # Where the tasks may all have missed a kind, it has to allow for that, and so covers more.
+    assert 0.935 < np.mean(covered) <= (0.965 if tasks > 3 and shape[0] > 0.1 else 1)
 
 
 def test_the_interval_is_that_of_a_bootstrap_over_tasks():
@@ -47,6 +49,12 @@ def test_the_interval_is_that_of_a_bootstrap_over_tasks():
     again = rng.integers(279, size=(8000, 279))
     expected = np.quantile(wins[again].sum(1) / trials[again].sum(1), [0.025, 0.975])
     assert interval(wins, trials) == pytest.approx(expected, abs=0.003)
+
+
+def test_one_lucky_win_does_not_narrow_the_interval():
+    trials, wins = np.full(24, 43), np.eye(24, dtype=int)[0]
+    assert interval(wins, trials)[1] == pytest.approx(interval(0 * wins, trials)[1])
+    assert interval(trials - wins, trials)[0] == pytest.approx(24 / (24 + 1.96**2), abs=1e-4)
 
 
 def test_a_single_task_says_next_to_nothing_about_others():

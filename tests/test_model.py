@@ -10,25 +10,12 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 from small_model import english_config
+from test_attention import ARCH, uncached
 
 from lamer_jax import LamerError, train
-from lamer_jax.model.architecture import Architecture, RopeScaling, read_architecture
+from lamer_jax.model.architecture import RopeScaling, read_architecture
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.matmul import project
-
-ARCH = Architecture(
-    vocab=50, width=16, layers=2, heads=4, kv_heads=2, head_size=8, mlp=24, qk_norm=True
-)
-
-
-@pytest.fixture(scope="module")
-def model():
-    return Decoder(ARCH, nnx.Rngs(0))
-
-
-@jax.jit
-def uncached(model, tokens):
-    return model(tokens, jnp.arange(tokens.shape[1])[None])[0]
 
 
 @pytest.mark.parametrize(("dtype", "rounding"), [("float32", 1e-7), ("bfloat16", 2**-8)])
@@ -45,7 +32,8 @@ def test_each_form_of_a_product_and_its_gradient(rows, inputs, outputs, dtype, r
         np.testing.assert_allclose(np.float32(ours), theirs, atol=1e-5, rtol=rounding)
 
 
-def test_bfloat16_compute_has_float32_weights_and_logits(model):
+def test_bfloat16_compute_has_float32_weights_and_logits():
+    model = Decoder(ARCH, nnx.Rngs(0))
     half, tokens = Decoder(ARCH, nnx.Rngs(0), "bfloat16"), np.arange(30)[None]
     assert {str(w.dtype) for w in jax.tree.leaves(half)} == {"float32"}
     hidden = uncached(half, tokens)

@@ -49,6 +49,32 @@ class OneGuess:
         return jnp.ones(5, bool)
 
 
+class Noisy(OneGuess):
+    """Has five tasks, whatever the split, and keeps a key."""
+
+    def reset(self, key, split):
+        start = super().reset(key, split)
+        return NoisyState(
+            start.task % 5, start.done, start.won, jax.random.fold_in(key, len(split))
+        )
+
+    def step(self, state, action):
+        after, reward = super().step(state, action)
+        return NoisyState(*after, state.key), reward
+
+
+class NoisyState(NamedTuple):
+    task: jax.Array
+    done: jax.Array
+    won: jax.Array
+    key: jax.Array
+
+
+class Keyed(Noisy):
+    def task_features(self, state):
+        return state.key
+
+
 def doors(more=None, **arguments):
     return load_config("minesweeper_tiny", DOORS | {"env.args": arguments} | (more or {}))
 
@@ -62,6 +88,15 @@ def test_one_guess_among_five_doors_wins_one_time_in_five():
     scores.append(players.pass_at_k(player, jax.random.key(0), steps=7, trials=2048))
     np.testing.assert_allclose(scores, [[0.2, 0.36, 0.488]] * 3, atol=0.03)
     assert rows[0]["eval/distinct_tasks"] == 999 and 480 < rows[1]["eval/distinct_tasks"] <= 500
+
+
+@pytest.mark.parametrize(("game", "distinct", "trained"), [(Noisy, 5, 5), (Keyed, 64, 0)])
+def test_a_key_in_a_state_makes_no_new_task_unless_the_game_says_so(game, distinct, trained):
+    settings = {"env.name": "custom", "env.entry": game, "eval.tasks": 64}
+    config = load_config("minesweeper_tiny", settings)
+    tasks = list_tasks(config, open_environment(config))
+    every = np.unique(tasks.evaluated)
+    assert (len(every), overlap.count(every, tasks, tasks, 4)) == (distinct, trained)
 
 
 def test_failures_are_counted_alike_for_a_player_and_a_model(capfd):

@@ -16,6 +16,7 @@ import pydantic
 import yaml
 from etils import epath
 
+from lamer_jax import console
 from lamer_jax.config import METHODS, Config
 from lamer_jax.config.games import GAMES
 from lamer_jax.config.keys import KEYS
@@ -32,6 +33,7 @@ _DIRECTIVES = ("extends", "overlay")  # They stand for other keys, and are not i
 # Where the authors' scripts differ from their paper in every game.
 _RELEASE = {"credit.rule": "release", "trial.memory": "reflections"}
 
+_say_once = functools.cache(console.say)
 _Settings = dict[str, tuple[str | None, str]]  # each key's text, and where it was set
 
 
@@ -238,15 +240,18 @@ def _settings(root: yaml.MappingNode, path: Path) -> _Settings:
     for key in PLACES if os.path.exists(path.parent / "format.json") else ():
         place, origin = settings.get(key, (None, ""))
         if place and os.path.isabs(place) and not os.path.exists(place):
-            settings[key] = (_moved_along(Path(place), Path(os.path.abspath(path))), origin)
+            settings[key] = (_moved_along(key, Path(place), Path(os.path.abspath(path))), origin)
     return settings
 
 
-def _moved_along(place: Path, config: Path) -> str:
+def _moved_along(key: str, place: Path, config: Path) -> str:
     """Where a workdir's file is, if a folder that holds both has been moved or renamed."""
     for start in range(1, len(place.parts)):
-        for folder in config.parents[:_MOST_LEVELS]:
-            if (found := folder.joinpath(*place.parts[start:])).exists():
+        for folder in config.parents[1:_MOST_LEVELS]:
+            found = folder.joinpath(*place.parts[start:])
+            proof = found / "config.json" if key == "model.name" else found
+            if proof.exists() and found not in config.parents:
+                _say_once(f"{key}: {place} is gone, so {found} is taken.")
                 return str(found)
     return str(place)
 

@@ -32,7 +32,7 @@ def parse_flags(
     options: flags.FlagValues,
     strings: Mapping[str, str],
     hint: str = "See",
-    command: str = "lamer",
+    command: str = "lamer COMMAND",
     most_arguments: int = 0,
 ) -> list[str]:
     """Adds a flag for each name and help in `strings`, and fills `options`. Returns the rest."""

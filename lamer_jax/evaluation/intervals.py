@@ -51,6 +51,9 @@ def interval(wins: np.ndarray, trials: np.ndarray) -> tuple[float, float]:
     pull = _Z**2 / count
     centre, half = share + pull / 2, np.sqrt(pull * (share * (1 - share) + pull / 4))
     low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
+    # However alike these tasks are, a share of others that they have all missed may be unlike them.
+    missed = _Z**2 / (least + _Z**2)
+    low, high = min(low, 1 - missed), max(high, missed)
     return float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
 
 

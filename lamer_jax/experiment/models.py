@@ -1,5 +1,6 @@
 """From a config to its model: the shape, the vocabulary and the first weights."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -11,6 +12,7 @@ import jax
 from flax import nnx
 
 from lamer_jax.config import Config
+from lamer_jax.errors import LamerError
 from lamer_jax.model.architecture import Architecture, Lora, read_architecture, read_end_tokens
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import ModelFiles
@@ -36,12 +38,16 @@ class ModelSource:
             return {"vocabulary": hashlib.sha256(b"\0".join(self.vocabulary.spellings)).hexdigest()}
         found = {"tokenizer": hashlib.sha256(repr(files.small()).encode()).hexdigest()}
         found |= {"revision": files.revision} if files.revision else {}
-        # A run that trains all weights needs the folder no more, and a revision names its weights.
-        if self.arch.lora is not None or files.folder == Path(files.name).expanduser():
-            with self.open_weights() as weights:
-                digest = hashlib.sha256(weights.fingerprint()).hexdigest()
-            found["base" if self.arch.lora else "weights"] = digest
+        if self.arch.lora is not None:
+            found["base"] = self._weights_digest()
+        elif files.folder == Path(files.name).expanduser():  # On the hub, the revision names them.
+            with contextlib.suppress(LamerError):  # A run with a checkpoint needs them no more.
+                found["weights"] = self._weights_digest()
         return found
+
+    def _weights_digest(self) -> str:
+        with self.open_weights() as weights:
+            return hashlib.sha256(weights.fingerprint()).hexdigest()
 
     def open_weights(self) -> WeightFiles:
         assert self.files is not None

@@ -23,6 +23,10 @@ from lamer_jax.storage.checksums import checksums
 _ITEMS = ("model", "adam", "reference")
 
 
+class _Mismatch(ValueError):
+    """Of a checksum, which unlike a file that cannot be read shows on every process."""
+
+
 class _Unreadable(LamerError):
     """A checkpoint is damaged, or gone."""
 
@@ -110,13 +114,15 @@ class Checkpoints:
         stored = (self._manager.metadata(step).custom_metadata or {}).get("checksums", {})
         for name, found in checksums(arrays).items() if stored else ():
             if stored.get(item, {}).get(name) != found:
-                raise ValueError(f"it is damaged, as {item}/{name} does not match its checksum")
+                raise _Mismatch(f"it is damaged, as {item}/{name} does not match its checksum")
 
     @contextlib.contextmanager
     def _naming_a_good_one(self, step: int, like: dict[str, Any]) -> Iterator[None]:
         try:
             yield
         except _Unreadable as error:
+            if jax.process_count() > 1 and not isinstance(error.__cause__, _Mismatch):
+                raise  # The others may have read their shards, and would not look on.
             traceback.clear_frames(error.__traceback__)  # There may be no room for two.
             for other in sorted(set(self._manager.all_steps()) - {step}, reverse=True):
                 with contextlib.suppress(LamerError):

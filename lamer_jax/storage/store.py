@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from lamer_jax.config import Config
+from lamer_jax.config import CheckpointConfig, Config
 from lamer_jax.distributed import hosts
 from lamer_jax.distributed.hosts import on_leader
 from lamer_jax.errors import LamerError, printable
@@ -120,8 +120,8 @@ class RunStore:
         self.workdir.write_config(config)
 
     @contextlib.contextmanager
-    def writing(self, config: Config) -> Iterator[None]:
-        with Checkpoints(self.workdir.checkpoints, config.checkpoint) as self.checkpoints:
+    def writing(self, config: CheckpointConfig) -> Iterator[None]:
+        with Checkpoints(self.workdir.checkpoints, config) as self.checkpoints:
             yield
 
     @on_leader

@@ -130,7 +130,9 @@ class Workdir:
         harmless = _LEFTOVERS | ({self.path.name} if self.in_bucket else set())
         if not self.path.exists() or {p.name for p in self.path.iterdir()} <= harmless:
             return
-        if different := differences(self.config(), config, but=ADJUSTABLE):
+        if different := differences(
+            self.pinned(self.config()), self.pinned(config), but=ADJUSTABLE
+        ):
             raise LamerError(
                 f"{self.path} holds a different experiment ({different}). Choose another "
                 f"--workdir, or resume that run with --config={self.config_file} "
@@ -149,6 +151,12 @@ class Workdir:
             raise LamerError(
                 f"{self._digests} is damaged. Mend it, or delete it to go on without its checks."
             ) from None
+
+    def pinned(self, config: Config) -> Config:
+        """With the run's commit in place of no `model.revision`, to compare two configs."""
+        revision = config.model.revision or self.digests().get("revision")
+        model = config.model.model_copy(update={"revision": revision})
+        return config.model_copy(update={"model": model})
 
     def changed(self, digests: dict[str, str]) -> set[str]:
         """The names of the digests that differ from those of the run that is here."""

@@ -35,10 +35,12 @@ class Training:
         workdir = Workdir(self.folder)
         workdir.check(self.config)
         if workdir.config_file.exists() and (changed := workdir.changed(_digests(self.config))):
+            commit = workdir.digests().get("revision") if "revision" in changed else None
+            undo = f"Give --config.model.revision={commit}" if commit else "Put that back"
             raise LamerError(
                 f"Since the run in {self.folder} began, this has changed: "
-                f"{digests.describe(changed)}. It cannot stand in one table with new runs. Put "
-                "that back, delete the run, or choose another --out."
+                f"{digests.describe(changed)}. It cannot stand in one table with new runs. "
+                f"{undo}, delete the run, or choose another --out."
             )
         rows = [row for row in workdir.rows() if "eval/pass@1" in row]
         reached = rows[-1]["step"] if rows else -1

@@ -10,12 +10,13 @@ import numpy as np
 from envs_jax import Split
 from envs_jax.entries import find
 from envs_jax.players import RandomPlayer
+from lamer_jax import console
 from lamer_jax.config import EnvConfig
 from lamer_jax.config.games import HOST_KEYS
 from lamer_jax.errors import LamerError, blamed
 from lamer_jax.tasks.environment import Style
 from lamer_jax.tasks.plugins import GAME_MEMBERS
-from lamer_jax.text.custom import CustomText
+from lamer_jax.text.custom import CustomText, is_key
 
 _SAMPLE = 256  # tasks of each split that are played at random
 
@@ -41,6 +42,11 @@ def checked_text(entry: str, arguments: dict[str, Any], env: EnvConfig, style: S
         _check_play(game, entry, style)
     except ValueError as error:
         raise LamerError(f"In {entry}, {error}.") from None
+    if any(map(is_key, jax.tree.leaves(state))) and not hasattr(game, "task_features"):
+        console.say(
+            f"The state of {entry} has a random key, which does not count as part of the task. If "
+            "it decides the task, give the game task_features(state)."
+        )
     return text
 
 
@@ -104,4 +110,4 @@ def _check_play(game: Any, entry: str, style: Style) -> None:
 
 
 def _plain(leaf: jax.Array) -> jax.Array:
-    return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf

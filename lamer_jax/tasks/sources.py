@@ -1,6 +1,7 @@
 """The source of a user's class or function, with all of their own code that it refers to."""
 
 import ast
+import importlib.util
 import inspect
 import sys
 import sysconfig
@@ -43,9 +44,10 @@ def reachable(code: Any) -> str:
             if (module, name) not in seen:
                 seen.add((module, name))
                 # As it is written, since a counter's or a cache's value changes while it runs.
-                assignments = _assignments(module, name)
+                home, original = _origin(module, name)
+                assignments = _assignments(home, original) if is_users(home) else []
                 for statement in assignments:
-                    yield from of_tree(statement, module)
+                    yield from of_tree(statement, home)
                 if not assignments:
                     yield from of_value(name, getattr(module, name), ())
 
@@ -82,6 +84,21 @@ def _parsed(code: Any) -> ast.Module | None:
         return ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, TypeError, SyntaxError):
         return None
+
+
+def _origin(module: ModuleType | None, name: str) -> tuple[ModuleType | None, str]:
+    """Where a name that came by `from ... import` is from, and what it is called there."""
+    tree = _parsed(module)
+    for statement in tree.body if tree else ():
+        if isinstance(statement, ast.ImportFrom):
+            relative = "." * statement.level + (statement.module or "")
+            home = sys.modules.get(
+                importlib.util.resolve_name(relative, getattr(module, "__package__", None))
+            )
+            for alias in statement.names:
+                if home and home is not module and name == (alias.asname or alias.name):
+                    return _origin(home, alias.name)
+    return module, name
 
 
 def _assignments(module: Any, name: str) -> list[ast.stmt]:

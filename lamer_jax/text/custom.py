@@ -79,8 +79,15 @@ class CustomText:
         return legal | ~legal.any()
 
     def layout(self, start: Any) -> jax.Array:
-        """The whole state, as nothing says which part of it is the task."""
-        words = jnp.concatenate([_words(leaf).ravel() for leaf in jax.tree.leaves(start)])
+        """The game's `task_features`, or else the whole state but for its random keys.
+
+        A key that is kept for the chance in later steps would make every reset a new task.
+        """
+        if hasattr(self.game, "task_features"):
+            leaves = jax.tree.leaves(self.game.task_features(start))
+        else:
+            leaves = [leaf for leaf in jax.tree.leaves(start) if not is_key(leaf)]
+        words = jnp.concatenate([_words(leaf).ravel() for leaf in leaves])
         return mix(words) + mix(jnp.arange(1, len(words) + 1, dtype=jnp.uint32) * 0x9E37)
 
     def mistake(self, state: Any) -> jax.Array:
@@ -96,8 +103,12 @@ class CustomText:
         return after, jnp.where(valid, reward, 0).astype(jnp.float32)
 
 
+def is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+
+
 def _words(leaf: Any) -> jax.Array:
-    if jnp.issubdtype((leaf := jnp.asarray(leaf)).dtype, jax.dtypes.prng_key):
+    if is_key(leaf := jnp.asarray(leaf)):
         return jax.random.key_data(leaf)
     if jnp.issubdtype(leaf.dtype, jnp.floating):
         return leaf.astype(jnp.float32).view(jnp.uint32)

@@ -83,7 +83,7 @@ def _config_for(run: Workdir, config: Config | None) -> Config:
     model: tuple[str, ...] = ("model.name", "model.revision", "model.scratch.", "model.lora.")
     if "ppo" in (trained.credit.estimator, config.credit.estimator):
         model += ("credit.estimator",)  # Only PPO's model has a value head.
-    if changed := differences(trained, config, only=model):
+    if changed := differences(run.pinned(trained), run.pinned(config), only=model):
         raise LamerError(f"{run.path} holds another model ({changed}). Leave those as they are.")
     if changed := differences(trained, config, but=("mesh.", "cluster.")):
         console.say(f"Evaluating with other settings than {run.path}: {changed}.")

@@ -94,7 +94,7 @@ class Session:
             if not self._begun or config != self.config:
                 store.write_config(config)
             self.config, self._stamp = config, None  # After a fault, the weights are read again.
-            with store.writing(config):
+            with store.writing(config.checkpoint):
                 if not self._begun:
                     self._begin()
                 with deferred_signals() as self._signals:
