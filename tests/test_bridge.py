@@ -13,8 +13,8 @@ from commands import addresses, assert_same_run, finish, start, stored, untimed
 from text_envs import COUNTER, Counter
 
 from lamer_jax import LamerError, load_config, train
-from lamer_jax.experiment import programs as experiments
 from lamer_jax.experiment.programs import Experiment
+from lamer_jax.tasks import seeds
 
 GAME = {"env.reward": "shaped", "train.steps": 1, "train.tasks": 2, "train.trials_per_task": 4}
 GAME |= {"train.minibatch_trials": 8, "eval.tasks": 4, "rollout.lanes": 3, "trial.turns": 3}
@@ -34,8 +34,8 @@ def on_host():
         for each in (GAME, settings | {"env.args": boards})
     )
     keys = {
-        "train": experiments._key(0, experiments._TRAIN_TASKS, 1),
-        "test": experiments._key(0, experiments._EVAL_TASKS),
+        "train": seeds.key(0, seeds.TRAIN_TASKS, 1),
+        "test": seeds.key(0, seeds.EVAL_TASKS),
     }
     for split, key in keys.items():
         numbers = np.arange(len(boards[split]))
