@@ -11,8 +11,8 @@ from envs_jax.splits import mix
 
 def checksums(arrays: dict[str, Any]) -> dict[str, int]:
     """Of 32-bit arrays. A change in one element always shows, and any other almost always."""
-    sums = {name: _checksum(array) for name, array in arrays.items()}
-    return {name: int(total) for name, total in sums.items()}
+    # One at a time: with many collectives in flight, CPU devices can block each other for good.
+    return {name: int(_checksum(array)) for name, array in arrays.items()}
 
 
 @jax.jit
