@@ -33,7 +33,8 @@ def assert_same_metrics(rows, name):
     for ours, theirs in zip(rows, map(json.loads, lines), strict=True):
         kept = {k: v for k, v in theirs.items() if not re.search("^time/|pass_low|pass_high", k)}
         assert theirs.keys() <= ours.keys()
-        assert {key: ours[key] for key in kept} == pytest.approx(kept, rel=1e-3, abs=1e-5)
+        for key, value in kept.items():
+            assert ours[key] == (None if value is None else pytest.approx(value, 1e-3, 1e-5)), key
 
 
 def test_a_released_workdir_opens_and_resumes_to_the_same_metrics(tmp_path):
