@@ -35,7 +35,8 @@ def compiled(folder, preset, topology, settings):
         costs[scope] = program.one_pass(program.loop(scope))
         kernels[scope] = list(program.kernels(program.loop(scope)))
         # With no help from the parser: no layer holds a loop or a branch.
-        assert "/layer/" in text and not re.search(r" (while|conditional)\(.*\blayer\b", text)
+        assert re.search(r'op_name="[^"]*\blayer\b', text)
+        assert not re.search(r" (while|conditional)\(.*\blayer\b", text)
     # The loops that are left copy shared prefixes, and go through the replies' logits.
     assert [(cost.loops, cost.branches) for cost in costs.values()] == [(0, 0), (1, 0), (1, 0)]
     return output, costs, kernels
