@@ -17,12 +17,12 @@ from lamer_jax.cli.main import main
 from lamer_jax.config import EvalConfig
 from lamer_jax.evaluation import held_out as evaluation
 from lamer_jax.evaluation.exploration import scores
-from lamer_jax.evaluation.scripted import evaluate_player
 from lamer_jax.experiment.environments import open_environment
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout.attempts import Attempts
 from lamer_jax.tasks.seeds import eval_tasks_key
 from lamer_jax.text import game_dialogue
+from lamer_jax.tools.scripted import evaluate_player
 
 
 def test_the_measures_worked_out_on_paper():

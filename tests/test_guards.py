@@ -13,6 +13,7 @@ from text_envs import DOORS
 from lamer_jax import LamerError, Run, export, load_config, report, train
 from lamer_jax.cli.main import main
 from lamer_jax.config import CheckpointConfig
+from lamer_jax.config.notes import obstacles
 from lamer_jax.experiment.environments import open_environment
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model import files
@@ -20,7 +21,6 @@ from lamer_jax.storage import base_model, checkpoints, digests
 from lamer_jax.storage.checksums import checksums
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.training import health
-from lamer_jax.training.notes import obstacles
 
 SOURCE = """
 from envs_jax.host import Observation, TextEnv

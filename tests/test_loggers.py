@@ -17,10 +17,10 @@ CONFIG = load_config("minesweeper_tiny")
 def test_tensorboard_shows_what_a_resumed_run_kept(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     for steps, loss in ((range(5), 1.0), (range(3, 6), 2.0)):
-        book = MetricsWriter(Workdir(tmp_path), CONFIG)
+        book = MetricsWriter(Workdir(tmp_path), CONFIG.log)
         for step in steps:
             book.log({"step": step, "train/loss": loss, "a": None, "b": float("nan")})
-    MetricsWriter(Workdir(tmp_path), CONFIG).amend(5, {"eval/pass@1": 0.25})
+    MetricsWriter(Workdir(tmp_path), CONFIG.log).amend(5, {"eval/pass@1": 0.25})
     read = events.EventAccumulator(str(tmp_path)).Reload()
     assert {
         tag: [(e.step, e.value) for e in read.Scalars(tag)] for tag in read.Tags()["scalars"]
@@ -35,7 +35,7 @@ def test_a_failing_logger_or_report_is_named_once_and_stops_nothing(
     tmp_path, monkeypatch, capsys, method
 ):
     monkeypatch.setattr(loggers.TensorBoard, method, lambda *_: 1 / 0)
-    book = MetricsWriter(workdir := Workdir(tmp_path), CONFIG)
+    book = MetricsWriter(workdir := Workdir(tmp_path), CONFIG.log)
     for step in range(3):
         book.log({"step": step})
         book.report(final=True)  # There is no config to report on.

@@ -16,11 +16,11 @@ from envs_jax.host.serving import _checked
 from lamer_jax import LamerError, evaluate, load_config, train
 from lamer_jax.cli.main import main
 from lamer_jax.evaluation import overlap
-from lamer_jax.evaluation.scripted import evaluate_player
 from lamer_jax.experiment.environments import list_tasks, open_environment
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.tasks.host import ids
+from lamer_jax.tools.scripted import evaluate_player
 
 
 class State(NamedTuple):

@@ -100,7 +100,7 @@ def _eval(args: Sequence[str]) -> None:
     if options.player is not None:
         if options.step is not None:
             raise LamerError("A scripted player has no checkpoints. Give --player or --step.")
-        from lamer_jax.evaluation.scripted import evaluate_player
+        from lamer_jax.tools.scripted import evaluate_player
 
         with console.output_diverted():
             row = evaluate_player(config, options.player)
@@ -111,8 +111,7 @@ def _eval(args: Sequence[str]) -> None:
         row = lamer_jax.evaluate(config, options.workdir, options.step)
     from lamer_jax.distributed import hosts
 
-    if hosts.leads():
-        print(json.dumps(row))
+    hosts.show(json.dumps(row))
 
 
 def _export(args: Sequence[str]) -> None:

@@ -76,6 +76,12 @@ def say(text: str) -> None:
         console.say(text)
 
 
+def show(result: str) -> None:
+    """The same, on standard output."""
+    if leads():
+        print(result)
+
+
 def check_same(settings: dict[str, Any]) -> None:
     """Processes that differ would hang, or train on a mixture."""
     first, *others = gather(settings)

@@ -23,6 +23,11 @@ MEANINGS = {
 _REFUSED = ("levels", "tasks", "env.entry", "credit.advantage_function")
 
 
+def changed(stored: dict[str, str], found: dict[str, str]) -> set[str]:
+    """The names of those that both have, and that differ."""
+    return {name for name, digest in found.items() if stored.get(name, digest) != digest}
+
+
 def describe(changed: Iterable[str]) -> str:
     return "; ".join(dict.fromkeys(MEANINGS[name] for name in MEANINGS if name in changed))
 

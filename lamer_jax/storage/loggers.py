@@ -7,7 +7,7 @@ import time
 import uuid
 from typing import Any, Protocol
 
-from lamer_jax.config import Config
+from lamer_jax.config import LogConfig
 from lamer_jax.config.files import flatten
 from lamer_jax.errors import LamerError
 from lamer_jax.storage.workdir import Workdir
@@ -16,7 +16,7 @@ _LOGIN_SECONDS = 30
 
 
 class Logger(Protocol):
-    def __init__(self, workdir: Workdir, config: Config, first_step: int) -> None:
+    def __init__(self, workdir: Workdir, config: LogConfig, first_step: int) -> None:
         """What an earlier process has logged from `first_step` on has been done in vain."""
 
     def log(self, step: int, figures: dict[str, float]) -> None: ...
@@ -30,7 +30,7 @@ class TensorBoard:
     tensorboardX's own writer has a thread, whose failure would go unseen and block the run.
     """
 
-    def __init__(self, workdir: Workdir, config: Config, first_step: int) -> None:
+    def __init__(self, workdir: Workdir, config: LogConfig, first_step: int) -> None:
         from tensorboardX.proto.event_pb2 import SessionLog
 
         # TensorBoard reads a folder's files in the order of their names.
@@ -58,7 +58,7 @@ class TensorBoard:
 class WeightsAndBiases:
     """A workdir is one run there, however often it is resumed."""
 
-    def __init__(self, workdir: Workdir, config: Config, first_step: int) -> None:
+    def __init__(self, workdir: Workdir, config: LogConfig, first_step: int) -> None:
         if importlib.util.find_spec("wandb") is None:
             raise LamerError("it is not installed. Install the extra `wandb`")
         import wandb
@@ -66,7 +66,7 @@ class WeightsAndBiases:
         if not (stored := workdir.path / "wandb.id").exists():
             workdir.write(stored, uuid.uuid4().hex)
         self._run = wandb.init(
-            project=config.log.wandb_project,
+            project=config.wandb_project,
             id=stored.read_text().strip(),
             name=workdir.path.name,
             dir=tempfile.gettempdir() if workdir.in_bucket else str(workdir.path),
@@ -74,7 +74,7 @@ class WeightsAndBiases:
             reinit="create_new",
             settings=wandb.Settings(login_timeout=_LOGIN_SECONDS, console="off"),
         )
-        self._run.config.update(flatten(config), allow_val_change=True)
+        self._run.config.update(flatten(workdir.config()), allow_val_change=True)
         # Its own step cannot go back, as ours does after a kill.
         self._run.define_metric("*", step_metric="step")
 
@@ -85,6 +85,6 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-def chosen(config: Config) -> dict[str, type[Logger]]:
-    kinds: dict[str, type[Logger]] = {"TensorBoard": TensorBoard} if config.log.tensorboard else {}
-    return kinds | ({"Weights & Biases": WeightsAndBiases} if config.log.wandb_project else {})
+def chosen(config: LogConfig) -> dict[str, type[Logger]]:
+    kinds: dict[str, type[Logger]] = {"TensorBoard": TensorBoard} if config.tensorboard else {}
+    return kinds | ({"Weights & Biases": WeightsAndBiases} if config.wandb_project else {})

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lamer_jax import console
-from lamer_jax.config import Config
+from lamer_jax.config import LogConfig
 from lamer_jax.errors import first_line
 from lamer_jax.storage import loggers
 from lamer_jax.storage.workdir import Workdir
@@ -18,7 +18,7 @@ _REPORT_SHARE = 0.02  # of a run's time
 class MetricsWriter:
     """For the process that writes. A logger is opened by the first figures that it gets."""
 
-    def __init__(self, workdir: Workdir, config: Config) -> None:
+    def __init__(self, workdir: Workdir, config: LogConfig) -> None:
         self._workdir, self._config = workdir, config
         self._open: dict[str, loggers.Logger] = {}
         self._failed: set[str] = set()
@@ -36,7 +36,7 @@ class MetricsWriter:
     def report(self, final: bool) -> None:
         """Unless it is `final`, only so often that it takes little of the time."""
         start = time.monotonic()
-        if self._config.log.report and self._unreported and (final or start > self._next_report):
+        if self._config.report and self._unreported and (final or start > self._next_report):
             with self._guarded("The report"):
                 from lamer_jax.storage.report_page import page
 

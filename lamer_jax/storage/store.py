@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from lamer_jax.config import CheckpointConfig, Config
+from lamer_jax.config import CheckpointConfig, Config, LogConfig
 from lamer_jax.distributed import hosts
 from lamer_jax.distributed.hosts import on_leader
 from lamer_jax.errors import LamerError, printable
@@ -25,9 +25,7 @@ Row = dict[str, Any]
 @on_leader
 def check(workdir: Workdir, config: Config, found: dict[str, str], unused: bool = False) -> None:
     """Refuses a folder that holds anything but this experiment, or if `unused` that is in use."""
-    if unused:
-        workdir.check(config)
-    workdir.check_content(config, found)
+    (workdir.check if unused else workdir.check_content)(config, found)
 
 
 def restore_model(workdir: Workdir, step: int | None, like: Decoder) -> tuple[int, Decoder]:
@@ -43,11 +41,11 @@ class RunStore:
     checkpoints: Checkpoints  # within `writing`
 
     def __init__(
-        self, workdir: Workdir, config: Config, found: dict[str, str], model: ModelFiles | None
+        self, workdir: Workdir, log: LogConfig, found: dict[str, str], model: ModelFiles | None
     ) -> None:
         """`found` are the experiment's digests."""
         self.workdir, self._found, self._model = workdir, found, model
-        self._writer = MetricsWriter(workdir, config)
+        self._writer = MetricsWriter(workdir, log)
 
     def close(self) -> None:
         self._writer.close()
@@ -103,10 +101,10 @@ class RunStore:
         """Forgets what was logged after `step`. Returns warnings on what has changed or is gone."""
         workdir = self.workdir
         self._writer.close()
-        workdir.rewind(step)
-        workdir.keep_base_model(self._model.small() if self._model else {})
+        logged = {row["step"] for row in workdir.rewind(step)}
+        if self._model and not workdir.has_base_model:
+            workdir.keep_base_model(self._model.small())
         found = list(digests.warnings(workdir.changed(self._found), workdir.path))
-        logged = {row["step"] for row in workdir.rows()}
         if step and (missing := sorted(set(range(step + 1)) - logged)):
             found.append(
                 f"Warning: {workdir.path / 'metrics.jsonl'} lacks {len(missing)} step(s) up to the "

@@ -115,12 +115,12 @@ class Workdir:
         chosen = {f"mesh.{axis}": None for axis in MeshConfig.model_fields}
         return with_overrides(self.config(), {**chosen, **(overrides or {})})
 
-    def check(self, config: Config) -> None:
+    def check(self, config: Config, digests: dict[str, str] | None = None) -> None:
         """Refuses a folder that holds anything but this experiment, or that is in use."""
         if self.path.is_dir() and (self.path / ".lock").exists():
             with self._lock():
                 pass
-        self.check_content(config, {})
+        self.check_content(config, digests or {})
 
     def check_content(self, config: Config, digests: dict[str, str]) -> None:
         """Refuses a folder that holds anything but this experiment."""
@@ -160,23 +160,21 @@ class Workdir:
 
     def changed(self, digests: dict[str, str]) -> set[str]:
         """The names of the digests that differ from those of the run that is here."""
-        stored = self.digests()
-        return {name for name, digest in digests.items() if stored.get(name, digest) != digest}
+        return digests_of.changed(self.digests(), digests)
 
     def base_model(self) -> dict[str, bytes]:
         """The run's copy of its model's config and tokenizer, if it has one."""
-        whole = (self._base_model / "config.json").exists()
-        return (
-            {p.name: p.read_bytes() for p in self._base_model.iterdir() if p.is_file()}
-            if whole
-            else {}
-        )
+        files = self._base_model.iterdir() if self.has_base_model else ()
+        return {path.name: path.read_bytes() for path in files if path.is_file()}
+
+    @property
+    def has_base_model(self) -> bool:
+        return (self._base_model / "config.json").exists()
 
     def keep_base_model(self, files: dict[str, bytes]) -> None:
-        if files and not (self._base_model / "config.json").exists():
-            self._base_model.mkdir(exist_ok=True)
-            for name in sorted(files, key="config.json".__eq__):  # That one says all are there.
-                self.write(self._base_model / name, files[name])
+        self._base_model.mkdir(exist_ok=True)
+        for name in sorted(files, key="config.json".__eq__):  # That one says all are there.
+            self.write(self._base_model / name, files[name])
 
     def outcomes(self, step: int) -> dict[str, Any] | None:
         """The evaluation of that step by task, if it was the latest."""
@@ -231,13 +229,14 @@ class Workdir:
                     ) from None
         return rows
 
-    def rewind(self, step: int) -> None:
-        """Forgets what was logged after `step`, which will be done again."""
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Forgets what was logged after `step`, which will be done again. Returns what is left."""
         rows = [row for row in self.rows() if row["step"] <= step]
         self.write(self._metrics, "".join(map(_line, rows)))
         for number, path in self._trial_files():
             if number > step:
                 path.unlink()
+        return rows
 
     def amend(self, figures: dict[str, Any]) -> None:
         """Adds to the last row."""

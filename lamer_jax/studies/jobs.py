@@ -11,16 +11,15 @@ from etils import epath
 
 from lamer_jax import console
 from lamer_jax.config import Config
-from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
-from lamer_jax.evaluation import scripted
 from lamer_jax.evaluation.intervals import Outcomes
 from lamer_jax.experiment.environments import open_environment
 from lamer_jax.experiment.models import find_model
-from lamer_jax.storage import digests
+from lamer_jax.storage import digests, results, store
 from lamer_jax.storage.workdir import Workdir, essentials
 from lamer_jax.tasks import plugins
 from lamer_jax.tasks.environment import CannotPlay
+from lamer_jax.tools import scripted
 from lamer_jax.tools.evaluate import evaluated
 from lamer_jax.training.trainer import train
 
@@ -33,16 +32,17 @@ class Training:
     def scores(self) -> list[dict[str, Any]] | None:
         """The evaluated rows of its metrics, or None while it is not finished."""
         workdir = Workdir(self.folder)
-        workdir.check(self.config)
-        if workdir.config_file.exists() and (changed := workdir.changed(_digests(self.config))):
-            commit = workdir.digests().get("revision") if "revision" in changed else None
+        store.check(workdir, self.config, {}, unused=True)
+        run = results.of_run(workdir)
+        if run["digests"] and (changed := digests.changed(run["digests"], _digests(self.config))):
+            commit = run["digests"].get("revision") if "revision" in changed else None
             undo = f"Give --config.model.revision={commit}" if commit else "Put that back"
             raise LamerError(
                 f"Since the run in {self.folder} began, this has changed: "
                 f"{digests.describe(changed)}. It cannot stand in one table with new runs. "
                 f"{undo}, delete the run, or choose another --out."
             )
-        rows = [row for row in workdir.rows() if "eval/pass@1" in row]
+        rows = run["rows"]
         reached = rows[-1]["step"] if rows else -1
         if reached > self.config.last_step:
             raise LamerError(
@@ -50,12 +50,11 @@ class Training:
                 "another --out."
             )
         untrained = not reached and not self.config.warm_steps
-        saved = untrained or (workdir.checkpoints / str(reached)).exists()
-        return rows if reached == self.config.last_step and saved else None
+        return rows if reached == self.config.last_step and (untrained or run["saved"]) else None
 
     def outcomes(self) -> Outcomes | None:
         """Of its last evaluation. Runs of version 0.1.0 have none."""
-        stored = Workdir(self.folder).outcomes(self.config.last_step)
+        stored = results.of_run(Workdir(self.folder))["outcomes"]
         return Outcomes.from_json(stored) if stored else None
 
 
@@ -76,14 +75,11 @@ class Test:
 
     def scores(self) -> list[dict[str, Any]] | None:
         """None if there is no result yet for the data, code and model as they are now."""
-        try:
-            stored = json.loads(self._file.read_bytes())
-            return [stored["metrics"]] if stored["digests"] == self._digests() else None
-        except (FileNotFoundError, ValueError, LookupError):  # A kill may have cut it short.
-            return None
+        stored = results.read(self._file)
+        return [stored["metrics"]] if stored and stored.get("digests") == self._digests() else None
 
     def outcomes(self) -> Outcomes | None:
-        stored = json.loads(self._file.read_bytes())["outcomes"]
+        stored = results.read(self._file)["outcomes"]
         return Outcomes.from_json(stored) if stored else None
 
     def measure(self) -> None:
@@ -100,10 +96,9 @@ class Test:
 
     def _digests(self) -> list[dict[str, str]]:
         """Also the run's, which may have been deleted and made again."""
-        run = [Workdir(self.run.folder).digests()] if self.run else []
+        run = [results.of_run(Workdir(self.run.folder))["digests"]] if self.run else []
         return [_digests(self.config, with_model=self.player is None), *run]
 
-    @hosts.on_leader
     def _keep(self, row: dict[str, Any], outcomes: Outcomes | None) -> None:
         content = {
             "run": self.run and self.run.folder,
@@ -113,8 +108,7 @@ class Test:
             "metrics": row,
             "outcomes": outcomes and outcomes.as_json(),
         }
-        self._file.parent.mkdir(parents=True, exist_ok=True)
-        self._file.write_text(json.dumps(content) + "\n")
+        results.write(self.folder, {self._file.name: f"{json.dumps(content)}\n".encode()})
 
 
 def _digests(config: Config, with_model: bool = True) -> dict[str, str]:

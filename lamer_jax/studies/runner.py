@@ -9,9 +9,10 @@ from etils import epath
 from lamer_jax.config.games import GAMES
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError, printable
+from lamer_jax.storage.results import write
 from lamer_jax.studies import tables
 from lamer_jax.studies.catalogue import STUDIES, Arm
-from lamer_jax.studies.jobs import Source, Test, describe, forget_digests, perform
+from lamer_jax.studies.jobs import Test, describe, forget_digests, perform
 from lamer_jax.studies.plan import Cell, Setup
 from lamer_jax.view.caveats import caveats
 
@@ -19,7 +20,7 @@ from lamer_jax.view.caveats import caveats
 def run_study(
     name: str, setup: Setup, methods: Sequence[str], seeds: Sequence[int], only_list: bool = False
 ) -> None:
-    """With several processes each calls this alike, and the first reads and writes the results."""
+    """With several processes, each calls this alike."""
     study, config = STUDIES[name], setup.config()
     arms = study.arms(config, [*methods, *GAMES[config.env.name].players * study.players])
     for key in setup.overrides:
@@ -30,8 +31,7 @@ def run_study(
     sources = [cell.source for cell in cells]
     tested = [source.run for source in sources if isinstance(source, Test) and source.run]
     needed = list(dict.fromkeys([*tested, *sources]))
-    done = _finished(needed)
-    left = [source for source, finished in zip(needed, done, strict=True) if not finished]
+    left = [source for source in needed if source.scores() is None]
     hosts.say(
         f"The study {name} needs {len(needed)} runs and evaluations, of which {len(left)} are left."
     )
@@ -43,12 +43,6 @@ def run_study(
         _write(name, setup, arms, cells)
 
 
-@hosts.on_leader
-def _finished(sources: Sequence[Source]) -> list[bool]:
-    return [source.scores() is not None for source in sources]
-
-
-@hosts.on_leader
 def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) -> None:
     from lamer_jax.studies.figures import figure
 
@@ -84,14 +78,14 @@ def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) 
     )
     parts = [f"# {title}\n", tables.markdown(results, study.columns), *notes, ""]
     text = printable("\n".join(parts) + tables.differences(results))
-    out.mkdir(parents=True, exist_ok=True)
-    (out / f"{name}.md").write_text(text, encoding="utf-8")
-    (out / f"{name}.csv").write_text(tables.as_csv(results), encoding="utf-8")
-    (out / f"{name}.png").write_bytes(figure(name, title, results))
-    print(text)
+    files = {f"{name}.md": text, f"{name}.csv": tables.as_csv(results)}
+    if name == "tune":
+        files["tuned.yaml"] = yaml.safe_dump(tables.best(results), sort_keys=False)
+    encoded = {file: content.encode() for file, content in files.items()}
+    write(out, encoded | {f"{name}.png": figure(name, title, results)})
+    hosts.show(text)
     hosts.say(f"Wrote {name}.md, {name}.csv and {name}.png to {out}.")
     if name == "tune":
-        (out / "tuned.yaml").write_text(yaml.safe_dump(tables.best(results), sort_keys=False))
         hosts.say(
             f"Give the other studies each method's best settings with --tuned={out / 'tuned.yaml'}"
         )

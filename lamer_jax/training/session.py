@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from lamer_jax.config import Config
+from lamer_jax.config.notes import method_notes, obstacles
 from lamer_jax.distributed import hosts, mesh
 from lamer_jax.distributed.signals import Interrupted, deferred_signals
 from lamer_jax.errors import Diverged, LamerError
@@ -21,7 +22,6 @@ from lamer_jax.storage.workdir import Workdir
 from lamer_jax.tasks.failures import RepeatedFailures
 from lamer_jax.training import warm_start
 from lamer_jax.training.health import Health
-from lamer_jax.training.notes import method_notes, obstacles
 from lamer_jax.view.caveats import caveats
 
 _RECALLED = 100  # rows, from which a resumed run knows for how long it has learned nothing
@@ -40,7 +40,7 @@ class Session:
     ) -> None:
         self.experiment, self.config = experiment, experiment.config
         self.progress = progress and hosts.leads()
-        self.store = RunStore(workdir, self.config, digests, experiment.source.files)
+        self.store = RunStore(workdir, self.config.log, digests, experiment.source.files)
         self.health = Health(self.config.last_step)
         self.step = self._saved = 0
         self._stamp: str | None = None  # of the workdir, while `state` belongs to it

@@ -58,6 +58,7 @@ def test_transitions(games):
                     assert (state.done, state.won) == (recorded["done"], recorded["won"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("boxes", "name"), [(2, "two_boxes"), (3, "three_boxes")])
 def test_generated_levels_are_like_the_authors(recordings, boxes, name):
     stats = json.loads((recordings / "sokoban_level_stats.json").read_text())[name]

@@ -1,4 +1,4 @@
-"""Scripted players on the very tasks of a model's evaluation."""
+"""`lamer eval --player`: scripted players on the very tasks of a model's evaluation."""
 
 from typing import Any
 

@@ -1,0 +1,40 @@
+"""A study's files. Each process makes every call, and the first one reads and writes."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from lamer_jax.distributed.hosts import on_leader
+from lamer_jax.storage.workdir import Workdir
+
+
+@on_leader
+def of_run(workdir: Workdir) -> dict[str, Any]:
+    """Its `digests` and evaluated `rows`; the last row's `outcomes`, and if it is `saved`."""
+    rows = [row for row in workdir.rows() if "eval/pass@1" in row]
+    last = rows[-1]["step"] if rows else -1
+    return {
+        "digests": workdir.digests() if workdir.config_file.exists() else {},
+        "rows": rows,
+        "outcomes": workdir.outcomes(last),
+        "saved": (workdir.checkpoints / str(last)).exists(),
+    }
+
+
+@on_leader
+def read(file: os.PathLike) -> Any:
+    """Its JSON, or None if it is not there or a kill has cut it short."""
+    try:
+        return json.loads(epath.Path(file).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+@on_leader
+def write(folder: str | os.PathLike, files: Mapping[str, bytes]) -> None:
+    epath.Path(folder).mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        epath.Path(folder, name).write_bytes(content)
