@@ -12,6 +12,7 @@ from lamer_jax.view.transcript import Transcript
 if TYPE_CHECKING:
     from lamer_jax.api import Run
     from lamer_jax.learn.advantages import advantages, step_returns
+    from lamer_jax.learn.loss import ReplyTokens
     from lamer_jax.rollout.trials import Trials
     from lamer_jax.tools.evaluate import evaluate
     from lamer_jax.tools.export import export
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Config",
     "LamerError",
+    "ReplyTokens",
     "Run",
     "Step",
     "Transcript",
@@ -37,6 +39,7 @@ __all__ = [
 
 # These import JAX, which takes seconds that `--help` and a config error should not wait for.
 _HOMES = {
+    "ReplyTokens": "learn.loss",
     "Run": "api",
     "Trials": "rollout.trials",
     "advantages": "learn.advantages",

@@ -12,16 +12,19 @@ import jax
 
 from lamer_jax.config import PROMPTING_METHODS, Config
 from lamer_jax.config.files import check_for_evaluation, flatten, load_config, with_overrides
+from lamer_jax.config.notes import check_best
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
-from lamer_jax.evaluation.held_out import held_out
-from lamer_jax.experiment import startup, transcripts
+from lamer_jax.evaluation.suites import evaluate_all
+from lamer_jax.experiment import hooks, startup, transcripts
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.storage import store
 from lamer_jax.storage.workdir import Workdir
-from lamer_jax.tasks import failures, plugins
+from lamer_jax.tasks import failures
 from lamer_jax.tools import evaluate as evaluation
 from lamer_jax.tools import play
+from lamer_jax.training.callback import Callback, checked
 from lamer_jax.training.session import Rollout, Session
 from lamer_jax.training.step import train_step
 from lamer_jax.training.trainer import train_until
@@ -42,17 +45,17 @@ class Run:
         progress: bool = True,
     ) -> None:
         config = config if isinstance(config, Config) else load_config(config)
+        check_best(config)
         with contextlib.ExitStack() as stack:
             if workdir is None:
                 workdir = stack.enter_context(tempfile.TemporaryDirectory(prefix="lamer-"))
             self._workdir = Workdir(Workdir(workdir).absolute)
             with startup.running(config):
                 store.check(self._workdir, config, {})
-                self._experiment, digests = stack.enter_context(
-                    startup.prepared(config, self._workdir)
-                )
+                self._callback = checked(config.train.callback)
+                self._mix, digests = stack.enter_context(startup.prepared(config, self._workdir))
                 store.check(self._workdir, config, digests)
-            self._session = Session(self._experiment, digests, self._workdir, progress)
+            self._session = Session(self._mix, digests, self._workdir, progress)
             stack.callback(self._session.close)
             self._release = weakref.finalize(self, stack.pop_all().close)
         self._rolled_out: tuple[Any, float] = (lambda: None, math.nan)  # a batch, and its seconds
@@ -82,6 +85,12 @@ class Run:
             return self._session.step
 
     @property
+    def environment(self) -> str:
+        """The name in `train.mix` of the one that the next step trains on. Empty without a mix."""
+        with self._current():
+            return self._experiment.name
+
+    @property
     def metrics(self) -> list[dict[str, Any]]:
         """A flat dictionary for each step, as `pandas.DataFrame` takes them."""
         return self._workdir.rows()
@@ -93,8 +102,11 @@ class Run:
             raise LamerError(f"No trials were logged at step {step}. Choose from {steps}.")
         return self._workdir.transcripts(steps[-1] if step is None else step) if steps else []
 
-    def train(self, steps: int | None = None) -> Self:
-        """Trains that many steps more, or up to `train.steps`, and saves. So does an interrupt."""
+    def train(self, steps: int | None = None, callback: Callback | None = None) -> Self:
+        """Trains that many steps more, or up to `train.steps`, and saves. So does an interrupt.
+
+        A `callback` takes the place of `train.callback`.
+        """
         if steps is not None and (
             type(steps) is bool or not hasattr(steps, "__index__") or steps < 0
         ):
@@ -102,7 +114,9 @@ class Run:
         with self._current():
             now = self._session.step
             until = max(self.config.last_step, now) if steps is None else now + int(steps)
-            train_until(self._session, self._reaching(until), until)
+            train_until(
+                self._session, self._reaching(until), until, checked(callback) or self._callback
+            )
         return self
 
     def rollout(self) -> Trials:
@@ -115,7 +129,7 @@ class Run:
 
     def advantages(self, trials: Trials) -> jax.Array:
         """float[tasks, trials, steps], by the config's estimator or function."""
-        with self._running():
+        with self._current():
             return self._experiment.advantages(self._checked(trials))
 
     def update(self, trials: Trials, advantage: Any = None) -> dict[str, Any]:
@@ -126,11 +140,13 @@ class Run:
         with self._current():
             self._checked(trials)
             if advantage is not None:
-                advantage = plugins.as_advantage(advantage, trials, "The advantage")
+                advantage = hooks.as_advantage(advantage, trials, "The advantage")
             batch, seconds = self._rolled_out
             seconds = seconds if batch() is trials.tokens else math.nan
             with self._session.writing(self._reaching(self._session.step + 1)):
-                row = train_step(self._session, Rollout(trials, seconds), advantage)
+                row = train_step(
+                    self._session, Rollout(trials, seconds), advantage, callback=self._callback
+                )
         assert row is not None  # A signal ends only a step that plays its own batch.
         return row
 
@@ -139,7 +155,7 @@ class Run:
         with self._current():
             self._checked(trials)
             if advantage is not None:
-                advantage = plugins.as_advantage(advantage, trials, "The advantage")
+                advantage = hooks.as_advantage(advantage, trials, "The advantage")
             trials, advantage = hosts.fetch((trials, advantage))
             step = self._session.step + 1
         return transcripts.of_training(self._experiment, trials, step, advantage)
@@ -150,20 +166,23 @@ class Run:
             now, progress = self._session, self._session.progress
             if not overrides:
                 model = now.state.model
-                scores, _ = held_out(self._experiment, model, now.step, progress, failures.show)
+                scores, _ = evaluate_all(self._mix, model, now.step, progress, failures.show)
                 return {"step": now.step} | evaluation.with_caveats(scores).metrics
             check_for_evaluation(overrides)
             config = with_overrides(self.config, overrides)
             self.save()
-        if not now.step and not self.config.warm_steps:
+        if not now.step and not self.config.starts_trained:
             return evaluation.evaluate(config, progress=progress)
         return evaluation.evaluate(config, self.workdir, now.step, progress)
 
-    def play(self, task: int = 1) -> Transcript:
-        """The trial that an evaluation of these weights plays on that held-out task."""
+    def play(self, task: int = 1, environment: str | None = None) -> Transcript:
+        """The trial that an evaluation of these weights plays on that held-out task.
+
+        `environment` is a name of `train.mix` or `eval.suites`; by default the first that trains.
+        """
         with self._current():
             now = self._session
-            return play.by_model(self._experiment, now.state.model, now.step, task)
+            return play.by_model(self._mix.named(environment), now.state.model, now.step, task)
 
     def save(self) -> None:
         """Writes a checkpoint, if there have been updates since the last one."""
@@ -188,7 +207,8 @@ class Run:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Run of {self.config.method} on {self.config.env.name}, in {self.workdir}>"
+        names = " and ".join(each.name or each.config.env.name for each in self._mix.trained)
+        return f"<Run of {self.config.method} on {names}, in {self.workdir}>"
 
     def _repr_html_(self) -> str:
         from lamer_jax.view.curves import Curves, summary
@@ -196,6 +216,11 @@ class Run:
 
         curves = Curves(self._workdir.path.name, flatten(self.config), self.metrics)
         return render("cell.html", summary=summary([curves]))
+
+    @property
+    def _experiment(self) -> Experiment:
+        """That of the next step."""
+        return self._mix.at(self._session.step + 1)
 
     def _running(self) -> contextlib.AbstractContextManager[None]:
         if not self._release.alive:

@@ -20,6 +20,10 @@ class Diverged(LamerError):
     """The weights are of no use, and must not be saved or scored."""
 
 
+class Halt(LamerError):
+    """The run cannot go on, but its weights are good. They are saved."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from lamer_jax import Trials, load_config
-from lamer_jax.experiment import startup
+from lamer_jax.experiment import mix
 from lamer_jax.experiment.programs import Experiment
 
 SETTINGS = {"train.steps": 12, "train.tasks": 4, "eval.every": 4, "eval.tasks": 40}
@@ -22,14 +22,14 @@ def config(changes=None):
 
 
 def install(monkeypatch):
-    monkeypatch.setattr(startup, "Experiment", FakeExperiment)
+    monkeypatch.setattr(mix, "Experiment", FakeExperiment)
 
 
 class FakeExperiment(Experiment):
     growth = 0.03  # of the weights, for a batch that is all won
 
-    def __init__(self, config, files=None):
-        super().__init__(config, files=files)
+    def __init__(self, config, **options):
+        super().__init__(config, **options)
         self.train_rollout, self.eval_rollout, self.learn = (
             self._train,
             self._evaluate,
@@ -38,7 +38,7 @@ class FakeExperiment(Experiment):
         self.start_state = lambda model: self._filled(self.abstract_state(), 0)._replace(
             model=model
         )
-        settings = config.eval
+        settings = self.config.eval
         self.tasks.evaluated = np.arange(settings.tasks, dtype=np.uint64).repeat(
             settings.trials_per_task
         )

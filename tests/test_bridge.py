@@ -108,7 +108,7 @@ def test_a_failed_trial_is_left_out_and_the_others_are_unchanged():
 
     # A minibatch of nothing but failed trials is no step of the optimizer.
     state, metrics, advantage = experiment.learn(experiment.start_state(model), faulty, 1)
-    assert state.adam.count == 3 and metrics["skipped_updates"] == 0
+    assert state.optimizer.count == 3 and metrics["skipped_updates"] == 0
     assert not advantage[lost].any() and advantage.any() and metrics["logprob_gap"] < 1e-5
 
 

@@ -15,6 +15,7 @@ from lamer_jax.cli.main import main
 from lamer_jax.config import CheckpointConfig
 from lamer_jax.config.notes import obstacles
 from lamer_jax.experiment.environments import open_environment
+from lamer_jax.experiment.mix import Mix
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model import files
 from lamer_jax.storage import base_model, checkpoints, digests
@@ -112,7 +113,7 @@ def test_a_model_that_is_gone_is_not_mistaken_for_a_folder_of_its_name(small_fol
     folder = shutil.copytree(small_folder, tmp_path / "disk" / "mine")
     config, workdir = english_config(folder), Workdir(tmp_path / "runs" / "mine")
     (folder / "model.safetensors").unlink()  # A run that has trained all weights can do without.
-    with workdir.claim(config, Experiment(config).digests()):
+    with workdir.claim(config, Mix(config).digests()):
         shutil.rmtree(folder)
     (tmp_path / "mine").mkdir()
     assert workdir.config() == config
@@ -128,15 +129,15 @@ def test_a_run_stays_with_its_commit_on_the_hub(small_folder, tmp_path, monkeypa
 
     monkeypatch.setattr(files.huggingface_hub, "snapshot_download", hub)
     config, workdir = english_config("someone/model"), Workdir(tmp_path / "run")
-    first = Experiment(config)
+    first = Mix(config)
     with workdir.claim(config, first.digests()):
-        workdir.keep_base_model(first.source.files.small())
+        workdir.keep_base_model(first.first.source.files.small())
     main_branch[0] = "new"
-    assert workdir.changed(Experiment(config).digests()) == {"revision", "tokenizer"}
+    assert workdir.changed(Mix(config).digests()) == {"revision", "tokenizer"}
     with base_model.kept(workdir, config.model) as kept:
         assert kept.weights() == [commits["old"] / "model.safetensors"]
-        assert not workdir.changed(Experiment(config, files=kept).digests())
-    pinned = Experiment(english_config("someone/model", {"model.revision": "old"}))
+        assert not workdir.changed(Mix(config, files=kept).digests())
+    pinned = Mix(english_config("someone/model", {"model.revision": "old"}))
     assert pinned.digests() == workdir.digests() and workdir.digests()["revision"] == "old"
     workdir.check_content(pinned.config, pinned.digests())
     with pytest.raises(LamerError, match=r"model\.revision is old there, not new"):
@@ -216,7 +217,7 @@ def test_a_flipped_bit_is_refused_and_the_last_good_checkpoint_named(tmp_path, m
     file = max(stored, key=lambda path: path.stat().st_size)
     good, refusals = file.read_bytes(), []
     with checkpoints.Checkpoints(tmp_path) as store:
-        assert store.restore(2, like).adam.count == 0
+        assert store.restore(2, like).optimizer.count == 0
         for at in np.linspace(0.1, 0.9, 4) * len(good):
             file.write_bytes(good[: int(at)] + bytes([good[int(at)] ^ 0x40]) + good[int(at) + 1 :])
             with pytest.raises(LamerError, match="last good checkpoint is that of step 1") as error:

@@ -10,8 +10,9 @@ import pytest
 from batches import batch, step
 
 from lamer_jax import LamerError, Run, load_config, step_returns
+from lamer_jax.experiment import hooks
+from lamer_jax.experiment.environments import code_digests
 from lamer_jax.storage.workdir import Workdir
-from lamer_jax.tasks import plugins
 from lamer_jax.tools.play import ByHand
 
 # The notebook's imports and game.
@@ -95,9 +96,9 @@ def per_trial(trials, credit):
 
 def test_an_advantage_function_gives_each_step_a_value():
     trials = batch([[[step(), step()]]])
-    function = plugins.advantage_function(dig(**{"credit.advantage_function": ones}).credit)
+    function = hooks.advantage_function(dig(**{"credit.advantage_function": ones}).credit)
     np.testing.assert_array_equal(function(trials), trials.live)
-    function = plugins.advantage_function(dig(**{"credit.advantage_function": per_trial}).credit)
+    function = hooks.advantage_function(dig(**{"credit.advantage_function": per_trial}).credit)
     with pytest.raises(LamerError, match="per_trial must be an array of shape"):
         function(trials)
     with pytest.raises(LamerError, match="found by its name"):
@@ -117,9 +118,9 @@ def test_a_users_game_is_trained_on_with_a_users_function():
 
 def test_a_run_does_not_resume_with_other_code_under_the_same_name(tmp_path, monkeypatch):
     config = dig(**{"credit.advantage_function": ones})
-    with Workdir(tmp_path).claim(config, plugins.advantage_digests(config.credit)):
+    with Workdir(tmp_path).claim(config, code_digests(config)):
         pass
-    Workdir(tmp_path).check_content(config, plugins.advantage_digests(config.credit))
+    Workdir(tmp_path).check_content(config, code_digests(config))
     monkeypatch.setitem(globals(), "ones", per_trial)
     with pytest.raises(LamerError, match=r"code of credit\.advantage_function has changed"):
-        Workdir(tmp_path).check_content(config, plugins.advantage_digests(config.credit))
+        Workdir(tmp_path).check_content(config, code_digests(config))

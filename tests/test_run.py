@@ -185,6 +185,6 @@ def test_what_checkpoints_depend_on_does_not_change_between_releases():
     experiment = Experiment(CONFIG)
     state = experiment.abstract_state()
     assert {"embed_tokens.weight", "layers.0.mlp.up_proj.weight"} < {*named_leaves(state.model)}
-    assert {"count", "mu.lm_head.weight", "nu.norm.weight"} < {*named_leaves(state.adam)}
+    assert {"count", "mu.lm_head.weight", "nu.norm.weight"} < {*named_leaves(state.optimizer)}
     words = b"|".join(experiment.dialogue.vocabulary.spellings)
     assert hashlib.sha256(words).hexdigest()[:12] == "a7fa5f8e9aca"

@@ -96,7 +96,7 @@ def test_a_key_in_a_state_makes_no_new_task_unless_the_game_says_so(game, distin
     config = load_config("minesweeper_tiny", settings)
     tasks = list_tasks(config, open_environment(config))
     every = np.unique(tasks.evaluated)
-    assert (len(every), overlap.count(every, tasks, tasks, 4)) == (distinct, trained)
+    assert (len(every), overlap.count(every, tasks, [tasks], 4)) == (distinct, trained)
 
 
 def test_failures_are_counted_alike_for_a_player_and_a_model(capfd):

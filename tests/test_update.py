@@ -14,13 +14,15 @@ from small_model import english_config
 from lamer_jax import load_config
 from lamer_jax.config import LossConfig, OptimConfig, SamplingConfig
 from lamer_jax.config.files import with_overrides
+from lamer_jax.experiment import hooks
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.learn.flops import useful_flops
 from lamer_jax.learn.gradient import LOGIT_ROWS, Batch, gradient
-from lamer_jax.learn.loss import clipped_policy_loss
-from lamer_jax.learn.objective import Tokens, policy_loss, reinforcement
+from lamer_jax.learn.loss import ReplyTokens, clipped_policy_loss
+from lamer_jax.learn.objective import Predictions, reinforcement, token_loss
+from lamer_jax.learn.optimizer import learning_rate
 from lamer_jax.learn.packing import share
-from lamer_jax.learn.update import TrainState, learning_rate, update
+from lamer_jax.learn.update import TrainState, update
 
 SETTINGS = {"sampling.temperature": 0.7, "loss.entropy_bonus": 0.05}
 
@@ -37,7 +39,7 @@ def rolled_out(config):
 
 
 def setup_of(experiment, config):
-    objective = reinforcement(config.loss, config.sampling)
+    objective = reinforcement(hooks.loss_function(config.loss), config.loss, config.sampling)
     return experiment.setup(objective)._replace(train=config.train)
 
 
@@ -95,7 +97,7 @@ def test_a_packed_microbatch_equals_one_pass_per_turn(
     if attention != "auto":
         experiment = Experiment(with_overrides(config, {"model.attention": attention}))
     grads, stats, tokens = run_gradient(experiment, config, model, trials, advantage)
-    assert stats.loss == pytest.approx(float(loss), abs=1e-5) and stats.clip_fraction > 0.02
+    assert stats["loss"] == pytest.approx(float(loss), abs=1e-5) and stats["clip_fraction"] > 0.02
     for ours, theirs in zip(jax.tree.leaves(grads), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
 
@@ -159,7 +161,7 @@ def test_the_loss_sees_the_samplers_probabilities(small_folder, settings):
 def test_the_gap_notices_another_temperature(english):
     experiment, *rest = english
     config = english_config(experiment.config.model.name, {"sampling.temperature": 1})
-    assert run_gradient(experiment, config, *rest)[1].logprob_gap > 0.1
+    assert run_gradient(experiment, config, *rest)[1]["logprob_gap"] > 0.1
 
 
 def test_logits_exist_for_one_chunk_of_replies_at_a_time(english):
@@ -177,7 +179,9 @@ TINY = {"train.tasks": 2, "train.trials_per_task": 2, "train.minibatch_trials": 
 def tiny():
     config = load_config("minesweeper_tiny", TINY | {"optim.weight_decay": 0.3})
     experiment, model, trials, advantage = rolled_out(config)
-    program = functools.partial(update, config=config.optim, setup=setup_of(experiment, config))
+    program = functools.partial(
+        update, optimizer=experiment.optimizer, setup=setup_of(experiment, config)
+    )
     one_gradient = jax.jit(functools.partial(gradient, setup=setup_of(experiment, config)))
     return experiment, jax.jit(program), one_gradient, model, trials, advantage
 
@@ -188,7 +192,9 @@ def test_the_update_is_adamw_on_each_minibatch_with_a_finite_gradient(tiny, spoi
     for task in spoiled:
         advantage = advantage.at[task, 1, 0].set([jnp.nan, -jnp.inf][task])
     train_state, metrics = program(TrainState.start(model), Batch(trials, advantage), 1)
-    assert metrics["skipped_updates"] == len(spoiled) and train_state.adam.count == 2 - len(spoiled)
+    assert metrics["skipped_updates"] == len(spoiled) and train_state.optimizer.count == 2 - len(
+        spoiled
+    )
     assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(train_state))
 
     rate = experiment.config.optim.learning_rate
@@ -223,17 +229,20 @@ def test_the_loss_of_a_token_worked_out_on_paper():
     """The policy is (1/4, 3/4) with a third token masked, and the reference is uniform."""
     logits, allowed = jnp.log(jnp.array([[1.0, 3, 9]] * 3)), np.array([[True, True, False]] * 3)
     old, advantage = jnp.log(jnp.array([0.5, 0.5, 0.05])), jnp.array([2.0, 2, -1])
-    tokens = Tokens(logits, 0 * logits, allowed, jnp.array([0, 1, 0]), old, advantage)
-    stats = policy_loss(tokens, LossConfig(entropy_bonus=0.1, kl_weight=2), SamplingConfig())
+    predictions = Predictions(logits, 0 * logits, allowed, jnp.array([0, 1, 0]))
+    tokens = ReplyTokens(0 * old, old, advantage, np.ones(3, bool), np.arange(3))
+    config = LossConfig(entropy_bonus=0.1, kl_weight=2)
+    objective = reinforcement(hooks.loss_function(config), config, SamplingConfig())
+    stats = token_loss(predictions, tokens, objective)
     spread = np.log(4) - 0.75 * np.log(3)
     # The ratios are 0.5, 1.5 (clipped to 1.2) and 5 (to the dual clip, 3).
     expected = np.array([-1, -2.4, 3]) - 0.1 * spread + 2 * (np.log(2) - spread)
-    np.testing.assert_allclose(stats.loss, expected, rtol=1e-5)
+    np.testing.assert_allclose(stats["loss"], expected, rtol=1e-5)
 
 
 def test_a_huge_ratio_has_a_finite_gradient():
     def loss(log_prob):
-        return clipped_policy_loss(log_prob, -200.0, jnp.array([-1.0, 1.0]), LossConfig())[0].sum()
+        return clipped_policy_loss(log_prob + 200, jnp.array([-1.0, 1.0]), LossConfig())[0].sum()
 
     assert jax.value_and_grad(loss)(0.0) == (pytest.approx(3 - 1.2), 0)
 
@@ -288,6 +297,6 @@ def test_the_value_loss_and_the_kl_term_equal_one_pass_per_turn():
     assert 0 < clipped[steps.live].mean() < 1 and steps.reflection.any()
     program = jax.jit(functools.partial(gradient, setup=setup_of(experiment, config)))
     grads, stats, _ = program(model, Batch(steps, 0 * target, target), reference)
-    np.testing.assert_allclose([stats.kl, stats.value_loss], [kl, error], rtol=1e-4)
+    np.testing.assert_allclose([stats["kl"], stats["value_loss"]], [kl, error], rtol=1e-4)
     for ours, theirs in zip(jax.tree.leaves(grads), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())

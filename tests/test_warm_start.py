@@ -14,6 +14,7 @@ from envs_jax.sokoban import MOVES
 from lamer_jax import LamerError, Run, evaluate, load_config, train
 from lamer_jax.config.files import with_overrides
 from lamer_jax.experiment import transcripts
+from lamer_jax.experiment.mix import Mix
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout.demonstration import Demonstrator
 from lamer_jax.storage.workdir import Workdir
@@ -85,7 +86,7 @@ def test_the_optimal_players_turns_are_a_shortest_solution():
 @pytest.mark.slow
 def test_the_loss_is_the_cross_entropy_of_the_replies():
     settings = {"train.warm_start.steps": 1, "sampling.temperature": 0.5, "sampling.top_k": 2}
-    experiment = Experiment(load_config("minesweeper_reflect", SMALL | settings))
+    experiment = (mix := Mix(load_config("minesweeper_reflect", SMALL | settings))).first
     batch = jax.device_get(warm_start._batches(experiment)(1))
     tokens, prompt, reply = (x.reshape(-1, *x.shape[3:]) for x in batch)
     model, at = experiment.initial_model(), np.arange(tokens.shape[1])
@@ -93,7 +94,7 @@ def test_the_loss_is_the_cross_entropy_of_the_replies():
     log_probs = np.asarray(jax.nn.log_softmax(model.head.logits(hidden)))
     surprise = -np.take_along_axis(log_probs[:, :-1], tokens[:, 1:, None], -1)[..., 0]
     replied = (at[1:] >= prompt[:, None]) & (at[1:] < (prompt + reply)[:, None])
-    loss = warm_start.first_model(experiment, False)[1]["warm_start/loss"]
+    loss = warm_start.first_model(mix, False)[1]["warm_start/loss"]
     assert loss == pytest.approx(surprise[replied].mean(), rel=1e-5)
 
 

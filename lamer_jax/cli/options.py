@@ -12,9 +12,15 @@ from lamer_jax.storage.workdir import Workdir
 RUN = "A run. Its config serves unless there is --config."
 
 
+class _StepParser(flags.ArgumentParser):
+    def parse(self, argument: str) -> int | str:
+        return argument if argument == "best" else flags.IntegerParser().parse(argument)
+
+
 def with_step() -> flags.FlagValues:
     options = flags.FlagValues()
-    flags.DEFINE_integer("step", None, "A checkpoint; by default the latest.", flag_values=options)
+    meaning = "A checkpoint's step, or best; by default the latest."
+    flags.DEFINE(_StepParser(), "step", None, meaning, options)
     return options
 
 

@@ -9,6 +9,7 @@ from absl import flags
 
 from lamer_jax.cli.options import RUN, config_or_run, with_step
 from lamer_jax.config import Config
+from lamer_jax.config.files import environments
 from lamer_jax.config.flags import parse_with_config
 from lamer_jax.errors import LamerError, printable
 from lamer_jax.view.step import Step
@@ -24,7 +25,13 @@ def run(args: Sequence[str]) -> None:
     options = with_step()
     flags.DEFINE_integer("task", 1, "Which of the evaluation's tasks.", flag_values=options)
     flags.DEFINE_bool("watch", False, "Let the model of step 0 play.", flag_values=options)
-    overrides = parse_with_config(args, options, workdir=RUN, gif="A file for an animation.")
+    overrides = parse_with_config(
+        args,
+        options,
+        workdir=RUN,
+        gif="A file for an animation.",
+        environment="A name of train.mix or eval.suites.",
+    )
     config = config_or_run(options, overrides)
     if options.step is not None and not options.workdir:
         raise LamerError("--step names a checkpoint. Give its --workdir too.")
@@ -32,13 +39,16 @@ def run(args: Sequence[str]) -> None:
         from lamer_jax.view.animation import check_path
 
         check_path(options.gif)
+    from lamer_jax.experiment.mix import choose
     from lamer_jax.tools import play
 
-    play.check_task(config, options.task)
+    configs = environments(config)
+    name = choose(list(configs), options.environment)
+    play.check_task(configs[name], options.task)
     if options.workdir or options.watch:
-        trial = _watch(config, options.workdir, options.step, options.task)
+        trial = _watch(config, options.workdir, options.step, options.task, name)
     else:
-        with play.ByHand(config, options.task) as game:
+        with play.ByHand(config, options.task, name) as game:
             _ask_all(game)
         trial = game.transcript
     if trial.steps:
@@ -48,12 +58,14 @@ def run(args: Sequence[str]) -> None:
         print(f"Wrote {options.gif}.", file=sys.stderr)
 
 
-def _watch(config: Config, workdir: str | None, step: int | None, task: int) -> Transcript:
+def _watch(
+    config: Config, workdir: str | None, step: int | str | None, task: int, name: str
+) -> Transcript:
     from lamer_jax.tools.evaluate import loaded
     from lamer_jax.tools.play import by_model
 
-    with loaded(config, workdir, step, progress=True) as (experiment, model, step):
-        trial = by_model(experiment, model, step, task)
+    with loaded(config, workdir, step, progress=True) as (mix, model, step):
+        trial = by_model(mix.named(name), model, step, task)
     for each in trial.steps:
         _show_prompt(each.attempt, each.turn, each.prompt)
         print("Reply:", quote(each.reply), sep="\n")

@@ -36,6 +36,8 @@ def run(args: Sequence[str]) -> None:
     config = given_config(options, overrides)
     if config.method != "lamer":
         raise LamerError(f"{options.config} sets method. Remove that, and use --methods.")
+    if not config.eval.every:
+        raise LamerError("A study compares evaluations. Set eval.every above 0.")
     if config.eval.memory != "own":
         raise LamerError("The study memory sets eval.memory itself. Remove that key.")
 

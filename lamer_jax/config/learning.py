@@ -1,11 +1,13 @@
 """The settings of the model and of how it learns."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from lamer_jax.config.section import (
+    Code,
     Count,
     CountOrZero,
     Fraction,
@@ -15,6 +17,7 @@ from lamer_jax.config.section import (
     Section,
     Temperature,
     Text,
+    one_of,
     setting,
 )
 
@@ -118,11 +121,34 @@ class CreditConfig(Section):
     )
 
 
+# The built-in losses, with their papers' settings where those are not the defaults.
+LOSSES: dict[str, dict[str, Any]] = {
+    "clip": {},
+    "gspo": {"aggregation": "reply", "clip_low": 3e-4, "clip_high": 4e-4, "dual_clip": None},
+    "cispo": {"clip_low": 1.0, "dual_clip": None},
+}
+
+
+def usual_loss(function: str) -> dict[str, Any]:
+    """What the keys that depend on `loss.function` are, unless they are set."""
+    defaults = {key: LossConfig.model_fields[key].default for key in LOSSES["gspo"]}
+    return defaults | LOSSES.get(function, {})
+
+
 class LossConfig(Section):
+    function: Annotated[str, one_of(*LOSSES)] = setting(
+        "clip",
+        "`clip` (PPO's), `gspo`, `cispo`, or a function of your own as `module:function`. `gspo` "
+        "and `cispo` bring their own defaults for the next four keys.",
+    )
+    aggregation: Literal["token", "reply", "constant"] = setting(
+        "token",
+        "The tokens' losses are averaged by `token`, by `reply`, or with a `constant` length.",
+    )
     clip_low: Fraction = setting(0.2, "The ratio is clipped to [1 − low, 1 + high].")
     clip_high: NonNegative = setting(0.2, "The other bound.")
-    dual_clip: Annotated[float, Field(gt=1)] = setting(
-        3.0, "The ratio's bound where the advantage is negative."
+    dual_clip: Annotated[float, Field(gt=1)] | None = setting(
+        3.0, "The ratio's bound where the advantage is negative; `null` for none."
     )
     entropy_bonus: NonNegative = setting(0.001, "The weight of the policy's entropy.")
     kl_weight: NonNegative = setting(
@@ -133,17 +159,40 @@ class LossConfig(Section):
     value_weight: NonNegative = setting(0.1, "PPO: the weight of the value loss.")
     value_clip: Positive = setting(0.5, "PPO: how far a value may move from the sampler's.")
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _fill_in_the_function(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return LOSSES.get(str(given.get("function")), {}) | given
+
+    @pydantic.model_validator(mode="after")
+    def _dual_clip_applies(self) -> Self:
+        if self.function == "cispo" and self.dual_clip is not None:
+            raise ValueError("dual_clip has no effect on cispo: set it to null")
+        return self
+
 
 class OptimConfig(Section):
-    learning_rate: NonNegative = setting(1e-6, "For AdamW.")
+    function: Annotated[str, one_of("adamw")] = setting(
+        "adamw",
+        "`adamw`, or a function that returns an optax transformation, such as "
+        "`optax.contrib:muon`.",
+    )
+    learning_rate: NonNegative = setting(1e-6, "At its highest.")
+    warmup_steps: CountOrZero = setting(0, "Steps over which the rate rises linearly to that.")
     decay_steps: Count | None = setting(
         None,
-        "Steps of cosine decay; `null` is a constant rate. Independent of `train.steps`, so that "
-        "a run can be extended.",
+        "Steps of cosine decay, after any warm-up; `null` is a constant rate. Independent of "
+        "`train.steps`, so that a run can be extended.",
     )
     final_fraction: Fraction = setting(0.1, "The share of the rate that is left after the decay.")
     weight_decay: NonNegative = setting(0.01, "On every trained weight.")
-    max_grad_norm: Positive = setting(1.0, "A longer gradient is scaled down to this.")
+    beta1: Annotated[float, Field(ge=0, lt=1)] = setting(0.9, "The decay of Adam's first moment.")
+    beta2: Annotated[float, Field(ge=0, lt=1)] = setting(0.999, "And of its second.")
+    max_grad_norm: Positive = setting(
+        1.0, "A longer gradient is scaled down to this, before any optimizer sees it."
+    )
 
 
 class WarmStartConfig(Section):
@@ -179,6 +228,32 @@ class TrainConfig(Section):
     minibatch_trials: Count = setting(
         4, "Whole trials in one optimizer update. Must divide the batch."
     )
+    epochs: Annotated[int, Field(ge=1, le=64)] = setting(
+        1, "Passes over each batch's minibatches, at most 64."
+    )
+    filter: Annotated[str, one_of("varied", "top_variance")] | None = setting(
+        None,
+        "Which groups train: `null` for all, `varied` for those whose rewards differ, "
+        "`top_variance` for the share in which they differ most, or `module:function`.",
+    )
+    filter_share: Mass = setting(0.25, "That share of a batch's groups, rounded up.")
+    mix: Text | None = setting(
+        None,
+        "A list of environments to train on in turn, each with a `name`, a `weight` and the keys "
+        "in which it differs from this config.",
+    )
+    init_from: Text | None = setting(
+        None, "A workdir whose weights this run starts from. Looked for like `env.levels`."
+    )
+    init_step: Text | None = setting(
+        None, "Its checkpoint: a step or `best`; `null` is the latest."
+    )
+    callback: Code | None = setting(
+        None,
+        "A function that is called after each step, as `module:function`. It can log metrics, "
+        "and stop the run.",
+        adjustable=True,
+    )
     microbatch_tokens: Count = setting(
         8192,
         "Tokens in a replica's forward and backward pass; raised if one prompt and reply can be "
@@ -199,6 +274,17 @@ class TrainConfig(Section):
     @property
     def trials(self) -> int:
         return self.tasks * self.trials_per_task
+
+    @pydantic.model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        usual = type(self).model_fields["filter_share"].default
+        if self.filter in (None, "varied") and self.filter_share != usual:
+            raise ValueError("filter_share has no effect unless filter is top_variance: set that")
+        if self.init_step and not self.init_from:
+            raise ValueError("init_step has no effect without init_from: set that to a workdir")
+        if self.init_step and not re.fullmatch("[0-9]{1,9}|best", self.init_step):
+            raise ValueError(f"init_step is {self.init_step!r}: give a step, or best")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _minibatches_fit(self) -> Self:

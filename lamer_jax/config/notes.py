@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config
+from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config, mix
+from lamer_jax.config.files import entries, environments
+from lamer_jax.errors import LamerError
 
 
 def method_notes(config: Config) -> Iterator[str]:
@@ -40,3 +42,20 @@ def obstacles(config: Config) -> Iterator[str]:
             f"train.trials_per_task is 1, so {credit.estimator} has no other trial to compare one "
             "with. Raise it, or set credit.estimator to ppo."
         )
+
+
+def check_best(config: Config) -> None:
+    """Only for training: a checkpoint, once chosen, is scored on any split."""
+    if (metric := config.checkpoint.best) is None:
+        return
+    if not config.eval.every:
+        raise LamerError("checkpoint.best needs evaluations. Set eval.every, or remove it.")
+    found, name = environments(config), metric.removeprefix("eval/").rpartition("/")[0]
+    name = name.partition("/")[0]  # A kind of task may follow.
+    pooled = [entry.name for entry in entries(config, mix.MIX)] or [""]
+    for each in [name] if name and name in found else pooled:
+        if (split := found[each].eval.split) != "validation":
+            raise LamerError(
+                f"checkpoint.best would choose by {metric} on the split {split}, whose score would "
+                "then be too high. Set eval.split to validation, or name a metric of a suite on it."
+            )

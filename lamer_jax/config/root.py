@@ -77,6 +77,11 @@ class Config(Section):
     def warm_steps(self) -> int:
         return 0 if self.method in PROMPTING_METHODS else self.train.warm_start.steps
 
+    @property
+    def starts_trained(self) -> bool:
+        """Whether the model of step 0 is other than `model.name`."""
+        return bool(self.warm_steps or self.train.init_from)
+
     def for_training(self) -> Self:
         """An RL baseline spends each trial's attempts as that many trials of one attempt."""
         if self.method not in RL_METHODS:
@@ -112,6 +117,8 @@ class Config(Section):
                     f"method {self.method} has {key} {value}, not {found}: remove that key, or "
                     "set method to lamer, which leaves every key free"
                 )
+        if self.method in PROMPTING_METHODS and not self.eval.every:
+            raise ValueError(f"method {self.method} is only evaluated: set eval.every above 0")
         if self.eval.memory != "own" and (self.trial.memory == "none" or self.trial.attempts == 1):
             raise ValueError(
                 f"eval.memory is {self.eval.memory}, but this agent has no memory: remove that "

@@ -10,9 +10,9 @@ from lamer_jax.config.section import (
     Count,
     CountOrZero,
     Mass,
+    NonNegative,
     Section,
     Seed,
-    Temperature,
     Text,
     setting,
 )
@@ -31,7 +31,11 @@ class RolloutConfig(Section):
 
 
 class EvalConfig(Section):
-    every: Count = setting(10, "Step 0 and the last step are evaluated too.", adjustable=True)
+    every: CountOrZero | None = setting(
+        10,
+        "Step 0 and the last step are evaluated too. With `null` or 0, no step is.",
+        adjustable=True,
+    )
     tasks: Count = setting(
         128,
         "Drawn with replacement from the split; in a text environment, without until all have "
@@ -51,9 +55,21 @@ class EvalConfig(Section):
     task_seed: Seed = setting(
         0, "Picks the tasks, so that every `seed` and step meets the same ones."
     )
-    temperature: Temperature = setting(0.7, "In place of `sampling.temperature`.")
+    temperature: NonNegative = setting(0.7, "In place of `sampling.temperature`; 0 is greedy.")
     top_k: Count | None = setting(20, "In place of `sampling.top_k`.")
     top_p: Mass = setting(0.8, "In place of `sampling.top_p`.")
+    suites: Text | None = setting(
+        None,
+        "A list of more environments to score on, each with a `name` and the keys in which it "
+        "differs from this config.",
+    )
+
+    @pydantic.field_validator("temperature")
+    @classmethod
+    def _not_nearly_greedy(cls, temperature: float) -> float:
+        if 0 < temperature < 1e-3:
+            raise ValueError("should be 0, or at least 0.001")
+        return temperature
 
     @property
     def trials(self) -> int:
@@ -67,12 +83,23 @@ class EvalConfig(Section):
 
     @property
     def sampling(self) -> SamplingConfig:
+        if not self.temperature:
+            return SamplingConfig(top_k=1)
         return SamplingConfig(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
 
 
 class CheckpointConfig(Section):
     every: Count = setting(10, "The last step is saved too.", adjustable=True)
     keep: Count = setting(2, "How many of the latest are kept.", adjustable=True)
+    best: Annotated[str, Field(pattern="^eval/.")] | None = setting(
+        None,
+        "Also keep the checkpoint that is best in this metric, such as `eval/pass@3`. It must be "
+        "one of the validation split.",
+        adjustable=True,
+    )
+    best_mode: Literal["max", "min"] = setting(
+        "max", "Whether the highest value is best, or the lowest.", adjustable=True
+    )
     timeout: Annotated[int, Field(ge=1, le=86_400)] = setting(
         7_200,
         "Seconds that a save may take, and that hosts wait for each other's part of it. The "

@@ -1,5 +1,6 @@
 """What the sections of a config are made of."""
 
+import re
 from typing import Annotated, Any
 
 import pydantic
@@ -14,6 +15,21 @@ NonNegative = Annotated[float, Field(ge=0)]
 Temperature = Annotated[float, Field(ge=1e-3)]
 Mass = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
+
+
+def one_of(*names: str) -> pydantic.AfterValidator:
+    """For a key that takes a built-in name, or the user's code as `module:name`."""
+
+    def check(value: str) -> str:
+        if value not in names and not re.fullmatch(r"[\w.]+:\w+", value):
+            built_in = f"{', '.join(names)} or " * bool(names)
+            raise ValueError(f"should be {built_in}a function, written as module:function")
+        return value
+
+    return pydantic.AfterValidator(check)
+
+
+Code = Annotated[str, one_of()]
 
 
 class Section(pydantic.BaseModel):

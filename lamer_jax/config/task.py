@@ -158,6 +158,9 @@ class PromptConfig(Section):
     summary_tokens: Count = setting(256, "For each older one.")
     menu_tokens: CountOrZero = setting(512, "For the list of legal actions; 0 shows none.")
     action_tokens: Count = setting(64, "For each action in the history.")
+    system: Text | None = setting(
+        None, "A system message; `null` leaves that to the model's chat template."
+    )
     wording: WordingConfig = WordingConfig()
 
 

@@ -22,7 +22,7 @@ def read_mapping(path: Path) -> yaml.MappingNode:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
             raise LamerError(f"{path} is over 1 MiB, the limit for a config. Give a YAML file.")
-        root = _composed(content)
+        root = composed(content)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise LamerError(
@@ -40,7 +40,7 @@ def read_mapping(path: Path) -> yaml.MappingNode:
     return root
 
 
-def _composed(text: str | bytes) -> yaml.Node | None:
+def composed(text: str | bytes) -> yaml.Node | None:
     """The only way in for YAML. Aliases can multiply, so they are measured before any use."""
     sizes: dict[int, float] = {}
 
@@ -85,7 +85,7 @@ def arguments(given: Any, origin: str) -> str:
             try:
                 value = json.loads(value)
             except ValueError:
-                node = _composed(value)
+                node = composed(value)
                 value = node and plain(node)
         if value is not None and not isinstance(value, Mapping):
             raise ValueError("it has no names")

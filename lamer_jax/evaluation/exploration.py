@@ -22,8 +22,11 @@ def scores(
     """Completes a `row` of means. `tasks` has the id of each trial's."""
     played = attempts.path[:, 0] != 0
     outcomes = Outcomes.of(tasks[played], attempts.won[played])
-    row = row | summarise(attempts, config.trials_per_task)
-    row["distinct_tasks"] = len(outcomes.tasks)
+    return with_intervals(row | summarise(attempts, config.trials_per_task), outcomes)
+
+
+def with_intervals(row: dict[str, Any], outcomes: Outcomes) -> Scores:
+    row = row | {"distinct_tasks": len(outcomes.tasks)}
     for k, wins in enumerate(outcomes.wins.T, 1):
         row[f"pass_low@{k}"], row[f"pass_high@{k}"] = interval(wins, outcomes.trials)
     return Scores({f"eval/{name}": value for name, value in row.items()}, outcomes)

@@ -1,7 +1,7 @@
 """Held-out pass@k."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -29,7 +29,7 @@ def held_out(
     step: int,
     progress: bool,
     report: Callable[[list[str]], Any],
-    trained: Tasks | Literal["own"] | None = "own",
+    trained: Sequence[Tasks] | Literal["own"] | None = "own",
 ) -> tuple[Scores, list[Transcript]]:
     """Plays `eval.trials_per_task` trials on each task. Returns the scores and some trials.
 
@@ -83,6 +83,6 @@ def held_out(
     record = Attempts(*map(np.concatenate, zip(*records, strict=True)))
     row = metrics.summarise(dict(sums)) | ({"short_swaps": short} if swapped else {})
     scores = exploration.scores(row, record, experiment.tasks.evaluated, settings)
-    known = experiment.tasks if isinstance(trained, str) else trained
+    known = overlap.training_tasks(experiment, None) if isinstance(trained, str) else trained
     count = overlap.count(scores.outcomes.tasks, experiment.tasks, known, step)
     return scores._replace(metrics=scores.metrics | {"eval/trained_tasks": count}), some

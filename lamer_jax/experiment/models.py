@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -13,13 +14,13 @@ from flax import nnx
 
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
+from lamer_jax.experiment.environments import Member
 from lamer_jax.model.architecture import Architecture, Lora, read_architecture, read_end_tokens
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import ModelFiles
 from lamer_jax.model.weights import WeightFiles, load_decoder
-from lamer_jax.tasks.environment import Environment
-from lamer_jax.text.symbols import stand_in_vocabulary, symbolic_vocabulary
-from lamer_jax.text.vocabulary import Vocabulary, pretrained
+from lamer_jax.text.symbols import all_texts, stand_in_vocabulary
+from lamer_jax.text.vocabulary import Vocabulary, pretrained, symbolic
 
 _SHAPES = Path(__file__).parent / "shapes.json"
 
@@ -75,7 +76,7 @@ def known_shapes() -> dict[str, Architecture]:
 
 def find_model(
     config: Config,
-    environment: Environment,
+    members: Sequence[Member],
     shape_only: bool = False,
     files: ModelFiles | None = None,
 ) -> ModelSource:
@@ -83,15 +84,13 @@ def find_model(
 
     `files` are those that a run has kept, which then stand in for the ones of `model.name`.
     """
-    model, shapes, text = config.model, known_shapes(), environment.text
+    model, shapes = config.model, known_shapes()
     if model.from_scratch:
-        vocabulary = symbolic_vocabulary(environment.symbols(), text.wording, config.trial)
+        vocabulary = symbolic(_texts(members))
         return ModelSource(_scratch_architecture(config, len(vocabulary.spellings)), vocabulary)
     if shape_only and model.name in shapes and not os.path.isdir(model.name):
         arch, files = shapes[model.name], None
-        vocabulary = stand_in_vocabulary(
-            environment.symbols(), text.wording, config.trial, arch.vocab
-        )
+        vocabulary = stand_in_vocabulary(_texts(members), arch.vocab)
     else:
         files = files or ModelFiles.find(model.name, model.revision)
         arch = read_architecture(files.folder)
@@ -100,6 +99,14 @@ def find_model(
     if rank := model.lora.rank:
         arch = dataclasses.replace(arch, lora=Lora(rank, model.lora.alpha / rank))
     return ModelSource(arch, vocabulary, files)
+
+
+def _texts(members: Sequence[Member]) -> list[str]:
+    texts = []
+    for _, config, environment, *_ in members:
+        texts += all_texts(environment.symbols(), environment.text.wording, config.trial)
+        texts += [config.prompt.system.strip()] if config.prompt.system else []
+    return texts
 
 
 def _scratch_architecture(config: Config, vocab: int) -> Architecture:

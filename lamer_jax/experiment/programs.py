@@ -13,7 +13,8 @@ from lamer_jax.config import Config, SamplingConfig
 from lamer_jax.config.files import validated
 from lamer_jax.distributed import hosts, mesh
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment.environments import list_tasks, open_dialogue, open_environment
+from lamer_jax.experiment import hooks
+from lamer_jax.experiment.environments import Member, open_dialogue, open_members
 from lamer_jax.experiment.models import find_model
 from lamer_jax.learn.advantages import value_targets
 from lamer_jax.learn.gradient import Batch, Setup, microbatch_length
@@ -27,12 +28,16 @@ from lamer_jax.rollout import metrics
 from lamer_jax.rollout.loop import Probe, rollout
 from lamer_jax.rollout.progress import MemoryOverride
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.tasks import failures, plugins, seeds
+from lamer_jax.tasks import failures, seeds
 from lamer_jax.tasks.seeds import eval_tasks_key
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.prompt import Memory
 
 _MAX_BATCH_TOKENS = 2**30  # indices into a batch's tokens are int32
+
+
+def shardings(shapes: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, shapes)
 
 
 class _Seeded:
@@ -62,38 +67,37 @@ class Experiment:
         shape_only: bool = False,
         layers: int | None = None,
         files: ModelFiles | None = None,
+        beside: "tuple[Experiment, Member] | None" = None,
     ) -> None:
         """`devices` default to all that JAX has.
 
         For `shape_only` and `files` see `find_model`. A model that is only a shape may be cut to
-        its first `layers`, and keeps the mesh of the whole.
+        its first `layers`, and keeps the mesh of the whole. Of a config with several environments
+        this is the first, and another shares the model of one that it is `beside`.
         """
-        self.config = config = validated(config)
-        self.training = training = config.for_training()
-        self.environment = environment = open_environment(config)
-        if not shape_only:
-            environment.check_data(config.prompt)
-        self.tasks = list_tasks(config, environment)
-        self.source = find_model(config, environment, shape_only, files)
-        self.arch = self.source.arch
-        self.dialogue = open_dialogue(config, environment, self.source.vocabulary)
-
-        devices = devices or jax.devices()
-        device = devices if isinstance(devices, mesh.Imagined) else devices[0]
-        self.dtype: str = config.model.dtype
-        if self.dtype == "auto":
-            self.dtype = "float32" if device.platform == "cpu" else "bfloat16"
-        start = functools.partial(TrainState.start, keep_reference=config.loss.kl_weight > 0)
-        model = abstract_decoder(self.arch, self.dtype)
-        wanted_kernels = config.model.attention, config.train.attention
-        kernels = choose_kernels(device, self.arch, self.dtype, *wanted_kernels)
-        self.hardware = mesh.arrange(config.mesh, training.train.trials, model, devices, kernels)
-        if layers is not None and layers < self.arch.layers:
-            self.arch = dataclasses.replace(self.arch, layers=layers)
-            self.source = dataclasses.replace(self.source, arch=self.arch)
-            model = abstract_decoder(self.arch, self.dtype)
-        shapes = jax.eval_shape(start, model)
-        self._shapes = self.hardware.placed(shapes)
+        self.members: list[Member] = (
+            beside[0].members if beside else open_members(validated(config))
+        )
+        member = beside[1] if beside else self.members[0]
+        self.name, self.config, self.environment, self.tasks, self.trains = member
+        config, self.training = member.config, member.config.for_training()
+        training, self.warnings = self.training, list[str]()
+        self.optimizer = hooks.optimizer(config.optim)
+        start = functools.partial(
+            TrainState.start, keep_reference=config.loss.kl_weight > 0, optimizer=self.optimizer
+        )
+        if beside:
+            for shared in ("source", "arch", "dtype", "hardware", "_shapes"):
+                setattr(self, shared, getattr(beside[0], shared))
+        else:
+            hooks.check_loss(config.loss)
+            for each in () if shape_only else self.members:
+                each.environment.check_data(each.config.prompt)
+            self.source = find_model(config, self.members, shape_only, files)
+            model = self._place(devices or jax.devices(), layers)
+            self.warnings += hooks.check_optimizer(self.optimizer, model.trained())
+            self._shapes = jax.eval_shape(start, model).placed(self.hardware)
+        self.dialogue = open_dialogue(config, self.environment, self.source.vocabulary)
 
         replicas = self.hardware.replicas
         wanted = min(config.eval.trials, max(config.train.trials, config.rollout.lanes * replicas))
@@ -103,7 +107,7 @@ class Experiment:
         self.microbatch_length = microbatch_length(config.train, steps, self.dialogue.max_context)
         self._check_sizes()
 
-        placed, everywhere = self.hardware.shardings(shapes), self.hardware.everywhere
+        placed, everywhere = shardings(self._shapes), self.hardware.everywhere
         self.start_state = jax.jit(start, out_shardings=placed, donate_argnums=0)
         self.train_rollout = _Seeded(self._train_rollout, config.seed, static_argnames="probe")
         self.eval_rollout = _Seeded(self._eval_rollout, config.seed, static_argnames="size")
@@ -111,15 +115,31 @@ class Experiment:
         self.learn = jax.jit(
             self._learn, out_shardings=(placed, everywhere, everywhere), donate_argnums=0
         )
-        self._advantages = plugins.advantage_function(config.credit)
+        self._advantages = hooks.advantage_function(config.credit)
         self.advantages = jax.jit(self._advantages)
-        if config.credit.advantage_function:  # Its faults should not wait for the first batch.
-            self.advantages.eval_shape(self.abstract_trials())
+        self._filter = hooks.group_filter(training.train)
+        # Their faults should not wait for the first batch.
+        if self.trains and config.credit.advantage_function:
+            self.warnings += hooks.advantage_warnings(config.credit, self.abstract_trials())
+        if self.trains and self._filter:
+            jax.eval_shape(self._filter, self.abstract_trials())
 
-    def digests(self) -> dict[str, str]:
-        """Of what decides a run's meaning but is not in its config."""
-        code = plugins.advantage_digests(self.config.credit)
-        return self.environment.digests() | self.source.digests() | code
+    def _place(self, devices: Sequence[Any] | mesh.Imagined, layers: int | None) -> Decoder:
+        """Chooses the dtype, the kernels and the mesh. Returns the model's shapes."""
+        config, self.arch = self.training, self.source.arch
+        device = devices if isinstance(devices, mesh.Imagined) else devices[0]
+        self.dtype: str = config.model.dtype
+        if self.dtype == "auto":
+            self.dtype = "float32" if device.platform == "cpu" else "bfloat16"
+        model = abstract_decoder(self.arch, self.dtype)
+        wanted_kernels = config.model.attention, config.train.attention
+        kernels = choose_kernels(device, self.arch, self.dtype, *wanted_kernels)
+        self.hardware = mesh.arrange(config.mesh, config.train.trials, model, devices, kernels)
+        if layers is None or layers >= self.arch.layers:
+            return model
+        self.arch = dataclasses.replace(self.arch, layers=layers)
+        self.source = dataclasses.replace(self.source, arch=self.arch)
+        return abstract_decoder(self.arch, self.dtype)
 
     def close(self) -> None:
         self.dialogue.close()
@@ -165,9 +185,11 @@ class Experiment:
             where = self.hardware.by_task(self.config.train.tasks)
             trials = jax.tree.map(lambda x: x.update(sharding=where), trials)
             return [self.learn.trace(self._shapes, trials, 1)]
-        programs = [self.train_rollout.trace(model, 1)]
-        # Otherwise it needs no more memory.
-        if self.eval_batch > self.config.train.trials or self.training.trial != self.config.trial:
+        programs = [self.train_rollout.trace(model, 1)] if self.trains else []
+        larger = (
+            self.eval_batch > self.config.train.trials or self.training.trial != self.config.trial
+        )
+        if larger or not self.trains:  # Otherwise it needs no more memory.
             programs.append(self.eval_rollout.trace(model, 1, 0))
         return programs
 
@@ -229,9 +251,11 @@ class Experiment:
         advantage = self._advantages(trials) if advantage is None else advantage
         config = self.training
         targets = value_targets(trials, config.credit) if self.arch.value_head else None
-        setup = self.setup(reinforcement(config.loss, config.sampling))
+        loss = hooks.loss_function(config.loss)
+        setup = self.setup(reinforcement(loss, config.loss, config.sampling))
+        kept = None if self._filter is None else self._filter(trials)
         batch = Batch(trials, advantage, targets)
-        return *update(state, batch, step, config.optim, setup), advantage
+        return *update(state, batch, step, self.optimizer, setup, kept), advantage
 
     def _check_sizes(self) -> None:
         context, limit = self.dialogue.max_context, self.arch.max_positions

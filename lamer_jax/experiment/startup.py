@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import jax
 
 from lamer_jax.config import Config
-from lamer_jax.config.files import flatten
+from lamer_jax.config.files import environments, flatten
 from lamer_jax.distributed import backends, cluster, hosts
 from lamer_jax.distributed.compilation_cache import cached_in
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment import memory
+from lamer_jax.experiment.mix import Mix
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.storage import base_model
@@ -38,21 +39,23 @@ def running(config: Config) -> Iterator[None]:
 @contextlib.contextmanager
 def prepared(
     config: Config, workdir: Workdir | None = None
-) -> Iterator[tuple[Experiment, dict[str, str]]]:
-    """The experiment and its digests. Each host has read files of its own, which must agree."""
+) -> Iterator[tuple[Mix, dict[str, str]]]:
+    """The experiments and their digests. Each host has read files of its own, which must agree."""
     with contextlib.ExitStack() as stack:
         with hosts.together():
-            environment_class(config.env).check_backends()
+            for each in environments(config).values():
+                environment_class(each.env).check_backends()
             files = stack.enter_context(base_model.kept(workdir, config.model))
-            experiment = stack.enter_context(contextlib.closing(Experiment(config, files=files)))
-            digests = experiment.digests()
-        _compare_hosts(experiment, digests)
-        hardware = experiment.hardware
+            mix = stack.enter_context(contextlib.closing(Mix(config, files=files)))
+            digests = mix.digests()
+        _compare_hosts(mix.first, digests)
+        hardware = mix.first.hardware
         notes = [backends.impatience(hardware.platform) if hardware.mesh.size > 1 else None]
         notes.append(base_model.note(files, workdir) if workdir else None)
+        notes += dict.fromkeys(text for each in mix.trained for text in each.warnings)
         for note in filter(None, notes):
             hosts.say(note)
-        yield experiment, digests
+        yield mix, digests
 
 
 def _compare_hosts(experiment: Experiment, digests: dict[str, str]) -> None:

@@ -25,7 +25,7 @@ def of_training(
     for trial, task in itertools.islice(np.ndindex(per_task, tasks), count):
         steps = _steps(experiment.dialogue, trials, (task, trial), advantage)
         env = experiment.config.env.name
-        found.append(Transcript(env, "train", step, task + 1, trial + 1, steps))
+        found.append(Transcript(env, "train", step, task + 1, trial + 1, steps, experiment.name))
     return found
 
 
@@ -37,9 +37,8 @@ def of_evaluation(
     for row in range(min(count, len(trials.live))):
         task, trial = divmod(first + row, config.eval.trials_per_task)
         steps = _steps(experiment.dialogue, trials, (row, 0), None)
-        found.append(
-            Transcript(config.env.name, config.eval.split, step, task + 1, trial + 1, steps)
-        )
+        where = config.env.name, config.eval.split, step, task + 1, trial + 1
+        found.append(Transcript(*where, steps, experiment.name))
     return found
 
 

@@ -13,7 +13,7 @@ from lamer_jax.rollout.trials import Trials
 _STD_EPSILON = 1e-6
 # The same rewards summed in another order differ by this much in float32. Divided by their own
 # standard deviation, such differences would become advantages of order 1.
-_ROUNDING = 2e-6
+ROUNDING = 2e-6
 
 
 @jax.named_scope("advantages")
@@ -108,5 +108,5 @@ def _centre(
     deviation = below - total(below) / count
     if divide_by_std:
         deviation /= jnp.sqrt(total(deviation**2) / jnp.maximum(count - 1, 1)) + _STD_EPSILON
-    tied = largest(-below) <= _ROUNDING * jnp.maximum(largest(jnp.abs(x)), 1)
+    tied = largest(-below) <= ROUNDING * jnp.maximum(largest(jnp.abs(x)), 1)
     return jnp.where(live & ~tied, deviation, 0)

@@ -8,7 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import TrainConfig
-from lamer_jax.learn.objective import Objective, Stats, Tokens
+from lamer_jax.learn.loss import ReplyTokens
+from lamer_jax.learn.objective import (
+    LossFunction,
+    Objective,
+    Predictions,
+    blank_tokens,
+    needs_whole_replies,
+    token_loss,
+    token_weights,
+)
 from lamer_jax.learn.packing import Microbatch, pack, read_microbatch
 from lamer_jax.model import sharding
 from lamer_jax.model.blockwise_attention import block_size
@@ -21,6 +30,8 @@ from lamer_jax.text.grammar import Grammar
 
 # Logits exist for this many reply tokens at a time.
 LOGIT_ROWS = {"cpu": 256, "gpu": 1024, "tpu": 256}
+
+Stats = dict[str, jax.Array]  # the loss, and the means of the metrics
 
 
 class Batch(NamedTuple):
@@ -69,6 +80,15 @@ def gradient(
     )(model, minibatch, reference)
 
 
+def no_stats(objective: Objective, reference: Decoder | None, batch: Batch) -> Stats:
+    """Zeros, under the names that `gradient` has for its statistics."""
+    logits, tokens = jnp.zeros((1, 1)), blank_tokens(1)
+    some = Predictions(logits, None if reference is None else logits, logits == 0, tokens.reply)
+    names = jax.eval_shape(functools.partial(token_loss, objective=objective), some, tokens)
+    valued = objective.values and batch.value_target is not None
+    return dict.fromkeys([*names, *["value_loss"] * bool(valued)], jnp.float32(0))
+
+
 def _device_gradient(
     setup: Setup, model: Decoder, minibatch: Batch, reference: Decoder | None
 ) -> tuple[Decoder, Stats, jax.Array]:
@@ -83,7 +103,7 @@ def _device_gradient(
         packed = read_microbatch(steps, packing, turn * replicas + sharding.replica(), length)
         return _add(totals, _microbatch_gradient(setup, model, minibatch, reference, packed))
 
-    nothing = _zeros(model.trained()), _no_stats()
+    nothing = _zeros(model.trained()), no_stats(setup.objective, reference, minibatch)
     grads, stats = jax.lax.fori_loop(0, -(-packing.microbatches // replicas), add, nothing)
     tokens = (packing.end - packing.shared).sum()
     return sharding.total_gradient(grads), sharding.total(stats), tokens
@@ -109,26 +129,88 @@ def _microbatch_gradient(
     anchor = None if reference is None else trunk(reference)
     (hidden, heads), backward = jax.vjp(trunk, model.trained())
     (replies,) = jnp.nonzero(packed.trained, size=length + at_once, fill_value=length)
-    differentiate = jax.grad(functools.partial(_chunk_loss, setup, minibatch), (0, 1), has_aux=True)
+    chunks, objective = -(-packed.trained.sum() // at_once), setup.objective
+    tokens = _reply_tokens(minibatch, packed)
+
+    def rows_of(chunk: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(replies, chunk * at_once, at_once)
+
+    @jax.named_scope("logits")
+    def read_chunk(chunk: jax.Array, log_prob: jax.Array) -> jax.Array:
+        some, where = _pick((hidden, packed), rows := rows_of(chunk))
+        found = objective.read(_predictions(setup, minibatch.trials, heads, some, where, None))[0]
+        return log_prob.at[rows].set(found, mode="drop")
+
+    linear = None
+    if needs_whole_replies(objective.function):  # A reply may span chunks, so read all first.
+        log_prob = jax.lax.fori_loop(0, chunks, read_chunk, tokens.log_prob)
+        linear = _Linear.of(objective.function, tokens._replace(log_prob=log_prob))
 
     @jax.named_scope("logits")
     def add_chunk(chunk: jax.Array, carry: tuple) -> tuple:
-        d_hidden, d_heads, stats = carry
-        rows = jax.lax.dynamic_slice_in_dim(replies, chunk * at_once, at_once)
-
-        def pick(x: jax.Array) -> jax.Array:
-            return x.at[rows].get(mode="fill", fill_value=0)
-
-        anchored = None if anchor is None else anchor[1].tokens.logits(pick(anchor[0]))
-        picked = jax.tree.map(pick, (hidden, packed))
-        (g_heads, g_hidden), more = differentiate(heads, *picked, anchored)
-        return d_hidden.at[rows].set(g_hidden, mode="drop"), *_add(
-            (d_heads, stats), (g_heads, more)
+        (d_hidden, d_heads, stats), rows = carry, rows_of(chunk)
+        own = objective if linear is None else objective._replace(function=_pick(linear, rows))
+        loss = functools.partial(_chunk_loss, setup._replace(objective=own), minibatch)
+        anchored = None if anchor is None else anchor[1].tokens.logits(_pick(anchor[0], rows))
+        (g_heads, g_hidden), more = jax.grad(loss, (0, 1), has_aux=True)(
+            heads, *_pick((hidden, packed, tokens), rows), anchored
         )
+        d_heads, stats = _add((d_heads, stats), (g_heads, more))
+        return d_hidden.at[rows].set(g_hidden, mode="drop"), d_heads, stats
 
-    chunks, nothing = -(-packed.trained.sum() // at_once), (*_zeros((hidden, heads)), _no_stats())
+    nothing = *_zeros((hidden, heads)), no_stats(objective, reference, minibatch)
     d_hidden, d_heads, stats = jax.lax.fori_loop(0, chunks, add_chunk, nothing)
     return backward((d_hidden, d_heads))[0], stats
+
+
+class _Linear(NamedTuple):
+    """A loss function's tangent: it has the same value and gradient, but token by token."""
+
+    loss: jax.Array
+    metrics: Stats
+    slope: jax.Array
+
+    @classmethod
+    def of(cls, function: LossFunction, tokens: ReplyTokens) -> "_Linear":
+        """A reply's tokens all have the same weight in the loss, so that can come afterwards."""
+
+        def total(log_prob: jax.Array) -> tuple[jax.Array, Any]:
+            loss, metrics = function(tokens._replace(log_prob=log_prob))
+            return loss.sum(where=tokens.mask), (loss, metrics)
+
+        slope, (loss, metrics) = jax.grad(total, has_aux=True)(tokens.log_prob)
+        return cls(loss, metrics, slope)
+
+    def __call__(self, tokens: ReplyTokens) -> tuple[jax.Array, Stats]:
+        change = tokens.log_prob - jax.lax.stop_gradient(tokens.log_prob)
+        return self.loss + self.slope * change, self.metrics
+
+
+def _reply_tokens(minibatch: Batch, packed: Microbatch) -> ReplyTokens:
+    """[length], with 0 for the new log-probabilities. No reply spans two microbatches."""
+    step, index, mask = packed.step, packed.reply_index, packed.trained
+    known = minibatch.trials.log_probs[step, index], minibatch.advantage[step]
+    old, advantage = (jnp.where(mask, x, 0) for x in known)
+    reply = jnp.maximum(jnp.cumsum(mask & (index == 0)) - 1, 0)
+    return ReplyTokens(jnp.zeros_like(old), old, advantage, mask, reply)
+
+
+def _predictions(
+    setup: Setup,
+    steps: Trials,
+    heads: _Heads,
+    hidden: jax.Array,
+    chunk: Microbatch,
+    reference_logits: jax.Array | None,
+) -> Predictions:
+    step, index = chunk.step, chunk.reply_index
+    masks = steps.grammar_states[step, index], steps.legal[step], steps.limit[step] - index
+    return Predictions(
+        logits=heads.tokens.logits(hidden),
+        reference_logits=reference_logits,
+        allowed=jax.vmap(setup.grammar.allowed)(*masks),
+        sampled=steps.tokens[step, steps.prompt_length[step] + index],
+    )
 
 
 def _chunk_loss(
@@ -137,34 +219,34 @@ def _chunk_loss(
     heads: _Heads,
     hidden: jax.Array,
     chunk: Microbatch,
+    tokens: ReplyTokens,
     reference_logits: jax.Array | None,
 ) -> tuple[jax.Array, Stats]:
-    """What the tokens of `hidden`, [tokens, width], add to the minibatch's means."""
-    steps, step, index, objective = minibatch.trials, chunk.step, chunk.reply_index, setup.objective
-    masks = steps.grammar_states[step, index], steps.legal[step], steps.limit[step] - index
-    tokens = Tokens(
-        logits=heads.tokens.logits(hidden),
-        reference_logits=reference_logits,
-        allowed=jax.vmap(setup.grammar.allowed)(*masks),
-        sampled=steps.tokens[step, steps.prompt_length[step] + index],
-        old_log_prob=steps.log_probs[step, index],
-        advantage=minibatch.advantage[step],
-    )
+    """What the tokens of `hidden`, [tokens, width], add to the minibatch's loss and means."""
+    steps, step, objective = minibatch.trials, chunk.step, setup.objective
+    predictions = _predictions(setup, steps, heads, hidden, chunk, reference_logits)
     # The devices of a replica all compute its loss, so each counts a part of it.
     part = setup.hardware.replicas / setup.hardware.mesh.size
-    share = part / jnp.maximum(steps.reply_length.sum(), 1)
-    stats = objective.tokens(tokens)
-    stats = jax.tree.map(lambda x: jnp.where(chunk.trained, x, 0).sum() * share, stats)
+
+    def total(x: jax.Array, aggregation: str) -> jax.Array:
+        weights = part * token_weights(steps, aggregation)[step]
+        return (jnp.where(chunk.trained, x, 0) * weights).sum()
+
+    stats = {
+        name: total(x, objective.aggregation if name == "loss" else "token")
+        for name, x in token_loss(predictions, tokens, objective).items()
+    }
     if heads.value and objective.values and minibatch.value_target is not None:
         values = heads.value.estimate(hidden), steps.value[step], minibatch.value_target[step]
-        error = jnp.where(chunk.trained & (index == 0), objective.values(*values), 0).sum()
-        error *= part / jnp.maximum(steps.live.sum(), 1)
-        stats = stats._replace(loss=stats.loss + objective.value_weight * error, value_loss=error)
-    return stats.loss, stats
+        first = chunk.trained & (chunk.reply_index == 0)
+        error = jnp.where(first, objective.values(*values), 0).sum()
+        stats["value_loss"] = error * (part / jnp.maximum(steps.live.sum(), 1))
+        stats["loss"] += objective.value_weight * stats["value_loss"]
+    return stats["loss"], stats
 
 
-def _no_stats() -> Stats:
-    return Stats(*jnp.zeros(len(Stats._fields)))
+def _pick(tree: Any, rows: jax.Array) -> Any:
+    return jax.tree.map(lambda x: x.at[rows].get(mode="fill", fill_value=0), tree)
 
 
 def _add(a: Any, b: Any) -> Any:

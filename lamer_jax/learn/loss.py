@@ -1,4 +1,6 @@
-"""The terms of the loss."""
+"""The terms of the loss. `clip`, `gspo` and `cispo` are the built-in values of `loss.function`."""
+
+from typing import NamedTuple
 
 import chex
 import jax
@@ -9,23 +11,64 @@ from lamer_jax.fusion import settled
 
 _MAX_LOG_RATIO = 20.0  # far inside the clipped region; keeps exp, and so the gradient, finite
 
+Metrics = dict[str, jax.Array]  # each [tokens]
+
+
+class ReplyTokens(NamedTuple):
+    """What a loss function sees: some whole replies, laid end to end. Every field is [tokens]."""
+
+    log_prob: jax.Array  # of the sampled token, under the weights as they are
+    old_log_prob: jax.Array  # the sampler's
+    advantage: jax.Array  # that of its reply
+    mask: jax.Array  # bool: it is a reply's token. Elsewhere the three above are 0.
+    reply: jax.Array  # int: which reply it belongs to, from 0
+
+    def reply_sum(self, x: jax.Array) -> jax.Array:
+        """Gives each token the sum of x, [tokens], over its reply."""
+        return jax.ops.segment_sum(jnp.where(self.mask, x, 0), self.reply, len(x))[self.reply]
+
+    def reply_mean(self, x: jax.Array) -> jax.Array:
+        """Gives each token the mean of x, [tokens], over its reply."""
+        return self.reply_sum(x) / jnp.maximum(self.reply_sum(jnp.ones_like(x)), 1)
+
+
+def clip(tokens: ReplyTokens, config: LossConfig) -> tuple[jax.Array, Metrics]:
+    """PPO's, and the paper's: each token has its own ratio r of new to old probability."""
+    return clipped_policy_loss(tokens.log_prob - tokens.old_log_prob, tokens.advantage, config)
+
+
+def gspo(tokens: ReplyTokens, config: LossConfig) -> tuple[jax.Array, Metrics]:
+    """arXiv 2507.18071: a reply's tokens share one ratio, exp(mean of log r)."""
+    log_ratio = tokens.reply_mean(tokens.log_prob - tokens.old_log_prob)
+    return clipped_policy_loss(log_ratio, tokens.advantage, config)
+
+
+def cispo(tokens: ReplyTokens, config: LossConfig) -> tuple[jax.Array, Metrics]:
+    """arXiv 2506.13585: -stop_gradient(clip(r, 1 - clip_low, 1 + clip_high)) A log p"""
+    ratio = jax.lax.stop_gradient(_ratio(tokens.log_prob - tokens.old_log_prob))
+    weight = jnp.clip(ratio, 1 - config.clip_low, 1 + config.clip_high)
+    return -weight * tokens.advantage * tokens.log_prob, {"clip_fraction": weight != ratio}
+
+
+FUNCTIONS = {"clip": clip, "gspo": gspo, "cispo": cispo}
+
 
 def clipped_policy_loss(
-    log_prob: jax.Array, old_log_prob: jax.Array, advantage: jax.Array, config: LossConfig
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Elementwise, with r the ratio of new to old probability:
+    log_ratio: jax.Array, advantage: jax.Array, config: LossConfig
+) -> tuple[jax.Array, Metrics]:
+    """Elementwise:
 
     max(-A r, -A clip(r, 1 - clip_low, 1 + clip_high)), and where A < 0 at most -A dual_clip.
-
-    Returns the loss, where the clip acted, and where the dual clip did.
     """
-    ratio = jnp.exp(jnp.minimum(log_prob - old_log_prob, _MAX_LOG_RATIO))
+    ratio = _ratio(log_ratio)
     plain = -advantage * ratio
     bounded = -advantage * jnp.clip(ratio, 1 - config.clip_low, 1 + config.clip_high)
     clipped = bounded > plain
-    dual_clipped = (advantage < 0) & (ratio > config.dual_clip)
-    loss = jnp.where(clipped, bounded, plain)
-    return jnp.where(dual_clipped, -advantage * config.dual_clip, loss), clipped, dual_clipped
+    loss, dual_clipped = jnp.where(clipped, bounded, plain), jnp.zeros_like(clipped)
+    if config.dual_clip is not None:
+        dual_clipped = (advantage < 0) & (ratio > config.dual_clip)
+        loss = jnp.where(dual_clipped, -advantage * config.dual_clip, loss)
+    return loss, {"clip_fraction": clipped, "dual_clip_fraction": dual_clipped}
 
 
 def clipped_value_loss(
@@ -46,3 +89,7 @@ def kl_divergence(log_probs: jax.Array, reference: jax.Array) -> jax.Array:
 def entropy(log_probs: jax.Array) -> jax.Array:
     """-sum(p log p) over the last axis"""
     return -settled(jnp.exp(log_probs) * log_probs).sum(-1)
+
+
+def _ratio(log_ratio: jax.Array) -> jax.Array:
+    return jnp.exp(jnp.minimum(log_ratio, _MAX_LOG_RATIO))

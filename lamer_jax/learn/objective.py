@@ -2,90 +2,121 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import LossConfig, SamplingConfig
-from lamer_jax.learn.loss import clipped_policy_loss, clipped_value_loss, entropy, kl_divergence
+from lamer_jax.learn.loss import Metrics, ReplyTokens, clipped_value_loss, entropy, kl_divergence
 from lamer_jax.rollout.policy import log_policy
+from lamer_jax.rollout.trials import Trials
+
+LossFunction = Callable[[ReplyTokens], tuple[jax.Array, Metrics]]
 
 
-class Tokens(NamedTuple):
+class Predictions(NamedTuple):
     """Reply tokens, each with the distribution that predicts it."""
 
     logits: jax.Array  # float[tokens, vocab]
     reference_logits: jax.Array | None  # the same of the KL term's policy
     allowed: jax.Array  # bool[tokens, vocab]: the mask that it was sampled under
     sampled: jax.Array  # int[tokens]
-    old_log_prob: jax.Array  # float[tokens]: the sampler's
-    advantage: jax.Array  # float[tokens]: that of its step
-
-
-class Stats(NamedTuple):
-    """Of each token, or their means over a minibatch. A term that is not in the loss is 0."""
-
-    loss: jax.Array
-    entropy: Any = 0.0
-    logprob_gap: Any = 0.0  # |log-probability now - the sampler's|
-    clip_fraction: Any = 0.0
-    dual_clip_fraction: Any = 0.0
-    kl: Any = 0.0
-    value_loss: Any = 0.0  # a mean over steps
-
-
-def policy_loss(tokens: Tokens, config: LossConfig, sampling: SamplingConfig) -> Stats:
-    """The paper's loss for each token, with r its probability now over the sampler's:
-
-    -min(r A, clip(r) A) - entropy_bonus H(pi) + kl_weight KL(pi || reference)
-    """
-    chex.assert_rank(tokens.logits, 2)
-    chex.assert_equal_shape([tokens.logits, tokens.allowed])
-    chex.assert_shape(
-        [tokens.sampled, tokens.old_log_prob, tokens.advantage], tokens.logits.shape[:1]
-    )
-    policy = jax.vmap(log_policy, (0, 0, None, 0))
-    log_probs = policy(tokens.logits, tokens.allowed, sampling, tokens.sampled)
-    new, old = _of_sampled(log_probs, tokens), tokens.old_log_prob
-    loss, clipped, dual_clipped = clipped_policy_loss(new, old, tokens.advantage, config)
-    spread = entropy(log_probs)
-    loss -= config.entropy_bonus * spread
-    stats = Stats(loss, spread, jnp.abs(new - old), clipped, dual_clipped)
-    if tokens.reference_logits is None:
-        return stats
-    # Without top-k and top-p, under which the two policies would have different supports.
-    whole = SamplingConfig(temperature=sampling.temperature)
-    both = tokens.logits, tokens.reference_logits
-    kl = kl_divergence(*(policy(logits, tokens.allowed, whole, None) for logits in both))
-    return stats._replace(loss=loss + config.kl_weight * kl, kl=kl)
-
-
-def imitation_loss(tokens: Tokens) -> Stats:
-    """-log pi(token), over the whole vocabulary"""
-    chex.assert_shape(tokens.sampled, tokens.logits.shape[:1])
-    return Stats(-_of_sampled(jax.nn.log_softmax(tokens.logits), tokens))
 
 
 class Objective(NamedTuple):
-    """The mean of `tokens` over a minibatch's reply tokens, plus that of `values` over steps."""
+    """`token_loss`, weighted by `token_weights`, plus the mean of `values` over steps."""
 
-    tokens: Callable[[Tokens], Stats]
+    # -> each token's log-probability, its terms of the whole distribution, and their metrics
+    read: Callable[[Predictions], tuple[jax.Array, jax.Array, Metrics]]
+    function: LossFunction
+    aggregation: str = "token"
     values: Callable[..., jax.Array] | None = None  # (value, the sampler's, target) -> loss
     value_weight: float = 0
 
 
-IMITATION = Objective(imitation_loss)
+def token_loss(predictions: Predictions, tokens: ReplyTokens, objective: Objective) -> Metrics:
+    """Each token's `loss`, and its metrics. `tokens.log_prob` is replaced. With `clip` it is
+
+    -min(r A, clip(r) A) - entropy_bonus H(pi) + kl_weight KL(pi || reference)
+    """
+    chex.assert_rank(predictions.logits, 2)
+    chex.assert_equal_shape([predictions.logits, predictions.allowed])
+    chex.assert_shape([predictions.sampled, *tokens], predictions.logits.shape[:1])
+    log_prob, regulariser, measured = objective.read(predictions)
+    tokens = tokens._replace(log_prob=jnp.where(tokens.mask, log_prob, 0))
+    loss, own = objective.function(tokens)
+    gap = jnp.abs(tokens.log_prob - tokens.old_log_prob)
+    return own | measured | {"loss": loss + regulariser, "logprob_gap": gap}
 
 
-def reinforcement(config: LossConfig, sampling: SamplingConfig) -> Objective:
+def token_weights(steps: Trials, aggregation: str) -> jax.Array:
+    """float[steps]: what the loss of each of a step's reply tokens counts in the minibatch's.
+
+    token:     1 / reply tokens
+    reply:     1 / (its reply's length x replies)
+    constant:  1 / (the longest reply allowed x replies)
+    """
+    length, replies = steps.reply_length, steps.live.sum().astype(jnp.float32)
+    count = {
+        "token": length.sum(),
+        "reply": length * replies,
+        "constant": steps.log_probs.shape[-1] * replies,
+    }[aggregation]
+    return jnp.broadcast_to(1 / jnp.maximum(count, 1), length.shape)
+
+
+def read_policy(
+    predictions: Predictions, config: LossConfig, sampling: SamplingConfig
+) -> tuple[jax.Array, jax.Array, Metrics]:
+    """log pi(token), and -entropy_bonus H(pi) + kl_weight KL(pi || reference)"""
+    logits, reference, allowed, sampled = predictions
+    policy = jax.vmap(log_policy, (0, 0, None, 0))
+    log_probs = policy(logits, allowed, sampling, sampled)
+    metrics = {"entropy": entropy(log_probs)}
+    regulariser = -config.entropy_bonus * metrics["entropy"]
+    if reference is not None:
+        # Without top-k and top-p, under which the two policies would have different supports.
+        whole = SamplingConfig(temperature=sampling.temperature)
+        both = (policy(each, allowed, whole, None) for each in (logits, reference))
+        metrics["kl"] = kl_divergence(*both)
+        regulariser += config.kl_weight * metrics["kl"]
+    return _of_sampled(log_probs, sampled), regulariser, metrics
+
+
+def reinforcement(
+    function: LossFunction, config: LossConfig, sampling: SamplingConfig
+) -> Objective:
     return Objective(
-        functools.partial(policy_loss, config=config, sampling=sampling),
+        functools.partial(read_policy, config=config, sampling=sampling),
+        function,
+        config.aggregation,
         functools.partial(clipped_value_loss, config=config),
         config.value_weight,
     )
 
 
-def _of_sampled(log_probs: jax.Array, tokens: Tokens) -> jax.Array:
-    return jax.vmap(lambda row, token: row[token])(log_probs, tokens.sampled)
+def _read_unmasked(predictions: Predictions) -> tuple[jax.Array, jax.Array, Metrics]:
+    log_prob = _of_sampled(jax.nn.log_softmax(predictions.logits), predictions.sampled)
+    return log_prob, jnp.zeros_like(log_prob), {}
+
+
+# -log pi(token), over the whole vocabulary
+IMITATION = Objective(_read_unmasked, lambda tokens: (-tokens.log_prob, {}))
+
+
+def blank_tokens(count: int) -> ReplyTokens:
+    kinds = (*[jnp.float32] * 3, jnp.bool, jnp.int32)
+    return ReplyTokens(*(jnp.zeros(count, kind) for kind in kinds))
+
+
+def needs_whole_replies(function: LossFunction) -> bool:
+    """One that never reads `reply` cannot tell a reply's other tokens, so it needs none of them."""
+    jaxpr = jax.make_jaxpr(lambda tokens: function(tokens))(blank_tokens(8)).jaxpr
+    read = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
+    return any(var is jaxpr.invars[ReplyTokens._fields.index("reply")] for var in read)
+
+
+def _of_sampled(log_probs: jax.Array, sampled: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row, token: row[token])(log_probs, sampled)

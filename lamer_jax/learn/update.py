@@ -1,88 +1,94 @@
-"""One pass over a batch of trials: an AdamW update for each minibatch."""
+"""Training on a batch of trials: an update of the weights for each minibatch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from lamer_jax.config import OptimConfig
 from lamer_jax.learn.flops import useful_flops
-from lamer_jax.learn.gradient import Batch, Setup, gradient
+from lamer_jax.learn.gradient import Batch, Setup, gradient, no_stats
+from lamer_jax.learn.optimizer import Optimizer, learning_rate, placed_like
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.sharding import Hardware
+from lamer_jax.rollout.progress import select
 
-_ADAM = optax.scale_by_adam()
+_ADAMW = Optimizer()
 
 
 class TrainState(NamedTuple):
     """The model, and the optimizer's state for the weights that are trained."""
 
     model: Decoder
-    adam: optax.OptState
+    optimizer: optax.OptState
     reference: Decoder | None = None  # those weights as they began, for the KL term
 
     @classmethod
-    def start(cls, model: Decoder, keep_reference: bool = False) -> "TrainState":
+    def start(
+        cls, model: Decoder, keep_reference: bool = False, optimizer: Optimizer = _ADAMW
+    ) -> "TrainState":
         reference = jax.tree.map(jnp.copy, model.trained()) if keep_reference else None
-        return cls(model, _ADAM.init(model.trained()), reference)
+        return cls(model, optimizer.init(model.trained()), reference)
 
-
-def learning_rate(config: OptimConfig, step: jax.Array) -> jax.Array:
-    """Constant, or a cosine from step 1 that has fallen to `final_fraction` after `decay_steps`.
-
-    It does not depend on `train.steps`, so that a run can be made longer without changing it.
-    """
-    if config.decay_steps is None:
-        return jnp.float32(config.learning_rate)
-    schedule = optax.cosine_decay_schedule(
-        config.learning_rate, config.decay_steps, config.final_fraction
-    )
-    return jnp.asarray(schedule(step - 1))
+    def placed(self, hardware: Hardware) -> "TrainState":
+        """Its shapes, each with its sharding."""
+        state = hardware.placed(self)
+        return state._replace(optimizer=placed_like(state.optimizer, state.model))
 
 
 def update(
-    state: TrainState, batch: Batch, step: jax.Array, config: OptimConfig, setup: Setup
+    state: TrainState,
+    batch: Batch,
+    step: jax.Array,
+    optimizer: Optimizer,
+    setup: Setup,
+    kept: jax.Array | None = None,
 ) -> tuple[TrainState, dict[str, jax.Array]]:
-    """Trains on [tasks, trials, steps], a minibatch of consecutive whole trials at a time."""
-    rate, base, reference = learning_rate(config, step), state.model, state.reference
-    # Clipping and then AdamW, spelled out so that Adam's part is all the state that there is.
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(config.max_grad_norm),
-        _ADAM,
-        optax.add_decayed_weights(config.weight_decay),
-        optax.scale(-rate),
-    )
+    """Trains on [tasks, trials, steps], a minibatch of consecutive whole trials at a time.
 
-    def on_minibatch(state: TrainState, minibatch: Batch) -> tuple[TrainState, Any]:
-        model, steps, empty = base.updated(state.model), minibatch.trials, optax.EmptyState()
-        grads, stats, tokens = gradient(model, minibatch, reference, setup)
+    With `kept`, bool[tasks], only those groups are trained on, in as few minibatches as they fill.
+    """
+    rate, base, reference = learning_rate(optimizer.config, step), state.model, state.reference
+    (tasks, per_task, depth), size = batch.advantage.shape, setup.train.minibatch_trials
+    filled: int | jax.Array = tasks * per_task // size
+    if kept is not None:
+        batch = select(kept, batch, jax.tree.map(jnp.zeros_like, batch))
+        batch = jax.tree.map(lambda x: x[jnp.argsort(~kept, stable=True)], batch)
+        filled = -(-kept.sum() * per_task // size)
+    minibatches = jax.tree.map(lambda x: x.reshape(-1, size * depth, *x.shape[3:]), batch)
+
+    def on_minibatch(i: jax.Array, carry: tuple) -> tuple:
+        now, sums, counts, flops, gap = carry
+        minibatch = jax.tree.map(lambda x: x[i % filled], minibatches)
+        grads, stats, tokens = gradient(base.updated(now[0]), minibatch, reference, setup)
         with jax.named_scope("optimizer"):
-            norm = optax.tree.norm(grads)
-            change, (_, adam, *_) = optimizer.update(  # type: ignore[misc]
-                grads, (empty, state.adam, empty, empty), state.model
-            )
-            used = jnp.isfinite(norm) & steps.live.any()  # All of its trials may have failed.
-            moved = TrainState(optax.apply_updates(state.model, change), adam)
-            state = optax.tree.where(used, moved, state)
-        return state, (stats, norm, used, tokens, useful_flops(model.arch, steps))
-
-    size = setup.train.minibatch_trials * batch.advantage.shape[-1]
-    minibatches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[3:]), batch)
-    (trained, adam, _), results = jax.lax.scan(
-        on_minibatch, TrainState(base.trained(), state.adam), minibatches
-    )
-    stats, norm, used, tokens, flops = results
-    metrics = {name: value.mean(where=used) for name, value in stats._asdict().items()}
-    for name, term in (("kl", reference), ("value_loss", batch.value_target)):
-        if term is None:
-            del metrics[name]
-    return TrainState(base.updated(trained), adam, reference), metrics | {
+            stats["grad_norm"] = norm = optax.tree.norm(grads)
+            used = jnp.isfinite(norm) & minibatch.trials.live.any()  # All may have failed.
+            moved = optimizer.apply(now[0], grads, now[1], rate, stats["loss"])
+            now = optax.tree.where(used, moved, now)
         # Only the first minibatch meets the weights that did the sampling.
-        "logprob_gap": stats.logprob_gap[(tokens > 0).argmax()],
-        "grad_norm": norm.mean(where=used),
+        gap = jnp.where((counts[-1] == 0) & (tokens > 0), stats["logprob_gap"], gap)
+        sums = {name: total + jnp.where(used, stats[name], 0) for name, total in sums.items()}
+        counts += jnp.stack([used, ~jnp.isfinite(norm), tokens])
+        return now, sums, counts, flops + useful_flops(base.arch, minibatch.trials), gap
+
+    zero = jnp.float32(0)
+    nothing = no_stats(setup.objective, reference, batch) | {"grad_norm": zero}
+    first = (base.trained(), state.optimizer), nothing, jnp.zeros(3, jnp.int32), zero, zero / 0
+    (trained, moments), sums, (updates, skipped, tokens), flops, gap = jax.lax.fori_loop(
+        0, setup.train.epochs * filled, on_minibatch, first
+    )
+    metrics = {name: total / updates for name, total in sums.items()} | {
+        "logprob_gap": gap,
         "largest_weight": jnp.stack([jnp.abs(w).max() for w in jax.tree.leaves(trained)]).max(),
         "learning_rate": rate,
-        "skipped_updates": (~jnp.isfinite(norm)).sum(),
-        "update_tokens": tokens.sum(),
-        "update_flops": flops.sum(),
+        "skipped_updates": skipped,
+        "update_tokens": tokens,
+        "update_flops": flops,
     }
+    if kept is not None:
+        metrics |= {
+            "dropped_groups": 1 - kept.mean(),
+            "kept_tokens": batch.trials.reply_length.sum(),
+        }
+    return TrainState(base.updated(trained), moments, reference), metrics

@@ -99,7 +99,9 @@ def of_step(
     """A training step's metrics, from its `totals`, its update's figures and their seconds."""
     figures = {name: value.item() for name, value in learned.items()}
     tokens = rollout_tokens(sums) + figures["update_tokens"]
-    row = figures | summarise(sums) | {"tokens_per_trained_token": tokens / sums["reply_tokens"]}
+    trained = figures.pop("kept_tokens", sums["reply_tokens"])
+    row = figures | summarise(sums)
+    row["tokens_per_trained_token"] = tokens / trained if trained else None
     row["turn_entropy"] = sums["turn_surprise"] / sums["turns"] if sums["turns"] else None
     return {f"train/{name}": value for name, value in row.items()} | {
         "time/rollout": rollout,

@@ -1,9 +1,10 @@
-"""Asynchronous Orbax checkpoints of the trained weights and of Adam's moments."""
+"""Asynchronous Orbax checkpoints of the trained weights and of the optimizer's state."""
 
 import contextlib
+import dataclasses
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -17,10 +18,11 @@ from lamer_jax.errors import LamerError, exhausted, first_line
 from lamer_jax.learn.update import TrainState
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.weights import named_leaves
+from lamer_jax.storage.best import Best
 from lamer_jax.storage.checksums import checksums
 
-# The stored format: a folder for each of these fields of `TrainState`.
-_ITEMS = ("model", "adam", "reference")
+# The stored format: the folder for each field of `TrainState`. That of any optimizer is `adam`.
+_ITEMS = {"model": "model", "optimizer": "adam", "reference": "reference"}
 
 
 class _Mismatch(ValueError):
@@ -31,23 +33,38 @@ class _Unreadable(LamerError):
     """A checkpoint is damaged, or gone."""
 
 
+@dataclasses.dataclass
+class _Kept:
+    """Orbax's `PreservationPolicy`: the latest, and the best."""
+
+    latest: int
+    best: Best
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        kept = {*sorted(steps)[-self.latest :], self.best.among(steps)}
+        return [step in kept for step in steps]
+
+
 class Checkpoints:
     """Arrays are stored under plain names, free of Flax's and Optax's classes and of any mesh.
 
     Without `saving` the folder is only read. Leaving the context waits for a save in progress.
     """
 
-    def __init__(self, folder: os.PathLike, saving: CheckpointConfig | None = None) -> None:
+    def __init__(
+        self, folder: os.PathLike, saving: CheckpointConfig | None = None, best: Best | None = None
+    ) -> None:
         self._folder = epath.Path(folder if "://" in str(folder) else os.path.abspath(folder))
         self._timeout = (saving or CheckpointConfig()).timeout
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=saving.keep if saving else None,
+            preservation_policy=_Kept(saving.keep, best or Best(saving)) if saving else None,
             create=saving is not None,
             cleanup_tmp_directories=saving is not None,
             # For the writes, and for each barrier at which the hosts meet around them.
             async_options=ocp.AsyncOptions(timeout_secs=self._timeout),
         )
-        handlers = {item: ocp.StandardCheckpointHandler() for item in _ITEMS}
+        handlers = {item: ocp.StandardCheckpointHandler() for item in _ITEMS.values()}
         with _explained(f"Cannot open {self._folder}", "Check the path and its permissions."):
             self._manager = ocp.CheckpointManager(
                 self._folder, options=options, item_handlers=handlers
@@ -64,10 +81,12 @@ class Checkpoints:
     def latest(self) -> int | None:
         return self._manager.latest_step()
 
+    def steps(self) -> list[int]:
+        return sorted(self._manager.all_steps())
+
     def choose(self, step: int | None) -> int:
         """Returns `step` if there is such a checkpoint, and for None the latest."""
-        steps = sorted(self._manager.all_steps())
-        if not steps:
+        if not (steps := self.steps()):
             raise LamerError(f"{self._folder} holds no checkpoint yet. Train for longer first.")
         if step is not None and step not in steps:
             raise LamerError(f"There is no checkpoint of step {step}. Choose from {steps}.")
@@ -75,7 +94,7 @@ class Checkpoints:
 
     def save(self, step: int, state: TrainState) -> None:
         """Returns once the arrays are on the host; the files are written in the background."""
-        items = {name: named_leaves(tree) for name, tree in _stored(state).items()}
+        items = {name: _arrays(tree) for name, tree in _stored(state).items()}
         sums = {name: checksums(arrays) for name, arrays in items.items()}
         args = ocp.args.Composite(**{name: ocp.args.StandardSave(x) for name, x in items.items()})
         with self._writing():
@@ -83,8 +102,8 @@ class Checkpoints:
 
     def prepare(self, state: TrainState) -> None:
         """Compiles what a save needs, so that no later step has to."""
-        for tree in _stored(state).values():
-            checksums(named_leaves(tree))
+        arrays = (array for tree in _stored(state).values() for array in _arrays(tree).values())
+        checksums({f"{x.shape} {x.dtype} {x.sharding}": x for x in arrays})
 
     def wait(self) -> None:
         with self._writing():
@@ -93,7 +112,10 @@ class Checkpoints:
     def restore(self, step: int, like: TrainState) -> TrainState:
         """Onto the shardings of `like`, whichever saved it. Frozen weights are None."""
         with self._naming_a_good_one(step, _stored(like)):
-            return TrainState(**self._restore(step, _stored(like)))
+            found = self._restore(step, _stored(like))
+        return like._replace(
+            **{field: found[item] for field, item in _ITEMS.items() if item in found}
+        )
 
     def restore_model(self, step: int, like: Decoder) -> Decoder:
         with self._naming_a_good_one(step, items := {"model": like.trained()}):
@@ -135,7 +157,7 @@ class Checkpoints:
             ) from error
 
     def _restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
-        targets = {item: named_leaves(tree) for item, tree in like.items()}
+        targets = {item: _arrays(tree) for item, tree in like.items()}
         self.check_shapes(step, like["model"])
         args = {item: ocp.args.StandardRestore(target) for item, target in targets.items()}
         with self._reading(step):
@@ -187,8 +209,13 @@ class Checkpoints:
 
 
 def _stored(state: TrainState) -> dict[str, Any]:
-    items = state._replace(model=state.model.trained())._asdict()
-    return {name: tree for name, tree in items.items() if tree is not None}
+    fields = state._replace(model=state.model.trained())._asdict()
+    return {_ITEMS[name]: tree for name, tree in fields.items() if jax.tree.leaves(tree)}
+
+
+def _arrays(tree: Any) -> dict[str, Any]:
+    """An optimizer's state may be one bare array, which has no name."""
+    return {name or "state": array for name, array in named_leaves(tree).items()}
 
 
 @contextlib.contextmanager

@@ -5,22 +5,30 @@ from collections.abc import Iterable, Iterator
 from lamer_jax.config import EnvConfig, ModelConfig
 from lamer_jax.errors import LamerError
 
-# What each digest is of. Those of `_REFUSED` end a resumed run, and the others warn.
+# For each key that can name a function, the digest that also covers the code that it uses.
+USED_BY = {
+    "credit.advantage_function": "advantage",
+    "loss.function": "loss",
+    "optim.function": "optimizer",
+    "train.filter": "filter",
+}
+# What each digest is of. Those of `_REFUSED` end a resumed run, and the others warn. That of one
+# environment among several is called KIND:NAME.
 MEANINGS = {
     "levels": "the levels of env.levels",
     "tasks": "the environment's data or training tasks",
     "splits": "the tasks of the environment's splits",
     "env.entry": "the code of env.entry",
     "environment": "the code of env.entry, or code that it uses",
-    "credit.advantage_function": "the code of credit.advantage_function",
-    "advantage": "the code of credit.advantage_function, or code that it uses",
+    **{key: f"the code of {key}" for key in USED_BY},
+    **{name: f"the code of {key}, or code that it uses" for key, name in USED_BY.items()},
     "vocabulary": "the symbols of the model",
     "base": "the weights of model.name",
     "weights": "the weights of model.name",
     "revision": "the model's revision on the hub",
     "tokenizer": "the model's config, tokenizer or chat template",
 }
-_REFUSED = ("levels", "tasks", "env.entry", "credit.advantage_function")
+_REFUSED = ("levels", "tasks", "env.entry", *USED_BY)
 
 
 def changed(stored: dict[str, str], found: dict[str, str]) -> set[str]:
@@ -29,7 +37,14 @@ def changed(stored: dict[str, str], found: dict[str, str]) -> set[str]:
 
 
 def describe(changed: Iterable[str]) -> str:
-    return "; ".join(dict.fromkeys(MEANINGS[name] for name in MEANINGS if name in changed))
+    parts = sorted(digest.partition(":") for digest in changed)
+    found = (
+        MEANINGS[k] + f" in {name}" * bool(name)
+        for k in MEANINGS
+        for kind, _, name in parts
+        if kind == k
+    )
+    return "; ".join(dict.fromkeys(found))
 
 
 def warnings(changed: set[str], run: object) -> Iterator[str]:
@@ -55,10 +70,11 @@ def check_resumable(
             "back, or choose another --workdir."
         )
     check_model(changed, model, run)
-    for key in sorted(changed.intersection(_REFUSED)):
+    for key in sorted(key for key in changed if key.partition(":")[0] in _REFUSED):
+        what = describe([key])
         raise LamerError(
-            f"The code of {key} has changed since the run in {run} began. Choose another "
-            f"--workdir or, if it does the same, delete that key from {file}."
+            f"{what[0].upper()}{what[1:]} has changed since the run in {run} began. Choose another "
+            f"--workdir or, if it does the same, delete {key} from {file}."
         )
 
 
@@ -68,7 +84,8 @@ def check_model(changed: set[str], model: ModelConfig, run: object) -> None:
         raise LamerError(
             f"The model in {run} was trained from scratch, on other symbols than this game has. "
             "Keep env.name, env.size, env.moves_per_turn and prompt.wording, and for Sokoban "
-            "levels over 10x10 their size. An environment must keep its symbols."
+            "levels over 10x10 their size, in train.mix and eval.suites too. An environment must "
+            "keep its symbols. A new run can take over these weights with train.init_from."
         )
     if "base" in changed:
         raise LamerError(

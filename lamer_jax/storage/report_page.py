@@ -23,6 +23,7 @@ def page(workdirs: Sequence[Workdir]) -> str:
         partial |= not whole
     choices = {
         "run": names,
+        "environment": sorted({trial.environment for _, trial in trials} - {""}),
         "split": sorted({trial.split for _, trial in trials}),
         "step": sorted({trial.train_step for _, trial in trials}),
         "outcome": [o for o in OUTCOMES if any(trial.outcome == o for _, trial in trials)],

@@ -14,6 +14,7 @@ from lamer_jax.learn.update import TrainState
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import ModelFiles
 from lamer_jax.storage import digests
+from lamer_jax.storage.best import Best
 from lamer_jax.storage.checkpoints import Checkpoints
 from lamer_jax.storage.metrics_writer import MetricsWriter
 from lamer_jax.storage.workdir import Workdir
@@ -28,10 +29,22 @@ def check(workdir: Workdir, config: Config, found: dict[str, str], unused: bool 
     (workdir.check if unused else workdir.check_content)(config, found)
 
 
-def restore_model(workdir: Workdir, step: int | None, like: Decoder) -> tuple[int, Decoder]:
-    """The trained weights of that step, or of the latest."""
+def choose(workdir: Workdir, checkpoints: Checkpoints, step: int | str | None) -> int:
+    """A checkpoint's step, from that, from "best", or for the latest from None."""
+    if not isinstance(step, str):
+        return checkpoints.choose(step)
+    if step != "best":
+        raise LamerError(f"There is no checkpoint {step!r}. Give a step's number, or best.")
+    best = Best(workdir.config().checkpoint, workdir.rows()).among(checkpoints.steps())
+    if best is None:
+        raise LamerError(f"{workdir.path} has no best checkpoint. Train with checkpoint.best set.")
+    return best
+
+
+def restore_model(workdir: Workdir, step: int | str | None, like: Decoder) -> tuple[int, Decoder]:
+    """The trained weights of the step that `choose` gives."""
     with Checkpoints(workdir.checkpoints) as checkpoints:
-        chosen = on_leader(checkpoints.choose)(step)
+        chosen = on_leader(choose)(workdir, checkpoints, step)
         return chosen, checkpoints.restore_model(chosen, like)
 
 
@@ -39,6 +52,7 @@ class RunStore:
     """The workdir is locked only within `locked`. In between, anything may happen to it."""
 
     checkpoints: Checkpoints  # within `writing`
+    best: Best  # the same
 
     def __init__(
         self, workdir: Workdir, log: LogConfig, found: dict[str, str], model: ModelFiles | None
@@ -118,9 +132,20 @@ class RunStore:
         self.workdir.write_config(config)
 
     @contextlib.contextmanager
-    def writing(self, config: CheckpointConfig) -> Iterator[None]:
-        with Checkpoints(self.workdir.checkpoints, config) as self.checkpoints:
+    def writing(self, config: CheckpointConfig, step: int) -> Iterator[None]:
+        """From that step on."""
+        self.best = Best(config, self._scores(config.best, step) if config.best else ())
+        with Checkpoints(self.workdir.checkpoints, config, self.best) as self.checkpoints:
             yield
+
+    def is_best(self, step: int) -> bool:
+        """Whether its evaluation beats that of every checkpoint."""
+        return self.best.among([*self.checkpoints.steps(), step]) == step
+
+    @on_leader
+    def _scores(self, metric: str, last: int) -> list[Row]:
+        rows = (row for row in self.workdir.rows() if metric in row and row["step"] <= last)
+        return [{"step": row["step"], metric: row[metric]} for row in rows]
 
     @on_leader
     def log(self, row: Row, trials: Sequence[Transcript] = ()) -> None:

@@ -19,14 +19,16 @@ from etils import epath
 
 from lamer_jax.config import Config, MeshConfig
 from lamer_jax.config.files import (
-    PLACES,
     bucket_path,
+    entries,
     flatten,
     load_config,
     to_yaml,
     with_overrides,
 )
 from lamer_jax.config.keys import ADJUSTABLE, KEYS
+from lamer_jax.config.mix import LISTS
+from lamer_jax.config.reading import PLACES
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.storage import digests as digests_of
 from lamer_jax.view.transcript import Transcript
@@ -47,11 +49,23 @@ def differences(
     old: Config, new: Config, only: tuple[str, ...] = ("",), but: tuple[str, ...] = ()
 ) -> str:
     """Lists the changed settings among the keys that start with `only` and not with `but`."""
-    before, after = flatten(old), flatten(new)
-    keys = [key for key in before if key.startswith(only) and not key.startswith(but)]
-    keys = [key for key in keys if not _moved(key, before[key], after[key])]
-    changed = [f"{k} is {before[k]} there, not {after[k]}" for k in keys if before[k] != after[k]]
+    before, after, changed = _by_environment(old), _by_environment(new), []
+    for where, key in before | after:
+        was, now = (settings.get((where, key), "unset") for settings in (before, after))
+        if key.startswith(only) and not key.startswith(but) and not _moved(key, was, now):
+            changed += [f"{where}{key} is {was} there, not {now}"] * (was != now)
     return "; ".join(changed[:4]) + (f"; and {len(changed) - 4} more" if len(changed) > 4 else "")
+
+
+def _by_environment(config: Config) -> dict[tuple[str, str], Any]:
+    """Each setting, under the prefix of its entry in any list of environments, and its key."""
+    found = {("", key): value for key, value in flatten(config).items()}
+    for listed in LISTS:
+        found["", listed] = [entry.name for entry in entries(config, listed)]
+        for name, weight, settings in entries(config, listed):
+            own = settings | {"weight": weight}
+            found |= {(f"{listed}.{name}.", key): value for key, value in own.items()}
+    return found
 
 
 def _moved(key: str, old: Any, new: Any) -> bool:

@@ -94,10 +94,10 @@ def _warm_start(config: Config, _: Sequence[str]) -> list[Arm]:
 
 def _harder(config: Config, agents: Sequence[str]) -> list[Arm]:
     env = config.env
-    if (key := GAMES[env.name].harder) is None or env.levels:
+    if (key := GAMES[env.name].harder) is None or env.levels or config.train.mix:
         raise LamerError(
             "Only MineSweeper and generated Sokoban levels can be made harder. For ALFWorld's "
-            "unseen kinds of task, run the study main."
+            "unseen kinds of task, or for a mix with eval.suites, run the study main."
         )
     counts = [getattr(env, key) + more for more in range(3)]
     return [Arm(a, f"{n} {key}", test={f"env.{key}": n}) for a in agents for n in counts]

@@ -13,14 +13,14 @@ from lamer_jax import console
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.evaluation.intervals import Outcomes
-from lamer_jax.experiment.environments import open_environment
+from lamer_jax.experiment.environments import code_digests, environment_digests, open_members
 from lamer_jax.experiment.models import find_model
 from lamer_jax.storage import digests, results, store
 from lamer_jax.storage.workdir import Workdir, essentials
-from lamer_jax.tasks import plugins
 from lamer_jax.tasks.environment import CannotPlay
 from lamer_jax.tools import scripted
 from lamer_jax.tools.evaluate import evaluated
+from lamer_jax.training.callback import STOP
 from lamer_jax.training.trainer import train
 
 
@@ -49,8 +49,9 @@ class Training:
                 f"{self.folder} has reached step {reached}. Raise train.steps to that, or choose "
                 "another --out."
             )
-        untrained = not reached and not self.config.warm_steps
-        return rows if reached == self.config.last_step and (untrained or run["saved"]) else None
+        untrained = not reached and not self.config.starts_trained
+        ended = reached == self.config.last_step or (rows and rows[-1].get(STOP))
+        return rows if ended and (untrained or run["saved"]) else None
 
     def outcomes(self) -> Outcomes | None:
         """Of its last evaluation. Runs of version 0.1.0 have none."""
@@ -118,9 +119,9 @@ def _digests(config: Config, with_model: bool = True) -> dict[str, str]:
 
 @functools.cache
 def _digests_at_any_seed(config: Config, with_model: bool) -> dict[str, str]:
-    environment = open_environment(config)
-    model = find_model(config, environment).digests() if with_model else {}
-    return environment.digests() | model | plugins.advantage_digests(config.credit)
+    members = open_members(config)
+    model = find_model(config, members).digests() if with_model else {}
+    return environment_digests(members) | model | code_digests(config)
 
 
 def forget_digests() -> None:

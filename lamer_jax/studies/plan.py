@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lamer_jax.config import Config
-from lamer_jax.config.files import flatten, load_config
+from lamer_jax.config.files import environments, flatten, load_config
 from lamer_jax.experiment.environments import open_environment
 from lamer_jax.studies.catalogue import Arm
 from lamer_jax.studies.jobs import Source, Test, Training
@@ -40,7 +40,8 @@ class Setup:
             for arm in arms
             for seed in (seeds[:1] if arm.scripted else seeds)
         ]
-        for config in {cell.source.config.env: cell.source.config for cell in cells}.values():
+        configs = (own for cell in cells for own in environments(cell.source.config).values())
+        for config in {config.env: config for config in configs}.values():
             open_environment(config)
         return cells
 
@@ -50,8 +51,10 @@ class Setup:
         tested = self.config(method, seed=seed, **arm.train | arm.test)
         if arm.scripted:
             return Test(tested, kept, player=arm.agent)
-        if arm.untrained or (tested != trained and not trained.last_step + trained.warm_steps):
-            cold = {"train.warm_start.steps": 0}
+        if arm.untrained or (
+            tested != trained and not (trained.last_step or trained.starts_trained)
+        ):
+            cold = {"train.warm_start.steps": 0, "train.init_from": None, "train.init_step": None}
             return Test(self.config(method, seed=seed, **arm.train | arm.test | cold), kept)
         run = Training(trained, f"{self.out}/runs/{self._name(trained)}/seed-{seed}")
         return run if tested == trained else Test(tested, kept, run)

@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 from etils import epath
 
+from lamer_jax.config.files import environments
 from lamer_jax.config.games import GAMES
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError, printable
@@ -22,7 +23,9 @@ def run_study(
 ) -> None:
     """With several processes, each calls this alike."""
     study, config = STUDIES[name], setup.config()
-    arms = study.arms(config, [*methods, *GAMES[config.env.name].players * study.players])
+    first, *others = (GAMES[own.env.name].players for own in environments(config).values())
+    players = [player for player in first if all(player in each for each in others)]
+    arms = study.arms(config, [*methods, *players * study.players])
     for key in setup.overrides:
         if name != "tune" and all(key in arm.train for arm in arms):
             raise LamerError(f"The study {name} varies {key} itself. Remove --config.{key}.")
@@ -69,12 +72,12 @@ def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) 
 
     title = f"{study.title}: {Path(setup.source).stem}"
     settings = cells[0].source.config.eval
+    each = " in each environment" * bool(cells[0].source.config.train.mix)
     notes.insert(
         0,
-        f"Percent of {settings.trials:,} trials a seed, on the split `{settings.split}`. ± is the "
-        "standard deviation over seeds, and [ ] is the 95% interval of a single one, over tasks."
-        + " Diversity is in bits."
-        * ("diversity" in study.columns),
+        f"Percent of {settings.trials:,} trials a seed{each}, on the split `{settings.split}`. "
+        "± is the standard deviation over seeds, and [ ] is the 95% interval of a single one, over "
+        "tasks." + " Diversity is in bits." * ("diversity" in study.columns),
     )
     parts = [f"# {title}\n", tables.markdown(results, study.columns), *notes, ""]
     text = printable("\n".join(parts) + tables.differences(results))

@@ -30,7 +30,8 @@ class Result(NamedTuple):
 
     @property
     def attempts(self) -> int:
-        return max(int(found[2]) for found in map(_PASS.fullmatch, self.finals[0]) if found)
+        found = map(_PASS.fullmatch, self.finals[0])
+        return max(int(each[2]) for each in found if each and not each[1])
 
     def values(self, metric: str) -> list[float]:
         """One for each seed that has it."""

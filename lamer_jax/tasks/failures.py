@@ -2,10 +2,10 @@
 
 from lamer_jax.config import EnvConfig
 from lamer_jax.distributed import hosts
-from lamer_jax.errors import LamerError, printable
+from lamer_jax.errors import Halt, printable
 
 
-class RepeatedFailures(LamerError):
+class RepeatedFailures(Halt):
     """So many trials of one batch have failed that the run stops."""
 
 

@@ -1,6 +1,7 @@
 """Which tasks a run meets. They follow from its seed, so they can be listed again at any time."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -16,10 +17,16 @@ class Tasks:
     """Gives them as `Environment.task_ids`."""
 
     def __init__(
-        self, environment: Environment, seed: int, train: TrainConfig, held_out: EvalConfig
+        self,
+        environment: Environment,
+        seed: int,
+        train: TrainConfig,
+        held_out: EvalConfig,
+        trains_at: Callable[[int], bool],
     ) -> None:
+        """`trains_at` says whether a step, of training or a warm start, is this environment's."""
         self.environment, self.seed, self.train, self.eval = environment, seed, train, held_out
-        self._batches: list[np.ndarray] = []
+        self._trains_at, self._batches = trains_at, dict[int, np.ndarray]()
 
     def eval_keys(self, numbers: np.ndarray) -> jax.Array:
         """Of those tasks of an evaluation."""
@@ -37,17 +44,18 @@ class Tasks:
 
     def trained(self, step: int) -> np.ndarray:
         """Those of the batches up to `step`, and of a scripted player's warm start."""
-        environment, numbers = self.environment, np.arange(self.train.tasks)
-        # One batch ahead, so that step 0 compiles all that later steps need.
-        for number in range(len(self._batches) + 1, step + 2):
-            keys = environment.task_keys(seeds.key(self.seed, seeds.TRAIN_TASKS, number), numbers)
-            self._batches.append(environment.task_ids(keys, "train"))
-        return np.concatenate([self._demonstrated, *self._batches[:step]])
+        steps = list(filter(self._trains_at, range(1, step + 1)))
+        # Also step 1's, so that step 0 compiles all that later steps need.
+        for number in {1, *steps} - self._batches.keys():
+            key = seeds.key(self.seed, seeds.TRAIN_TASKS, number)
+            keys = self.environment.task_keys(key, np.arange(self.train.tasks))
+            self._batches[number] = self.environment.task_ids(keys, "train")
+        return np.concatenate([self._demonstrated, *map(self._batches.__getitem__, steps)])
 
     @functools.cached_property
     def _demonstrated(self) -> np.ndarray:
         warm, ids = self.train.warm_start, [np.zeros(0, np.uint64)]
-        for step in range(1, warm.steps + 1) if warm.player else ():
+        for step in filter(self._trains_at, range(1, warm.steps + 1)) if warm.player else ():
             keys = seeds.warm_start_keys(self.seed, step, self.train.trials)[0]
             ids.append(self.environment.task_ids(keys, "train"))
         return np.concatenate(ids)

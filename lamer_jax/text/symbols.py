@@ -11,21 +11,15 @@ from lamer_jax.text.prompt import fixed_texts
 from lamer_jax.text.vocabulary import Vocabulary, symbolic
 
 
-def symbolic_vocabulary(symbols: Sequence[str], wording: Wording, trial: TrialConfig) -> Vocabulary:
-    """One token for each of the game's symbols, each fixed text, and each remark tag."""
-    return symbolic(_all_texts(symbols, wording, trial))
-
-
-def stand_in_vocabulary(
-    symbols: Sequence[str], wording: Wording, trial: TrialConfig, rows: int
-) -> Vocabulary:
-    """For sizing programs without the model's tokenizer: a token for each word and character."""
-    texts = "\n".join(_all_texts(symbols, wording, trial))
-    vocabulary = symbolic([*re.findall(r" ?[A-Za-z]+| \W", texts), *texts])
-    unused = (b"",) * (rows - len(vocabulary.spellings))
-    return dataclasses.replace(vocabulary, spellings=vocabulary.spellings + unused)
-
-
-def _all_texts(own: Sequence[str], wording: Wording, trial: TrialConfig) -> list[str]:
+def all_texts(own: Sequence[str], wording: Wording, trial: TrialConfig) -> list[str]:
+    """A game's symbols, each fixed text, and the remark's tags. From scratch, each is a token."""
     fixed = [one for each in fixed_texts(wording, trial).values() for one in each]
     return [*own, *fixed, f"<{REMARK_TAG}>", f"</{REMARK_TAG}>"]
+
+
+def stand_in_vocabulary(texts: Sequence[str], rows: int) -> Vocabulary:
+    """For sizing programs without the model's tokenizer: a token for each word and character."""
+    text = "\n".join(texts)
+    vocabulary = symbolic([*re.findall(r" ?[A-Za-z]+| \W", text), *text])
+    unused = (b"",) * (rows - len(vocabulary.spellings))
+    return dataclasses.replace(vocabulary, spellings=vocabulary.spellings + unused)

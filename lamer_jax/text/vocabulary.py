@@ -1,6 +1,7 @@
 """What we need of a tokenizer: each token's bytes, an encoder and the chat template."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -20,6 +21,15 @@ class Vocabulary:
     encode: Callable[[str], list[int]]  # takes everything as plain text
     before: tuple[int, ...] = ()  # the chat template, before and after one user message
     after: tuple[int, ...] = ()
+    # The template's ids before a system message, between that and the user's, and after both.
+    around_system: Callable[[], tuple[list[int], ...]] = lambda: ([], [], [])
+
+    def with_system(self, message: str | None) -> "Vocabulary":
+        if message is None:
+            return self
+        first, between, after = self.around_system()
+        before = *first, *self.encode(message.strip()), *between
+        return dataclasses.replace(self, before=before, after=tuple(after))
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.spellings[i] for i in ids).decode(errors="replace")
@@ -52,8 +62,9 @@ def pretrained(folder: Path, rows: int, end_tokens: Iterable[int]) -> Vocabulary
     spellings = [b""] * rows
     for token, i in ids.items():
         spellings[i] = token.encode() if i in added else bytes(alphabet[c] for c in token)
-    template = _chat_template(tokenizer, folder)
-    before, after = (tuple(tokenizer.encode(text, add_special_tokens=False)) for text in template)
+    template = _chat_template(tokenizer, folder, "user")
+    with_markers = functools.partial(tokenizer.encode, add_special_tokens=False)
+    before, after = (tuple(with_markers(text)) for text in template)
     end = frozenset({*end_tokens, tokenizer.eos_token_id} & set(ids.values()))
     control = frozenset(
         i for i, token in added.items() if i in end or _is_marker(token, "".join(template))
@@ -64,7 +75,11 @@ def pretrained(folder: Path, rows: int, end_tokens: Iterable[int]) -> Vocabulary
             f"The tokenizer in {folder} puts something before a text, so that texts cannot be "
             "tokenized in pieces. Use a model such as Qwen2, Qwen3, Llama 3 or SmolLM2."
         )
-    return Vocabulary(tuple(spellings), control, end, encode, before, after)
+
+    def around_system() -> tuple[list[int], ...]:
+        return tuple(map(with_markers, _chat_template(tokenizer, folder, "system", "user")))
+
+    return Vocabulary(tuple(spellings), control, end, encode, before, after, around_system)
 
 
 def _is_marker(token: Any, template: str) -> bool:
@@ -113,8 +128,8 @@ def _load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def _chat_template(tokenizer: Any, folder: Path) -> tuple[str, str]:
-    """The text before and after a single user message, with thinking off."""
+def _chat_template(tokenizer: Any, folder: Path, *roles: str) -> tuple[str, ...]:
+    """The texts around one message of each role, with thinking off."""
     marker = "\N{OBJECT REPLACEMENT CHARACTER}"
     if not tokenizer.chat_template:
         raise LamerError(
@@ -122,24 +137,27 @@ def _chat_template(tokenizer: Any, folder: Path) -> tuple[str, str]:
             "Use the instruction-tuned version of the model."
         )
     try:
-        before, after = tokenizer.apply_chat_template(
-            [{"role": "user", "content": marker}],
+        *before, after = tokenizer.apply_chat_template(
+            [{"role": role, "content": marker} for role in roles],
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,
             # Llama 3.1's fixed date. Llama 3.2 would put in today's, and change a resumed run.
             date_string="26 Jul 2024",
         ).split(marker)
+        if len(before) != len(roles):
+            raise ValueError(f"it shows {len(before)} message(s)")
     except Exception as error:  # A template can raise anything.
+        mend = "Remove prompt.system" if "system" in roles else "Download or copy it again"
         raise LamerError(
-            f"The chat template in {folder} does not show one user message: {first_line(error)}. "
-            "Download or copy it again."
+            f"The chat template in {folder} does not show one {roles[0]} message: "
+            f"{first_line(error)}. {mend}."
         ) from error
     # Some templates open a block of thinking whatever they are told. An action that was only
     # weighed in it would be played, so it is closed, as Qwen3's template does it.
     if opened := re.search(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z", after):
         after += f"\n</{opened[1]}>\n\n"
-    return before, after
+    return *before, after
 
 
 def _byte_alphabet() -> dict[str, int]:

@@ -12,9 +12,10 @@ from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
 from lamer_jax.evaluation import overlap
 from lamer_jax.evaluation.exploration import Scores
-from lamer_jax.evaluation.held_out import held_out
+from lamer_jax.evaluation.suites import evaluate_all
 from lamer_jax.experiment import memory, startup
-from lamer_jax.experiment.programs import Experiment
+from lamer_jax.experiment.environments import environment_notes
+from lamer_jax.experiment.mix import Mix
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.storage import digests as digests_of
 from lamer_jax.storage import store
@@ -27,29 +28,30 @@ from lamer_jax.view.caveats import caveats
 def evaluate(
     config: Config | None = None,
     workdir: str | os.PathLike | None = None,
-    step: int | None = None,
+    step: int | str | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Evaluates a workdir's checkpoint (the latest, or `step`), or without one the model of step 0.
+    """Evaluates a workdir's checkpoint or, without one, the model of step 0.
 
-    `config` defaults to the workdir's, less its mesh. The workdir is only read, so the run may
-    still be training.
+    `step` is a number, "best", or by default the latest. `config` defaults to the workdir's, less
+    its mesh. The workdir is only read, so the run may still be training.
     """
     step, scores = evaluated(config, workdir, step, progress)
     return {"step": step} | scores.metrics
 
 
 def evaluated(
-    config: Config | None, workdir: str | os.PathLike | None, step: int | None, progress: bool
+    config: Config | None, workdir: str | os.PathLike | None, step: int | str | None, progress: bool
 ) -> tuple[int, Scores]:
-    with loaded(config, workdir, step, progress) as (experiment, model, step):
+    with loaded(config, workdir, step, progress) as (mix, model, step):
         progress = progress and hosts.leads()
-        for note in experiment.environment.notes() if progress else ():
+        for note in environment_notes(mix.first.members) if progress else ():
             console.say(note)
-        trained = overlap.training_tasks(experiment, None if workdir is None else Workdir(workdir))
-        scores, _ = held_out(experiment, model, step, progress, failures.show, trained)
-        if shared := overlap.note(experiment.tasks, trained):
-            hosts.say(shared)
+        trained = overlap.training_tasks(mix.first, None if workdir is None else Workdir(workdir))
+        scores, _ = evaluate_all(mix, model, step, progress, failures.show, trained)
+        for name, experiment in mix.experiments.items():
+            if shared := overlap.note(experiment.tasks, trained):
+                hosts.say(f"{name}: {shared}".removeprefix(": "))
         return step, with_caveats(scores)
 
 
@@ -62,19 +64,19 @@ def with_caveats(scores: Scores) -> Scores:
 
 @contextlib.contextmanager
 def loaded(
-    config: Config | None, workdir: str | os.PathLike | None, step: int | None, progress: bool
-) -> Iterator[tuple[Experiment, Decoder, int]]:
+    config: Config | None, workdir: str | os.PathLike | None, step: int | str | None, progress: bool
+) -> Iterator[tuple[Mix, Decoder, int]]:
     """What `evaluate` evaluates, and its step."""
     run = None if workdir is None else Workdir(workdir)
     if run is not None:
         config = _config_for(run, config)
     if config is None or (run is None and step is not None):
         raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
-    with startup.running(config), startup.prepared(config, run) as (experiment, digests):
+    with startup.running(config), startup.prepared(config, run) as (mix, digests):
         if run is None:
-            yield experiment, first_model(experiment, progress and hosts.leads())[0], 0
+            yield mix, first_model(mix, progress and hosts.leads())[0], 0
         else:
-            yield experiment, *_restore(run, experiment, digests, step)
+            yield mix, *_restore(run, mix, digests, step)
 
 
 def _config_for(run: Workdir, config: Config | None) -> Config:
@@ -91,12 +93,12 @@ def _config_for(run: Workdir, config: Config | None) -> Config:
 
 
 def _restore(
-    run: Workdir, experiment: Experiment, digests: dict[str, str], step: int | None
+    run: Workdir, mix: Mix, digests: dict[str, str], step: int | str | None
 ) -> tuple[Decoder, int]:
-    changed = run.changed(digests)
+    changed, experiment = run.changed(digests), mix.first
     digests_of.check_model(changed, experiment.config.model, run.path)
     # Other settings of the environment have been pointed out already.
-    if not differences(run.config(), experiment.config, only=("env.",), but=ADJUSTABLE):
+    if not differences(run.config(), mix.config, only=("env.",), but=ADJUSTABLE):
         for warning in digests_of.warnings(changed, run.path):
             hosts.say(warning)
     with memory.explained(experiment.config, "weights"):

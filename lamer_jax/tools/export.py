@@ -14,12 +14,12 @@ import numpy as np
 import safetensors.numpy
 
 from lamer_jax.errors import LamerError, first_line
-from lamer_jax.experiment.environments import open_environment
+from lamer_jax.experiment.environments import open_members
 from lamer_jax.experiment.models import ModelSource, find_model
 from lamer_jax.model.architecture import read_json
 from lamer_jax.model.files import INDEX, WEIGHTS
 from lamer_jax.model.weights import WeightFiles, abstract_decoder, file_name, named_leaves
-from lamer_jax.storage import base_model, digests
+from lamer_jax.storage import base_model, digests, store
 from lamer_jax.storage.checkpoints import Checkpoints
 from lamer_jax.storage.workdir import Workdir
 
@@ -30,11 +30,12 @@ _DTYPES = ("float32", "bfloat16")
 def export(
     workdir: str | os.PathLike,
     out: str | os.PathLike,
-    step: int | None = None,
+    step: int | str | None = None,
     dtype: str = "float32",
 ) -> int:
-    """Writes a checkpoint (the latest, or `step`) to a new folder, LoRA merged. Returns its step.
+    """Writes a checkpoint to a new folder, LoRA merged. Returns its step.
 
+    `step` is a number, "best", or by default the latest.
     bfloat16 halves the size, but rounds away much of what a small learning rate has changed.
     """
     if dtype not in _DTYPES:
@@ -48,10 +49,12 @@ def export(
     config = run.config()
     with contextlib.ExitStack() as stack:
         files = stack.enter_context(base_model.kept(run, config.model))
-        source = find_model(config, open_environment(config), files=files)
+        source = find_model(
+            config, open_members(config) if config.model.from_scratch else (), files=files
+        )
         digests.check_model(run.changed(source.digests()), config.model, run.path)
         checkpoints = stack.enter_context(Checkpoints(run.checkpoints))
-        step = checkpoints.choose(step)
+        step = store.choose(run, checkpoints, step)
         like = abstract_decoder(dataclasses.replace(source.arch, value_head=False), "float32")
         checkpoints.check_shapes(step, like.trained())
         base = stack.enter_context(source.open_weights()) if source.arch.lora else None

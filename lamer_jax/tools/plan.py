@@ -13,6 +13,7 @@ from lamer_jax.config import Config
 from lamer_jax.distributed import mesh
 from lamer_jax.errors import LamerError, exhausted, first_line
 from lamer_jax.experiment import memory
+from lamer_jax.experiment.mix import Mix
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout.prefill import prefill_shape
 from lamer_jax.tools import hlo, topologies
@@ -42,7 +43,22 @@ def plan(config: Config, topology: str, layers: int | None = None, dump: str | N
         if not compiles:
             raise LamerError(f"--dump needs a compiler, and {topology} is estimated. Try h100:8.")
         Path(dump).expanduser().mkdir(parents=True, exist_ok=True)
-    experiment = Experiment(config, devices, shape_only=True, layers=layers)
+    mix = Mix(config, devices=devices, shape_only=True, layers=layers)
+    for name, experiment in mix.experiments.items():
+        print(f"# {name}\n" * bool(name), end="")
+        if faults := _plan_one(experiment, count, capacity, compiles, dump):
+            advice = (memory.advice(experiment.config, stage) for stage in faults)
+            mends = (f"No room for the {s}. {a}" for s, a in zip(faults, advice, strict=True))
+            raise LamerError(f"The run does not fit {topology}. {' '.join(mends)}")
+    run = "run" if layers is None else f"run with {mix.first.arch.layers} layer(s)"
+    print(f"The {run} fits." if compiles else f"By this estimate the {run} fits.")
+
+
+def _plan_one(
+    experiment: Experiment, count: int, capacity: float, compiles: bool, dump: str | None
+) -> list[str]:
+    """Of one environment. Returns the stages that do not fit."""
+    config = experiment.config
     hardware, on_gpus = experiment.hardware, experiment.hardware.platform == "gpu"
     if on_gpus:
         experiment.dialogue.without_host()
@@ -58,14 +74,17 @@ def plan(config: Config, topology: str, layers: int | None = None, dump: str | N
     faults: list[str] = []
     rows: list[str] = []
     state = estimate["update"]["weights"] + estimate["update"]["optimizer"]
-    for stage, parts in estimate.items():
+    for stage in estimate if experiment.trains else ["rollout"]:
+        parts = estimate[stage]
         need: float = sum(parts.values())
         listed = ", ".join(f"{name} {size / _GIB:.2f}" for name, size in parts.items())
         print(f"{stage:8}estimated {need / _GIB:6.2f} GiB: {listed}", flush=True)
         if compiles and state <= capacity and not faults:
             need, text = _compiled(experiment, stage, parts["optimizer"])
             if text and dump is not None:
-                Path(dump, f"{stage}.hlo").expanduser().write_text(text, encoding="utf-8")
+                Path(
+                    dump, f"{experiment.name}-{stage}.hlo".removeprefix("-")
+                ).expanduser().write_text(text, encoding="utf-8")
             if text and on_gpus:
                 program = hlo.Program(text)
                 for scope, label in _passes(experiment)[stage].items():
@@ -75,12 +94,8 @@ def plan(config: Config, topology: str, layers: int | None = None, dump: str | N
     if rows:
         print("", _HEADING, *rows, _LEGEND, "", sep="\n")
     if faults and state + estimate["update"]["gradients"] > capacity:
-        faults = ["weights"]  # No smaller batch would help.
-    if faults:
-        mends = (f"No room for the {stage}. {memory.advice(config, stage)}" for stage in faults)
-        raise LamerError(f"The run does not fit {topology}. {' '.join(mends)}")
-    run = "run" if layers is None else f"run with {experiment.arch.layers} layer(s)"
-    print(f"The {run} fits." if compiles else f"By this estimate the {run} fits.")
+        return ["weights"]  # No smaller batch would help.
+    return faults
 
 
 def _devices(topology: str) -> tuple[list[Any] | mesh.Imagined, int, float]:

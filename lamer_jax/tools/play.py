@@ -12,7 +12,8 @@ from lamer_jax.config import Config
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment import memory, transcripts
-from lamer_jax.experiment.environments import open_dialogue, open_environment
+from lamer_jax.experiment.environments import open_dialogue, open_members
+from lamer_jax.experiment.mix import choose
 from lamer_jax.experiment.models import find_model
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.decoder import Decoder
@@ -51,12 +52,15 @@ class Unplayable(Exception):
 class ByHand(contextlib.AbstractContextManager):
     """A trial that goes by the rollout's own rules and prompts. It needs no weights."""
 
-    def __init__(self, config: Config, task: int) -> None:
+    def __init__(self, config: Config, task: int, name: str | None = None) -> None:
+        """`name` is that of one of the config's environments."""
+        members = open_members(config)
+        self._name = choose([member.name for member in members], name)
+        _, config, environment, *_ = next(m for m in members if m.name == self._name)
         check_task(config, task)
-        environment = open_environment(config)
         environment.check_data(config.prompt)
         self._config, self._task, self._steps = config, task, list[Step]()
-        words = find_model(config, environment).vocabulary
+        words = find_model(config, members).vocabulary
         self._dialogue = dialogue = open_dialogue(config, environment, words)
         self._prompt = jax.jit(functools.partial(progress.prompt, dialogue))
         self._advance = jax.jit(functools.partial(progress.advance, dialogue))
@@ -102,8 +106,8 @@ class ByHand(contextlib.AbstractContextManager):
 
     @property
     def transcript(self) -> Transcript:
-        config = self._config
-        return Transcript(config.env.name, config.eval.split, 0, self._task, 1, tuple(self._steps))
+        where = self._config.env.name, self._config.eval.split, 0, self._task, 1
+        return Transcript(*where, tuple(self._steps), self._name)
 
     def reply(self, typed: str) -> Step:
         """Plays an action or a remark, with or without its tags."""

@@ -7,7 +7,8 @@ import numpy as np
 from lamer_jax import console
 from lamer_jax.config import Config
 from lamer_jax.evaluation import exploration
-from lamer_jax.experiment.environments import list_tasks, open_environment
+from lamer_jax.evaluation.suites import combined
+from lamer_jax.experiment.environments import Member, environment_notes, open_members
 from lamer_jax.view.caveats import caveats
 
 
@@ -17,12 +18,21 @@ def evaluate_player(config: Config, name: str) -> dict[str, Any]:
 
 
 def scores(config: Config, name: str) -> exploration.Scores:
-    environment = open_environment(config)
-    environment.check_player(name)
-    environment.check_data(config.prompt)
-    for note in environment.notes():
+    members = open_members(config)
+    for member in members:  # before any has played
+        member.environment.check_player(name)
+        member.environment.check_data(member.config.prompt)
+    for note in environment_notes(members):
         console.say(note)
-    tasks, settings = list_tasks(config, environment), config.eval
+    found = combined({member.name: _played(member, name) for member in members}, members)
+    for caveat in caveats(found.metrics):
+        console.say(caveat)
+    return found
+
+
+def _played(member: Member, name: str) -> exploration.Scores:
+    _, config, environment, tasks, _ = member
+    settings = config.eval
     keys = tasks.eval_keys(np.arange(settings.trials) // settings.trials_per_task)
     batch = max(config.train.trials, config.rollout.lanes)
     attempts = environment.play(name, keys, config.seed, batch)
@@ -31,7 +41,4 @@ def scores(config: Config, name: str) -> exploration.Scores:
     passes = np.logical_or.accumulate(attempts.won[played], -1).mean(0)
     row: dict[str, Any] = {f"pass@{k}": float(share) for k, share in enumerate(passes, 1)}
     row |= {"trials": int(played.sum()), "failed_trials": int((~played).sum())}
-    found = exploration.scores(row, attempts, tasks.evaluated, settings)
-    for caveat in caveats(found.metrics):
-        console.say(caveat)
-    return found
+    return exploration.scores(row, attempts, tasks.evaluated, settings)

@@ -1,9 +1,11 @@
 """Notices a run that learns nothing, or that has diverged."""
 
+import collections
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from lamer_jax.errors import Diverged
+from lamer_jax.view.metric_names import having, of_environment
 
 _LARGEST_WEIGHT = 65_504  # float16's limit, far above any weight of a working model
 _FUTILE_STEPS = 3  # in a row, in which every gradient was NaN or infinite
@@ -23,7 +25,7 @@ class Health:
 
     def __init__(self, last_step: int, rows: Iterable[Mapping[str, Any]] = ()) -> None:
         self._patience = min(_PATIENCE, max(last_step, 1))
-        self._idle = self._futile = 0
+        self._idle, self._futile = collections.Counter[str](), 0  # the first by environment
         for row in rows:
             self._count(row)
 
@@ -45,8 +47,10 @@ class Health:
                 f"{step - self._futile + 1}. Lower optim.learning_rate or mend the advantages, and "
                 "start in another workdir."
             )
-        if self._idle not in (self._patience * 10**n for n in range(8)):
+        (name,) = having(row, "train/zero_advantage")
+        if (idle := self._idle[name]) not in (self._patience * 10**n for n in range(8)):
             return
+        row = of_environment(row, name)
         if row["train/pass@1"] == 1:
             cause = "every trial is won at once. Take harder tasks"
         elif row["train/reward"] == 0:
@@ -54,12 +58,14 @@ class Health:
         else:
             cause = "a task's trials all score alike. Raise the temperature or the entropy bonus"
         yield (
-            f"step {step}: every advantage has been 0 for {self._idle} step(s), so the rewards "
-            f"teach nothing: {cause}."
+            f"step {step}: every advantage{f' in {name}' * bool(name)} has been 0 for {idle} "
+            f"step(s), so the rewards teach nothing: {cause}."
         )
 
     def _count(self, row: Mapping[str, Any]) -> None:
-        self._idle = (self._idle + 1) * (row.get("train/zero_advantage") == 1)
+        for name in having(row, "train/zero_advantage"):
+            idle = of_environment(row, name)["train/zero_advantage"] == 1
+            self._idle[name] = (self._idle[name] + 1) * idle
         futile = row.get("train/skipped_updates") and not _is_number(row["train/grad_norm"])
         self._futile = (self._futile + 1) * bool(futile)
 

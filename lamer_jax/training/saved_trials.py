@@ -21,14 +21,27 @@ class SavedTrials:
     """The valid replies of trials on training tasks. Any others would give a held-out task away."""
 
     def __init__(
-        self, path: str, dialogue: Dialogue, env: str, config: TrainConfig, seed: int
+        self,
+        path: str,
+        dialogue: Dialogue,
+        env: str,
+        config: TrainConfig,
+        seed: int,
+        name: str = "",
     ) -> None:
-        """`env` is the game's name, and `dialogue` has the trials of training."""
+        """`env` is the game's name, and `dialogue` has the trials of training.
+
+        Of a mix's trials, an environment of a mix takes those of its own `name`.
+        """
         self._dialogue, self._config, self._seed = dialogue, config, seed
         self._trials: list[list[tuple[np.ndarray, int]]] = []  # each step's ids, and its prompt's
         won_only, most = config.warm_start.won_only, dialogue.trial.max_steps
         for file in _files(Path(os.path.expanduser(path))):
             for trial in read_transcripts(file):
+                if trial.environment and (
+                    trial.split != "train" or name not in ("", trial.environment)
+                ):
+                    continue
                 if trial.env != env:
                     raise LamerError(f"{file} holds trials of {trial.env}. Give trials of {env}.")
                 if trial.split == "train" and (trial.won_in or not won_only):

@@ -11,18 +11,19 @@ from lamer_jax.config import Config
 from lamer_jax.config.notes import method_notes, obstacles
 from lamer_jax.distributed import hosts, mesh
 from lamer_jax.distributed.signals import Interrupted, deferred_signals
-from lamer_jax.errors import Diverged, LamerError
-from lamer_jax.evaluation.held_out import held_out
+from lamer_jax.errors import Diverged, Halt, LamerError
+from lamer_jax.evaluation.suites import evaluate_all
 from lamer_jax.experiment import memory, startup
-from lamer_jax.experiment.programs import Experiment
+from lamer_jax.experiment.environments import environment_notes
+from lamer_jax.experiment.mix import Mix
 from lamer_jax.learn.update import TrainState
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.storage.store import RunStore
 from lamer_jax.storage.workdir import Workdir
-from lamer_jax.tasks.failures import RepeatedFailures
 from lamer_jax.training import warm_start
 from lamer_jax.training.health import Health
 from lamer_jax.view.caveats import caveats
+from lamer_jax.view.metric_names import of_environment
 
 _RECALLED = 100  # rows, from which a resumed run knows for how long it has learned nothing
 
@@ -35,17 +36,15 @@ class Rollout(NamedTuple):
 class Session:
     state: TrainState  # after `refresh`
 
-    def __init__(
-        self, experiment: Experiment, digests: dict[str, str], workdir: Workdir, progress: bool
-    ) -> None:
-        self.experiment, self.config = experiment, experiment.config
+    def __init__(self, mix: Mix, digests: dict[str, str], workdir: Workdir, progress: bool) -> None:
+        self.mix, self.config = mix, mix.config
         self.progress = progress and hosts.leads()
-        self.store = RunStore(workdir, self.config.log, digests, experiment.source.files)
+        self.store = RunStore(workdir, self.config.log, digests, mix.first.source.files)
         self.health = Health(self.config.last_step)
         self.step = self._saved = 0
         self._stamp: str | None = None  # of the workdir, while `state` belongs to it
         self._begun = False
-        self._warm_start: dict[str, float] = {}  # the metrics of one that this process made
+        self._origin: dict[str, float] = {}  # the metrics of a first model that this process made
         self._signals: list[int] = []
         self._playing: tuple[Trials, float] | None = None  # and when it started
         self._caveats: set[str] = set()
@@ -63,17 +62,18 @@ class Session:
         if (stamp := self.store.stamp()) == self._stamp:
             return
         self.forget()  # There may be no room for two.
-        experiment, self._warm_start = self.experiment, {}
+        experiment, self._origin = self.mix.first, {}
         with memory.explained(self.config, "weights"):
             found = self.store.restore(self.config, experiment.abstract_state())
         if found:
             self.step, state = found
             self.state = state._replace(model=startup.completed(experiment, state.model))
         else:
-            model, self._warm_start = warm_start.first_model(experiment, self.progress)
+            model, self._origin = warm_start.first_model(self.mix, self.progress)
             with memory.explained(self.config, "weights"):
                 self.step, self.state = 0, jax.block_until_ready(experiment.start_state(model))
-        self._saved, self._stamp = -1 if self._warm_start else self.step, stamp
+        worth_saving = not found and (self._origin or self.config.checkpoint.best)
+        self._saved, self._stamp = -1 if worth_saving else self.step, stamp
 
     @property
     def unsaved(self) -> bool:
@@ -81,7 +81,7 @@ class Session:
 
     @contextlib.contextmanager
     def writing(self, config: Config) -> Iterator[None]:
-        """Keeps other runs out. After a signal or a broken environment, saves and raises.
+        """Keeps other runs out. After a signal or a `Halt`, saves and raises.
 
         `config` is the experiment's, but for `train.steps`.
         """
@@ -94,13 +94,13 @@ class Session:
             if not self._begun or config != self.config:
                 store.write_config(config)
             self.config, self._stamp = config, None  # After a fault, the weights are read again.
-            with store.writing(config.checkpoint):
+            with store.writing(config.checkpoint, self.step):
                 if not self._begun:
                     self._begin()
                 with deferred_signals() as self._signals:
                     try:
                         yield
-                    except RepeatedFailures as error:
+                    except Halt as error:
                         stop = error
                     except Diverged as error:
                         raise self._given_up(error) from None
@@ -150,19 +150,24 @@ class Session:
 
     @property
     def evaluation_is_due(self) -> bool:
-        return self.step % self.config.eval.every == 0 or self.step == self.config.last_step
+        every = self.config.eval.every
+        return bool(every and (self.step % every == 0 or self.step == self.config.last_step))
 
     def evaluate(self) -> dict[str, Any]:
-        step, start, settings = self.step, time.perf_counter(), self.config.eval
+        step, start = self.step, time.perf_counter()
         report = self.failure_log(f"evaluation at step {step}")
-        (row, outcomes), some = held_out(
-            self.experiment, self.state.model, step, self.progress, report
+        (row, outcomes), some = evaluate_all(
+            self.mix, self.state.model, step, self.progress, report
         )
+        self.store.best.check(row)
+        self.store.best.note({"step": step} | row)
         self.store.log_evaluation(step, some, outcomes.as_json())
-        passes = [f"{k[5:]} {value:.3f}" for k, value in row.items() if k.startswith("eval/pass@")]
-        tasks = "all tasks, not held out:" if settings.split == "all" else "held-out"
-        tasks += "" if settings.memory == "own" else f" ({settings.memory} memory)"
-        self.say(f"step {step}: {tasks} {', '.join(passes)}")
+        for name, experiment in self.mix.experiments.items():
+            own, settings = of_environment(row, name), experiment.config.eval
+            passes = [f"{k[5:]} {x:.3f}" for k, x in own.items() if k.startswith("eval/pass@")]
+            tasks = "all tasks, not held out:" if settings.split == "all" else "held-out"
+            tasks += "" if settings.memory == "own" else f" ({settings.memory} memory)"
+            self.say(f"step {step}: {f'{name}, ' * bool(name)}{tasks} {', '.join(passes)}")
         for caveat in caveats(row):
             if caveat not in self._caveats:
                 self._caveats.add(caveat)
@@ -185,11 +190,11 @@ class Session:
     def _start(self) -> tuple[Trials, float]:
         start = time.perf_counter()
         with memory.explained(self.config, "rollout"):
-            return self.experiment.train_rollout(self.state.model, self.step + 1), start
+            return self.mix.at(self.step + 1).train_rollout(self.state.model, self.step + 1), start
 
     def _begin(self) -> None:
         """Says where the run stands, and makes up for an evaluation that is missing there."""
-        config, step, store, experiment = self.config, self.step, self.store, self.experiment
+        config, step, store, experiment = self.config, self.step, self.store, self.mix.first
         warnings, rows = store.resume(step), store.rows(_RECALLED)
         store.checkpoints.prepare(self.state)
         self.health = Health(config.last_step, rows)
@@ -199,16 +204,17 @@ class Session:
             f"{mesh.describe(experiment.hardware, jax.device_count())} in {experiment.dtype}, with "
             f"{experiment.hardware.kernels}."
         )
-        for note in (*method_notes(config), *experiment.environment.notes()):
+        for note in (*method_notes(config), *environment_notes(experiment.members)):
             self.say(note)
         for warning in (*obstacles(config), *warnings):
             hosts.say(warning)
-        if self.evaluation_is_due and (not rows or rows[-1]["step"] != step):
-            store.log({"step": step} | self._warm_start | self.evaluate())
+        due = self.evaluation_is_due
+        if (due or not step) and (not rows or rows[-1]["step"] != step):
+            store.log({"step": step} | self._origin | (self.evaluate() if due else {}))
             store.report(final=False)
-        elif self.evaluation_is_due and "eval/pass@1" not in rows[-1]:
+        elif due and "eval/pass@1" not in rows[-1]:
             store.amend(step, self.evaluate())
-        self.save()  # a warm start
+        self.save()  # a first model that is worth it
 
     def _given_up(self, error: Diverged) -> LamerError:
         """Nothing is saved, so no good checkpoint is replaced."""

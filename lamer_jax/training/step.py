@@ -7,11 +7,19 @@ import jax
 import numpy as np
 
 from lamer_jax.distributed import hosts
-from lamer_jax.errors import Diverged
+from lamer_jax.errors import LamerError
 from lamer_jax.experiment import memory, transcripts
+from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout import metrics
-from lamer_jax.tasks.failures import RepeatedFailures
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.training.callback import STOP, Callback, call
 from lamer_jax.training.session import Rollout, Session
+from lamer_jax.view.metric_names import prefixed
+
+_OF_THE_WEIGHTS = (
+    *("loss", "logprob_gap", "grad_norm", "learning_rate"),
+    *("largest_weight", "skipped_updates"),
+)
 
 
 def train_step(
@@ -19,13 +27,15 @@ def train_step(
     given: Rollout | None = None,
     advantage: jax.Array | None = None,
     more: bool = False,
+    callback: Callback | None = None,
 ) -> dict[str, Any] | None:
     """Returns the step's metrics, or None if a signal has come before the weights changed.
 
     A rollout or an advantage that is given takes the place of the step's own. If `more` steps
     follow, the next rollout runs while this one is logged.
     """
-    experiment, config, step = run.experiment, run.config, run.step + 1
+    config, step = run.config, run.step + 1
+    experiment = run.mix.at(step)
 
     trials, rollout_seconds = given or run.rollout()
     if given is None:
@@ -39,28 +49,47 @@ def train_step(
         run.state, *results = experiment.learn(run.state, trials, step, advantage)
         run.step = step
         trials, learned, credit = hosts.fetch((trials, *results))
-    seconds = rollout_seconds, time.perf_counter() - start
-    learned["zero_advantage"] = np.mean(credit[trials.live] == 0)
-    totals = experiment.totals(trials, experiment.training.trial.attempts)
-    row = {"step": step} | metrics.of_step(totals, learned, *seconds)
-    row["time/peak_bytes"] = memory.peak_bytes()
+    row = _row(
+        experiment, step, trials, learned, credit, rollout_seconds, time.perf_counter() - start
+    )
 
-    evaluates, saves = run.evaluation_is_due, step % config.checkpoint.every == 0
     try:
         run.watch(row)
-        row |= run.evaluate() if evaluates else {}
-    except (RepeatedFailures, Diverged):
+        row |= run.evaluate() if run.evaluation_is_due else {}
+        row |= call(callback, row, trials) if callback else {}
+        if row.get(STOP) and config.eval.every and not run.evaluation_is_due:
+            row |= run.evaluate()
+    except LamerError:
         run.store.log(row)
         raise
 
-    if more and not (evaluates or saves):  # A save would queue up behind that rollout.
+    last, evaluated = step == config.last_step or row.get(STOP), "time/eval" in row
+    saves = step % config.checkpoint.every == 0 or run.store.is_best(step)
+    if more and not (last or evaluated or saves):  # A save would queue up behind that rollout.
         run.start_rollout()
-    shown = config.log.trials * (step == 1 or step % config.log.trials_every == 0)
+    shown = config.log.trials * run.mix.shows_trials(step, config.log.trials_every)
     run.store.log(row, transcripts.of_training(experiment, trials, step, credit, shown))
 
     # Last, so that the log never lags behind a checkpoint, and a saved last step leaves no work.
-    if evaluates or saves:
-        run.store.report(final=step == config.last_step)
-    if step == config.last_step or (saves and run.health.learning):
+    if evaluated or saves:
+        run.store.report(final=bool(last))
+    if last or (saves and run.health.learning):
         run.save()
     return row
+
+
+def _row(
+    experiment: Experiment,
+    step: int,
+    trials: Trials,
+    learned: dict[str, np.ndarray],
+    advantage: np.ndarray,
+    *seconds: float,
+) -> dict[str, Any]:
+    """In a mix, metrics go under the environment's name, and a few also stand without it."""
+    learned["zero_advantage"] = np.mean(advantage[trials.live] == 0)
+    totals = experiment.totals(trials, experiment.training.trial.attempts)
+    row = metrics.of_step(totals, learned, *seconds)
+    common = {k: v for k, v in row.items() if k.startswith("time/") or k[6:] in _OF_THE_WEIGHTS}
+    named = prefixed(row, experiment.name) | common
+    return {"step": step} | named | {"time/peak_bytes": memory.peak_bytes()}

@@ -7,38 +7,46 @@ from typing import Any
 
 from lamer_jax import console
 from lamer_jax.config import Config
+from lamer_jax.config.notes import check_best
+from lamer_jax.distributed import hosts
 from lamer_jax.experiment import startup
 from lamer_jax.storage import store
 from lamer_jax.storage.workdir import Workdir
+from lamer_jax.training.callback import STOP, Callback, checked
 from lamer_jax.training.session import Session
 from lamer_jax.training.step import train_step
+from lamer_jax.view.metric_names import prefixed
 
 
 def train(
-    config: Config, workdir: str | os.PathLike, progress: bool = True
+    config: Config,
+    workdir: str | os.PathLike,
+    progress: bool = True,
+    callback: Callback | None = None,
 ) -> list[dict[str, Any]]:
     """Trains up to `train.steps`, resuming what `workdir` holds. Returns every step's metrics.
 
     On Ctrl-C or SIGTERM it saves the last whole step and raises a `KeyboardInterrupt`. With several
-    processes each calls this alike, and the first writes the logs.
+    processes each calls this alike, and the first writes the logs. A `callback` takes the place of
+    `train.callback`.
     """
+    check_best(config)
     with startup.running(config):
         folder = Workdir(workdir)
         store.check(folder, config, {}, unused=True)
+        callback = checked(callback or config.train.callback)
         with (
-            startup.prepared(config, folder) as (experiment, digests),
-            contextlib.closing(Session(experiment, digests, folder, progress)) as run,
+            startup.prepared(config, folder) as (mix, digests),
+            contextlib.closing(Session(mix, digests, folder, progress)) as run,
         ):
-            train_until(run, config, config.last_step)
+            train_until(run, config, config.last_step, callback)
             return run.store.rows()
 
 
-def train_until(run: Session, config: Config, last: int) -> None:
+def train_until(run: Session, config: Config, last: int, callback: Callback | None) -> None:
     """`config` is the experiment's, but for `train.steps`."""
-    shown, profiled = (
-        f"train/pass@{run.experiment.training.trial.attempts}",
-        config.log.profile_step,
-    )
+    shown, profiled = f"pass@{run.mix.first.training.trial.attempts}", config.log.profile_step
+    rates: dict[str, str] = {}
     with (
         run.writing(config),
         console.progress_bar(
@@ -48,11 +56,17 @@ def train_until(run: Session, config: Config, last: int) -> None:
         while run.step < last and (run.playing or not run.interrupted()):
             step = run.step + 1
             with _profiled(run) if step == profiled else contextlib.nullcontext():
-                row = train_step(run, more=step < last and profiled not in (step, step + 1))
+                more = step < last and profiled not in (step, step + 1)
+                row = train_step(run, more=more, callback=callback)
             if row is None:
                 break
-            bar.set_postfix({shown: f"{row[shown]:.3f}"}, refresh=False)
+            for key in prefixed({f"train/{shown}": None}, run.mix.at(step).name):
+                rates[key] = f"{row[key]:.3f}"
+            bar.set_postfix(rates, refresh=False)
             bar.update()
+            if row.get(STOP):
+                hosts.say(f"step {step}: the callback has stopped the run.")
+                break
         run.save(final=True)
 
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from lamer_jax import console
 from lamer_jax.distributed import hosts
-from lamer_jax.experiment import memory, startup
-from lamer_jax.experiment.programs import Experiment
+from lamer_jax.experiment import memory
+from lamer_jax.experiment.mix import Mix
+from lamer_jax.experiment.programs import Experiment, shardings
 from lamer_jax.learn.gradient import Batch
 from lamer_jax.learn.objective import IMITATION
 from lamer_jax.learn.update import TrainState, update
@@ -18,32 +19,33 @@ from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.demonstration import Demonstrator, Examples
 from lamer_jax.tasks import seeds
 from lamer_jax.text.game_dialogue import GameDialogue
-from lamer_jax.training import health
+from lamer_jax.training import earlier_run, health
 from lamer_jax.training.saved_trials import SavedTrials
 
 
-def first_model(experiment: Experiment, progress: bool) -> tuple[Decoder, dict[str, float]]:
-    """The model of step 0, and the metrics of any warm start."""
-    config = experiment.config
+def first_model(mix: Mix, progress: bool) -> tuple[Decoder, dict[str, float]]:
+    """The model of step 0, and the metrics of how it came about."""
+    config, experiment = mix.config, mix.first
     if not (steps := config.warm_steps):
-        return startup.initial_model(experiment), {}
-    start, batches = time.perf_counter(), _batches(experiment)  # Their faults come before weights.
-    model = startup.initial_model(experiment)
+        return earlier_run.initial_model(experiment)
+    start, parts = time.perf_counter(), dict.fromkeys(map(mix.at, range(1, steps + 1)))
+    batches = {each: _batches(each) for each in parts}  # Their faults come before weights.
+    model, origin = earlier_run.initial_model(experiment)
     with (
         memory.explained(config, "update"),
         console.progress_bar(progress, total=steps, desc="warm start", unit="step") as bar,
     ):
-        imitate, skipped = _imitation(experiment), 0
+        imitate, skipped = {each: _imitation(each) for each in parts}, 0
         state = experiment.start_state(model)._replace(reference=None)
         for step in range(1, steps + 1):
-            state, learned = imitate(state, batches(step), step)
+            state, learned = imitate[mix.at(step)](state, batches[mix.at(step)](step), step)
             learned = hosts.fetch(learned)
             skipped += int(learned["skipped_updates"])
             bar.set_postfix(loss=f"{learned['loss']:.3f}", refresh=False)
             bar.update()
             rate = "train.warm_start.learning_rate"
             health.check_weights(learned["largest_weight"], "in its warm start", rate)
-    return state.model, {
+    return state.model, origin | {
         "warm_start/loss": float(learned["loss"]),
         "warm_start/skipped_updates": skipped,
         "time/warm_start": time.perf_counter() - start,
@@ -57,7 +59,12 @@ def _batches(experiment: Experiment) -> Callable[[int], Examples]:
     if settings.trials is not None:
         with hosts.together():
             saved = SavedTrials(
-                settings.trials, dialogue, config.env.name, config.train, config.seed
+                settings.trials,
+                dialogue,
+                config.env.name,
+                config.train,
+                config.seed,
+                experiment.name,
             )
         hosts.check_same({"The digest of the warm start's trials": saved.digest()})
         return saved.batch
@@ -80,14 +87,17 @@ def _imitation(experiment: Experiment) -> Callable:
     config, hardware = experiment.training, experiment.hardware
     settings, like = config.train.warm_start, experiment.abstract_trials()
     rate = settings.learning_rate or config.optim.learning_rate
-    optim = config.optim.model_copy(update={"learning_rate": rate, "decay_steps": settings.steps})
+    own = {"learning_rate": rate, "warmup_steps": 0, "decay_steps": settings.steps}
+    optimizer = experiment.optimizer._replace(config=config.optim.model_copy(update=own))
+    setup = experiment.setup(IMITATION)
+    setup = setup._replace(train=setup.train.model_copy(update={"epochs": 1}))
 
     def imitate(state: TrainState, examples: Examples, step: jax.Array) -> tuple[TrainState, dict]:
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
         trials = blank._replace(**examples._asdict())
         trials = jax.lax.with_sharding_constraint(trials, hardware.everywhere)
         batch = Batch(trials, advantage=blank.reward)
-        return update(state, batch, step, optim, experiment.setup(IMITATION))
+        return update(state, batch, step, optimizer, setup)
 
-    placed = hardware.shardings(experiment.abstract_state()._replace(reference=None))
+    placed = shardings(experiment.abstract_state()._replace(reference=None))
     return jax.jit(imitate, out_shardings=(placed, hardware.everywhere), donate_argnums=0)

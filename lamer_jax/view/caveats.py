@@ -3,11 +3,19 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lamer_jax.view.metric_names import having, of_environment
+
 FEW_TASKS = 30
 
 
 def caveats(row: Mapping[str, Any]) -> Iterator[str]:
-    """For the metrics of one evaluation."""
+    """For the metrics of one evaluation, on one environment or on several."""
+    yield from _of_one(row)
+    for name in filter(None, having(row, "eval/distinct_tasks")):
+        yield from (f"{name}: {text}" for text in _of_one(of_environment(row, name)))
+
+
+def _of_one(row: Mapping[str, Any]) -> Iterator[str]:
     trials, tasks = row.get("eval/trials", 0), row.get("eval/distinct_tasks")
     if failed := row.get("eval/failed_trials"):
         yield (

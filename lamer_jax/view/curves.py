@@ -10,7 +10,9 @@ from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lamer_jax.config import mix
 from lamer_jax.view.caveats import caveats
+from lamer_jax.view.metric_names import of_environment
 from lamer_jax.view.pages import data_url
 
 _COLOURS, _DASHES = list(TABLEAU_COLORS.values()), ("solid", "dashed", "dotted")
@@ -19,10 +21,10 @@ _POINTS = 100  # a longer curve is drawn as the means of this many stretches
 _METRICS = (
     *("eval/repeated_mistakes", "train/reward", "train/entropy", "train/loss", "train/kl"),
     *("train/value_loss", "train/grad_norm", "train/logprob_gap", "train/invalid_turns"),
-    "time/trials_per_second",
+    *("train/dropped_groups", "time/trials_per_second"),
 )
 # Where runs differ in these, their scores are not of the same tasks and rules.
-_TASK_KEYS = ("env.", "trial.turns", "eval.split", "eval.task", "eval.temp", "eval.top_")
+_TASK_KEYS = ("env.", "trial.turns", "eval.split", "eval.task", "eval.temp", "eval.top_", mix.MIX)
 
 
 class Curves(NamedTuple):
@@ -41,6 +43,14 @@ class Curves(NamedTuple):
         """The latest such row, or an empty one."""
         return next((row for row in reversed(self.rows) if "eval/pass@1" in row), {})
 
+    def by_environment(self) -> list["Curves"]:
+        """Itself, and then each of its mix and its suites as if that were a run."""
+        found = [self]
+        for name, _, own in (e for key in mix.LISTS for e in mix.read(key, self.settings[key])):
+            rows = [of_environment(row, name) for row in self.rows]
+            found.append(Curves(f"{self.name}: {name}", self.settings | own, rows))
+        return found
+
     def points(self, metric: str) -> np.ndarray:
         """float[2, points]: steps and values."""
         found = [(r["step"], r[metric]) for r in self.rows if type(r.get(metric)) in (int, float)]
@@ -52,7 +62,8 @@ class Curves(NamedTuple):
 def summary(runs: Sequence[Curves]) -> dict[str, Any]:
     """What the template `summary.html` shows."""
     varied = [key for key in runs[0].settings if len({run.settings[key] for run in runs}) > 1]
-    ks = range(1, max(run.attempts for run in runs) + 1)
+    parts = [part for run in runs for part in run.by_environment()]
+    ks = range(1, max(part.attempts for part in parts) + 1)
     table = [
         {
             "name": run.name,
@@ -65,7 +76,7 @@ def summary(runs: Sequence[Curves]) -> dict[str, Any]:
                 *(_with_interval(run.evaluated, k) for k in ks),
             ],
         }
-        for i, run in enumerate(runs)
+        for i, run in enumerate(parts)
     ]
     return {
         "heads": ["step", "evaluated at", "trials", *(f"pass@{k}, %" for k in ks)],
@@ -73,7 +84,7 @@ def summary(runs: Sequence[Curves]) -> dict[str, Any]:
         "varied": {key: [run.settings[key] for run in runs] for key in varied},
         "unlike": [key for key in varied if key.startswith(_TASK_KEYS)],
         "caveats": [f"{run.name}: {text}" for run in runs for text in _caveats(run)],
-        "charts": list(_charts(runs)),
+        "charts": list(_charts(parts)),
         "points": _POINTS,
     }
 
@@ -84,7 +95,12 @@ def _caveats(run: Curves) -> Iterator[str]:
         ("failed_trials", "training trials failed"),
         ("skipped_updates", "updates were skipped"),
     ):
-        if count := sum(row.get(f"train/{name}") or 0 for row in run.rows):
+        # A step has the count for its environment, or for the run, or the same one twice.
+        counts = (
+            [v or 0 for k, v in row.items() if k.endswith(f"/{name}") and k[:6] == "train/"]
+            for row in run.rows
+        )
+        if count := sum(max(each, default=0) for each in counts):
             yield f"{count} {what}."
 
 
@@ -141,4 +157,4 @@ def _chart(title: str, across: str, lines: Sequence[np.ndarray]) -> Iterator[tup
 
 def _style(number: int) -> dict[str, Any]:
     dashes, colour = divmod(number, len(_COLOURS))
-    return {"color": _COLOURS[colour], "linestyle": _DASHES[dashes]}
+    return {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}

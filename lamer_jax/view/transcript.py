@@ -20,6 +20,7 @@ class Transcript:
     task: int  # from 1, in its batch or evaluation
     trial: int  # from 1, among those of its task
     steps: tuple[Step, ...]  # none if the environment failed
+    environment: str = ""  # its name in `train.mix` or `eval.suites`
 
     @property
     def won_in(self) -> int | None:
@@ -45,7 +46,8 @@ class Transcript:
     def title(self) -> str:
         ending = f"won in attempt {self.won_in}" if self.won_in else "not won"
         ending = ending if self.steps else "the environment failed"
-        return f"Task {self.task}, trial {self.trial}: {ending}"
+        task = f"{self.environment}, task" if self.environment else "Task"
+        return f"{task} {self.task}, trial {self.trial}: {ending}"
 
     def save_gif(self, path: str | os.PathLike) -> None:
         """Writes an animation, with the attempts side by side."""

@@ -1,0 +1,12 @@
+# One small decoder for the games of minesweeper_tiny and sokoban_tiny, with the steps of both.
+extends: minesweeper_tiny
+optim: {decay_steps: 1000}
+train:
+  steps: 1000
+  mix:
+    - name: minesweeper
+      weight: 2
+    - name: sokoban
+      weight: 3
+      env: {name: sokoban, size: 6, boxes: 2, moves_per_turn: 3}
+eval: {every: 250}

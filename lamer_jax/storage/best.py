@@ -1,0 +1,31 @@
+"""Which checkpoint is the best. That follows from the metrics, so a resumed run knows it too."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lamer_jax.config import CheckpointConfig
+from lamer_jax.config.keys import suggest
+from lamer_jax.errors import LamerError
+
+
+class Best:
+    def __init__(self, config: CheckpointConfig, rows: Iterable[Mapping[str, Any]] = ()) -> None:
+        self._metric, self._sign = config.best, 1 if config.best_mode == "max" else -1
+        self._scores: dict[int, float] = {}
+        for row in rows:
+            self.note(row)
+
+    def check(self, evaluation: Mapping[str, Any]) -> None:
+        if self._metric and self._metric not in evaluation:
+            hint = suggest(self._metric, list(evaluation), cutoff=0)
+            raise LamerError(f"checkpoint.best is {self._metric}, which is no metric here.{hint}")
+
+    def note(self, row: Mapping[str, Any]) -> None:
+        if (value := row.get(self._metric or "")) is not None and math.isfinite(value):
+            self._scores[row["step"]] = self._sign * value
+
+    def among(self, steps: Iterable[int]) -> int | None:
+        """Of ties, the first. None if none of them has a score."""
+        scored = sorted(self._scores.keys() & set(steps))
+        return max(scored, key=self._scores.__getitem__, default=None)
