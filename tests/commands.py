@@ -25,6 +25,11 @@ def start(*args, settings=None, devices=1, env=None, first=""):
     )
 
 
+def stop(metrics, trials):
+    print("called back")
+    return {"stop": True}
+
+
 def addresses(processes=2):
     """Each process's flags for a cluster on 127.0.0.1."""
     with socket.create_server(("127.0.0.1", 0)) as server:

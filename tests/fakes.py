@@ -27,6 +27,7 @@ def install(monkeypatch):
 
 class FakeExperiment(Experiment):
     growth = 0.03  # of the weights, for a batch that is all won
+    invents_tasks = True  # Listing the real ones takes a compilation.
 
     def __init__(self, config, **options):
         super().__init__(config, **options)
@@ -39,9 +40,9 @@ class FakeExperiment(Experiment):
             model=model
         )
         settings = self.config.eval
-        self.tasks.evaluated = np.arange(settings.tasks, dtype=np.uint64).repeat(
-            settings.trials_per_task
-        )
+        if self.invents_tasks:
+            tasks = np.arange(settings.tasks, dtype=np.uint64)
+            self.tasks.evaluated = tasks.repeat(settings.trials_per_task)
 
     def initial_model(self):
         return self._filled(self.abstract_state().model, 0.25)

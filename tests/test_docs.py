@@ -52,10 +52,19 @@ def test_links_lead_somewhere_and_commands_name_real_settings(page, monkeypatch)
             load_config(preset[1], dict(re.findall(r"--config\.([\w.]+)=([^\s']+)", line)))
 
 
+RECIPES = blocks(ROOT / "docs" / "recipes.md", "python")
+SCRIPTS = {p.name: "\n".join(blocks(p, "python")) for p in PAGES if p.name != "recipes.md"}
+SCRIPTS |= {f"recipe {number}": code for number, code in enumerate(RECIPES, 1)}
+
+
+def test_a_recipe_is_short():
+    assert RECIPES and max(len(code.splitlines()) for code in RECIPES) <= 25
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_a_pages_python_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+@pytest.mark.parametrize("name", [name for name, code in SCRIPTS.items() if code])
+def test_a_pages_python_runs(name, tmp_path):
+    (tmp_path / "page.py").write_text(SCRIPTS[name])
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

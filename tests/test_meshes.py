@@ -24,6 +24,10 @@ SHORT |= {"optim.learning_rate": RATE, "log.trials": 12, "log.trials_every": 1}
 SHORT |= {"checkpoint.every": 1, "checkpoint.keep": 2, "train.microbatch_tokens": 1}
 SHORT |= {"trial.attempts": 2, "trial.turns": 2}
 EXTRAS = {"credit.estimator": "ppo", "loss.kl_weight": 0.5, "eval.memory": "swapped"}
+HOOKS = {"loss.function": "gspo", "loss.clip_low": 0.2, "loss.clip_high": 0.2, "train.epochs": 2}
+HOOKS |= {"optim.function": "optax:novograd", "train.filter": "top_variance"}
+HOOKS |= {"train.filter_share": 0.6, "train.mix": "[{name: a}, {name: b, env.size: 4}]"}
+HOOKS |= {"eval.split": "validation", "checkpoint.best": "eval/pass@2"}
 
 
 def mesh(*sizes):
@@ -39,6 +43,7 @@ def single(small_folder, tmp_path_factory):
     english = SHORT | {"train.microbatch_tokens": 1024}
     configs = {
         "scratch": load_config("minesweeper_tiny", SHORT | {"train.tasks": 6}),
+        "hooks": load_config("minesweeper_tiny", SHORT | {"train.tasks": 6} | HOOKS),
         "qwen3": english_config(small_folder, english),
         "lora": english_config(small_folder, english | {"model.lora.rank": 3} | EXTRAS),
     }
@@ -66,6 +71,7 @@ def train_like(reference, workdir, *args, **options):
         ("scratch", (4, 1, 1)),
         ("scratch", (1, 4, 1)),
         ("scratch", (1, 1, 4)),
+        ("hooks", (1, 2, 2)),
         pytest.param("lora", (1, 2, 2), marks=pytest.mark.ci),
     ],
 )
@@ -98,6 +104,19 @@ def test_two_processes_have_the_warm_start_of_one_device(single, tmp_path, sourc
     assert ["warm start" in output for output in map(finish, pair)] == [True, False]
     one, two = (untimed(tmp_path / name)[0]["warm_start/loss"] for name in "12")
     assert two == pytest.approx(one, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_two_processes_start_from_an_earlier_run_and_obey_its_callback(single, tmp_path):
+    """The earlier run has fewer symbols."""
+    settings = {"train.init_from": single("scratch"), "train.callback": "commands:stop"}
+    env = {"PYTHONPATH": os.path.dirname(__file__)}
+    finish(train_like(single("hooks"), tmp_path / "1", settings=settings, env=env))
+    options = {"settings": settings | mesh(1, 2, 2), "devices": 2, "env": env}
+    pair = [train_like(single("hooks"), tmp_path / "2", *f, **options) for f in addresses()]
+    assert ["called back" in output for output in map(finish, pair)] == [True, False]
+    assert_same_run(tmp_path / "2", tmp_path / "1", 1, RATE)
+    assert len(untimed(tmp_path / "2")) == 2
 
 
 @pytest.mark.slow

@@ -253,6 +253,12 @@ def test_the_learning_rate_decays_to_a_floor():
     np.testing.assert_allclose(rates, [1, 0.6, 0.2, 0.2], rtol=1e-6)
 
 
+def test_the_learning_rate_warms_up_before_it_decays():
+    config = OptimConfig(learning_rate=1.0, warmup_steps=4, decay_steps=10, final_fraction=0.2)
+    rates = [learning_rate(config, jnp.int32(n)) for n in (1, 2, 4, 9, 14, 500)]
+    np.testing.assert_allclose(rates, [0.25, 0.5, 1, 0.6, 0.2, 0.2], rtol=1e-6)
+
+
 @pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.ci

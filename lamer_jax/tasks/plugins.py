@@ -35,7 +35,7 @@ def function_digests(entries: Mapping[str, str | None]) -> dict[str, str]:
     """For each key that names a user's function: of its own code, and of all that it uses."""
     texts: dict[str, str] = {}
     for key, entry in entries.items():
-        if entry and ":" in entry:
+        if entry and ":" in entry and not entry.startswith(("optax:", "optax.")):
             with blamed(entry, key):
                 function = find(entry)
             texts |= {USED_BY[key]: sources.reachable(function), key: sources.members(function)}
