@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from envs_jax.splits import Split, in_split
 
 if TYPE_CHECKING:
-    from envs_jax import minesweeper, players, sokoban
+    from envs_jax import minesweeper, players, probes, sokoban
     from envs_jax.auto_reset import AutoReset
     from envs_jax.game import BoardGame, Game, MarkedGame
     from envs_jax.minesweeper import MineSweeper
@@ -24,6 +24,7 @@ __all__ = [
     "in_split",
     "minesweeper",
     "players",
+    "probes",
     "sokoban",
 ]
 

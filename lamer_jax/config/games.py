@@ -47,6 +47,12 @@ GAMES = {
         tiles="envs_jax.tiles:sokoban",
         release={"env.reward": "shaped", "credit.gamma_traj": "0.9"},
     ),
+    **{
+        name.lower(): Game(
+            f"envs_jax.probes:{name}", environment="lamer_jax.tasks.probes:ProbeEnvironment"
+        )
+        for name in ("Signpost", "Lockers", "Maze")
+    },
     "webshop": Game(
         "envs_jax.host.webshop:WebShop",
         arguments=("data", "nouns", "goals", "split_by", "reward"),

@@ -18,8 +18,9 @@ def applies(key: str, game: str | None) -> bool:
 class EnvConfig(Section):
     name: Literal[*GAMES] = setting(  # type: ignore[valid-type]
         "minesweeper",
-        "The games `minesweeper` and `sokoban`, the text environments `webshop` and `alfworld`, "
-        "or `custom`: a game or text environment of your own.",
+        "The games `minesweeper` and `sokoban`, the probes `signpost`, `lockers` and `maze`, the "
+        "text environments `webshop` and `alfworld`, or `custom`: a game or text environment "
+        "of your own.",
     )
     size: Annotated[int, Field(ge=2, le=32)] = setting(
         6,

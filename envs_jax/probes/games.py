@@ -1,0 +1,175 @@
+"""The rules of the probes. In each, looking for the prize uses up an attempt that might have won.
+
+A task has some *parts*: a door; a row and a column; three turnings. For each it shows a few options
+out of a longer list of names, and hides which is right. Tasks are split by what they show, so in
+every split each answer is as likely as any other, and the optima are the same.
+"""
+
+import abc
+import dataclasses
+import functools
+import itertools
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from envs_jax.game import compiled
+from envs_jax.splits import Split, in_split
+
+NOTHING = -1
+_PRIZE = 10.0
+
+
+class State(NamedTuple):
+    """Options and answers are indices into the game's `names`."""
+
+    options: jax.Array  # int8[parts, shown]
+    answer: jax.Array  # int8[parts]: hidden
+    path: jax.Array  # int8[turns]: this attempt's actions, and then NOTHING
+    told: jax.Array  # int8[parts]: the answers that this attempt has seen, or NOTHING
+    done: jax.Array
+    won: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe(abc.ABC):
+    """A `MarkedGame`. It is observed as one row: the options, the path, and what has been told."""
+
+    parts: ClassVar[tuple[tuple[str, ...], ...]]  # the names of each
+    shown: ClassVar[int]  # how many of them a task has as options
+    action_names: ClassVar[tuple[str, ...]]
+    turns: ClassVar[int] = 1  # the most in an attempt
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(itertools.chain(*self.parts))
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return ("?", *self.names, *(f"[{action}]" for action in self.action_names))
+
+    @property
+    def num_actions(self) -> int:
+        return len(self.action_names)
+
+    @compiled
+    def reset(self, key: jax.Array, split: Split = "train") -> State:
+        first, second = jax.random.split(key)
+        options = jax.random.choice(first, _layouts(self, split))
+        chosen = jax.random.randint(second, (len(self.parts), 1), 0, self.shown)
+        return self.start(options, jnp.take_along_axis(options, chosen, 1)[:, 0])
+
+    def start(self, options: jax.Array, answer: jax.Array) -> State:
+        no, path = jnp.array(False), jnp.full(self.turns, NOTHING, jnp.int8)
+        return State(options, answer, path, jnp.full_like(answer, NOTHING), no, no)
+
+    @compiled
+    def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
+        """An action that is not legal changes nothing."""
+        legal = (self.legal_actions(state) & (jnp.arange(self.num_actions) == action)).any()
+        path = state.path.at[(state.path != NOTHING).sum()].set(jnp.int8(action), mode="drop")
+        won, tells = self._outcome(path, state.answer)
+        done = won | tells.any() | self._ends(path)
+        told = jnp.where(tells, state.answer, state.told)
+        after = state._replace(path=path, told=told, done=done, won=won)
+        after = jax.tree.map(functools.partial(jnp.where, legal), after, state)
+        return after, jnp.float32(_PRIZE) * (legal & won)
+
+    def observe(self, state: State) -> jax.Array:
+        path = jnp.where(state.path == NOTHING, NOTHING, state.path + len(self.names))
+        return jnp.concatenate([jnp.ravel(state.options), path, state.told])[None] + 1
+
+    @compiled
+    def legal_actions(self, state: State) -> jax.Array:
+        offered = (state.options.reshape(-1, 1) == jnp.arange(len(self.names))).any(0)
+        return self._legal(state.path, offered) & ~state.done
+
+    def render_text(self, state: State) -> str:
+        return " ".join(self.marks[value] for value in self.observe(state)[0].tolist())
+
+    @abc.abstractmethod
+    def _legal(self, path: jax.Array, offered: jax.Array) -> jax.Array:
+        """bool[actions], from bool[names]."""
+
+    @abc.abstractmethod
+    def _outcome(self, path: jax.Array, answer: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Whether this path wins, and bool[parts]: which answers it leads to see."""
+
+    def _ends(self, path: jax.Array) -> jax.Array:
+        return path[-1] != NOTHING
+
+
+_COLOURS = "red blue green yellow black white brown pink gray orange gold silver"
+
+
+class Signpost(Probe):
+    """Six doors, of which one hides the prize, and a sign that names it. One action an attempt."""
+
+    parts = (tuple(_COLOURS.split()),)
+    shown = 6
+    action_names = (*parts[0], "sign")
+
+    def _legal(self, path: jax.Array, offered: jax.Array) -> jax.Array:
+        return jnp.append(offered, True)
+
+    def _outcome(self, path: jax.Array, answer: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return path[0] == answer[0], path == len(self.names)
+
+
+class Lockers(Probe):
+    """A bandit of 3 x 3 lockers with two more arms, which never pay. One tells the row, and the
+    other the column: to be sure of the prize, an agent has to combine two attempts' clues.
+    """
+
+    parts = (tuple("ABCDE"), tuple("12345"))
+    shown = 3
+    action_names = (*map("".join, itertools.product(*parts)), "row", "column")
+
+    def _legal(self, path: jax.Array, offered: jax.Array) -> jax.Array:
+        return jnp.append(jnp.outer(*jnp.split(offered, 2)), jnp.ones(2, bool))
+
+    def _outcome(self, path: jax.Array, answer: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows, columns = map(len, self.parts)
+        locker = answer[0] * columns + answer[1] - rows
+        return path[0] == locker, path == rows * columns + jnp.arange(2)
+
+
+class Maze(Probe):
+    """Three forks in a row, and a prize at one of the eight ends. A map of the way lies two turns
+    off the path, on the desk in the cellar, which is a dead end.
+    """
+
+    parts = (
+        ("north", "south", "east", "west"),
+        ("bridge", "tunnel", "stairs", "ladder"),
+        ("tower", "garden", "hall", "cave"),
+    )
+    shown = 2
+    action_names = (*itertools.chain(*parts), "cellar", "desk", "barrel")
+    turns = 3
+
+    def _legal(self, path: jax.Array, offered: jax.Array) -> jax.Array:
+        turn, below = (path != NOTHING).sum(), self._below(path)
+        fork = np.repeat(np.arange(self.turns), list(map(len, self.parts)))
+        return jnp.append(offered & (fork == turn) & ~below, jnp.stack([turn == 0, below, below]))
+
+    def _outcome(self, path: jax.Array, answer: jax.Array) -> tuple[jax.Array, jax.Array]:
+        at_the_desk = path[1] == self.action_names.index("desk")
+        return (path == answer).all(), jnp.repeat(at_the_desk, len(self.parts))
+
+    def _ends(self, path: jax.Array) -> jax.Array:
+        return jnp.where(self._below(path), path[1], path[-1]) != NOTHING
+
+    def _below(self, path: jax.Array) -> jax.Array:
+        return path[0] == self.action_names.index("cellar")
+
+
+@functools.cache
+def _layouts(game: Probe, split: Split) -> np.ndarray:
+    """int8[layouts, parts, shown]: the options of each task of that split."""
+    choices = (itertools.combinations(map(game.names.index, p), game.shown) for p in game.parts)
+    every = np.array(list(itertools.product(*choices)), np.int8)
+    offered = (every.reshape(len(every), -1, 1) == np.arange(len(game.names))).any(1)
+    return every[in_split(offered, split)]
