@@ -32,6 +32,7 @@ class TextEnv(abc.ABC):
     action_format: str = "your action"  # what the prompt shows between the tags
     kinds: Sequence[str] = ()  # of tasks; each gets metrics of its own
     scored: bool = False  # whether observations have a `score`
+    has_splits: bool = True  # If not, any task may be in any split, and no score is held out.
 
     @abc.abstractmethod
     def tasks(self, split: Split) -> Sequence[int]:

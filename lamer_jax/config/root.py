@@ -117,6 +117,8 @@ class Config(Section):
                     f"method {self.method} has {key} {value}, not {found}: remove that key, or "
                     "set method to lamer, which leaves every key free"
                 )
+        if self.reply.force_tags and self.model.from_scratch:
+            raise ValueError("a model from scratch has its tags in its actions: remove force_tags")
         if self.method in PROMPTING_METHODS and not self.eval.every:
             raise ValueError(f"method {self.method} is only evaluated: set eval.every above 0")
         if self.eval.memory != "own" and (self.trial.memory == "none" or self.trial.attempts == 1):

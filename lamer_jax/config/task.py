@@ -177,11 +177,23 @@ class ReplyConfig(Section):
         "also allows only closed cells, turns in which no move is blocked, or a text "
         "environment's legal actions; it does not reveal dead ends.",
     )
+    force_tags: bool = setting(
+        False,
+        "End each prompt with the reply's opening tag, and end a game's turn once its action is "
+        "complete. The tags are then neither decoded nor trained. It needs a mask, no reasoning "
+        "and a pretrained model.",
+    )
     trie_tokens: Annotated[int, Field(ge=4, le=2**16)] = setting(
         1024,
         "Text environments: room for one turn's legal actions in the mask. A common prefix counts "
         "once.",
     )
+
+    @pydantic.model_validator(mode="after")
+    def _tags_are_forced(self) -> Self:
+        if self.force_tags and (self.reasoning or self.mask == "none"):
+            raise ValueError("force_tags needs reasoning false, and a mask: grammar or legal")
+        return self
 
     @property
     def longest(self) -> int:

@@ -60,6 +60,6 @@ def _related(evaluation: Tasks, training: Sequence[Tasks] | None) -> list[Tasks]
                 return None
         elif not theirs.shares_ids(ours):
             return None
-        elif theirs.config != ours.config or not ours.splits_are_apart or ours.style.split == "all":
+        elif theirs.config != ours.config or not (ours.splits_are_apart and ours.holds_out):
             related.append(tasks)
     return related

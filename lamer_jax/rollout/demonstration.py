@@ -27,10 +27,10 @@ class Demonstrator:
 
     def __init__(self, dialogue: GameDialogue, player: Player, moves_per_turn: int) -> None:
         self._dialogue, self._player, self._moves = dialogue, player, moves_per_turn
-        encode, limits = dialogue.vocabulary.encode, dialogue.grammar.config
-        spellings = dialogue.text.spellings
-        self._actions = Pieces([encode(f"<{ACTION_TAG}>{s}</{ACTION_TAG}>") for s in spellings])
-        self._tags = Pieces([encode(f"<{REMARK_TAG}>"), encode(f"</{REMARK_TAG}>")])
+        encode, grammar = dialogue.vocabulary.encode, dialogue.grammar
+        replies = (encode(grammar.spell(ACTION_TAG, s)) for s in dialogue.text.spellings)
+        self._actions, limits = Pieces([grammar.read(False, r) for r in replies]), grammar.config
+        self._tags = Pieces([*map(encode, grammar.spell(REMARK_TAG, "\0").split("\0"))])
         needs = {"max_tokens": self._actions.lengths.max()}
         if dialogue.trial.reflects:
             action = jax.eval_shape(dialogue.prompt.new_memory).actions.tokens.shape[-1]

@@ -37,10 +37,16 @@ class Environment(abc.ABC):
     text: Any  # a `TextGame` or a `HostGame`, each with a `wording`
     moves_per_turn = 1
     splits_are_apart = True  # If not, only a sample has shown that they share no task.
+    has_splits = True  # A game with few tasks may say that it has none.
 
     def __init__(self, config: EnvConfig, style: Style) -> None:
         self.config, self.style, self.row = config, style, GAMES[config.name]
         self.entry = self.row.rules or str(config.entry)
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether its evaluations are meant to be on tasks that training never meets."""
+        return self.has_splits and self.style.split != "all"
 
     def arguments(self) -> dict[str, Any]:
         """For the class of its rules."""

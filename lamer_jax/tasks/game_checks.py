@@ -102,10 +102,14 @@ def _check_play(game: Any, entry: str, style: Style) -> None:
             raise ValueError("step must set `done` along with `won`, and pay finite rewards")
         leaves = [np.asarray(_plain(leaf)) for leaf in jax.tree.leaves(start)]
         starts[split] = {b"".join(leaf[i].tobytes() for leaf in leaves) for i in range(_SAMPLE)}
-    if style.split != "all" and starts["train"] & starts[style.split]:
+    if (
+        style.split != "all"
+        and getattr(game, "has_splits", True)
+        and starts["train"] & starts[style.split]
+    ):
         raise ValueError(
             f"some {style.split} tasks are training tasks too. Make reset keep the splits "
-            "apart, or set eval.split to all, which reports scores as not held out"
+            "apart, or give the game has_splits = False, which reports scores as not held out"
         )
 
 

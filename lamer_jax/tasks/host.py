@@ -31,6 +31,10 @@ class HostEnvironment(Environment):
         super().__init__(config, style)
         self.text = HostGame(self.entry, self.arguments(), style.reasoning, style.symbolic)
 
+    @property
+    def has_splits(self) -> bool:  # type: ignore[override]
+        return self.text.env.has_splits
+
     def symbols(self) -> Sequence[str]:
         return self.text.symbols() if self.style.symbolic else [string.printable]
 

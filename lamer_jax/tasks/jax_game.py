@@ -35,6 +35,7 @@ class JaxEnvironment(Environment):
         self.splits_are_apart = self.row.rules is not None
         if self.row.wording is None and self.row.environment is None:
             self.text = game_checks.checked_text(self.entry, self.arguments(), config, style)
+            self.has_splits = getattr(self.text.game, "has_splits", True)
             return
         try:
             game = self.rules()

@@ -5,7 +5,7 @@ Tags split and merge with their neighbours (` <`, `action`, `>(`), so no fixed i
 
 import string
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -30,16 +30,19 @@ class State(NamedTuple):
 
 
 def byte_automaton(
-    kinds: Sequence[Tagged], strict: bool, reasoning: bool
+    kinds: Sequence[Tagged], strict: bool, reasoning: bool, opened: bool = False
 ) -> tuple[list[State], np.ndarray]:
     """Returns the states and int[states, 256] transitions. Kind k starts in state k + 1.
 
     A reply ends at its first closing tag, and the last opening tag before that counts. If
     `strict`, the first opening tag must be the one, and without `reasoning` it must come first.
+    If that tag is `opened` by the prompt, the reply also ends at an action that cannot go on.
     """
     failed = State(INVALID)
 
     def advance(state: State, char: str) -> State:
+        if state.outcome != RUNNING and state.body is not None:  # "red" is no part of "redo".
+            return State(state.outcome) if char in f"<{string.whitespace}" else failed
         if state.outcome != RUNNING:
             return state
         tag, syntax = kinds[state.kind]
@@ -60,11 +63,14 @@ def byte_automaton(
             body = body if _feed(syntax, body, "<") is not None else None
         if strict and body is None and (state.body is not None or (plain and not reasoning)):
             return failed
+        if opened and body is not None and _complete(syntax, body):
+            return State(cast(int, syntax.action(body)), body=True)
         return state._replace(pending=pending, body=body)
 
     known = "".join(f"</{tag}>{syntax.alphabet}{syntax.alphabet.upper()}" for tag, syntax in kinds)
     chars = sorted({*known, *string.whitespace, "\0"})
-    states = [failed, *(State(RUNNING, kind) for kind in range(len(kinds)))]
+    bodies = [syntax.start if opened else None for _, syntax in kinds]
+    states = [failed, *(State(RUNNING, kind, body=body) for kind, body in enumerate(bodies))]
     numbers = {state: i for i, state in enumerate(states)}
     rows = []
     for state in states:  # grows until no new state turns up
@@ -75,6 +81,11 @@ def byte_automaton(
         rows.append([numbers[following] for following in row])
     columns = [chars.index(chr(b)) if chr(b) in chars else 0 for b in range(256)]
     return states, np.array(rows, np.int32)[:, columns]
+
+
+def _complete(syntax: Syntax, body: Any) -> bool:
+    ends = all(syntax.feed(body, char) is None for char in f"{syntax.alphabet}\0")
+    return ends and syntax.action(body) is not None
 
 
 def _feed(syntax: Syntax, body: Any, text: str) -> Any:

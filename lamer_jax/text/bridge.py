@@ -148,7 +148,8 @@ class Bridge:
             self._trials[slot].actions = []
 
         def play(lane: int, slot: int) -> None:
-            action = read_action(self._words.decode(tokens[lane, : lengths[lane]]))
+            reply = self._words.decode(tokens[lane, : lengths[lane]])
+            action = read_action(self._grammar.forced(ACTION_TAG) + reply)
             self._trials[slot].actions = [*self._trials[slot].actions, action]
 
         # The device shows the first attempt's opening again. This makes sure that it is true.

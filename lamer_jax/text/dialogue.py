@@ -11,7 +11,7 @@ import numpy as np
 from envs_jax import Split
 from lamer_jax.config import PromptConfig, TrialConfig
 from lamer_jax.text.game import Wording
-from lamer_jax.text.grammar import Grammar
+from lamer_jax.text.grammar import ACTION_TAG, REMARK_TAG, Grammar
 from lamer_jax.text.ids import Ids
 from lamer_jax.text.prompt import Page, Prompter, Sizes
 from lamer_jax.text.remark import RemarkCutter
@@ -57,7 +57,8 @@ class Dialogue(abc.ABC):
         prompt: PromptConfig,
     ) -> None:
         self.vocabulary, self.trial, self.grammar = words, trial, grammar
-        self.prompt = Prompter(wording, words, trial, prompt, sizes)
+        tags = grammar.forced(ACTION_TAG), grammar.forced(REMARK_TAG)
+        self.prompt = Prompter(wording, words, trial, prompt, sizes, tags)
         self.cut_remark = RemarkCutter(grammar, words, prompt.remark_tokens)
         self.max_reply = grammar.config.longest
         self.max_context = self.prompt.capacity + self.max_reply

@@ -1,6 +1,7 @@
 """Parses replies and masks tokens on the device, with one table for both."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +47,7 @@ class Grammar:
         remark = actions
         masked = config.mask != "none"
         kinds = [Tagged(ACTION_TAG, syntax), Tagged(REMARK_TAG, _AnyText(remark))]
-        states, by_byte = byte_automaton(kinds, masked, config.reasoning)
+        states, by_byte = byte_automaton(kinds, masked, config.reasoning, config.force_tags)
         token_class, table = lift(by_byte, vocabulary.spellings)
 
         self._exists = np.array([bool(spelling) for spelling in vocabulary.spellings])
@@ -60,6 +61,23 @@ class Grammar:
         self._outcome = np.array([state.outcome for state in self.states], np.int32)
         if masked:
             self._distance = self._distances(remark)
+
+    def forced(self, tag: str) -> str:
+        """What the prompt has already of a reply with that tag."""
+        return f"<{tag}>" * self.config.force_tags
+
+    def spell(self, tag: str, body: str) -> str:
+        """The reply with that body. It may have ended before the closing tag has."""
+        return f"<{tag}>{body}</{tag}>".removeprefix(self.forced(tag))
+
+    def read(self, reflection: bool, tokens: Sequence[int]) -> list[int]:
+        """On the host: a reply's tokens, up to the one that ends it."""
+        state = 1 + reflection
+        for count, token in enumerate(tokens, 1):
+            state = self._table[state, self._token_class[token]]
+            if self._outcome[state] != RUNNING:
+                return list(tokens[:count])
+        return list(tokens)
 
     def start(self, reflection: jax.Array) -> jax.Array:
         return jnp.where(reflection, 2, 1)

@@ -72,10 +72,10 @@ class HostGame:
 
     def check_held_out(self, split: Split) -> None:
         train, held_out = self.tasks("train"), self.tasks(split)
-        if split != "all" and _overlap(train, held_out):
+        if split != "all" and self.env.has_splits and _overlap(train, held_out):
             raise LamerError(
                 f"Some {split} tasks of {self.entry} are training tasks too. Keep them apart, or "
-                "set eval.split to all, which reports scores as not held out."
+                "give it has_splits = False, which reports scores as not held out."
             )
 
     def draw(self, split: Split, seed: int, number: int) -> int:

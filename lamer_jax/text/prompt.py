@@ -87,11 +87,14 @@ class Prompter:
         trial: TrialConfig,
         config: PromptConfig,
         sizes: Sizes,
+        tags: tuple[str, str] = ("", ""),
     ) -> None:
+        """`tags` begin the reply of a turn and of a reflection."""
         self._trial, self._config, self._sizes = trial, config, sizes
         texts = fixed_texts(wording, trial)
         encoded = {name: [vocabulary.encode(t) for t in each] for name, each in texts.items()}
-        encoded |= {"before": [list(vocabulary.before)], "after": [list(vocabulary.after)]}
+        encoded["before"] = [list(vocabulary.before)]
+        encoded["after"] = [[*vocabulary.after, *vocabulary.encode(tag)] for tag in tags]
         self._pieces = Pieces([ids for each in encoded.values() for ids in each])
         bounds = np.cumsum([len(each) for each in encoded.values()])[:-1]
         self._index = dict(
@@ -193,7 +196,8 @@ class Prompter:
         parts += [
             _Part(*fixed("act"), ~reflection),
             _Part(*fixed("reflect"), reflection),
-            _Part(*fixed("after")),
+            _Part(*fixed("after", 0), ~reflection),
+            _Part(*fixed("after", 1), reflection),
         ]
         starts, lengths, shown, ages = _concatenate(parts)
         return jnp.concatenate(pools), starts, jnp.where(shown, lengths, 0), ages

@@ -91,7 +91,7 @@ class TrieGrammar(Grammar):
         """Empty if no reply would be read as this action."""
         if _OPEN in action or _CLOSE in action or action.count(ANY_TEXT) > 1:
             return []
-        text = ("" if self.config.reasoning else _OPEN) + action + _CLOSE
+        text = action + _CLOSE if self.config.reasoning else self.spell(ACTION_TAG, action)
         parts = text.split(ANY_TEXT)
         first, *rest = encoded = [self._vocabulary.encode(part) for part in parts]
         if list(map(self._vocabulary.decode, encoded)) != parts:  # A tokenizer may normalise.

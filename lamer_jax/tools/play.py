@@ -117,7 +117,8 @@ class ByHand(contextlib.AbstractContextManager):
         body = body.rstrip("\r\n") if reflecting else dialogue.canonical(body.strip()) or ""
         if not reflecting and not body:
             raise Unplayable("That is no action.")
-        reply = self._encoded(text := f"<{tag}>{body}</{tag}>")
+        reply = self._encoded(dialogue.grammar.spell(tag, body))
+        text = dialogue.vocabulary.decode(np.asarray(reply.tokens)[: reply.length])
         states, outcome = self._parsed(reply)
         first = progress.first_turn(self._now)
         served = dialogue.serve_one(self._now.state, reply, first, reflecting)
@@ -138,6 +139,7 @@ class ByHand(contextlib.AbstractContextManager):
             ids = self._dialogue.vocabulary.encode(text.encode(errors="replace").decode())
         except ValueError:
             raise Unplayable("This model has no symbols for that.") from None
+        ids = self._dialogue.grammar.read(self.reflecting, ids)
         limit = int(self._dialogue.grammar.limit(self._now.reflection))
         if len(ids) > limit:
             raise Unplayable(f"That takes {len(ids)} tokens, and the model's limit is {limit}.")

@@ -12,6 +12,7 @@ from lamer_jax.errors import LamerError
 from lamer_jax.rollout.demonstration import Examples
 from lamer_jax.storage.workdir import read_transcripts
 from lamer_jax.text.dialogue import Dialogue
+from lamer_jax.text.grammar import ACTION_TAG, REMARK_TAG
 from lamer_jax.view.step import Step
 
 _MAX_BYTES = 2**28
@@ -78,12 +79,13 @@ class SavedTrials:
     def _encoded(self, step: Step, file: Path) -> tuple[np.ndarray, int]:
         """The chat template gets its own tokens back, and all else is taken as plain text."""
         words, room = self._dialogue.vocabulary, self._dialogue.max_context
-        before, after = words.decode(words.before), words.decode(words.after)
+        tag = self._dialogue.grammar.forced(REMARK_TAG if step.turn is None else ACTION_TAG)
+        before, after = words.decode(words.before), words.decode(words.after) + tag
         message = step.prompt.removeprefix(before).removesuffix(after)
         try:
             if before + message + after != step.prompt:
                 raise ValueError("another chat template")
-            prompt = [*words.before, *words.encode(message), *words.after]
+            prompt = [*words.before, *words.encode(message), *words.after, *words.encode(tag)]
             reply = words.encode(step.reply)
         except ValueError:
             raise LamerError(

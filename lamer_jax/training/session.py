@@ -165,7 +165,7 @@ class Session:
         for name, experiment in self.mix.experiments.items():
             own, settings = of_environment(row, name), experiment.config.eval
             passes = [f"{k[5:]} {x:.3f}" for k, x in own.items() if k.startswith("eval/pass@")]
-            tasks = "all tasks, not held out:" if settings.split == "all" else "held-out"
+            tasks = "held-out" if experiment.environment.holds_out else "all tasks, not held out:"
             tasks += "" if settings.memory == "own" else f" ({settings.memory} memory)"
             self.say(f"step {step}: {f'{name}, ' * bool(name)}{tasks} {', '.join(passes)}")
         for caveat in caveats(row):
