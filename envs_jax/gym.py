@@ -30,6 +30,8 @@ class GymEnv(gymnasium.Env):
     ) -> None:
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise ValueError(f"Unknown render_mode {render_mode!r}. Choose ansi or rgb_array.")
+        if render_mode == "rgb_array" and not hasattr(game, "render_image"):
+            raise ValueError(f"{type(game).__name__} has no image. Choose the render_mode ansi.")
         self.game, self.render_mode = game, render_mode
         self._state: Any = None
 

@@ -15,6 +15,7 @@ from gymnasium.utils.env_checker import check_env
 
 from envs_jax import AutoReset, MineSweeper, Sokoban, SokobanLevels
 from envs_jax.gym import GymEnv
+from envs_jax.probes import Lockers, Maze, Probe, Signpost
 
 LEVELS = [
     ["#####", "#@$.#", "#####"],
@@ -28,6 +29,9 @@ GAMES = {
     "sokoban": lambda: Sokoban(reward="shaped"),
     "small levels": lambda: SokobanLevels(LEVELS, "shaped"),
     "large levels": lambda: SokobanLevels(LEVELS, "shaped", min_size=11),
+    "signpost": Signpost,
+    "lockers": Lockers,
+    "maze": Maze,
 }
 KEYS = jax.random.split(jax.random.key(0), 48)
 
@@ -95,6 +99,9 @@ def test_bare_calls_take_numpy_states_and_compile_once(game, caplog):
 
 def test_text_and_image_show_each_cell(game):
     state = take(compiled(game)[0](KEYS), 0)
+    if isinstance(game, Probe):  # It has no image.
+        assert game.render_text(state).split() == [game.marks[x] for x in game.observe(state)[0]]
+        return
     board, image = np.asarray(game.observe(state)), np.asarray(jax.jit(game.render_image)(state))
     assert board.dtype == np.int8 and image.dtype == np.uint8
     text = [line.split(":")[1].split() for line in game.render_text(state).split("\n")]
@@ -123,7 +130,7 @@ def test_auto_reset_replaces_the_games_that_end_and_no_others(game):
 
 
 def test_gymnasiums_checker_passes(game):
-    env = GymEnv(game, "all", render_mode="rgb_array")
+    env = GymEnv(game, "all", render_mode="ansi" if isinstance(game, Probe) else "rgb_array")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", ".*not having a spec")

@@ -26,7 +26,7 @@ def cells(study, preset="minesweeper_tiny", tuned=None, **overrides):
 
 def test_studies_share_a_run_exactly_when_its_settings_are_the_same():
     tuned = {"lamer": {"loss.entropy_bonus": "0.05"}, "gigpo": {"optim.learning_rate": "3e-4"}}
-    names = STUDIES.keys() - {"warm_start"}
+    names = STUDIES.keys() - {"warm_start", "exploration"}
     sources = [cell.source for name in names for cell in cells(name, tuned=tuned)]
     runs = {
         run for source in sources if (run := source if isinstance(source, Training) else source.run)

@@ -128,7 +128,8 @@ class Lockers(Probe):
     action_names = (*map("".join, itertools.product(*parts)), "row", "column")
 
     def _legal(self, path: jax.Array, offered: jax.Array) -> jax.Array:
-        return jnp.append(jnp.outer(*jnp.split(offered, 2)), jnp.ones(2, bool))
+        rows, columns = jnp.split(offered, 2)
+        return jnp.append(rows[:, None] & columns, jnp.ones(2, bool))
 
     def _outcome(self, path: jax.Array, answer: jax.Array) -> tuple[jax.Array, jax.Array]:
         rows, columns = map(len, self.parts)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from envs_jax.probes.games import Probe, State
@@ -80,10 +81,10 @@ def _solve(game: Probe, attempts: int, merit: Callable[[np.ndarray, int], tuple]
 def _played(game: Probe, path: _Path) -> tuple[State, np.ndarray, np.ndarray]:
     """For each answer of one task: the state after `path`, its observation and legal actions."""
     if path:
-        states = jax.vmap(game.step, (0, None))(_played(game, path[:-1])[0], path[-1])[0]
+        states = jax.vmap(game.step, (0, None))(_played(game, path[:-1])[0], jnp.int32(path[-1]))[0]
     else:
-        options = np.asarray(game.reset(jax.random.key(0)).options)
-        answers = np.array(list(itertools.product(*options)))
+        options = game.reset(jax.random.key(0)).options
+        answers = jnp.array(list(itertools.product(*options.tolist())), options.dtype)
         states = jax.vmap(game.start, (None, 0))(options, answers)
     seen, legal = jax.vmap(game.observe)(states), jax.vmap(game.legal_actions)(states)
     return jax.device_get((states, seen, legal))

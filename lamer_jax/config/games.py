@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 HOST_KEYS = ("workers", "timeout", "max_failures")
+PROBES = ("signpost", "lockers", "maze")
 
 
 class Game(NamedTuple):
@@ -48,10 +49,10 @@ GAMES = {
         release={"env.reward": "shaped", "credit.gamma_traj": "0.9"},
     ),
     **{
-        name.lower(): Game(
-            f"envs_jax.probes:{name}", environment="lamer_jax.tasks.probes:ProbeEnvironment"
+        name: Game(
+            f"envs_jax.probes:{name.title()}", environment="lamer_jax.tasks.probes:ProbeEnvironment"
         )
-        for name in ("Signpost", "Lockers", "Maze")
+        for name in PROBES
     },
     "webshop": Game(
         "envs_jax.host.webshop:WebShop",

@@ -6,11 +6,13 @@ from typing import Any
 
 from lamer_jax.config import METHODS, PROMPTING_METHODS, Config
 from lamer_jax.config.files import flatten
-from lamer_jax.config.games import GAMES
+from lamer_jax.config.games import GAMES, PROBES
 from lamer_jax.errors import LamerError
 
 _TRAINED = tuple(name for name in METHODS if name not in PROMPTING_METHODS)
 _GAMMAS = (0.0, 0.3, 0.6, 0.9)
+_PROBE_GAMMAS = (0.1, 0.3, 0.5, 0.7, 0.9)
+GAMMA_KEY = "credit.gamma_traj"
 # Multiples of the config's values. Every method gets the same ones.
 _GRID = {"optim.learning_rate": (1 / 3, 3), "loss.entropy_bonus": (5, 25)}
 _DIVERSITY_TRIALS = 16
@@ -64,7 +66,17 @@ def _tune(config: Config, agents: Sequence[str]) -> list[Arm]:
 
 
 def _gamma(config: Config, _: Sequence[str]) -> list[Arm]:
-    return [Arm("lamer", f"gamma_traj {g:g}", {"credit.gamma_traj": g}) for g in _GAMMAS]
+    return [Arm("lamer", f"gamma_traj {g:g}", {GAMMA_KEY: g}) for g in _GAMMAS]
+
+
+def _exploration(config: Config, agents: Sequence[str]) -> list[Arm]:
+    if config.env.name not in PROBES or config.train.mix:
+        raise LamerError(
+            f"Exact optima are known for one probe at a time: {', '.join(PROBES)}. Take a config "
+            "such as signpost_tiny."
+        )
+    curve = [Arm("lamer", f"gamma_traj {g:g}", {GAMMA_KEY: g}) for g in _PROBE_GAMMAS]
+    return _main(config, agents) + curve * ("lamer" in agents)
 
 
 def _memory(config: Config, _: Sequence[str]) -> list[Arm]:
@@ -120,6 +132,9 @@ _REPEATS = ("repeated_mistakes", "repeated_attempts")
 STUDIES = {
     "tune": Study("Tuning on the validation split", _tune, _TRAINED, seeds=(100,)),
     "main": Study("Methods", _main, tuple(METHODS), True, (0, 1, 2), _REPEATS),
+    "exploration": Study(
+        "Exploration", _exploration, ("lamer", "memory_rl", "gigpo"), seeds=(0, 1, 2, 3, 4)
+    ),
     "gamma": Study("The discount across attempts", _gamma, _LAMER, lamer_only=True),
     "memory": Study("Memory", _memory, _LAMER, columns=_REPEATS, lamer_only=True),
     "credit": Study("The rule of credit", _credit, _LAMER, lamer_only=True),

@@ -11,10 +11,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lamer_jax.studies import exploration
 from lamer_jax.studies.tables import Result
 
 
-def figure(study: str, title: str, results: Sequence[Result]) -> bytes:
+def figure(
+    study: str, title: str, results: Sequence[Result], optima: exploration.Optima | None = None
+) -> bytes:
     """A PNG."""
     last = f"pass@{results[0].attempts}"
     height = max(3.6, 0.24 * len(results)) if study == "tune" else 3.6
@@ -25,6 +28,13 @@ def figure(study: str, title: str, results: Sequence[Result]) -> bytes:
         left, right = picture.subplots(1, 2, sharey=True)
         _bars(left, results, "diversity")
         _bars(right, results, "repeated_mistakes")
+    elif optima:
+        left, right = picture.subplots(1, 2, sharey=True)
+        _by_attempt(left, [result for result in results if not result.arm.condition])
+        for name, passes, style in (("best", optima.best, "k--"), ("myopic", optima.myopic, "k:")):
+            left.plot(range(1, len(passes) + 1), 100 * passes, style, label=f"{name} optimum")
+        exploration.draw(right, results, optima)
+        left.set_ylim(0, 103)
     elif study == "harder":
         for axes, metric in zip(picture.subplots(1, 2), ("pass@1", last), strict=True):
             _by_condition(axes, results, metric)

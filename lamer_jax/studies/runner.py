@@ -11,7 +11,7 @@ from lamer_jax.config.games import GAMES
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError, printable
 from lamer_jax.storage.results import write
-from lamer_jax.studies import tables
+from lamer_jax.studies import exploration, tables
 from lamer_jax.studies.catalogue import STUDIES, Arm
 from lamer_jax.studies.jobs import Test, describe, forget_digests, perform
 from lamer_jax.studies.plan import Cell, Setup
@@ -80,12 +80,14 @@ def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) 
         "tasks." + " Diversity is in bits." * ("diversity" in study.columns),
     )
     parts = [f"# {title}\n", tables.markdown(results, study.columns), *notes, ""]
-    text = printable("\n".join(parts) + tables.differences(results))
+    optima = exploration.Optima(setup.config()) if name == "exploration" else None
+    solved = exploration.markdown(results, optima) if optima else ""
+    text = printable("\n".join(parts) + solved + tables.differences(results))
     files = {f"{name}.md": text, f"{name}.csv": tables.as_csv(results)}
     if name == "tune":
         files["tuned.yaml"] = yaml.safe_dump(tables.best(results), sort_keys=False)
     encoded = {file: content.encode() for file, content in files.items()}
-    write(out, encoded | {f"{name}.png": figure(name, title, results)})
+    write(out, encoded | {f"{name}.png": figure(name, title, results, optima)})
     hosts.show(text)
     hosts.say(f"Wrote {name}.md, {name}.csv and {name}.png to {out}.")
     if name == "tune":

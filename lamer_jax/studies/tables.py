@@ -48,8 +48,8 @@ def markdown(results: Sequence[Result], columns: Sequence[str]) -> str:
     ]
     metrics = [*(f"pass@{k + 1}" for k in range(attempts)), *kinds, *columns]
     rows = [["agent", "seeds", *(name.replace("_", " ") for name in metrics)]]
-    rows += [[r.label, str(len(r.curves)), *(_cell(r, name) for name in metrics)] for r in results]
-    return _table(rows)
+    rows += [[r.label, str(len(r.curves)), *(cell(r, name) for name in metrics)] for r in results]
+    return table(rows)
 
 
 def differences(results: Sequence[Result]) -> str:
@@ -66,7 +66,7 @@ def differences(results: Sequence[Result]) -> str:
         "they are over tasks alone. A cell is empty where too few tasks were shared, or a run is "
         "of version 0.1.0, which kept no scores by task.\n"
     )
-    return f"\n{_table(rows)}\n{note}" if rows[1:] else ""
+    return f"\n{table(rows)}\n{note}" if rows[1:] else ""
 
 
 def _gap(first: Result, second: Result, k: int) -> str:
@@ -76,12 +76,12 @@ def _gap(first: Result, second: Result, k: int) -> str:
     return "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * x for x in found)) if found else ""
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]]) -> str:
     rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     return "".join(f"| {' | '.join(c.replace('|', '/') for c in row)} |\n" for row in rows)
 
 
-def _cell(result: Result, metric: str) -> str:
+def cell(result: Result, metric: str) -> str:
     """Over seeds, the mean and the standard deviation. For one seed, its 95% interval."""
     scale, digits = (1, 2) if metric == "diversity" else (100, 1)
     values = [scale * value for value in result.values(metric)]

@@ -58,8 +58,8 @@ class ProbeText:
         self.wording = SYMBOLS if symbolic else wording
 
         def option(part: int, place: int, name: str) -> str:
-            if symbolic:
-                return f" +{name}"
+            if symbolic:  # The mask of legal actions says as much.
+                return ""
             return f"{words.headings[part] * (not place)} {name}" + "\n" * (place == game.shown - 1)
 
         # The path and the answers have no text here, but they tell anchors apart.

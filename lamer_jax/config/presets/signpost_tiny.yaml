@@ -1,12 +1,13 @@
 # A probe of exploration: six doors and a sign. From scratch, in under a minute on a CPU.
+# The entropy bonus keeps the sign in play until the model has learned what it says.
 extends: minesweeper_tiny
 env: {name: signpost}
 trial: {turns: 1, memory: trajectories}
 rollout: {lanes: 128, prefill_lanes: 64, prefill_tokens: 4}
 credit: {gamma_traj: 0.9}
-loss: {entropy_bonus: 0.1}
-optim: {decay_steps: 200}
-train: {steps: 200, minibatch_trials: 32, microbatch_tokens: 256}
-eval: {every: 200}
-checkpoint: {every: 200}
-log: {trials_every: 200}
+loss: {entropy_bonus: 0.5}
+optim: {learning_rate: 2e-3, decay_steps: 400}
+train: {steps: 200, tasks: 64, trials_per_task: 4, minibatch_trials: 128, microbatch_tokens: 256}
+eval: {every: 2000}
+checkpoint: {every: 500}
+log: {trials_every: 500}
