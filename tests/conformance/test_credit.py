@@ -47,7 +47,7 @@ def load(case, **settings):
 
 def per_step(credit, trials, config):
     each = jax.vmap(jax.vmap(lambda *arrays: credit(*arrays, config)))
-    return np.asarray(each(trials.reward, trials.attempt, trials.reflection))[trials.live]
+    return np.asarray(jax.jit(each)(trials.reward, trials.attempt, trials.reflection))[trials.live]
 
 
 def test_release_returns_and_scores(recorded):
@@ -89,7 +89,8 @@ def mean_loss(log_probs, case):
         clip_low=case["clip_low"], clip_high=case["clip_high"], dual_clip=case["dual_clip_c"]
     )
     old, advantage, mask = (jnp.array(case[k]) for k in ("old_log_probs", "advantages", "mask"))
-    terms = clipped_policy_loss(log_probs, old, advantage, config)
+    loss, metrics = clipped_policy_loss(log_probs - old, advantage, config)
+    terms = loss, metrics["clip_fraction"], metrics["dual_clip_fraction"]
     loss, *fractions = ((term * mask).sum() / mask.sum() for term in terms)
     return loss, fractions
 

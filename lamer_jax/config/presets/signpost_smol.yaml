@@ -6,14 +6,14 @@ model:
   dtype: bfloat16  # Take float32 on a CPU that lacks bfloat16 instructions.
   lora: {rank: 16}
 prompt:
-  system: You play a game.
+  system: Play.
   memory_window: 0
   reflect_window: 0
   remark_tokens: 8
   wording:
     rules: |
-      A prize is behind one door. Answer with a door's colour to open it, or with sign to read the sign, which names that door. You have three attempts.
-    earlier_attempt: "Tried:"
+      Find the door with the prize. The sign names it.
+    earlier_attempt: ""
     remark: "Note:"
     this_attempt: ""
     no_turns: ""
@@ -21,16 +21,18 @@ prompt:
     act: ""
     reflect: Your note?
 reply: {max_tokens: 1, reflection_tokens: 10, reasoning: false, mask: legal, force_tags: true}
-rollout: {lanes: 64, prefill_lanes: 32, prefill_tokens: 8}
+rollout: {lanes: 64, prefill_lanes: 16, prefill_tokens: 12}
 credit: {gamma_traj: 0.9}
-loss: {entropy_bonus: 0.1}
+loss: {entropy_bonus: 0.5}
 optim: {learning_rate: 3e-4}
 train:
   steps: 60
-  tasks: 8
-  trials_per_task: 8
+  tasks: 16
+  trials_per_task: 4
   minibatch_trials: 32
   microbatch_tokens: 384
   remat: false
+  # The model would never choose the sign. This teaches it every legal action alike, and no more.
+  warm_start: {steps: 4, player: RandomPlayer, learning_rate: 1e-3}
 eval: {every: 20, tasks: 128, top_k: null, top_p: 1}
 checkpoint: {every: 10, keep: 1}
