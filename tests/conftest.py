@@ -27,6 +27,7 @@ def pytest_configure(config):
         # a whole process, and other versions may abort at the flag.
         if not _only_heavy(config) and jax.__version__.startswith("0.10."):
             flags = os.environ.get("XLA_FLAGS", "")
+            flags += " --xla_cpu_parallel_codegen_split_count=1"  # The other core is busy too.
             os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
         backends.raise_limits()  # as in the subprocesses: the flags are in the cache's keys
         cache = tempfile.TemporaryDirectory(prefix="lamer-tests-", ignore_cleanup_errors=True)

@@ -43,12 +43,14 @@ def test_a_text_environment_runs_when_the_platforms_leave_out_the_cpu():
     assert row["eval/trials"] == 4 and row["eval/failed_trials"] == 0
 
 
+@pytest.mark.slow
 def test_a_text_environment_is_refused_before_compiling_if_jax_started_without_a_cpu():
     process = evaluation(first=f"{CHIP}\njax.devices()", JAX_PLATFORMS="chip", JAX_LOG_COMPILES="1")
     (line,) = finish(process, 2).splitlines()
     assert line.endswith("JAX_PLATFORMS=chip,cpu.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "nothing"])
 def test_the_added_cpu_does_not_stand_in_for_a_missing_accelerator(platform):
     quiet = "import logging; logging.disable()"  # A CUDA plugin logs a traceback without a GPU.

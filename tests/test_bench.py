@@ -30,7 +30,8 @@ def test_only_live_games_are_stepped_and_all_that_they_show_is_summed():
     assert counts.ravel().tolist() == [2 * (1 + 2 + 3) + 1, 3 * (2 + 3) + 2]
 
 
-@pytest.mark.parametrize("library", ["envs_jax", pytest.param("jumanji", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["envs_jax", "jumanji"])
 def test_every_counted_click_is_on_a_closed_cell(library):
     pytest.importorskip(library)
     found = {case.library: case for case in cases.cases(["minesweeper"], None, True)}
@@ -84,6 +85,7 @@ def test_jumanji_plays_the_same_levels_by_the_same_rules():
     assert pushes > 0
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_table_without_peers(capsys):
     assert main(["bench", "env", "--games=levels", "--batch=4,8", "--seconds=0", "--nopeers"]) == 0
     table = [line.split()[:5] for line in capsys.readouterr().out.splitlines()[-4:]]

@@ -73,6 +73,7 @@ def test_bad_flags_are_refused(flags, message, capsys):
     assert message in err and err.count("\n") == 1 and not out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kernels", [Kernels(), PLAIN], ids=["blockwise", "plain"])
 def test_sound_kernels_pass_with_room_to_spare(kernels, dtype):
@@ -131,6 +132,7 @@ def in_this_process(monkeypatch):
     return lambda: main(["bench", "train", *flags, "--config.trial.turns=1"])
 
 
+@pytest.mark.slow
 def test_faulty_attention_ends_the_command(in_this_process, monkeypatch, capsys):
     break_attention(monkeypatch, one_key_more)
     assert in_this_process() == 2

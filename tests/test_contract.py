@@ -33,10 +33,14 @@ GAMES = {
     "lockers": Lockers,
     "maze": Maze,
 }
+SLOW = ("large levels", "signpost", "lockers")
 KEYS = jax.random.split(jax.random.key(0), 48)
 
 
-@pytest.fixture(scope="module", params=GAMES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in GAMES],
+)
 def game(request):
     return GAMES[request.param]()
 

@@ -162,6 +162,7 @@ def test_a_sokoban_mistake_is_where_the_boxes_stand_at_a_dead_end():
     assert len(set(mistakes[lost])) == len(set(boxes)) and not lost.all()
 
 
+@pytest.mark.slow
 def test_scripted_players_meet_the_models_tasks(capsys):
     """With one click, a random player wins by the share of the closed cells that would."""
     settings = {"env.size": 4, "env.mines": 1, "trial.turns": 1, "eval.tasks": 3}

@@ -34,6 +34,7 @@ def plain_trial(rng, avoids):
     return 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("player", [players.RandomPlayer, players.MineAvoider])
 def test_random_players_score_like_plain_ones(player):
     rng = random.Random(0)

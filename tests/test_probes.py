@@ -55,7 +55,7 @@ def test_splits_share_no_options_and_in_each_no_answer_is_likelier(game):
 @pytest.mark.parametrize(
     ("name", "looks", "heard"),
     [
-        ("signpost", ["sign"], " sign says {}\n"),
+        pytest.param("signpost", ["sign"], " sign says {}\n", marks=pytest.mark.slow),
         pytest.param("lockers", ["row", "column"], " column is {1}\n", marks=pytest.mark.slow),
         ("maze", ["cellar", "desk"], " desk has a map: {}, {}, {}\n"),
     ],
@@ -89,6 +89,7 @@ def test_a_game_with_no_splits_trains_and_is_not_called_held_out(tmp_path, capsy
     assert rows[-1]["eval/trained_tasks"] > 0 and "Not held out" in said and "held-out" not in said
 
 
+@pytest.mark.slow
 def test_the_study_sets_each_run_against_the_optima(tmp_path, monkeypatch, capsys):
     fakes.install(monkeypatch)
     flags = ["--config.train.steps=1", "--config.eval.tasks=256", "--config.log.report=false"]

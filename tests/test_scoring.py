@@ -117,6 +117,7 @@ def test_failures_are_counted_alike_for_a_player_and_a_model(capfd):
         assert "failed in 1 of 9 trials" in err and "only 8 distinct task(s)" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [2, 100])
 @pytest.mark.parametrize(
     "score", [evaluate, lambda config: evaluate_player(config, "RandomPlayer")]

@@ -31,8 +31,11 @@ def layout(level):
 
 @pytest.mark.parametrize(
     ("size", "boxes"),
-    [(5, 1), (6, 1), (6, 2), (6, 3), (6, 4)]
-    + [pytest.param(*shape, marks=pytest.mark.slow) for shape in [(6, 5), (8, 2), (10, 2)]],
+    [(6, 2)]
+    + [
+        pytest.param(*shape, marks=pytest.mark.slow)
+        for shape in [(5, 1), (6, 1), (6, 3), (6, 4), (6, 5), (8, 2), (10, 2)]
+    ],
 )
 def test_a_generated_level_is_in_bounds_and_its_solution_is_shortest(size, boxes):
     game = Sokoban(size, boxes)

@@ -76,16 +76,22 @@ def turn_by_turn(english):
         gain -= 0.05 * (jnp.exp(log_probs) * log_probs).sum(-1)
         return -jnp.where(index < step.reply_length, gain, 0).sum() / trials.reply_length.sum()
 
+    steps, advantage = jax.device_get((trials, advantage))
     results = [
-        one_step(model, trials._make(x[where] for x in trials), advantage[where])
-        for where in zip(*np.nonzero(trials.live), strict=True)
+        jax.device_get(one_step(model, steps._make(x[where] for x in steps), advantage[where]))
+        for where in zip(*np.nonzero(steps.live), strict=True)
     ]
     return model, jax.tree.map(lambda *parts: sum(parts), *results)
 
 
 @pytest.mark.parametrize(
     ("microbatch", "remat", "attention"),
-    [(1, False, "auto"), (1500, True, "auto"), (16384, False, "auto"), (1500, True, "plain")],
+    [
+        pytest.param(1, False, "auto", marks=pytest.mark.slow),
+        (1500, True, "auto"),
+        (16384, False, "auto"),
+        (1500, True, "plain"),
+    ],
 )
 def test_a_packed_microbatch_equals_one_pass_per_turn(
     english, turn_by_turn, microbatch, remat, attention

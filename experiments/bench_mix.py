@@ -1,0 +1,36 @@
+"""Times the steps of `mix_tiny` beside the same steps of its two games alone."""
+
+import contextlib
+import time
+
+import lamer_jax
+
+_ROUNDS = 10
+_STEPS = {"mix_tiny": 25, "minesweeper_tiny": 10, "sokoban_tiny": 15}  # in a round
+# With no learning, each plays trials of the same lengths throughout.
+_SETTINGS = {"optim.learning_rate": 0, "eval.every": None, "log.report": False}
+
+
+def main() -> None:
+    """The three take turns, so that a machine's changing speed falls on all alike."""
+    compiling, running = dict.fromkeys(_STEPS, 0.0), dict.fromkeys(_STEPS, 0.0)
+    settings = _SETTINGS | {"cluster.compilation_cache": None}
+    with contextlib.ExitStack() as stack:
+        runs = {}
+        for name in _STEPS:
+            start = time.perf_counter()
+            run = lamer_jax.Run(lamer_jax.load_config(name, settings), progress=False)
+            runs[name] = stack.enter_context(run).train(2)
+            compiling[name] = time.perf_counter() - start
+        for _ in range(_ROUNDS):
+            for name, steps in _STEPS.items():
+                start = time.perf_counter()
+                runs[name].train(steps)
+                running[name] += time.perf_counter() - start
+    for what, seconds in (("start and compilation", compiling), ("steps", running)):
+        mix, *parts = seconds.values()
+        print(f"{what}: mix {mix:.1f} s, apart {sum(parts):.1f} s, ratio {mix / sum(parts):.2f}")
+
+
+if __name__ == "__main__":
+    main()
