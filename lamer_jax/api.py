@@ -58,7 +58,8 @@ class Run:
             self._session = Session(self._mix, digests, self._workdir, progress)
             stack.callback(self._session.close)
             self._release = weakref.finalize(self, stack.pop_all().close)
-        self._rolled_out: tuple[Any, float] = (lambda: None, math.nan)  # a batch, and its seconds
+        # By the id of a batch's tokens, while they exist: its environment, and its seconds.
+        self._rolled_out: dict[int, tuple[Experiment, float]] = {}
 
     @classmethod
     def load(
@@ -124,13 +125,14 @@ class Run:
         with self._current():
             trials, seconds = self._session.rollout()
             self._experiment.review_failures(trials.failed, failures.show)
-        self._rolled_out = weakref.ref(trials.tokens), seconds
+        self._rolled_out[id(trials.tokens)] = self._experiment, seconds
+        weakref.finalize(trials.tokens, self._rolled_out.pop, id(trials.tokens), None)
         return trials
 
     def advantages(self, trials: Trials) -> jax.Array:
         """float[tasks, trials, steps], by the config's estimator or function."""
         with self._current():
-            return self._experiment.advantages(self._checked(trials))
+            return self._origin(trials)[0].advantages(trials)
 
     def update(self, trials: Trials, advantage: Any = None) -> dict[str, Any]:
         """Finishes a step as `train` does, with any evaluation and save that is due.
@@ -138,11 +140,14 @@ class Run:
         Returns the step's metrics. `advantage` defaults to `advantages(trials)`.
         """
         with self._current():
-            self._checked(trials)
+            experiment, seconds = self._origin(trials)
+            if experiment is not self._experiment:
+                raise LamerError(
+                    f"These trials are of {experiment.name}, and the next step trains on "
+                    f"{self._experiment.name}. Call rollout() again, or use train.epochs."
+                )
             if advantage is not None:
                 advantage = hooks.as_advantage(advantage, trials, "The advantage")
-            batch, seconds = self._rolled_out
-            seconds = seconds if batch() is trials.tokens else math.nan
             with self._session.writing(self._reaching(self._session.step + 1)):
                 row = train_step(
                     self._session, Rollout(trials, seconds), advantage, callback=self._callback
@@ -153,12 +158,12 @@ class Run:
     def read(self, trials: Trials, advantage: Any = None) -> list[Transcript]:
         """A batch of `rollout` in words, with the first trial of each task first."""
         with self._current():
-            self._checked(trials)
+            experiment, _ = self._origin(trials)
             if advantage is not None:
                 advantage = hooks.as_advantage(advantage, trials, "The advantage")
             trials, advantage = hosts.fetch((trials, advantage))
             step = self._session.step + 1
-        return transcripts.of_training(self._experiment, trials, step, advantage)
+        return transcripts.of_training(experiment, trials, step, advantage)
 
     def evaluate(self, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The held-out metrics of the weights as they are. They are not logged."""
@@ -241,8 +246,11 @@ class Run:
             raise LamerError(f"{self.config.method} does not train. Evaluate it, or change method.")
         return with_overrides(self.config, {"train.steps": step})
 
-    def _checked(self, trials: Trials) -> Trials:
-        expected = self._experiment.abstract_trials()
+    def _origin(self, trials: Trials) -> tuple[Experiment, float]:
+        """Checks a batch. One that `rollout` has not made is taken for the next step's."""
+        unknown = self._experiment, math.nan
+        origin = self._rolled_out.get(id(getattr(trials, "tokens", None)), unknown)
+        expected = origin[0].abstract_trials()
         if not isinstance(trials, Trials) or any(
             getattr(x, "shape", None) != y.shape for x, y in zip(trials, expected, strict=True)
         ):
@@ -250,4 +258,4 @@ class Run:
                 f"This run takes whole batches, of shape {expected.reward.shape}. Give it the "
                 "Trials that its rollout() returns."
             )
-        return trials
+        return origin

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,9 @@ from lamer_jax.errors import printable
 def say(text: str) -> None:
     """It may quote a model or a user's file, and stays text."""
     tqdm.write(printable(text), file=sys.stderr)
+
+
+say_once = functools.cache(say)
 
 
 def progress_bar(shown: bool, **options: Any) -> tqdm:

@@ -10,6 +10,7 @@ from small_model import english_config
 
 from lamer_jax import LamerError, Run, evaluate, export, load_config, report, train
 from lamer_jax.cli.main import main
+from lamer_jax.config.files import with_overrides
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout.policy import log_policy
 from lamer_jax.tools.play import ByHand
@@ -36,7 +37,10 @@ def test_the_best_checkpoint_outlasts_later_ones_and_a_resume(faked, tmp_path, m
         assert saved(run) == sorted({best, steps})
     assert best < 12 and export(run, tmp_path / "model", "best") == best
     tested = load_config(run / "config.yaml", {"eval.split": "test"})
+    tested = with_overrides(tested, {"loss.function": "gone:loss"})  # It is not needed.
     assert evaluate(tested, run, "best", progress=False)["step"] == best
+    with pytest.raises(LamerError, match="would now lose it"):
+        train(with_overrides(config, {"checkpoint.best": None, "train.steps": 13}), run)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +101,7 @@ def test_a_callback_that_fails_loses_nothing(faked, tmp_path, callback, message)
 
 
 def test_a_run_starts_from_anothers_weights_and_then_needs_it_no_more(faked, tmp_path):
-    first, second = tmp_path / "first", tmp_path / "second"
+    first, second = tmp_path / "runs" / "first", tmp_path / "runs" / "second"
     train(fakes.config(), first, progress=False)
     settings = {"train.init_from": first, "train.init_step": 9, "env.size": 6}
     settings |= {"credit.estimator": "ppo", "train.steps": 0}
@@ -118,7 +122,7 @@ def test_a_run_starts_from_anothers_weights_and_then_needs_it_no_more(faked, tmp
         with pytest.raises(LamerError, match=f"train.init_from: .*{message}"):
             train(fakes.config(settings | changes), tmp_path / "third", progress=False)
     assert not (tmp_path / "third").exists()
-    first.rename(tmp_path / "gone")
+    (tmp_path / "runs" / "first").rename(tmp_path / "first")  # for all that it knows, another
     assert len(train(fakes.config(settings | {"train.steps": 2}), second, progress=False)) == 3
 
 

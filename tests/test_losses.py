@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from test_update import TINY, flat, rolled_out, run_gradient
 
-from lamer_jax import LamerError, ReplyTokens, load_config
+from lamer_jax import LamerError, ReplyTokens, load_config, presets
 from lamer_jax.config import LossConfig
 from lamer_jax.config.files import with_overrides
 from lamer_jax.experiment import hooks
@@ -59,6 +59,9 @@ def test_a_loss_brings_its_papers_settings_and_takes_them_along():
     gspo = load_config("minesweeper_tiny", {"loss.function": "gspo"})
     assert (gspo.loss.clip_low, gspo.loss.clip_high, gspo.loss.aggregation) == (3e-4, 4e-4, "reply")
     assert with_overrides(gspo, {"loss.function": "clip"}) == load_config("minesweeper_tiny")
+    for preset in presets():  # Some spell the defaults out.
+        found = load_config(preset, {"loss.function": "gspo"}).loss
+        assert (found.clip_low, found.clip_high, found.dual_clip) == (3e-4, 4e-4, None), preset
     own = load_config("minesweeper_tiny", {"loss.clip_high": 0.28})
     cispo = with_overrides(own, {"loss.function": "cispo"}).loss
     assert (cispo.clip_low, cispo.clip_high, cispo.dual_clip) == (1, 0.28, None)

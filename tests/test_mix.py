@@ -77,6 +77,8 @@ def test_a_file_python_and_the_command_line_give_the_same_lists(tmp_path):
         ({"train.mix": "[minesweeper, sokoban]"}, "takes a list with the settings"),
         ({"train.mix": "[{a"}, "Cannot read train.mix"),
         ({"train.mix": [{"name": f"n{i}"} for i in range(33)]}, "the limit is 32"),
+        ({"train.mix": "[{name: loss}]"}, "but not loss"),
+        ({"train.mix": "[{env.name: sokoban}]", "overlay": "release"}, "would need others"),
         ({"train.mix.a.weight": 2}, "it has none"),
         ({"eval.suites": "[{weight: 2}]"}, "Remove it"),
         ({"train.mix": "[{trial.memory: both}]", "method": "gigpo"}, "gigpo has trial.memory none"),
@@ -115,6 +117,7 @@ def test_a_run_logs_shows_and_resumes_by_environment(tmp_path, monkeypatch, caps
     last = rows[-1]
     pooled = (40 * last["eval/a/pass@3"] + 20 * last["eval/b/pass@3"]) / 60
     assert last["eval/pass@3"] == pytest.approx(pooled) and last["eval/trials"] == 60
+    assert last["eval/distinct_tasks"] == 40  # The tasks of b are among those of a.
     assert "eval/c/pass@5" in last and "eval/pass@5" not in last
     shown = {s: {t.environment for t in Workdir(whole).transcripts(s)} for s in range(13)}
     assert [shown[s] for s in (0, 1, 2, 3, 5, 6)] == [{*"abc"}, {"a"}, {"b"}, set(), {"b"}, {"a"}]
@@ -130,6 +133,23 @@ def test_a_run_logs_shows_and_resumes_by_environment(tmp_path, monkeypatch, caps
     assert contents(tmp_path / "parts" / "trials") == contents(whole / "trials")
     with pytest.raises(LamerError, match=r"train\.mix\.b\.trial\.turns is 3 there, not 4"):
         train(with_overrides(config, {"train.mix.b.trial.turns": 4}), whole)
+
+
+def test_a_batch_stays_with_its_environment(monkeypatch):
+    fakes.install(monkeypatch)
+    with Run(fakes.config(LISTS | {"eval.every": None}), progress=False) as run:
+        run.update(trials := run.rollout())
+        assert {trial.environment for trial in run.read(trials)} == {"a"}
+        with pytest.raises(LamerError, match="are of a, and the next step trains on b"):
+            run.update(trials)
+
+
+def test_a_key_that_an_entry_hides_is_named(tmp_path, capsys):
+    load_config("mix_tiny", {"env.size": 7})
+    assert "set train.mix.sokoban.env.size" in capsys.readouterr().err
+    flags = ["--config=mix_tiny", "--config.train.mix.sokoban.eval.split=test", f"--out={tmp_path}"]
+    assert main(["study", "tune", *flags]) == 2
+    assert "This study sets eval.split itself" in capsys.readouterr().err
 
 
 COUNTER = {"name": "counter", "env": {"name": "custom", "entry": "text_envs:Counter"}}

@@ -79,7 +79,8 @@ def test_a_bad_optimizer_is_named(function, message):
 
 
 def test_settings_that_an_optimizer_would_ignore_are_named():
-    assert checked("optax:lion") == [] and "does not follow the rate" in checked(own_rate)[0]
+    assert ["its own weight decay" in note for note in checked("optax:lion")] == [True]
+    assert "does not follow the rate" in checked(own_rate)[1]
     with pytest.raises(LamerError, match="beta2 has no effect on optax:lion"):
         checked("optax:lion", beta2=0.95)
 

@@ -14,7 +14,9 @@ import pydantic
 import yaml
 from etils import epath
 
+from lamer_jax import console
 from lamer_jax.config import METHODS, Config, mix
+from lamer_jax.config.games import GAMES
 from lamer_jax.config.keys import suggest
 from lamer_jax.config.layers import resolve
 from lamer_jax.config.reading import Settings, of_node, of_overrides
@@ -87,6 +89,18 @@ def _resolve(layers: list[Settings], overrides: Mapping[str, Any]) -> Config:
         config = resolve(layers)
     if config.train.mix or config.eval.suites:
         config = resolve([*layers, _typed_lists(config)])
+    overlays = [layer["overlay"][0] for layer in layers if "overlay" in layer]
+    for name, _, settings in entries(config, mix.MIX):
+        for key in sorted(settings.keys() & overrides.keys()):
+            console.say_once(
+                f"{name} keeps its own {key}. To change that, set {mix.MIX}.{name}.{key}."
+            )
+        game = settings.get("env.name", config.env.name)
+        if any(overlays[-1:]) and GAMES[game].release != GAMES[config.env.name].release:
+            raise LamerError(
+                f"overlay stands for the settings of {config.env.name}, and {name} in {mix.MIX} "
+                "would need others. Remove it, and give each environment its keys."
+            )
     return config
 
 

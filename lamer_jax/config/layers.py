@@ -73,9 +73,9 @@ def _layered(inherited: Settings, own: Settings) -> Settings:
         decided = METHODS.get(old or "", {}) | METHODS.get(new, {})
         inherited = {key: value for key, value in inherited.items() if key not in decided}
     (old, _), (new, _) = (layer.get("loss.function", (None, "")) for layer in (inherited, own))
-    if old and new and new != old:
-        usual = {f"loss.{key}": str(value) for key, value in usual_loss(old).items()}
-        inherited = {k: v for k, v in inherited.items() if usual.get(k) != str(v[0])}
+    if new and new != (old := old or "clip"):
+        usual = {f"loss.{key}": value for key, value in usual_loss(str(old)).items()}
+        inherited = {k: v for k, v in inherited.items() if not (k in usual and _is(v[0], usual[k]))}
     game, _ = own.get("env.name", (None, ""))
     if game and game != inherited.get("env.name", (KEYS["env.name"].default,))[0]:
         inherited = {
@@ -84,3 +84,10 @@ def _layered(inherited: Settings, own: Settings) -> Settings:
             if not key.startswith("env.") or applies(key.removeprefix("env."), game)
         }
     return inherited | own
+
+
+def _is(text: str | None, value: Any) -> bool:
+    try:
+        return text == value or float(str(text)) == value
+    except ValueError:
+        return False

@@ -37,10 +37,10 @@ def read(key: str, text: str | None, game: str = "") -> list[Entry]:
     entries = []
     for settings in json.loads(text or "[]"):
         name = settings.pop("name", None) or settings.get("env.name") or game
-        if not re.fullmatch(r"[\w-]{1,40}", name, re.ASCII):
+        if not re.fullmatch(r"[\w-]{1,40}", name, re.ASCII) or name == "loss":
             raise LamerError(
                 f"{key} has the name {name!r}, which cannot be part of a metric's. Use up to 40 "
-                "letters, digits, _ and -."
+                "letters, digits, _ and -, but not loss."
             )
         weight = _weight(settings.pop("weight", 1), name) if key == MIX else {}
         for setting in settings:

@@ -1,6 +1,5 @@
 """Settings as text, from YAML and from overrides, before the schema gives them their types."""
 
-import functools
 import json
 import os
 import sys
@@ -25,7 +24,6 @@ _CODE = (
 _MOST_LEVELS = 6  # from a config in a study's run up to the folder in which the study was started
 _OVERRIDES = "the overrides"
 
-_say_once = functools.cache(console.say)
 Settings = dict[str, tuple[str | None, str]]  # each key's text, and where it was set
 
 
@@ -144,7 +142,13 @@ def _located(settings: Settings, path: Path) -> Settings:
             settings[key] = (str(beside), origin)
     for key in PLACES if os.path.exists(path.parent / "format.json") else ():
         place, origin = settings.get(key, (None, ""))
-        if place and os.path.isabs(place) and not os.path.exists(place):
+        # An earlier run may be deleted, so a folder of its name need not be that run.
+        if (
+            place
+            and os.path.isabs(place)
+            and not os.path.exists(place)
+            and key != "train.init_from"
+        ):
             settings[key] = (_moved_along(key, Path(place), Path(os.path.abspath(path))), origin)
     return settings
 
@@ -156,7 +160,7 @@ def _moved_along(key: str, place: Path, config: Path) -> str:
             found = folder.joinpath(*place.parts[start:])
             proof = found / "config.json" if key == "model.name" else found
             if proof.exists() and found not in config.parents:
-                _say_once(f"{key}: {place} is gone, so {found} is taken.")
+                console.say_once(f"{key}: {place} is gone, so {found} is taken.")
                 return str(found)
     return str(place)
 

@@ -1,6 +1,5 @@
 """An evaluation on each environment of a run, as one row of metrics."""
 
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -36,7 +35,7 @@ def evaluate_all(
 
 def combined(found: Mapping[str, Scores], members: Sequence[Member]) -> Scores:
     """Each one's metrics under its name. Those with no name are of all that the run trains on."""
-    whole = found.get("") or _pooled({m.name: found[m.name].outcomes for m in members if m.trains})
+    whole = found.get("") or _pooled([(m, found[m.name].outcomes) for m in members if m.trains])
     row = dict(whole.metrics)
     for name in filter(None, found):
         if f"eval/{name}/trials" in row:
@@ -47,11 +46,17 @@ def combined(found: Mapping[str, Scores], members: Sequence[Member]) -> Scores:
     return Scores(row, whole.outcomes)
 
 
-def _pooled(parts: Mapping[str, Outcomes]) -> Scores:
-    """Text environments number their tasks alike, so the ids are salted with the names."""
-    salted = [p._replace(tasks=p.tasks ^ zlib.crc32(name.encode())) for name, p in parts.items()]
-    joined = Outcomes(*map(np.concatenate, zip(*salted, strict=True)))
-    outcomes = Outcomes(*(field[np.argsort(joined.tasks)] for field in joined))
+def _pooled(parts: Sequence[tuple[Member, Outcomes]]) -> Scores:
+    """A task that two environments share is one task. Ids that mean other tasks are kept apart."""
+    environments, ids = [member.environment for member, _ in parts], []
+    for ours, (_, part) in zip(environments, parts, strict=True):
+        alike = [other.entry == ours.entry and other.shares_ids(ours) for other in environments]
+        ids.append(part.tasks ^ np.uint64(alike.index(True)))
+    tasks, which = np.unique(np.concatenate(ids), return_inverse=True)
+    _, counts, won = map(np.concatenate, zip(*(part for _, part in parts), strict=True))
+    outcomes = Outcomes(tasks, *(np.zeros((len(tasks), *x.shape[1:]), int) for x in (counts, won)))
+    np.add.at(outcomes.trials, which, counts)
+    np.add.at(outcomes.wins, which, won)
     trials = int(outcomes.trials.sum())
     row = {f"pass@{k}": int(wins) / trials for k, wins in enumerate(outcomes.wins.sum(0), 1)}
     return with_intervals(row | {"trials": trials}, outcomes)

@@ -184,9 +184,11 @@ def optimizer(config: OptimConfig) -> Optimizer:
 
 
 def check_optimizer(optimizer: Optimizer, weights: Decoder) -> Iterator[str]:
-    """Traces it on the shapes of `weights`, and runs it on small ones. Yields warnings."""
+    """Traces it on the shapes of `weights`, and runs it on small ones. Yields what to say."""
     if (entry := optimizer.config.function) == "adamw":
         return
+    if _takes(find(entry), 1):
+        yield f"{entry} has its own weight decay and betas, and not those of the config."
     rate = jnp.float32(optimizer.config.learning_rate or 1e-3)
 
     def two_updates(weights: Any, rate: jax.Array) -> jax.Array:

@@ -13,11 +13,12 @@ from lamer_jax.storage.workdir import Workdir
 
 @on_leader
 def of_run(workdir: Workdir) -> dict[str, Any]:
-    """Its `digests` and evaluated `rows`; the last row's `outcomes`, and if it is `saved`."""
+    """What a study needs of it. `rows` are the evaluated ones, and the rest is of the last."""
     rows = [row for row in workdir.rows() if "eval/pass@1" in row]
     last = rows[-1]["step"] if rows else -1
     return {
         "digests": workdir.digests() if workdir.config_file.exists() else {},
+        "callback": workdir.config().train.callback if rows else None,
         "rows": rows,
         "outcomes": workdir.outcomes(last),
         "saved": (workdir.checkpoints / str(last)).exists(),

@@ -95,8 +95,14 @@ class RunStore:
             yield
 
     @on_leader
-    def check_resumable(self, step: int, last_step: int) -> None:
-        workdir = self.workdir
+    def check_resumable(self, step: int, last_step: int, saving: CheckpointConfig) -> None:
+        workdir, was = self.workdir, self.workdir.config().checkpoint
+        if step and was.best and (was.best, was.best_mode) != (saving.best, saving.best_mode):
+            raise LamerError(
+                f"{workdir.path} keeps its best checkpoint by the {was.best_mode} of {was.best}, "
+                "and would now lose it. Keep those settings or, once you have exported it, change "
+                f"them in {workdir.config_file} too."
+            )
         if last_step < step:
             raise LamerError(
                 f"{workdir.path} has already reached step {step}. Raise train.steps above "
@@ -104,7 +110,7 @@ class RunStore:
             )
         rows = [] if step else workdir.rows()
         # A save waits for the one before, so a kill cannot leave the log further ahead than this.
-        if rows and rows[-1]["step"] > 2 * workdir.config().checkpoint.every:
+        if rows and rows[-1]["step"] > 2 * was.every:
             raise LamerError(
                 f"{workdir.path} has metrics up to step {rows[-1]['step']} but no checkpoint, and "
                 "starting again would erase them. Put checkpoints/ back, or use another --workdir."

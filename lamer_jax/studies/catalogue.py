@@ -120,6 +120,8 @@ def _attempts(config: Config, agents: Sequence[str]) -> list[Arm]:
 
 
 def _diversity(config: Config, agents: Sequence[str]) -> list[Arm]:
+    if config.train.mix:
+        raise LamerError("Diversity is compared in one environment. Take a config with no mix.")
     tasks = max(config.eval.trials // 8, 1)
     test = {"eval.tasks": tasks, "eval.trials_per_task": _DIVERSITY_TRIALS}
     return [Arm("lamer", "untrained", test=test, untrained=True)] + [

@@ -34,8 +34,10 @@ def by_gamma(results: Sequence[Result]) -> dict[float, Result]:
 def markdown(results: Sequence[Result], optima: Optima) -> str:
     """How much of the gap between the optima each arm closes, and where the policy turns."""
     last, (low, high) = f"pass@{len(optima.best)}", (optima.myopic[-1], optima.best[-1])
-    if optima.turning_point is None:
-        return "\nWith so few attempts, or so many, looking never pays.\n"
+    if optima.turning_point is None or high == low:
+        return (
+            f"\nWith so few attempts, or so many, both optima have a {last} of {100 * low:.1f}.\n"
+        )
     rows = [["agent", last, "gap closed", "least and most", "the solver's, at that gamma_traj"]]
     rows += [[name, f"{100 * x:.1f}", "", "", ""] for name, x in (("best", high), ("myopic", low))]
     for result in results:

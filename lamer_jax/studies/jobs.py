@@ -50,7 +50,8 @@ class Training:
                 "another --out."
             )
         untrained = not reached and not self.config.starts_trained
-        ended = reached == self.config.last_step or (rows and rows[-1].get(STOP))
+        stopped = rows and rows[-1].get(STOP) and run["callback"] == self.config.train.callback
+        ended = stopped or reached == self.config.last_step
         return rows if ended and (untrained or run["saved"]) else None
 
     def outcomes(self) -> Outcomes | None:

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lamer_jax.config import Config
-from lamer_jax.config.files import environments, flatten, load_config
+from lamer_jax.config.files import entries, environments, flatten, load_config
+from lamer_jax.config.mix import MIX
+from lamer_jax.errors import LamerError
 from lamer_jax.experiment.environments import open_environment
 from lamer_jax.studies.catalogue import Arm
 from lamer_jax.studies.jobs import Source, Test, Training
@@ -35,6 +37,9 @@ class Setup:
 
     def cells(self, arms: Sequence[Arm], seeds: Sequence[int]) -> list[Cell]:
         """Checks every config, and every game that is only tested on, before anything runs."""
+        for name, _, own in entries(self.config(), MIX):
+            for key in (key for arm in arms for key in arm.train | arm.test if key in own):
+                raise LamerError(f"This study sets {key} itself. Remove it from {name} in {MIX}.")
         cells = [
             Cell(arm, seed, self._source(arm, seed))
             for arm in arms

@@ -15,6 +15,7 @@ from lamer_jax.studies import exploration, tables
 from lamer_jax.studies.catalogue import STUDIES, Arm
 from lamer_jax.studies.jobs import Test, describe, forget_digests, perform
 from lamer_jax.studies.plan import Cell, Setup
+from lamer_jax.training.callback import STOP
 from lamer_jax.view.caveats import caveats
 
 
@@ -61,7 +62,9 @@ def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) 
             notes.append(f"Left out: {cause}")
         else:
             results.append(result)
-        for metric in ("failed_trials", "short_swaps"):
+        if stops := [row["step"] for row in result.finals if row.get(STOP)]:
+            notes.append(f"{result.label}: the callback stopped {len(stops)} run(s), at {stops}.")
+        for metric in tables.by_environment(result, ("failed_trials", "short_swaps")):
             if count := sum(result.values(metric)):
                 notes.append(f"{result.label}: {metric} is {count}, over all seeds.")
         for row in result.finals:
@@ -71,11 +74,17 @@ def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) 
         notes.append(caveat if len(labels) == len(results) else f"{'; '.join(labels)}: {caveat}")
 
     title = f"{study.title}: {Path(setup.source).stem}"
-    settings = cells[0].source.config.eval
-    each = " in each environment" * bool(cells[0].source.config.train.mix)
+    config = cells[0].source.config
+    if config.train.init_from:
+        notes.append(f"Every method starts from the weights of {config.train.init_from}.")
+    sizes = (
+        f"{own.eval.trials:,} trials a seed{f' in {where}' * bool(where)}, on the split "
+        f"`{own.eval.split}`"
+        for where, own in environments(config).items()
+    )
     notes.insert(
         0,
-        f"Percent of {settings.trials:,} trials a seed{each}, on the split `{settings.split}`. "
+        f"Percent of {'; '.join(sizes)}. "
         "± is the standard deviation over seeds, and [ ] is the 95% interval of a single one, over "
         "tasks." + " Diversity is in bits." * ("diversity" in study.columns),
     )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lamer_jax.evaluation.intervals import Outcomes, difference
 from lamer_jax.studies.catalogue import Arm
+from lamer_jax.view.metric_names import having
 
 _PASS = re.compile(r"eval/(.+/)?pass@(\d+)")
 
@@ -46,10 +47,20 @@ def markdown(results: Sequence[Result], columns: Sequence[str]) -> str:
         for name in results[0].finals[0]
         if (found := _PASS.fullmatch(name)) and found[1] and int(found[2]) == attempts
     ]
-    metrics = [*(f"pass@{k + 1}" for k in range(attempts)), *kinds, *columns]
+    metrics = [
+        *(f"pass@{k + 1}" for k in range(attempts)),
+        *kinds,
+        *by_environment(results[0], columns),
+    ]
     rows = [["agent", "seeds", *(name.replace("_", " ") for name in metrics)]]
     rows += [[r.label, str(len(r.curves)), *(cell(r, name) for name in metrics)] for r in results]
     return table(rows)
+
+
+def by_environment(result: Result, metrics: Sequence[str]) -> list[str]:
+    """Their names, for each environment that has them."""
+    where = {metric: having(result.finals[0], f"eval/{metric}") or [""] for metric in metrics}
+    return [f"{name}/{metric}".lstrip("/") for metric in metrics for name in where[metric]]
 
 
 def differences(results: Sequence[Result]) -> str:
@@ -83,7 +94,7 @@ def table(rows: list[list[str]]) -> str:
 
 def cell(result: Result, metric: str) -> str:
     """Over seeds, the mean and the standard deviation. For one seed, its 95% interval."""
-    scale, digits = (1, 2) if metric == "diversity" else (100, 1)
+    scale, digits = (1, 2) if metric.endswith("diversity") else (100, 1)
     values = [scale * value for value in result.values(metric)]
     if not values:
         return ""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lamer_jax import console
-from lamer_jax.config import Config
+from lamer_jax.config import Config, LossConfig, OptimConfig, TrainConfig
 from lamer_jax.config.keys import ADJUSTABLE
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
@@ -89,7 +89,11 @@ def _config_for(run: Workdir, config: Config | None) -> Config:
         raise LamerError(f"{run.path} holds another model ({changed}). Leave those as they are.")
     if changed := differences(trained, config, but=("mesh.", "cluster.")):
         console.say(f"Evaluating with other settings than {run.path}: {changed}.")
-    return config
+    # These are for training, and their code need not be here.
+    train = config.train.model_copy(
+        update={"filter": None, "filter_share": TrainConfig().filter_share}
+    )
+    return config.model_copy(update={"loss": LossConfig(), "optim": OptimConfig(), "train": train})
 
 
 def _restore(

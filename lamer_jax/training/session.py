@@ -90,7 +90,7 @@ class Session:
             self.refresh()
         with store.locked(config):
             self.refresh()
-            store.check_resumable(self.step, config.last_step)
+            store.check_resumable(self.step, config.last_step, config.checkpoint)
             if not self._begun or config != self.config:
                 store.write_config(config)
             self.config, self._stamp = config, None  # After a fault, the weights are read again.

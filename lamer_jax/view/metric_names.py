@@ -20,5 +20,5 @@ def of_environment(row: Mapping[str, Any], name: str) -> dict[str, Any]:
 def having(row: Mapping[str, Any], metric: str) -> list[str]:
     """The names of the environments for which the row has a metric, such as `eval/trials`."""
     section, _, last = metric.partition("/")
-    parts = (key.split("/") for key in row)
+    parts = (key.split("/") for key in row if not key.startswith("train/loss/"))
     return ["".join(p[1:-1]) for p in parts if len(p) < 4 and (p[0], p[-1]) == (section, last)]

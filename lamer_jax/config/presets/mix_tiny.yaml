@@ -6,6 +6,7 @@ train:
   mix:
     - name: minesweeper
       weight: 2
+      env: {name: minesweeper, size: 5, mines: 3}
     - name: sokoban
       weight: 3
       env: {name: sokoban, size: 6, boxes: 2, moves_per_turn: 3}
