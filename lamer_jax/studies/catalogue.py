@@ -28,6 +28,7 @@ class Arm:
     train: dict[str, Any] = dataclasses.field(default_factory=dict)
     test: dict[str, Any] = dataclasses.field(default_factory=dict)
     untrained: bool = False
+    most_seeds: int | None = None  # It takes only the first so many of the study's.
 
     @property
     def scripted(self) -> bool:
@@ -75,7 +76,7 @@ def _exploration(config: Config, agents: Sequence[str]) -> list[Arm]:
             f"Exact optima are known for one probe at a time: {', '.join(PROBES)}. Take a config "
             "such as signpost_tiny."
         )
-    curve = [Arm("lamer", f"gamma_traj {g:g}", {GAMMA_KEY: g}) for g in _PROBE_GAMMAS]
+    curve = [Arm("lamer", f"gamma_traj {g:g}", {GAMMA_KEY: g}, most_seeds=3) for g in _PROBE_GAMMAS]
     return _main(config, agents) + curve * ("lamer" in agents)
 
 

@@ -43,7 +43,7 @@ class Setup:
         cells = [
             Cell(arm, seed, self._source(arm, seed))
             for arm in arms
-            for seed in (seeds[:1] if arm.scripted else seeds)
+            for seed in seeds[: 1 if arm.scripted else arm.most_seeds]
         ]
         configs = (own for cell in cells for own in environments(cell.source.config).values())
         for config in {config.env: config for config in configs}.values():

@@ -67,7 +67,7 @@ def differences(results: Sequence[Result]) -> str:
     """A table of the first arm less each other one, among those that play the same tasks."""
     firsts: dict[str, Result] = {}
     rows = [["difference", "pass@1", f"pass@{results[0].attempts}"]]
-    for result in results:
+    for result in (result for result in results if not result.arm.most_seeds):
         games = [f"{key}={value}" for key, value in result.arm.test.items() if key[:4] == "env."]
         if (first := firsts.setdefault(str(games), result)) is not result:
             gaps = (_gap(first, result, k) for k in (1, results[0].attempts))
