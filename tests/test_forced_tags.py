@@ -9,8 +9,7 @@ from small_model import english_config
 
 from lamer_jax import LamerError, load_config, train
 from lamer_jax.experiment.programs import Experiment
-from lamer_jax.text.automaton import RUNNING, Tagged, byte_automaton
-from lamer_jax.text.custom import NameSyntax
+from lamer_jax.text.automaton import RUNNING, Tagged, Verbatim, byte_automaton
 from lamer_jax.text.game import INVALID
 
 FORCED = {"reply.force_tags": True, "reply.reasoning": False}
@@ -20,7 +19,9 @@ FORCED = {"reply.force_tags": True, "reply.reasoning": False}
     ("reply", "outcome"),
     [
         ("re", RUNNING),
-        (" Red", 0),
+        ("red", 0),
+        ("Red", INVALID),
+        ("r ed", INVALID),
         ("red</", 0),
         ("redo", INVALID),
         ("go", RUNNING),  # It may yet be gold.
@@ -30,7 +31,7 @@ FORCED = {"reply.force_tags": True, "reply.reasoning": False}
     ],
 )
 def test_a_reply_ends_at_an_action_that_cannot_go_on(reply, outcome):
-    kinds = [Tagged("action", NameSyntax(["red", "go", "gold"]))]
+    kinds = [Tagged("action", Verbatim(["red", "go", "gold"]))]
     (states, table), state = byte_automaton(kinds, True, False, opened=True), 1
     for byte in reply.encode():
         state = table[state, byte]

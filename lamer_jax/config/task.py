@@ -179,8 +179,8 @@ class ReplyConfig(Section):
     )
     force_tags: bool = setting(
         False,
-        "End each prompt with the reply's opening tag, and end a game's turn once its action is "
-        "complete. The tags are then neither decoded nor trained. It needs a mask, no reasoning "
+        "End each prompt with the reply's opening tag, so that it is neither decoded nor trained. "
+        "A game's action then has one spelling, and ends its turn. It needs a mask, no reasoning "
         "and a pretrained model.",
     )
     trie_tokens: Annotated[int, Field(ge=4, le=2**16)] = setting(

@@ -118,10 +118,12 @@ class Experiment:
         self._advantages = hooks.advantage_function(config.credit)
         self.advantages = jax.jit(self._advantages)
         self._filter = hooks.group_filter(training.train)
+        if shape_only or not self.trains:  # Devices that are not here may have no way to trace.
+            return
         # Their faults should not wait for the first batch.
-        if self.trains and config.credit.advantage_function:
+        if config.credit.advantage_function:
             self.warnings += hooks.advantage_warnings(config.credit, self.abstract_trials())
-        if self.trains and self._filter:
+        if self._filter:
             jax.eval_shape(self._filter, self.abstract_trials())
 
     def _place(self, devices: Sequence[Any] | mesh.Imagined, layers: int | None) -> Decoder:

@@ -28,9 +28,7 @@ class Demonstrator:
     def __init__(self, dialogue: GameDialogue, player: Player, moves_per_turn: int) -> None:
         self._dialogue, self._player, self._moves = dialogue, player, moves_per_turn
         encode, grammar = dialogue.vocabulary.encode, dialogue.grammar
-        # After a space a word is the token that it is in the prompt, and more often a single one.
-        space = " " * grammar.config.force_tags
-        replies = (encode(grammar.spell(ACTION_TAG, space + s)) for s in dialogue.text.spellings)
+        replies = (encode(grammar.spell(ACTION_TAG, s)) for s in dialogue.text.spellings)
         self._actions, limits = Pieces([grammar.read(False, r) for r in replies]), grammar.config
         self._tags = Pieces([*map(encode, grammar.spell(REMARK_TAG, "\0").split("\0"))])
         needs = {"max_tokens": self._actions.lengths.max()}

@@ -22,6 +22,27 @@ class Tagged(NamedTuple):
     syntax: Syntax
 
 
+class Names:
+    """A `Syntax` of some texts. A state is what has been read."""
+
+    start = ""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._actions = {text: i for i, text in enumerate(texts)}
+        self._prefixes = {text[: n + 1] for text in texts for n in range(len(text))}
+        self.alphabet = "".join(sorted(set("".join(texts))))
+
+    def feed(self, state: str, char: str) -> str | None:
+        return state + char if state + char in self._prefixes else None
+
+    def action(self, state: str) -> int | None:
+        return self._actions.get(state)
+
+
+class Verbatim(Names):
+    """Unlike with any other syntax, case and spaces count."""
+
+
 class State(NamedTuple):
     outcome: int  # RUNNING, INVALID or the action
     kind: int = 0  # which `Tagged`
@@ -89,8 +110,9 @@ def _complete(syntax: Syntax, body: Any) -> bool:
 
 
 def _feed(syntax: Syntax, body: Any, text: str) -> Any:
-    for char in text.lower():
-        if body is not None and char not in string.whitespace:
+    verbatim = isinstance(syntax, Verbatim)
+    for char in text if verbatim else text.lower():
+        if body is not None and (verbatim or char not in string.whitespace):
             body = syntax.feed(body, char if char in syntax.alphabet else "\0")
     return body
 

@@ -8,18 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from envs_jax.splits import mix
+from lamer_jax.text.automaton import Names
 from lamer_jax.text.game import INVALID, SYMBOLS, around_rules
 
 MAX_ACTIONS, MAX_WORDS = 1024, 2**16
 
 
-class NameSyntax:
-    """One of some names. A state is what has been read."""
-
-    start = ""
+class NameSyntax(Names):
+    """One of some names, in any case and with any spaces."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._actions = {"".join(name.lower().split()): i for i, name in enumerate(names)}
+        super().__init__(["".join(name.lower().split()) for name in names])
         text = "".join(self._actions)
         plain = text.isascii() and text.isprintable() and not {"<", ">"} & set(text)
         if len(self._actions) < len(names) or "" in self._actions or not plain:
@@ -27,14 +26,6 @@ class NameSyntax:
                 "action_names must be in ASCII without < and >, and differ in more than case "
                 "and spaces"
             )
-        self.alphabet = "".join(sorted(set(text)))
-        self._prefixes = {name[: n + 1] for name in self._actions for n in range(len(name))}
-
-    def feed(self, state: str, char: str) -> str | None:
-        return state + char if state + char in self._prefixes else None
-
-    def action(self, state: str) -> int | None:
-        return self._actions.get(state)
 
 
 class CustomText:

@@ -13,6 +13,7 @@ from envs_jax import Split
 from envs_jax.splits import mix
 from lamer_jax.config import PromptConfig, ReplyConfig, TrialConfig
 from lamer_jax.errors import LamerError
+from lamer_jax.text.automaton import Verbatim
 from lamer_jax.text.dialogue import Dialogue, Turn
 from lamer_jax.text.game import TextGame
 from lamer_jax.text.grammar import ACTION_TAG, Grammar
@@ -58,7 +59,9 @@ class GameDialogue(Dialogue):
         self._action = _Slots(text.action_slots, vocabulary)
         room = prompt.remark_tokens
         sizes = Sizes(self._observation.capacity, self._action.capacity, room)
-        grammar = Grammar(text.syntax, len(text.spellings), vocabulary, reply)
+        # With one spelling for each action, an entropy bonus cannot be earned by spelling alone.
+        syntax = Verbatim([f" {s}" for s in text.spellings]) if reply.force_tags else text.syntax
+        grammar = Grammar(syntax, len(text.spellings), vocabulary, reply)
         super().__init__(text.wording, sizes, grammar, vocabulary, trial, prompt)
 
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:

@@ -68,7 +68,9 @@ class Grammar:
 
     def spell(self, tag: str, body: str) -> str:
         """The reply with that body. It may have ended before the closing tag has."""
-        return f"<{tag}>{body}</{tag}>".removeprefix(self.forced(tag))
+        # After a space a word is the token that it is in the prompt, and more often a single one.
+        space = " " * (self.config.force_tags and tag == ACTION_TAG)
+        return f"<{tag}>{space}{body}</{tag}>".removeprefix(self.forced(tag))
 
     def read(self, reflection: bool, tokens: Sequence[int]) -> list[int]:
         """On the host: a reply's tokens, up to the one that ends it."""

@@ -23,10 +23,10 @@ prompt:
 reply: {max_tokens: 1, reflection_tokens: 10, reasoning: false, mask: legal, force_tags: true}
 rollout: {lanes: 64, prefill_lanes: 16, prefill_tokens: 12}
 credit: {gamma_traj: 0.9}
-loss: {entropy_bonus: 0.5}
+loss: {entropy_bonus: 1}
 optim: {learning_rate: 3e-4}
 train:
-  steps: 60
+  steps: 100
   tasks: 16
   trials_per_task: 4
   minibatch_trials: 32
