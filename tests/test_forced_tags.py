@@ -63,7 +63,8 @@ def test_replies_hold_no_opening_tag_and_are_played_remembered_and_trained(small
             if remark and remark.isascii():
                 assert remark in decode(trials.tokens[after][: trials.prompt_length[after]])
         else:
-            row, col = map(int, re.fullmatch(r"\((\d+),(\d+)\)", "".join(reply.split())).groups())
+            # The last token may reach into the closing tag.
+            row, col = map(int, re.fullmatch(r" \((\d), (\d)\)(?:</?)?", reply).groups())
             assert prompt.endswith("<action>")
             assert trials.before[where][row - 1, col - 1] != trials.after[where][row - 1, col - 1]
     assert trials.reflection.any()

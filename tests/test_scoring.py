@@ -166,7 +166,7 @@ def test_the_tasks_that_are_listed_again_are_those_that_were_played():
     tasks = experiment.tasks
     assert len(set(zip(mines, tasks.trained(2), strict=True))) == len(set(mines)) < 8
     every = np.unique(tasks.evaluated)
-    counts = [overlap.count(every, tasks, tasks, step) for step in (0, 1, 2)]
+    counts = [overlap.count(every, tasks, [tasks], step) for step in (0, 1, 2)]
     assert len(every) == 16 and counts == [0, len(set(mines[:4])), len(set(mines))]
 
 
