@@ -40,7 +40,7 @@ def read(key: str, text: str | None, game: str = "") -> list[Entry]:
         if not re.fullmatch(r"[\w-]{1,40}", name, re.ASCII) or name == "loss":
             raise LamerError(
                 f"{key} has the name {name!r}, which cannot be part of a metric's. Use up to 40 "
-                "letters, digits, _ and -, but not loss."
+                "ASCII letters, digits, _ and -, but not loss."
             )
         weight = _weight(settings.pop("weight", 1), name) if key == MIX else {}
         for setting in settings:

@@ -26,7 +26,7 @@ credit: {gamma_traj: 0.9}
 loss: {entropy_bonus: 1}
 optim: {learning_rate: 3e-4}
 train:
-  steps: 100
+  steps: 20
   tasks: 16
   trials_per_task: 4
   minibatch_trials: 32
