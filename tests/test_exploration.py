@@ -81,6 +81,8 @@ def boards(config, tasks):
     return [plain.Board.of(game.reset(key, "test")) for key in keys]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_measures_of_a_rollout_follow_from_its_text(evaluated):
     row, trials = evaluated("own")
     starts, firsts = (

@@ -117,6 +117,8 @@ def test_an_optimizers_state_is_sharded_like_the_weights():
     assert moments == [jax.P("tensor", "fsdp")]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_epochs_over_the_groups_that_are_kept_are_plain_steps_on_those_alone():
     settings = TINY | {"optim.function": "optax:sgd", "train.epochs": 2}
     config = load_config("minesweeper_tiny", settings | {"optim.max_grad_norm": 1e9})

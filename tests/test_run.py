@@ -143,6 +143,8 @@ def test_eval_repeats_the_logged_figures(whole, capsys):
     assert "env.size is 5 there, not 6" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_nothing_compiles_after_the_first_step_and_evaluation(tmp_path, monkeypatch):
     events, log = [], Workdir.log
 

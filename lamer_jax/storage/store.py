@@ -178,6 +178,8 @@ class RunStore:
 
     @contextlib.contextmanager
     def profiled(self) -> Iterator[None]:
-        folder = str(self.workdir.path / "profile")
-        with jax.profiler.trace(folder) if hosts.leads() else contextlib.nullcontext():
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # It hooks into every thread, and a save may be running.
+        trace = jax.profiler.trace(str(self.workdir.path / "profile"), profiler_options=options)
+        with trace if hosts.leads() else contextlib.nullcontext():
             yield
