@@ -25,6 +25,7 @@ from lamer_jax.learn.packing import share
 from lamer_jax.learn.update import TrainState, update
 
 SETTINGS = {"sampling.temperature": 0.7, "loss.entropy_bonus": 0.05}
+SETTINGS["loss.reflection_entropy_bonus"] = 0.02
 
 
 def flat(tree):
@@ -73,7 +74,7 @@ def turn_by_turn(english):
         ratio = jnp.exp(log_probs[index, step.tokens[at]] - step.log_probs)
         gain = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
         gain = jnp.where(advantage < 0, jnp.maximum(gain, 3 * advantage), gain)
-        gain -= 0.05 * (jnp.exp(log_probs) * log_probs).sum(-1)
+        gain -= jnp.where(step.reflection, 0.02, 0.05) * (jnp.exp(log_probs) * log_probs).sum(-1)
         return -jnp.where(index < step.reply_length, gain, 0).sum() / trials.reply_length.sum()
 
     steps, advantage = jax.device_get((trials, advantage))
@@ -231,18 +232,19 @@ def test_bfloat16_compute_does_not_round_away_small_updates():
     assert metrics["logprob_gap"] < 0.05
 
 
-def test_the_loss_of_a_token_worked_out_on_paper():
+@pytest.mark.parametrize(("own", "bonus"), [(None, 0.1), (0, np.array([0.1, 0, 0.1]))])
+def test_the_loss_of_a_token_worked_out_on_paper(own, bonus):
     """The policy is (1/4, 3/4) with a third token masked, and the reference is uniform."""
     logits, allowed = jnp.log(jnp.array([[1.0, 3, 9]] * 3)), np.array([[True, True, False]] * 3)
     old, advantage = jnp.log(jnp.array([0.5, 0.5, 0.05])), jnp.array([2.0, 2, -1])
-    predictions = Predictions(logits, 0 * logits, allowed, jnp.array([0, 1, 0]))
+    predictions = Predictions(logits, 0 * logits, allowed, jnp.array([0, 1, 0]), np.arange(3) == 1)
     tokens = ReplyTokens(0 * old, old, advantage, np.ones(3, bool), np.arange(3))
-    config = LossConfig(entropy_bonus=0.1, kl_weight=2)
+    config = LossConfig(entropy_bonus=0.1, reflection_entropy_bonus=own, kl_weight=2)
     objective = reinforcement(hooks.loss_function(config), config, SamplingConfig())
     stats = token_loss(predictions, tokens, objective)
     spread = np.log(4) - 0.75 * np.log(3)
     # The ratios are 0.5, 1.5 (clipped to 1.2) and 5 (to the dual clip, 3).
-    expected = np.array([-1, -2.4, 3]) - 0.1 * spread + 2 * (np.log(2) - spread)
+    expected = np.array([-1, -2.4, 3]) - bonus * spread + 2 * (np.log(2) - spread)
     np.testing.assert_allclose(stats["loss"], expected, rtol=1e-5)
 
 

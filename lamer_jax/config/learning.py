@@ -151,6 +151,11 @@ class LossConfig(Section):
         3.0, "The ratio's bound where the advantage is negative; `null` for none."
     )
     entropy_bonus: NonNegative = setting(0.001, "The weight of the policy's entropy.")
+    reflection_entropy_bonus: NonNegative | None = setting(
+        None,
+        "The same for the tokens of reflections; `null` takes `loss.entropy_bonus`. A weight that "
+        "keeps a few actions in play turns free text into noise.",
+    )
     kl_weight: NonNegative = setting(
         0.0,
         "The weight of the KL divergence from the policy of step 0. Above 0, a float32 copy of "

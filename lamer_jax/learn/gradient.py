@@ -83,7 +83,8 @@ def gradient(
 def no_stats(objective: Objective, reference: Decoder | None, batch: Batch) -> Stats:
     """Zeros, under the names that `gradient` has for its statistics."""
     logits, tokens = jnp.zeros((1, 1)), blank_tokens(1)
-    some = Predictions(logits, None if reference is None else logits, logits == 0, tokens.reply)
+    anchor = None if reference is None else logits
+    some = Predictions(logits, anchor, logits == 0, tokens.reply, tokens.mask)
     names = jax.eval_shape(functools.partial(token_loss, objective=objective), some, tokens)
     valued = objective.values and batch.value_target is not None
     return dict.fromkeys([*names, *["value_loss"] * bool(valued)], jnp.float32(0))
@@ -210,6 +211,7 @@ def _predictions(
         reference_logits=reference_logits,
         allowed=jax.vmap(setup.grammar.allowed)(*masks),
         sampled=steps.tokens[step, steps.prompt_length[step] + index],
+        reflection=steps.reflection[step],
     )
 
 

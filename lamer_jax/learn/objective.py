@@ -23,6 +23,7 @@ class Predictions(NamedTuple):
     reference_logits: jax.Array | None  # the same of the KL term's policy
     allowed: jax.Array  # bool[tokens, vocab]: the mask that it was sampled under
     sampled: jax.Array  # int[tokens]
+    reflection: jax.Array  # bool[tokens]: it is a reflection's, and not a turn's
 
 
 class Objective(NamedTuple):
@@ -71,11 +72,14 @@ def read_policy(
     predictions: Predictions, config: LossConfig, sampling: SamplingConfig
 ) -> tuple[jax.Array, jax.Array, Metrics]:
     """log pi(token), and -entropy_bonus H(pi) + kl_weight KL(pi || reference)"""
-    logits, reference, allowed, sampled = predictions
+    logits, reference, allowed, sampled, reflection = predictions
     policy = jax.vmap(log_policy, (0, 0, None, 0))
     log_probs = policy(logits, allowed, sampling, sampled)
     metrics = {"entropy": entropy(log_probs)}
-    regulariser = -config.entropy_bonus * metrics["entropy"]
+    bonus: float | jax.Array = config.entropy_bonus
+    if config.reflection_entropy_bonus is not None:
+        bonus = jnp.where(reflection, config.reflection_entropy_bonus, bonus)
+    regulariser = -bonus * metrics["entropy"]
     if reference is not None:
         # Without top-k and top-p, under which the two policies would have different supports.
         whole = SamplingConfig(temperature=sampling.temperature)
