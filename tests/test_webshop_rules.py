@@ -5,10 +5,11 @@ import math
 import random
 import re
 
+import numpy as np
 import pytest
 
 from envs_jax.host import ANY_TEXT
-from envs_jax.host.webshop import WebShop, index, nouns, search, stream, write_catalogue
+from envs_jax.host.webshop import WebShop, index, nouns, ranking, search, stream, write_catalogue
 from envs_jax.host.webshop.session import parse
 from lamer_jax import LamerError, load_config, train
 from lamer_jax.text.vocabulary import symbolic
@@ -68,6 +69,31 @@ def test_search_is_bm25(data):
     for query in ["red lamps", "washable washable boots", "small synthetic", "the", "zzz"]:
         best = sorted(filter(None, (score(query, d) for d in documents)), reverse=True)[:50]
         assert [score(query, documents[n]) for n in catalogue.search(query)] == pytest.approx(best)
+
+
+@pytest.mark.parametrize("total", [1, 49, 51, 5000, 20_001])
+def test_the_ranking_is_that_of_summing_every_weight(total):
+    rng = np.random.default_rng(total)
+    order = rng.permutation(total)
+    for _ in range(40):
+        terms, scores = [], np.zeros(total, np.float32)
+        for share in 10 ** rng.uniform(-3, 0, rng.integers(25)):
+            documents = np.union1d(np.flatnonzero(rng.random(total) < share), [rng.integers(total)])
+            shares = rng.choice(rng.uniform(0.001, 1, rng.choice([1, 3, 999])), len(documents))
+            weights = (np.log(total / len(documents) + 0.001) * shares).astype(np.float32)
+            repeats = int(rng.choice([1, 1, 1, 2, 500]))
+            terms.append((ranking.Postings.of(documents.astype(np.int32), weights, total), repeats))
+            scores[documents] += weights * repeats
+        expected = [n for n in np.lexsort((order, -scores))[:50] if scores[n]]
+        assert ranking.best(terms, order) == expected
+
+
+def test_postings_that_were_cut_short_are_refused(data):
+    open_shop(data)
+    (path,) = index.default_cache().glob("*.postings")
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(ValueError, match="is damaged"):
+        open_shop(data)
 
 
 @pytest.mark.parametrize("split_by", ["goal", "product"])

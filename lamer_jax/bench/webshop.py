@@ -51,6 +51,7 @@ def measure(source: str | int, seconds: float) -> dict[str, Any]:
             "index_file_bytes": sum(path.stat().st_size for path in cache.iterdir()),
             "start_seconds": start_seconds,
             "start_peak_bytes": start_peak,
+            **_spread(shop),
             "steps_per_second": _steps_per_second(shop, seconds),
         }
 
@@ -59,6 +60,7 @@ def line(row: dict[str, Any]) -> str:
     sizes = {name: value / 2**20 for name, value in row.items() if name.endswith("_bytes")}
     return (
         "webshop, {data}, {products:,} products: {steps_per_second:,.0f} steps a second\n"
+        "  a search has {terms:.1f} known terms, and a product {terms_in_a_product:.1f} of those\n"
         "  indexed in {index_seconds:.1f} s with {index_peak_bytes:,.0f} MiB, to a file of "
         "{index_file_bytes:,.0f} MiB; then starts in {start_seconds:.2f} s with "
         "{start_peak_bytes:,.0f} MiB"
@@ -78,6 +80,14 @@ def shop_once(shop: WebShop, task: int, rng: random.Random) -> int:
         shop.step("click[buy now]")
         steps += 2
     return steps
+
+
+def _spread(shop: WebShop) -> dict[str, float]:
+    """How much a search has to look at. Means over some goals."""
+    catalogue, rng = shop.catalogue, random.Random(1)
+    goals = [shop.goal(rng.randrange(catalogue.goals)) for _ in range(256)]
+    counts = [len(found.documents) for goal in goals for found, _ in catalogue.matches(goal.text)]
+    return {"terms": len(counts) / 256, "terms_in_a_product": sum(counts) / 256 / len(catalogue)}
 
 
 def _steps_per_second(shop: WebShop, seconds: float) -> float:

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from envs_jax.host.webshop import goals, search
+from envs_jax.host.webshop import goals, ranking, search
 from envs_jax.host.webshop.files import Instruction, Product
-
-_CACHED_POSTINGS = 2**23  # of 8 bytes each, if every cached term is in every product
+from envs_jax.host.webshop.index import postings_file
 
 
 class Catalogue:
@@ -27,7 +26,13 @@ class Catalogue:
         weakref.finalize(self, self._db.close)
         self._order = np.frombuffer(self._array("order"), np.int32)
         self.product = functools.lru_cache(4096)(self._product)
-        self._postings = functools.lru_cache(_CACHED_POSTINGS // max(len(self), 2**9))(self._term)
+        self._postings, digest = functools.lru_cache(2**14)(self._term), self._array("digest")
+        try:
+            self._data = np.asarray(np.memmap(postings_file(index), np.uint8, "r"))
+            if self._data[-len(digest) :].tobytes() != digest:
+                raise ValueError("its postings are not whole")
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{index} is damaged ({error}). Delete it.") from None
         [(self.goals,)] = self._rows("SELECT length(data) FROM arrays WHERE name = 'goal'")
 
     def __len__(self) -> int:
@@ -70,14 +75,14 @@ class Catalogue:
         query = "SELECT goals FROM attributes WHERE json = ?"
         return statistics.fmean(1 / self._rows(query, json.dumps(a))[0][0] for a in goal.attributes)
 
-    def _term(self, term: str) -> list[tuple[np.ndarray, np.ndarray]]:
-        rows = self._rows("SELECT documents, weights FROM terms WHERE term = ?", term)
-        return [(np.frombuffer(a, np.int32), np.frombuffer(b, np.float32)) for a, b in rows]
+    def _term(self, term: str) -> list[ranking.Postings]:
+        rows = self._rows("SELECT start, documents FROM terms WHERE term = ?", term)
+        return [ranking.Postings.read(self._data[at:], count, len(self)) for at, count in rows]
+
+    def matches(self, words: str) -> list[tuple[ranking.Postings, int]]:
+        """The postings of each term that some product has, and how often the words have it."""
+        terms = search.terms(words).items()
+        return [(found, repeats) for term, repeats in terms for found in self._postings(term)]
 
     def search(self, words: str) -> list[int]:
-        postings = (
-            (documents, weights * repeats if repeats > 1 else weights)
-            for term, repeats in search.terms(words).items()
-            for documents, weights in self._postings(term)
-        )
-        return search.best(postings, self._order)
+        return ranking.best(self.matches(words), self._order)

@@ -1,4 +1,4 @@
-"""Turns the official files into one SQLite file, once, in a single pass over each."""
+"""Turns the official files into an index, once, in a single pass over each."""
 
 import array
 import collections
@@ -15,19 +15,20 @@ import numpy as np
 
 from envs_jax.host.webshop import files, goals, search
 from envs_jax.host.webshop.files import Files, Instruction
+from envs_jax.host.webshop.ranking import Postings
 from envs_jax.splits import partition
 
 MAX_PRODUCTS = 2**21
 MAX_GOALS = 2**26
 SPLITS = ("train", "validation", "test")
-_FORMAT = 1  # Raise it when the same files would give another index.
+_FORMAT = 2  # Raise it when the same files would give another index.
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA synchronous = OFF;
     CREATE TABLE products (number INTEGER PRIMARY KEY, price REAL, json TEXT);
     CREATE TABLE instructions (first_goal INTEGER PRIMARY KEY, product INT, cap REAL, json TEXT);
     CREATE TABLE attributes (json TEXT PRIMARY KEY, goals INT);
-    CREATE TABLE terms (term TEXT PRIMARY KEY, documents BLOB, weights BLOB);
+    CREATE TABLE terms (term TEXT PRIMARY KEY, start INT, documents INT);
     CREATE TABLE arrays (name TEXT PRIMARY KEY, data BLOB);
 """
 
@@ -40,7 +41,7 @@ def indexed(sources: Files, seed: int, cache: Path) -> Path:
     """The index of these files, which is built unless it is in the cache and up to date."""
     paths = [path.resolve() for path in sources if path]
     versions = [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, paths)]
-    name, version = _digest([list(map(str, paths)), seed, _FORMAT]), _digest(versions)
+    name, version = _digest([list(map(str, paths)), seed]), _digest([versions, _FORMAT])
     target, partial = cache / f"{name}-{version}.sqlite", cache / f"{name}.partial"
     if target.exists():
         return target
@@ -49,17 +50,20 @@ def indexed(sources: Files, seed: int, cache: Path) -> Path:
         with filelock.FileLock(cache / f"{name}.lock"):
             if target.exists():
                 return target
-            for outdated in [partial, *cache.glob(f"{name}-*.sqlite")]:
+            for outdated in [partial, *cache.glob(f"{name}-*")]:
                 outdated.unlink(missing_ok=True)
             try:
                 with contextlib.closing(sqlite3.connect(partial)) as db:
-                    _build(db, sources, random.Random(seed))
+                    _build(db, postings_file(target), sources, random.Random(seed))
                     db.commit()
-                with partial.open("rb+") as file:
-                    os.fsync(file.fileno())
+                for path in (partial, postings_file(target)):
+                    with path.open("rb+") as file:
+                        os.fsync(file.fileno())
                 partial.replace(target)
             finally:
                 partial.unlink(missing_ok=True)
+                if not target.exists():
+                    postings_file(target).unlink(missing_ok=True)
     except (OSError, sqlite3.OperationalError) as error:
         raise ValueError(
             f"Cannot write WebShop's index to {cache}: {error}. Make room there, or set "
@@ -68,11 +72,16 @@ def indexed(sources: Files, seed: int, cache: Path) -> Path:
     return target
 
 
+def postings_file(index: Path) -> Path:
+    """It is mapped into memory, which all workers share."""
+    return index.with_suffix(".postings")
+
+
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _build(db: sqlite3.Connection, sources: Files, rng: random.Random) -> None:
+def _build(db: sqlite3.Connection, postings: Path, sources: Files, rng: random.Random) -> None:
     db.executescript(_SCHEMA)
     attributes, instructions = _side_files(sources)
     indexer, numbers, content = search.Indexer(), dict[str, int](), hashlib.sha256()
@@ -96,7 +105,11 @@ def _build(db: sqlite3.Connection, sources: Files, rng: random.Random) -> None:
     wanted = {numbers[asin]: text for asin, text in instructions.items() if asin in numbers}
     _add_goals(db, sources, wanted, rng)
     content.update(json.dumps(sorted(wanted.items())).encode())
-    db.executemany("INSERT INTO terms VALUES (?, ?, ?)", indexer.postings())
+    with postings.open("wb") as file:
+        for term, documents, weights in indexer.postings():
+            db.execute("INSERT INTO terms VALUES (?, ?, ?)", [term, file.tell(), len(documents)])
+            file.writelines(Postings.of(documents, weights, len(numbers)))
+        file.write(content.digest())  # A file that was cut short, or is of other data, lacks it.
     order = np.argsort([numbers[asin] for asin in sorted(numbers)]).astype(np.int32)
     db.execute("INSERT INTO arrays VALUES ('order', ?), ('digest', ?)", [order, content.digest()])
 

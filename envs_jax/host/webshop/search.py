@@ -3,7 +3,7 @@
 import array
 import collections
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import regex
@@ -12,7 +12,6 @@ import Stemmer
 
 from envs_jax.host.webshop.files import Product
 
-MAX_HITS = 50
 STOP_WORDS = frozenset(
     regex.findall(
         r"\w+",
@@ -92,14 +91,3 @@ class Indexer:
             documents, counts = matrix.indices[span], matrix.data[span]
             weights = rarity[column] * counts / (counts + norms[documents])
             yield term, documents.astype(np.int32), weights.astype(np.float32)
-
-
-def best(postings: Iterable[tuple[np.ndarray, np.ndarray]], order: np.ndarray) -> list[int]:
-    """The best documents for the postings of a query's terms. Ties go to the lowest `order`."""
-    # A term at a time, and in float32: large temporary arrays would take longer than the sums.
-    scores = np.zeros(len(order), np.float32)
-    for documents, weights in postings:
-        np.add.at(scores, documents, weights)
-    least = np.partition(scores, -MAX_HITS)[-MAX_HITS] if len(scores) > MAX_HITS else 0
-    hits = np.flatnonzero(scores >= least if least else scores)
-    return hits[np.lexsort((order[hits], -scores[hits]))][:MAX_HITS].tolist()

@@ -21,7 +21,8 @@ def write_catalogue(
     """Writes the files of products and attributes. Each product has a synthetic instruction.
 
     `words` made-up words of description and as many of bullets make a product as long as a real
-    one. They follow Zipf's law, so the vocabulary keeps growing with the catalogue.
+    one. They follow Zipf's law, so the vocabulary keeps growing with the catalogue. A twelfth as
+    many stand in its title and its instruction, so that searches have words of every frequency.
     """
     folder = Path(folder).expanduser()
     paths = [folder / f"{stem}.json" for stem in (PRODUCTS, ATTRIBUTES)]
@@ -60,9 +61,10 @@ def _product(asin: str, words: int, rng: random.Random) -> tuple[dict[str, Any],
         for name, values in _OPTIONS.items()
         if rng.random() < 0.9
     }
+    own = _prose(words // 12, rng).split()
     product = {
         "asin": asin,
-        "name": " ".join([*attributes, kind]),
+        "name": " ".join([*attributes, kind, *own]),
         "full_description": f"A synthetic product. {_prose(words, rng)}".strip(),
         "small_description": [_prose(words // 4, rng) for _ in range(4 if words else 0)],
         "pricing": f"${rng.randint(5, 45)}.00",
@@ -71,6 +73,6 @@ def _product(asin: str, words: int, rng: random.Random) -> tuple[dict[str, Any],
         "query": kind,
         "product_category": f"Synthetic \N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK} {kind}",
     }
-    instruction = f"Find me {', '.join(attributes)} {kind}"
+    instruction = " ".join([f"Find me {', '.join(attributes)} {kind}", *own])
     entry = {"attributes": attributes, "instruction_attributes": attributes}
     return product, entry | {"instruction": instruction}
