@@ -10,17 +10,21 @@ from lamer_jax.view.step import Step
 from lamer_jax.view.transcript import Transcript
 
 if TYPE_CHECKING:
+    from lamer_jax.agent import Agent
     from lamer_jax.api import Run
     from lamer_jax.learn.advantages import advantages, step_returns
     from lamer_jax.learn.loss import ReplyTokens
     from lamer_jax.rollout.trials import Trials
+    from lamer_jax.tools.endpoint import Endpoint
     from lamer_jax.tools.evaluate import evaluate
     from lamer_jax.tools.export import export
     from lamer_jax.tools.report import report
     from lamer_jax.training.trainer import train
 
 __all__ = [
+    "Agent",
     "Config",
+    "Endpoint",
     "LamerError",
     "ReplyTokens",
     "Run",
@@ -39,6 +43,8 @@ __all__ = [
 
 # These import JAX, which takes seconds that `--help` and a config error should not wait for.
 _HOMES = {
+    "Agent": "agent",
+    "Endpoint": "tools.endpoint",
     "ReplyTokens": "learn.loss",
     "Run": "api",
     "Trials": "rollout.trials",

@@ -15,6 +15,7 @@ from lamer_jax.config.files import check_for_evaluation, flatten, load_config, w
 from lamer_jax.config.notes import check_best
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
+from lamer_jax.evaluation.held_out import sampled
 from lamer_jax.evaluation.suites import evaluate_all
 from lamer_jax.experiment import hooks, startup, transcripts
 from lamer_jax.experiment.programs import Experiment
@@ -170,8 +171,8 @@ class Run:
         with self._current():
             now, progress = self._session, self._session.progress
             if not overrides:
-                model = now.state.model
-                scores, _ = evaluate_all(self._mix, model, now.step, progress, failures.show)
+                player = sampled(now.state.model)
+                scores, _ = evaluate_all(self._mix, player, now.step, progress, failures.show)
                 return {"step": now.step} | evaluation.with_caveats(scores).metrics
             check_for_evaluation(overrides)
             config = with_overrides(self.config, overrides)

@@ -112,4 +112,6 @@ def english_config(name, overrides=None):
         "train.tasks": 2,
         "train.trials_per_task": 2,
     }
-    return load_config("minesweeper_smol", settings | (overrides or {}))
+    if "env.entry" in (overrides := overrides or {}):
+        del settings["env.size"], settings["env.mines"]
+    return load_config("minesweeper_smol", settings | overrides)

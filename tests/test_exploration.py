@@ -70,7 +70,9 @@ def evaluated():
 
         experiment.config = load_config("minesweeper_tiny", SMALL | {"eval.memory": memory})
         experiment.totals = spy
-        return evaluation.held_out(experiment, model, 0, False, print)[0].metrics, played
+        return evaluation.held_out(experiment, evaluation.sampled(model), 0, False, print)[
+            0
+        ].metrics, played
 
     return run
 

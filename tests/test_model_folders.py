@@ -40,7 +40,7 @@ def test_a_tied_head_may_be_repeated_but_not_differ(folder):
 
 def test_an_adapter_beside_the_weights_is_not_passed_over(folder):
     (folder / "adapter_config.json").write_text("{}")
-    with pytest.raises(LamerError, match="holds an adapter"):
+    with pytest.raises(LamerError, match="holds an adapter that is not plain LoRA"):
         Experiment(english_config(folder))
 
 

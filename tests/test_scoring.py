@@ -12,7 +12,7 @@ from text_envs import DOORS
 
 from envs_jax import SokobanLevels, players
 from envs_jax.host import Observation
-from envs_jax.host.serving import _checked
+from envs_jax.host.serving import checked
 from lamer_jax import LamerError, evaluate, load_config, train
 from lamer_jax.cli.main import main
 from lamer_jax.evaluation import overlap
@@ -134,12 +134,12 @@ def test_too_many_failures_or_nothing_else_end_an_evaluation(score, limit):
 @pytest.mark.parametrize("field", ["won", "done"])
 def test_what_only_looks_true_is_no_win(field, value):
     with pytest.raises(TypeError, match=f"{field} must be True or False"):
-        _checked(Observation("", **{field: value}))
+        checked(Observation("", **{field: value}))
 
 
 def test_what_programs_usually_give_for_a_truth_is_taken():
     given = [np.True_, 1, 1.0, np.False_, 0, None, ""]
-    assert [_checked(Observation("", won=x)).won for x in given] == [True] * 3 + [False] * 4
+    assert [checked(Observation("", won=x)).won for x in given] == [True] * 3 + [False] * 4
 
 
 @pytest.mark.slow

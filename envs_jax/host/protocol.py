@@ -1,6 +1,7 @@
 """What every text environment offers."""
 
 import abc
+import random
 import string
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,6 +34,7 @@ class TextEnv(abc.ABC):
     kinds: Sequence[str] = ()  # of tasks; each gets metrics of its own
     scored: bool = False  # whether observations have a `score`
     has_splits: bool = True  # If not, any task may be in any split, and no score is held out.
+    replays: bool = True  # If not, chance differs between attempts, and is not refused at start-up.
 
     @abc.abstractmethod
     def tasks(self, split: Split) -> Sequence[int]:
@@ -48,6 +50,11 @@ class TextEnv(abc.ABC):
     def kind(self, task: int) -> str:
         """One of `kinds`, if there are any."""
         raise NotImplementedError(f"{type(self).__name__} has kinds, so it needs kind(task)")
+
+    def random_action(self, seen: Observation, rng: random.Random) -> str:
+        """For the sample that is played at start-up. It is asked of an instance that is idle."""
+        word = rng.choice([*seen.text.split()[:99], *string.digits])
+        return rng.choice(seen.actions or [ANY_TEXT]).replace(ANY_TEXT, word).strip()
 
     def symbols(self) -> Sequence[str]:
         """The tokens of a model from scratch. They must spell all texts, and actions with tags."""

@@ -50,14 +50,14 @@ class Server:
             env, seen, played = game.env, game.seen, len(game.actions)
         else:
             env = game.env if game else find_class(self._entry)(**self._arguments)
-            seen, played = _checked(env.reset(task)), 0
+            seen, played = checked(env.reset(task)), 0
         for action in actions[played:]:
-            seen = _checked(env.step(action))
+            seen = checked(env.step(action))
         self._games[slot] = _Game(env, task, actions, seen)
         return seen
 
 
-def _checked(seen: Any) -> Observation:
+def checked(seen: Any) -> Observation:
     if not isinstance(seen, Observation):
         raise TypeError(f"reset and step must return an Observation, not a {type(seen).__name__}")
     actions = [] if isinstance(seen.actions, str) else list(seen.actions)

@@ -17,6 +17,8 @@ from lamer_jax.model.files import SMALL_FILES, WEIGHTS, ModelFiles
 def write_first_layers(name: str, layers: int, out: Path) -> int:
     """Writes a Hugging Face folder. Returns how many layers it has: `layers`, or all there are."""
     files = ModelFiles.find(name)
+    if files.adapter:
+        raise LamerError(f"{name} is an adapter. Measure its base model.")
     layers = min(layers, read_architecture(files.folder).layers)
     out.mkdir()
     for path in (path for pattern in SMALL_FILES for path in files.folder.glob(pattern)):

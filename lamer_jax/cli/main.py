@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import inspect
-import json
 import os
 import signal
 import sys
@@ -12,8 +11,7 @@ from pathlib import Path
 from absl import flags
 
 import lamer_jax
-from lamer_jax import console
-from lamer_jax.cli.options import RUN, config_or_run, given_config, join, with_step
+from lamer_jax.cli.options import given_config, join, with_step
 from lamer_jax.cli.quiet import hide_repeated_failures
 from lamer_jax.config import keys
 from lamer_jax.config.files import load_config, preset_text, presets, to_yaml
@@ -84,39 +82,23 @@ def _train(args: Sequence[str]) -> None:
         args, options, workdir="By default runs/ and the config's name.", **ADDRESS
     )
     config = given_config(options, overrides)
-    workdir = options.workdir or Path("runs", Path(options.config).stem)
+    workdir = options.workdir or Path("runs", Path(options.config or config.env.name).stem)
     if not join(config, options):
         Workdir(workdir).check(config)  # `train` checks too, but only after importing JAX.
     lamer_jax.train(config, workdir)
 
 
 def _eval(args: Sequence[str]) -> None:
-    """Prints the held-out metrics of a checkpoint, the model of step 0 or a scripted player."""
-    options = with_step()
-    overrides = parse_with_config(
-        args, options, workdir=RUN, player="A scripted player, in place of a model.", **ADDRESS
-    )
-    config = config_or_run(options, overrides)
-    if options.player is not None:
-        if options.step is not None:
-            raise LamerError("A scripted player has no checkpoints. Give --player or --step.")
-        from lamer_jax.tools.scripted import evaluate_player
+    """Prints the held-out metrics of a checkpoint, the model of step 0, a server or a script."""
+    from lamer_jax.cli import evaluate
 
-        with console.output_diverted():
-            row = evaluate_player(config, options.player)
-        print(json.dumps(row))
-        return
-    join(config, options)
-    with console.output_diverted():
-        row = lamer_jax.evaluate(config, options.workdir, options.step)
-    from lamer_jax.distributed import hosts
-
-    hosts.show(json.dumps(row))
+    evaluate.run(args)
 
 
 def _export(args: Sequence[str]) -> None:
-    """Writes a checkpoint as a Hugging Face folder, with LoRA merged."""
+    """Writes a checkpoint as a Hugging Face folder, with LoRA merged or as an adapter."""
     options = with_step()
+    flags.DEFINE_bool("adapter", False, "Only LoRA's factors, for PEFT.", flag_values=options)
     parse_flags(
         args,
         options,
@@ -129,7 +111,8 @@ def _export(args: Sequence[str]) -> None:
     if not options.workdir or not options.out:
         raise LamerError("Give --workdir, the run, and --out, a new folder.")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The accelerators may be training.
-    step = lamer_jax.export(options.workdir, options.out, options.step, options.dtype or "float32")
+    dtype = options.dtype or "float32"
+    step = lamer_jax.export(options.workdir, options.out, options.step, dtype, options.adapter)
     print(f"Wrote step {step} to {options.out}.", file=sys.stderr)
 
 

@@ -25,21 +25,26 @@ def with_step() -> flags.FlagValues:
 
 
 def given_config(options: flags.FlagValues, overrides: dict[str, str]) -> Config:
-    if not options.config:
+    """Flags that name an environment need no file: all else is then as in the paper."""
+    if not options.config and not _names_environment(overrides):
         raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
-    return load_config(options.config, overrides)
+    return load_config(options.config or None, overrides)
+
+
+def _names_environment(overrides: dict[str, str]) -> bool:
+    return bool(overrides.keys() & {"env.name", "env.entry"})
 
 
 def config_or_run(options: flags.FlagValues, overrides: dict[str, str]) -> Config:
     """The config to evaluate with: that of `--config`, or else that of `--workdir`."""
-    if not options.config and not options.workdir:
+    if not (options.config or options.workdir or _names_environment(overrides)):
         raise LamerError("Give --workdir for a run, or --config for a preset or a YAML file.")
     check_for_evaluation(overrides)
-    if not options.config:
+    if options.workdir and not options.config:
         return Workdir(options.workdir).config_here(overrides)
     if options.workdir:
         Workdir(options.workdir).config()
-    return load_config(options.config, overrides)
+    return given_config(options, overrides)
 
 
 def join(config: Config, options: flags.FlagValues) -> bool:

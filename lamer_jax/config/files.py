@@ -20,6 +20,7 @@ from lamer_jax.config.games import GAMES
 from lamer_jax.config.keys import suggest
 from lamer_jax.config.layers import resolve
 from lamer_jax.config.reading import Settings, of_node, of_overrides
+from lamer_jax.config.task import MEASURED
 from lamer_jax.config.yaml_text import read_mapping
 from lamer_jax.errors import LamerError, first_line
 
@@ -44,13 +45,41 @@ def flatten(config: Config) -> dict[str, Any]:
     return dict(walk(config.model_dump(), ""))
 
 
-def load_config(source: str | os.PathLike, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Reads a preset or a YAML file, and applies overrides such as `{"train.steps": 50}`."""
-    return _resolve(_read(_find(str(source), Path()), ()), overrides or {})
+def load_config(
+    source: str | os.PathLike | None, overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """Reads a preset or a YAML file, and applies overrides such as `{"train.steps": 50}`.
+
+    Without a source, it begins with the defaults.
+    """
+    layers = [] if source is None else _read(_find(str(source), Path()), ())
+    config = _resolve(layers, overrides or {})
+    if not any(GAMES[each.env.name].sampled for each in environments(config).values()):
+        return config
+    return _resolve([dict.fromkeys(MEASURED, (None, "the defaults")), *layers], overrides or {})
 
 
 def with_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
     return _resolve([_as_text(config)], overrides)
+
+
+def with_settings(config: Config, settings: Mapping[str, Mapping[str, Any]]) -> Config:
+    """With some keys changed for each environment, by its name in `environments`."""
+    prefixes = {
+        entry.name: f"{key}.{entry.name}." for key in mix.LISTS for entry in entries(config, key)
+    }
+    overrides = {
+        prefixes.get(name, "") + key: value
+        for name, own in settings.items()
+        for key, value in own.items()
+    }
+    return with_overrides(config, overrides) if overrides else config
+
+
+def unmeasured(config: Config) -> list[str]:
+    """The limits that are still open."""
+    settings = flatten(config)
+    return [key for key in MEASURED if settings[key] is None]
 
 
 def entries(config: Config, key: str) -> list[mix.Entry]:

@@ -21,6 +21,7 @@ class Game(NamedTuple):
     harder: str | None = None  # the key of `env` that makes it harder
     tiles: str | None = None  # what draws its cells
     release: Mapping[str, str] = {}  # where the authors' scripts differ from their paper
+    sampled: bool = False  # as a text environment it is tried at start-up, which sets its limits
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -61,5 +62,9 @@ GAMES = {
         environment="lamer_jax.tasks.webshop:WebShopEnvironment",
     ),
     "alfworld": Game("envs_jax.host.alfworld:ALFWorld", ("data", "train_on"), HOST_KEYS),
-    "custom": Game(None, settings=(*HOST_KEYS, "entry", "args")),
+    "gem": Game("envs_jax.host.suites:Gem", ("id",), (*HOST_KEYS, "args"), sampled=True),
+    "textarena": Game(
+        "envs_jax.host.suites:TextArena", ("id",), (*HOST_KEYS, "args"), sampled=True
+    ),
+    "custom": Game(None, settings=(*HOST_KEYS, "entry", "args"), sampled=True),
 }

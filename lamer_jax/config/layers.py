@@ -76,6 +76,8 @@ def _layered(inherited: Settings, own: Settings) -> Settings:
     if new and new != (old := old or "clip"):
         usual = {f"loss.{key}": value for key, value in usual_loss(str(old)).items()}
         inherited = {k: v for k, v in inherited.items() if not (k in usual and _is(v[0], usual[k]))}
+    if "env.name" not in own and (entry := own.get("env.entry", (None, "")))[0]:
+        own = own | {"env.name": ("custom", entry[1])}
     game, _ = own.get("env.name", (None, ""))
     if game and game != inherited.get("env.name", (KEYS["env.name"].default,))[0]:
         inherited = {

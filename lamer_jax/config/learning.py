@@ -76,6 +76,9 @@ class ModelConfig(Section):
         "by XLA on any device. `blockwise` is what a CPU takes, and needs the least memory.",
         adjustable=True,
     )
+    thinking: bool = setting(
+        False, "Begin each reply with a block of [thinking](#thinking), as Qwen3 can."
+    )
     scratch: ScratchConfig = ScratchConfig()
     lora: LoraConfig = LoraConfig()
 
@@ -87,8 +90,9 @@ class ModelConfig(Section):
     def _lora_has_a_base(self) -> Self:
         if self.from_scratch and self.lora.rank:
             raise ValueError("LoRA needs a pretrained model: set model.name, or remove lora.rank")
-        if self.from_scratch and self.revision:
-            raise ValueError("revision has no effect on a model from scratch: remove it")
+        for key in ("revision", "thinking"):
+            if self.from_scratch and getattr(self, key):
+                raise ValueError(f"{key} has no effect on a model from scratch: remove it")
         return self
 
 

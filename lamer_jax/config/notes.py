@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config, mix
+from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config, ReplyConfig, mix
 from lamer_jax.config.files import entries, environments
+from lamer_jax.config.games import GAMES
 from lamer_jax.errors import LamerError
 
 
@@ -19,7 +20,9 @@ def method_notes(config: Config) -> Iterator[str]:
     warm = config.train.warm_start
     if (warm.player or warm.trials) and not warm.steps:
         yield "There is no warm start, as train.warm_start.steps is 0."
-    sparse = config.env.reward == "sparse" and config.env.name != "custom"
+    if not config.model.thinking and config.reply.thinking_tokens != ReplyConfig().thinking_tokens:
+        yield "reply.thinking_tokens changes nothing, as model.thinking is false."
+    sparse = config.env.reward == "sparse" and not GAMES[config.env.name].sampled
     if config.credit.attempt_reward == "improvement" and (sparse or config.method in RL_METHODS):
         yield (
             "credit.attempt_reward changes nothing here: it needs several attempts in training, "

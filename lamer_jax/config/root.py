@@ -119,6 +119,11 @@ class Config(Section):
                 )
         if self.reply.force_tags and self.model.from_scratch:
             raise ValueError("a model from scratch has its tags in its actions: remove force_tags")
+        if self.model.thinking and (self.reply.force_tags or self.warm_steps):
+            raise ValueError(
+                "model.thinking comes first in a reply, and neither reply.force_tags nor "
+                "train.warm_start leaves room for it: remove one"
+            )
         if self.method in PROMPTING_METHODS and not self.eval.every:
             raise ValueError(f"method {self.method} is only evaluated: set eval.every above 0")
         if self.eval.memory != "own" and (self.trial.memory == "none" or self.trial.attempts == 1):

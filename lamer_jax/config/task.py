@@ -1,12 +1,26 @@
 """The settings of what the agent meets: environment, trial, prompt and reply."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from lamer_jax.config.games import GAMES
 from lamer_jax.config.section import Count, CountOrZero, Section, Text, setting
+
+# The token limits that a sample of a text environment can set. `null` asks for that, and stands in
+# a config only until its experiment is built.
+MEASURED = (
+    *(f"prompt.{key}_tokens" for key in ("max", "observation", "summary", "menu", "action")),
+    "reply.trie_tokens",
+)
+if TYPE_CHECKING:
+    Limit = int
+    LimitOrZero = int
+    TrieLimit = int
+else:
+    Limit, LimitOrZero = Count | None, CountOrZero | None
+    TrieLimit = Annotated[int, Field(ge=4, le=2**16)] | None
 
 
 def applies(key: str, game: str | None) -> bool:
@@ -19,8 +33,8 @@ class EnvConfig(Section):
     name: Literal[*GAMES] = setting(  # type: ignore[valid-type]
         "minesweeper",
         "The games `minesweeper` and `sokoban`, the probes `signpost`, `lockers` and `maze`, the "
-        "text environments `webshop` and `alfworld`, or `custom`: a game or text environment "
-        "of your own.",
+        "text environments `webshop` and `alfworld`, the suites `gem` and `textarena`, or "
+        "`custom`: a game or text environment of your own.",
     )
     size: Annotated[int, Field(ge=2, le=32)] = setting(
         6,
@@ -63,8 +77,15 @@ class EnvConfig(Section):
     train_on: Literal["train", "valid_seen"] = setting(
         "train", "ALFWorld: or `valid_seen`, for a copy without the training games."
     )
-    entry: Text | None = setting(None, "`custom`: the class, as `module:Class`.")
-    args: Text = setting("{}", "`custom`: its keyword arguments, as a mapping of plain values.")
+    id: Text | None = setting(
+        None, "`gem` and `textarena`: the game, by the package's name for it."
+    )
+    entry: Text | None = setting(
+        None, "`custom`: the class, as `module:Class`. Setting it sets `env.name` too."
+    )
+    args: Text = setting(
+        "{}", "`custom` and the suites: the game's keyword arguments, as a mapping of plain values."
+    )
     workers: Annotated[int, Field(ge=0, le=1024)] = setting(
         0, "Text environments: worker processes for each training process.", adjustable=True
     )
@@ -88,6 +109,9 @@ class EnvConfig(Section):
                 raise ValueError(f"{key} has no effect on {game}: remove it, or use another preset")
         if self.name == "custom" and self.entry is None:
             raise ValueError("custom needs its class: set env.entry to module:Class")
+        if "id" in keys and self.id is None:
+            example = "game:" * (self.name == "gem") + "GuessTheNumber-v0"
+            raise ValueError(f"{self.name} needs a game: set env.id to one such as {example}")
         if self.name == "webshop" and self.nouns is None:
             raise ValueError("webshop needs a noun tagger: set env.nouns to spacy or rule")
         if self.data and self.products:
@@ -140,10 +164,11 @@ class WordingConfig(Section):
 
 
 class PromptConfig(Section):
-    max_tokens: Count = setting(
+    max_tokens: Limit = setting(
         2048,
         "A longer prompt loses its oldest history. The rules, the opening, the latest turn and "
-        "the request must always fit.",
+        "the request must always fit. This and the limits for text environments may be "
+        "[measured](text-environments.md#token-limits).",
     )
     history_window: Count = setting(
         2, "How many of this attempt's latest observations are shown. Every action is."
@@ -153,12 +178,12 @@ class PromptConfig(Section):
         None, "The same for the attempt being reflected on; `null` shows all."
     )
     remark_tokens: Count = setting(512, "A longer remark is cut, at a character boundary.")
-    observation_tokens: Count = setting(
+    observation_tokens: Limit = setting(
         512, "Text environments: the limit for the opening and for the newest observation."
     )
-    summary_tokens: Count = setting(256, "For each older one.")
-    menu_tokens: CountOrZero = setting(512, "For the list of legal actions; 0 shows none.")
-    action_tokens: Count = setting(64, "For each action in the history.")
+    summary_tokens: Limit = setting(256, "For each older one.")
+    menu_tokens: LimitOrZero = setting(512, "For the list of legal actions; 0 shows none.")
+    action_tokens: Limit = setting(64, "For each action in the history.")
     system: Text | None = setting(
         None, "A system message; `null` leaves that to the model's chat template."
     )
@@ -168,6 +193,11 @@ class PromptConfig(Section):
 class ReplyConfig(Section):
     max_tokens: Count = setting(1024, "The limit for a turn.")
     reflection_tokens: Count = setting(1024, "The limit for a reflection.")
+    thinking_tokens: CountOrZero = setting(
+        1024,
+        "With `model.thinking`: after so many tokens the block is closed. They are added to both "
+        "limits.",
+    )
     reasoning: bool = setting(
         True, "Ask for reasoning before the tag. If `false`, a mask forbids it too."
     )
@@ -183,7 +213,7 @@ class ReplyConfig(Section):
         "A game's action then has one spelling, and ends its turn. It needs a mask, no reasoning "
         "and a pretrained model.",
     )
-    trie_tokens: Annotated[int, Field(ge=4, le=2**16)] = setting(
+    trie_tokens: TrieLimit = setting(
         1024,
         "Text environments: room for one turn's legal actions in the mask. A common prefix counts "
         "once.",

@@ -22,10 +22,28 @@ from lamer_jax.rollout.trials import Trials
 from lamer_jax.tasks.identities import Tasks
 from lamer_jax.view.transcript import Transcript
 
+# (experiment, step, the first trial's number, overrides) -> a batch's [trials, 1] on the host and,
+# with overrides, their memories
+Play = Callable[[Experiment, int, int, MemoryOverride | None], tuple[Trials, Any]]
+
+
+def sampled(model: Decoder) -> Play:
+    """By the compiled rollout."""
+
+    def play(
+        experiment: Experiment, step: int, first: int, overrides: MemoryOverride | None
+    ) -> tuple[Trials, Any]:
+        with memory.explained(experiment.config, "rollout"):
+            if overrides is None:
+                return hosts.fetch(experiment.eval_rollout(model, step, first)), None
+            return hosts.fetch(experiment.eval_rollout_with_memory(model, step, first, overrides))
+
+    return play
+
 
 def held_out(
     experiment: Experiment,
-    model: Decoder,
+    player: Play,
     step: int,
     progress: bool,
     report: Callable[[list[str]], Any],
@@ -44,19 +62,14 @@ def held_out(
     ) -> Iterator[tuple[int, Trials, Any]]:
         none_left = True
         for first in range(0, settings.trials, batch):
-            with memory.explained(config, "rollout"):
-                if overrides is None:
-                    played = experiment.eval_rollout(model, step, first), None
-                else:
-                    played = experiment.eval_rollout_with_memory(
-                        model, step, first, overrides(first)
-                    )
-                trials, memories = hosts.fetch(played)
+            trials, memories = player(
+                experiment, step, first, overrides(first) if overrides else None
+            )
             # A short last batch is played in full, so that one program serves, and then cut.
-            trials = trials._make(field[: settings.trials - first] for field in trials)
+            trials = Trials._make(field[: settings.trials - first] for field in trials)
             last = first + batch >= settings.trials
             experiment.review_failures(trials.failed, report, alone=last and none_left)
-            none_left &= trials.failed.any(-1).all()
+            none_left &= bool(trials.failed.any(-1).all())
             if not np.isfinite(trials.log_probs).all():
                 raise Diverged(
                     f"The model of step {step} gives probabilities that are not finite, so it has "
@@ -75,7 +88,8 @@ def held_out(
         for _, trials, memories in play(lambda _: pool.unused()) if swapped else ():
             pool.add(trials, memories)
         for first, trials, _ in play(None if settings.memory == "own" else pool.overrides):
-            sums.update(experiment.totals(trials, attempts))
+            failed = {"failed_trials": trials.failed.any(-1).sum()} if trials.failed.any() else {}
+            sums.update(failed | experiment.totals(trials, attempts))
             records.append(Attempts.of(trials, attempts))
             short += pool.short(first, trials) if swapped else 0
             wanted = config.log.trials - len(some)

@@ -7,11 +7,10 @@ import numpy as np
 
 from lamer_jax.errors import LamerError
 from lamer_jax.evaluation.exploration import Scores, with_intervals
-from lamer_jax.evaluation.held_out import held_out
+from lamer_jax.evaluation.held_out import Play, held_out
 from lamer_jax.evaluation.intervals import Outcomes
 from lamer_jax.experiment.environments import Member
 from lamer_jax.experiment.mix import Mix
-from lamer_jax.model.decoder import Decoder
 from lamer_jax.tasks.identities import Tasks
 from lamer_jax.view.metric_names import prefixed
 from lamer_jax.view.transcript import Transcript
@@ -19,7 +18,7 @@ from lamer_jax.view.transcript import Transcript
 
 def evaluate_all(
     mix: Mix,
-    model: Decoder,
+    player: Play,
     step: int,
     progress: bool,
     report: Callable[[list[str]], Any],
@@ -28,7 +27,7 @@ def evaluate_all(
     """`held_out` for each."""
     found, some = {}, []
     for name, experiment in mix.experiments.items():
-        found[name], trials = held_out(experiment, model, step, progress, report, trained)
+        found[name], trials = held_out(experiment, player, step, progress, report, trained)
         some += trials
     return combined(found, mix.first.members), some
 

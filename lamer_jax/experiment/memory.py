@@ -105,7 +105,7 @@ def estimate(experiment: Experiment) -> dict[str, dict[str, int]]:
         "cudnn": blocks * keys * (queries * size + 4 * heads * arch.head_size * size),
     }.get(kernels.update, 4 * 4 * SCORES_AT_ONCE[hardware.platform])
     pages = experiment.dialogue.page_words
-    record = config.trial.max_steps * (context + 2 * config.reply.longest + pages) * 4
+    record = config.trial.max_steps * (context + 2 * experiment.dialogue.max_reply + pages) * 4
     kept = arch.layers * (length * arch.width * size if config.train.remat else activations(length))
     # The KL term's reference counts with the optimizer: only the update is given either.
     state = {"weights": device_bytes(train_state.model), "optimizer": device_bytes(train_state[1:])}

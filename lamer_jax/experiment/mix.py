@@ -14,8 +14,8 @@ class Mix:
 
     def __init__(self, config: Config, **options: Any) -> None:
         """`options` are those of `Experiment`."""
-        self.config = config
         self.first = first = Experiment(config, **options)  # for all that concerns only the model
+        self.config = config = first.whole
         others = [Experiment(config, beside=(first, m), **options) for m in first.members[1:]]
         self.experiments = {each.name: each for each in (first, *others)}
         self.trained = [each for each in self.experiments.values() if each.trains]

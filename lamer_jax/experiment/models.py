@@ -41,7 +41,8 @@ class ModelSource:
         found |= {"revision": files.revision} if files.revision else {}
         if self.arch.lora is not None:
             found["base"] = self._weights_digest()
-        elif files.folder == Path(files.name).expanduser():  # On the hub, the revision names them.
+        # On the hub the revision names the weights, though not those beneath an adapter.
+        elif files.adapter or files.folder == Path(files.name).expanduser():
             with contextlib.suppress(LamerError):  # A run with a checkpoint needs them no more.
                 found["weights"] = self._weights_digest()
         return found
@@ -91,10 +92,12 @@ def find_model(
     if shape_only and model.name in shapes and not os.path.isdir(model.name):
         arch, files = shapes[model.name], None
         vocabulary = stand_in_vocabulary(_texts(members), arch.vocab)
+        vocabulary = dataclasses.replace(vocabulary, thought_end=0 if model.thinking else None)
     else:
         files = files or ModelFiles.find(model.name, model.revision)
         arch = read_architecture(files.folder)
-        vocabulary = pretrained(files.folder, arch.vocab, read_end_tokens(files.folder))
+        end = read_end_tokens(files.folder)
+        vocabulary = pretrained(files.tokenizer, arch.vocab, end, model.thinking)
     arch = dataclasses.replace(arch, value_head=config.credit.estimator == "ppo")
     if rank := model.lora.rank:
         arch = dataclasses.replace(arch, lora=Lora(rank, model.lora.alpha / rank))

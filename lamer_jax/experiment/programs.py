@@ -10,10 +10,10 @@ import numpy as np
 
 from envs_jax import Split
 from lamer_jax.config import Config, SamplingConfig
-from lamer_jax.config.files import validated
+from lamer_jax.config.files import validated, with_settings
 from lamer_jax.distributed import hosts, mesh
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment import hooks
+from lamer_jax.experiment import hooks, limits
 from lamer_jax.experiment.environments import Member, open_dialogue, open_members
 from lamer_jax.experiment.models import find_model
 from lamer_jax.learn.advantages import value_targets
@@ -75,9 +75,10 @@ class Experiment:
         its first `layers`, and keeps the mesh of the whole. Of a config with several environments
         this is the first, and another shares the model of one that it is `beside`.
         """
-        self.members: list[Member] = (
-            beside[0].members if beside else open_members(validated(config))
-        )
+        if beside:
+            self.members: list[Member] = beside[0].members
+        else:
+            self._open(validated(config), shape_only, files)
         member = beside[1] if beside else self.members[0]
         self.name, self.config, self.environment, self.tasks, self.trains = member
         config, self.training = member.config, member.config.for_training()
@@ -90,10 +91,6 @@ class Experiment:
             for shared in ("source", "arch", "dtype", "hardware", "_shapes"):
                 setattr(self, shared, getattr(beside[0], shared))
         else:
-            hooks.check_loss(config.loss)
-            for each in () if shape_only else self.members:
-                each.environment.check_data(each.config.prompt)
-            self.source = find_model(config, self.members, shape_only, files)
             model = self._place(devices or jax.devices(), layers)
             self.warnings += hooks.check_optimizer(self.optimizer, model.trained())
             self._shapes = jax.eval_shape(start, model).placed(self.hardware)
@@ -125,6 +122,18 @@ class Experiment:
             self.warnings += hooks.advantage_warnings(config.credit, self.abstract_trials())
         if self._filter:
             jax.eval_shape(self._filter, self.abstract_trials())
+
+    def _open(self, config: Config, shape_only: bool, files: ModelFiles | None) -> None:
+        """Finds the environments and the model. `whole` is the config with its limits measured."""
+        members = open_members(config)
+        hooks.check_loss(config.loss)
+        for each in () if shape_only else members:
+            each.environment.check_data(each.config.prompt)
+        self.source = find_model(members[0].config, members, shape_only, files)
+        measured = {each.name: limits.measure(each, self.source) for each in members}
+        self.limit_notes = [n for each in members for n in limits.notes(each, measured[each.name])]
+        self.whole = with_settings(config, measured)
+        self.members = members if self.whole is config else open_members(self.whole, members)
 
     def _place(self, devices: Sequence[Any] | mesh.Imagined, layers: int | None) -> Decoder:
         """Chooses the dtype, the kernels and the mesh. Returns the model's shapes."""
@@ -162,8 +171,9 @@ class Experiment:
         trials = (failed if isinstance(failed, np.ndarray) else hosts.fetch(failed)).any(-1)
         if trials.any():
             causes = [c for each in hosts.gather(self.dialogue.take_failures()) for c in each]
-            report(causes)
-            failures.check(causes, self.config.env, everything=alone and bool(trials.all()))
+            if causes:  # If not, a policy has failed.
+                report(causes)
+                failures.check(causes, self.config.env, everything=alone and bool(trials.all()))
 
     def setup(self, objective: Objective) -> Setup:
         return Setup(objective, self.dialogue.grammar, self.training.train, self.hardware)

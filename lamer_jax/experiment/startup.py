@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -38,7 +39,7 @@ def running(config: Config) -> Iterator[None]:
 
 @contextlib.contextmanager
 def prepared(
-    config: Config, workdir: Workdir | None = None
+    config: Config, workdir: Workdir | None = None, **options: Any
 ) -> Iterator[tuple[Mix, dict[str, str]]]:
     """The experiments and their digests. Each host has read files of its own, which must agree."""
     with contextlib.ExitStack() as stack:
@@ -46,7 +47,8 @@ def prepared(
             for each in environments(config).values():
                 environment_class(each.env).check_backends()
             files = stack.enter_context(base_model.kept(workdir, config.model))
-            mix = stack.enter_context(contextlib.closing(Mix(config, files=files)))
+            config = workdir.completed(config) if workdir else config
+            mix = stack.enter_context(contextlib.closing(Mix(config, files=files, **options)))
             digests = mix.digests()
         _compare_hosts(mix.first, digests)
         hardware = mix.first.hardware

@@ -1,6 +1,7 @@
 """From `Trials` to trials in words."""
 
 import itertools
+from typing import Any
 
 import jax
 import numpy as np
@@ -45,7 +46,13 @@ def of_evaluation(
 def _steps(
     dialogue: Dialogue, trials: Trials, where: tuple[int, int], advantage: np.ndarray | None
 ) -> tuple[Step, ...]:
-    own, decode = jax.tree.map(lambda x: np.asarray(x[where]), trials), dialogue.vocabulary.decode
+    own = jax.tree.map(lambda x: np.asarray(x[where]), trials)
+    return in_words(dialogue, own, None if advantage is None else advantage[where])
+
+
+def in_words(dialogue: Dialogue, own: Any, advantage: Any = None) -> tuple[Step, ...]:
+    """Of one trial's `Trials`, which are [steps] and on the host."""
+    decode = dialogue.vocabulary.decode
 
     def step(i: int) -> Step:
         cut, reflection = own.prompt_length[i], bool(own.reflection[i])
@@ -62,7 +69,7 @@ def _steps(
             valid=bool(own.valid[i]),
             reward=float(own.reward[i]),
             won=bool(own.won[i]),
-            advantage=None if advantage is None else float(advantage[where][i]),
+            advantage=None if advantage is None else float(advantage[i]),
             before=before,
             after=after,
         )

@@ -6,12 +6,13 @@ from pathlib import Path
 import huggingface_hub
 
 from lamer_jax.errors import LamerError, first_line
+from lamer_jax.model import adapter
 from lamer_jax.model.architecture import read_json
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_ADAPTER = "adapter_config.json"
-SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "*.jinja"]
+_CONFIGS = ["config.json", "generation_config.json"]
+SMALL_FILES = [*_CONFIGS, "tokenizer*.json", "*.jinja"]
 SMALL_FILES += ["special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"]
 
 
@@ -22,42 +23,73 @@ class ModelFiles:
     name: str
     folder: Path  # of the small files: the model's own, or a run's copy of them
     revision: str | None = None  # the commit on the hub, or None for a folder
+    adapter: Path | None = None  # a PEFT folder. Then `folder` is that of its base model.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "ModelFiles":
         """Takes a folder if there is one of that name, and otherwise asks the hub."""
+        own = cls._locate(name, revision)
+        if not (own.folder / adapter.CONFIG).exists():
+            return own
+        return cls(name, own._base().folder, own.revision, own.folder)
+
+    @classmethod
+    def _locate(cls, name: str, revision: str | None) -> "ModelFiles":
         folder = Path(name).expanduser()
         if folder.is_dir():
             if revision is not None:
                 raise LamerError(f"model.revision has no effect on the folder {name}. Remove it.")
-            found = cls(name, folder)
-        elif folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            return cls(name, folder)
+        if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise LamerError(
                 f"model.name: {name} is not a folder. Give a folder that holds config.json and "
                 "the safetensors files, or a hub name such as Qwen/Qwen3-4B."
             )
-        else:
-            folder = _download(name, [*SMALL_FILES, INDEX, _ADAPTER], revision)
-            found = cls(name, folder, revision=folder.name)
-        if (folder / _ADAPTER).exists():
+        folder = _download(name, [*SMALL_FILES, INDEX, adapter.CONFIG], revision)
+        return cls(name, folder, revision=folder.name)
+
+    def _base(self) -> "ModelFiles":
+        """Of an adapter. As in transformers, a model in the same folder comes first."""
+        config = adapter.read_config(self.folder)
+        if (self.folder / "config.json").exists():
+            return self
+        name, revision = str(config.get("base_model_name_or_path")), config.get("revision")
+        try:
+            base = self._locate(name, None if Path(name).is_dir() else revision)
+            if (base.folder / adapter.CONFIG).exists():
+                raise LamerError("It is an adapter too.")
+        except LamerError as error:
             raise LamerError(
-                f"{name} holds an adapter, which transformers would add to the weights. Merge it "
-                f"into them, or remove {_ADAPTER}."
-            )
-        return found
+                f"{self.name} is an adapter for {name}, which cannot be used. Mend "
+                f"base_model_name_or_path in its {adapter.CONFIG}. ({error})"
+            ) from error
+        return base
+
+    @property
+    def tokenizer(self) -> Path:
+        """Its folder. An adapter may bring its own."""
+        if self.adapter and (self.adapter / "tokenizer_config.json").exists():
+            return self.adapter
+        return self.folder
 
     def small(self) -> dict[str, bytes]:
         """The config, the tokenizer and the chat template, by file name."""
-        paths = sorted(path for pattern in SMALL_FILES for path in self.folder.glob(pattern))
-        return {path.name: path.read_bytes() for path in paths}
+        folders = dict.fromkeys(SMALL_FILES, self.tokenizer) | dict.fromkeys(_CONFIGS, self.folder)
+        paths = (path for pattern, folder in folders.items() for path in folder.glob(pattern))
+        return {path.name: path.read_bytes() for path in sorted(paths, key=lambda path: path.name)}
 
     def weights(self) -> list[Path]:
-        """The safetensors files, downloaded if need be."""
-        folder, names = ModelFiles.find(self.name, self.revision).folder, [WEIGHTS]
-        if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():
-            names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
-        if self.revision is not None:
-            folder = _download(self.name, names, self.revision)
+        """The safetensors files, downloaded if need be. An adapter's comes last."""
+        base = own = self._locate(self.name, self.revision)
+        names, added = [WEIGHTS], []
+        if (own.folder / adapter.CONFIG).exists():
+            base, added = own._base(), own._fetched([adapter.WEIGHTS])
+        if (base.folder / INDEX).exists() and not (base.folder / WEIGHTS).exists():
+            names = sorted(set(read_json(base.folder / INDEX).get("weight_map", {}).values()))
+        return base._fetched(names) + added
+
+    def _fetched(self, names: list[str]) -> list[Path]:
+        folder = _download(self.name, names, self.revision) if self.revision else self.folder
         for name in names:
             if not (folder / name).is_file():
                 raise LamerError(

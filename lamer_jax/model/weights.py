@@ -13,6 +13,7 @@ import safetensors
 from flax import nnx
 
 from lamer_jax.errors import LamerError, first_line
+from lamer_jax.model import adapter
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.decoder import Decoder
 
@@ -45,16 +46,23 @@ def file_name(name: str) -> str:
 
 
 class WeightFiles(contextlib.ExitStack):
-    """Checks every file's header against `arch`, and then reads weights or parts of them."""
+    """Checks every file's header against `arch`, and then reads weights or parts of them.
+
+    An adapter among the `paths` is merged into what is read.
+    """
 
     def __init__(self, arch: Architecture, paths: Sequence[Path]) -> None:
         super().__init__()
         base = abstract_decoder(dataclasses.replace(arch, lora=None, value_head=False), "float32")
         self.shapes = {name: leaf.shape for name, leaf in named_leaves(base).items()}
         self._files: dict[str, Any] = {}
+        self._adapters: list[adapter.Adapter] = []
         for path in paths:
             file = self.enter_context(_open(path))
-            self._files.update(dict.fromkeys(file.keys(), file))
+            if path.name == adapter.WEIGHTS:
+                self._adapters.append(adapter.Adapter(path.parent, file, self.shapes))
+            else:
+                self._files.update(dict.fromkeys(file.keys(), file))
         shapes = {file_name(name): shape for name, shape in self.shapes.items()}
         _check(self._files, shapes, paths[0].parent if paths else Path())
         if arch.tied and _HEAD in self._files and not self._head_is_the_embedding():
@@ -75,7 +83,10 @@ class WeightFiles(contextlib.ExitStack):
 
     def read(self, name: str, index: Any = slice(None), dtype: Any = np.float32) -> np.ndarray:
         stored = file_name(name)
-        weight = self._files[stored].get_slice(stored)[index].astype(dtype, copy=False)
+        weight = self._files[stored].get_slice(stored)[index]
+        for each in self._adapters:
+            weight = each.added(name, index, weight)
+        weight = weight.astype(dtype, copy=False)
         if not np.isfinite(weight).all():
             raise LamerError(f"The weight {stored} holds NaN or infinity. Use undamaged files.")
         return weight

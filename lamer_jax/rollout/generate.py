@@ -49,9 +49,7 @@ def open_context(
     """Starts one lane's next step, keeping the cache as far as it agrees with the new prompt."""
     size = dialogue.max_reply
     tokens = jnp.pad(prompt.tokens, (0, size))
-    # The last token goes through the model in any case: it gives the first logits.
-    kept = jnp.minimum(in_cache.length, prompt.length - 1)
-    kept = jnp.minimum(kept, common_prefix(tokens, in_cache.tokens))
+    kept = reusable(tokens, prompt.length, in_cache)
     return Context(
         tokens=tokens,
         prompt_length=prompt.length,
@@ -68,6 +66,12 @@ def open_context(
         lane_passes=jnp.float32(0),
         value=jnp.float32(0),
     )
+
+
+def reusable(tokens: jax.Array, prompt_length: jax.Array, in_cache: Ids) -> jax.Array:
+    """The last token goes through the model in any case: it gives the first logits."""
+    kept = jnp.minimum(in_cache.length, prompt_length - 1)
+    return jnp.minimum(kept, common_prefix(tokens, in_cache.tokens))
 
 
 def finished(grammar: Grammar, context: Context) -> jax.Array:

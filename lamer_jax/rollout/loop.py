@@ -121,7 +121,7 @@ def _play(
             dialogue, prompt, dropped, now.reflection, legal, limit, key, in_cache
         )
 
-    close_context = jax.vmap(functools.partial(_close_context, dialogue))
+    close_contexts = jax.vmap(functools.partial(close_context, dialogue))
 
     def donors(trial: jax.Array) -> jax.Array:
         """For each lane, the one that plays the earliest trial of the same task."""
@@ -151,7 +151,7 @@ def _play(
         replied = active & generate.finished(dialogue.grammar, context)
         first = jax.vmap(progress.first_turn)(loop.progress)
         served = dialogue.serve(context.reply, first, replied & ~loop.progress.reflection)
-        after, steps = close_context(loop.progress, context, served)
+        after, steps = close_contexts(loop.progress, context, served)
         replying = jnp.where(replied, loop.trial, count)
         record = _put(loop.record, (replying, loop.progress.step), steps)
         memories = loop.memories and _put(loop.memories, replying, after.history.memory)
@@ -169,7 +169,7 @@ def _play(
     served = jax.eval_shape(dialogue.serve, context.reply, first.reflection, first.reflection)
     record = jax.tree.map(
         lambda x: jnp.zeros((count, dialogue.trial.max_steps, *x.shape[1:]), x.dtype),
-        jax.eval_shape(close_context, first, context, served)[1],
+        jax.eval_shape(close_contexts, first, context, served)[1],
     )
     cache = empty_cache(model.arch, lanes, dialogue.max_context, model.dtype, kernels)
     loop = _Loop(trial, first, context, cache, record, overrides and overrides.memory)
@@ -185,14 +185,14 @@ def _put(table: Any, where: Any, rows: Any) -> Any:
 
 
 @jax.named_scope("environment")
-def _close_context(
-    dialogue: Dialogue, now: Progress, context: Context, served: Any
+def close_context(
+    dialogue: Dialogue, now: Progress, context: Context, served: Any, last: Any = False
 ) -> tuple[Progress, Trials]:
     """Applies one lane's reply. Returns the trial's new progress and the step's record."""
     # A reply that is still running has hit its limit.
     outcome = jnp.maximum(dialogue.grammar.outcome(context.grammar_state), INVALID)
     after, result = progress.advance(
-        dialogue, now, context.reply, context.grammar_states, outcome, served
+        dialogue, now, context.reply, context.grammar_states, outcome, served, last
     )
     return after, Trials(
         tokens=context.tokens,

@@ -86,9 +86,13 @@ def advance(
     states: jax.Array,
     outcome: jax.Array,
     served: Any = None,
+    last: Any = False,
 ) -> tuple[Progress, Result]:
-    """Applies a finished reply. `served` is this lane's part of `Dialogue.serve`."""
-    after, result = _play(dialogue, progress, dialogue.act(progress.state, outcome, served))
+    """Applies a finished reply. `served` is this lane's part of `Dialogue.serve`.
+
+    A turn that is the `last` ends its attempt, whatever the game says.
+    """
+    after, result = _play(dialogue, progress, dialogue.act(progress.state, outcome, served), last)
     if dialogue.trial.reflects:
         after = select(
             progress.reflection, _reflect(dialogue, progress, reply, states, outcome), after
@@ -108,11 +112,13 @@ def endings(
     return ended, won | failed | (ended & (attempt + 1 == trial.attempts))
 
 
-def _play(dialogue: Dialogue, progress: Progress, played: Turn) -> tuple[Progress, Result]:
+def _play(
+    dialogue: Dialogue, progress: Progress, played: Turn, last: Any
+) -> tuple[Progress, Result]:
     trial, history, attempt = dialogue.trial, progress.history, progress.attempt
     state, info, turn = played.state, dialogue.info(played.state), history.turns[attempt]
     before = dialogue.board(progress.state)
-    ended, done = endings(trial, attempt, turn, state.done, state.won, info.failed)
+    ended, done = endings(trial, attempt, turn, state.done | last, state.won, info.failed)
     following = select(ended, progress.start, state)
     history = history._replace(
         actions=history.actions.put((attempt, turn), played.action),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lamer_jax.config import ModelConfig
+from lamer_jax.model import adapter
 from lamer_jax.model.files import ModelFiles
 from lamer_jax.storage.workdir import Workdir
 
@@ -26,7 +27,8 @@ def note(files: ModelFiles | None, workdir: Workdir) -> str | None:
     """If the model's folder is no longer as the run has kept it. The hub is not asked."""
     if files is None or files.revision or not (folder := Path(files.name)).is_dir():
         return None
-    if ModelFiles(files.name, folder).small() == files.small():
+    now, then = ModelFiles(files.name, folder).small(), files.small()
+    if (then | now if (folder / adapter.CONFIG).exists() else now) == then:
         return None
     return (
         f"The config, tokenizer or chat template in {folder} has changed. The run keeps those "

@@ -17,6 +17,7 @@ from lamer_jax.storage import digests
 from lamer_jax.storage.best import Best
 from lamer_jax.storage.checkpoints import Checkpoints
 from lamer_jax.storage.metrics_writer import MetricsWriter
+from lamer_jax.storage.replies import POLICY
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.view.transcript import Transcript
 
@@ -26,6 +27,8 @@ Row = dict[str, Any]
 @on_leader
 def check(workdir: Workdir, config: Config, found: dict[str, str], unused: bool = False) -> None:
     """Refuses a folder that holds anything but this experiment, or if `unused` that is in use."""
+    if (workdir.path / POLICY).exists():
+        raise LamerError(f"{workdir.path} holds a policy's evaluation. Choose another --workdir.")
     (workdir.check if unused else workdir.check_content)(config, found)
 
 

@@ -21,10 +21,13 @@ from lamer_jax.config import Config, MeshConfig
 from lamer_jax.config.files import (
     bucket_path,
     entries,
+    environments,
     flatten,
     load_config,
     to_yaml,
+    unmeasured,
     with_overrides,
+    with_settings,
 )
 from lamer_jax.config.keys import ADJUSTABLE, KEYS
 from lamer_jax.config.mix import LISTS
@@ -41,8 +44,8 @@ _LEFTOVERS = {".lock", ".partial", "format.json", "digests.json"}
 
 def essentials(config: Config) -> dict[str, Any]:
     """What makes an experiment what it is. Without defaults, so that a new key changes nothing."""
-    settings = flatten(config).items()
-    return {k: value for k, value in settings if k not in ADJUSTABLE and value != KEYS[k].default}
+    settings, left_out = flatten(config).items(), (*ADJUSTABLE, *unmeasured(config))
+    return {k: value for k, value in settings if k not in left_out and value != KEYS[k].default}
 
 
 def differences(
@@ -129,6 +132,19 @@ class Workdir:
         chosen = {f"mesh.{axis}": None for axis in MeshConfig.model_fields}
         return with_overrides(self.config(), {**chosen, **(overrides or {})})
 
+    def completed(self, config: Config) -> Config:
+        """With the limits that this run has, in place of those that are still to be measured."""
+        if not self.config_file.exists():
+            return config
+        stored = self.config()
+        theirs, limits = {"": stored} | environments(stored), {}
+        given = {e.name: e.settings for key in LISTS for e in entries(stored, key)}
+        for name, own in ({"": config} | environments(config)).items():
+            if name in theirs and not differences(theirs[name], own, ("env.",), ADJUSTABLE):
+                known = given[name] if name else flatten(stored)
+                limits[name] = {k: known[k] for k in unmeasured(own) if known.get(k) is not None}
+        return with_settings(config, limits)
+
     def check(self, config: Config, digests: dict[str, str] | None = None) -> None:
         """Refuses a folder that holds anything but this experiment, or that is in use."""
         if self.path.is_dir() and (self.path / ".lock").exists():
@@ -144,9 +160,9 @@ class Workdir:
         harmless = _LEFTOVERS | ({self.path.name} if self.in_bucket else set())
         if not self.path.exists() or {p.name for p in self.path.iterdir()} <= harmless:
             return
-        if different := differences(
-            self.pinned(self.config()), self.pinned(config), but=ADJUSTABLE
-        ):
+        stored, config = self.config(), self.completed(config)
+        ignored = (*ADJUSTABLE, *unmeasured(config))  # They are open if the game is another.
+        if different := differences(self.pinned(stored), self.pinned(config), but=ignored):
             raise LamerError(
                 f"{self.path} holds a different experiment ({different}). Choose another "
                 f"--workdir, or resume that run with --config={self.config_file} "

@@ -1,5 +1,6 @@
 """A text environment, which the compiled trial calls on the host."""
 
+import functools
 import hashlib
 import string
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from lamer_jax.rollout.attempts import Attempts
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.tasks.environment import Environment, Style
 from lamer_jax.tasks.random_player import Query, RandomTextPlayer, any_word
+from lamer_jax.tasks.sample import Sample
 from lamer_jax.text import host_dialogue
 from lamer_jax.text.host_game import HostGame
 from lamer_jax.text.vocabulary import Vocabulary
@@ -41,6 +43,10 @@ class HostEnvironment(Environment):
     def dialogue(
         self, words: Vocabulary, prompt: PromptConfig, reply: ReplyConfig, eval_tasks: int
     ) -> host_dialogue.HostDialogue:
+        if reply.mask == "legal" and "sample" in vars(self) and self.sample.lists_no_actions:
+            raise LamerError(
+                f"{self.config.id or self.entry} lists no legal actions. Set reply.mask to grammar."
+            )
         sections = self.style.trial, prompt, reply, self.config
         return host_dialogue.HostDialogue(self.text, words, *sections, eval_tasks)
 
@@ -53,6 +59,14 @@ class HostEnvironment(Environment):
         if self.style.symbolic and prompt.menu_tokens:
             raise LamerError("A model from scratch is shown no menu. Set prompt.menu_tokens to 0.")
         self.text.check_held_out(self.style.split)
+        if self.row.sampled:
+            self.sample  # noqa: B018
+
+    @functools.cached_property
+    def sample(self) -> Sample:
+        sample = Sample(self.text, self.config, self.style.trial.turns)
+        sample.play()
+        return sample
 
     @staticmethod
     def check_backends() -> None:
@@ -72,7 +86,9 @@ class HostEnvironment(Environment):
 
     def notes(self) -> list[str]:
         train, held_out = (len(self.text.tasks(split)) for split in ("train", self.style.split))
-        name = self.config.entry or self.config.name
+        name = self.config.entry or self.config.id or self.config.name
+        if not self.has_splits:
+            return [f"{name}: {train:,} tasks, of which none is held out."]
         return [f"{name}: {train:,} train and {held_out:,} {self.style.split} tasks."]
 
     def totals(self, trials: Trials, attempts: int) -> dict[str, float]:

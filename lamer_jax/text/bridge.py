@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import re
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ import jax
 import numpy as np
 
 from envs_jax import Split
-from envs_jax.host import ANY_TEXT, Observation
+from envs_jax.host import Observation
 from envs_jax.host.pool import Pool
 from envs_jax.host.serving import Request
 from lamer_jax.config import EnvConfig, PromptConfig
@@ -21,12 +20,12 @@ from lamer_jax.text.dialogue import Info
 from lamer_jax.text.grammar import ACTION_TAG, Grammar
 from lamer_jax.text.host_game import HostGame
 from lamer_jax.text.ids import Ids
+from lamer_jax.text.pages import encodable, offered, texts
 from lamer_jax.text.prompt import Page
 from lamer_jax.text.trie import TrieGrammar
 from lamer_jax.text.vocabulary import Vocabulary
 
 _CHARACTERS = 64  # More than this for each token of room are cut before tokenizing.
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class View(NamedTuple):
@@ -65,6 +64,11 @@ def check_opening(seen: Observation, before: str | None) -> None:
         raise ValueError("reset gave another observation for the same task. Seed it by it.")
     if seen.done:
         raise ValueError("The game is over before its first action. Leave this task out.")
+
+
+def _put(views: View, lane: int, view: View) -> None:
+    for array, value in zip(jax.tree.leaves(views), jax.tree.leaves(view), strict=True):
+        array[lane] = value
 
 
 def _cached(function: Callable, size: int) -> Callable:
@@ -148,8 +152,7 @@ class Bridge:
             self._trials[slot].actions = []
 
         def play(lane: int, slot: int) -> None:
-            reply = self._words.decode(tokens[lane, : lengths[lane]])
-            action = read_action(self._grammar.forced(ACTION_TAG) + reply)
+            action = self.action(tokens[lane, : lengths[lane]].tolist())
             self._trials[slot].actions = [*self._trials[slot].actions, action]
 
         # The device shows the first attempt's opening again. This makes sure that it is true.
@@ -159,6 +162,16 @@ class Bridge:
         if again.any():
             self._serve(replica, again, restart)
         return self._serve(replica, wanted, play)
+
+    def action(self, reply: Sequence[int]) -> str:
+        answer = self._words.decode(self._grammar.answer(reply))
+        return read_action(self._grammar.forced(ACTION_TAG) + answer)
+
+    def told(self, seen: Observation, action: str | None) -> View:
+        """One lane's view of a game that someone else plays, at its start or after `action`."""
+        views = self.blank(1)
+        _put(views, 0, self._view(_Trial(0, [] if action is None else [action]), seen, 0))
+        return views
 
     def _slots(self, replica: Any, wanted: np.ndarray) -> dict[int, int]:
         return {lane: int(replica) * len(wanted) + lane for lane in np.flatnonzero(wanted).tolist()}
@@ -176,14 +189,10 @@ class Bridge:
         answers = dict(
             zip(requests, self._pool.play([*requests.values()], self._fail), strict=True)
         )
-        arrays = jax.tree.leaves(views)
         for lane, trial in trials.items():
             try:
                 if (seen := answers.get(lane)) is not None:
-                    for array, value in zip(
-                        arrays, jax.tree.leaves(self._view(trial, seen)), strict=True
-                    ):
-                        array[lane] = value
+                    _put(views, lane, self._view(trial, seen, self._game.kind(trial.task)))
                     continue
             except Exception:
                 self._fail(requests[lane], traceback.format_exc())
@@ -196,31 +205,22 @@ class Bridge:
             self._failures.append(request.failure(cause))
             return len(self._failures) >= self._max_failures
 
-    def _view(self, trial: _Trial, seen: Observation) -> View:
-        sizes, env, symbolic = self._sizes, self._game.env, self._game.symbolic
+    def _view(self, trial: _Trial, seen: Observation, kind: int) -> View:
+        sizes = self._sizes
         if not trial.actions:
             check_opening(seen, trial.opening)
             trial.opening = seen.text
-
-        def line(text: str, indent: str = "") -> str:
-            return text if symbolic else indent + text.rstrip("\n") + "\n"
-
-        echo = (trial.actions or [""])[-1] if seen.echo is None else seen.echo
-        offered = [action.replace(ANY_TEXT, "...") for action in seen.actions]
-        trial.offered[not trial.actions] = offered
-        menu = "\n".join(["Possible actions:", *offered, ""]) * bool(offered and sizes.menu_tokens)
-        summary = seen.text if seen.summary is None else seen.summary
-        text, trimmed = self._fit(line(seen.text), sizes.observation_tokens)
+        trial.offered[not trial.actions] = offered(seen)
+        shown = texts(seen, (trial.actions or [""])[-1], self._words, self._game.symbolic)
+        text, trimmed = self._fit(shown.page, sizes.observation_tokens)
+        menu = shown.menu * bool(sizes.menu_tokens)
         menu_ids, menu_trimmed = self._fit(menu, max(sizes.menu_tokens, 1))
         legal, left_out = self._legal(None if seen.done else tuple(seen.actions))
         digest = hashlib.blake2b(seen.text.encode(errors="replace"), digest_size=8).digest()
-        kind = list(env.kinds).index(env.kind(trial.task)) if env.kinds else 0
-        if seen.echo is None:
-            echo = self._spelled(echo) if symbolic else echo or "no valid action"
         return View(
             page=Page(text, menu_ids),
-            summary=self._fit(line(summary), sizes.summary_tokens)[0],
-            action=self._fit(line(echo, " "), sizes.action_tokens)[0],
+            summary=self._fit(shown.summary, sizes.summary_tokens)[0],
+            action=self._fit(shown.action, sizes.action_tokens)[0],
             legal=legal,
             anchor=np.frombuffer(digest, "<u4"),
             reward=seen.reward,
@@ -229,23 +229,12 @@ class Bridge:
             info=Info(seen.score, kind, trimmed or menu_trimmed or left_out > 0, False),
         )
 
-    def _spelled(self, action: str) -> str:
-        """In symbols an action may have a token only together with its tags."""
-        tagged = f"<{ACTION_TAG}>{action}</{ACTION_TAG}>"
-        for text in (tagged, action):
-            try:
-                self._words.encode(text)
-            except ValueError:
-                continue
-            return text
-        return ""
-
     def _fit_anew(self, text: str, capacity: int) -> tuple[Ids, bool]:
         """A text that is too long loses its middle: titles, prices and tasks stand at the ends."""
         room = _CHARACTERS * capacity
         cut = len(text) > 2 * room and not self._game.symbolic
         text = text[:room] + text[-room:] if cut else text
-        ids = self._words.encode(_SURROGATE.sub("\ufffd", text))
+        ids = self._words.encode(encodable(text))
         if trimmed := cut or len(ids) > capacity:
             gap = [] if self._game.symbolic else self._words.encode(" ...")[: capacity // 4]
             kept = min(capacity - len(gap), len(ids))
@@ -268,7 +257,7 @@ class Bridge:
             return True, 0
         if actions is None:
             return 0, 0
-        legal, left_out = self._grammar.build(_SURROGATE.sub("\ufffd", a) for a in actions)
+        legal, left_out = self._grammar.build(map(encodable, actions))
         if not legal[1:].any():
             raise ValueError(
                 f"None of the {len(actions)} legal actions fits a reply. List some, raise "

@@ -2,6 +2,7 @@
 
 import abc
 import copy
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -60,7 +61,7 @@ class Dialogue(abc.ABC):
         tags = grammar.forced(ACTION_TAG), grammar.forced(REMARK_TAG)
         self.prompt = Prompter(wording, words, trial, prompt, sizes, tags)
         self.cut_remark = RemarkCutter(grammar, words, prompt.remark_tokens)
-        self.max_reply = grammar.config.longest
+        self.max_reply = grammar.longest
         self.max_context = self.prompt.capacity + self.max_reply
 
     def shortened(self, trial: TrialConfig) -> Self:
@@ -127,13 +128,23 @@ class Dialogue(abc.ABC):
         """Makes its programs fit to compile for a GPU that is not there, and unfit to run."""
         return
 
-    # A person plays one trial, outside any compiled program.
+    # One trial, outside the compiled loop. Those that are played side by side have a `slot` each.
 
-    def open_one(self, task_key: jax.Array, split: Split) -> Any:
+    def open_one(self, task_key: jax.Array, split: Split, slot: int = 0) -> Any:
         return jax.tree.map(lambda x: x[0], self.prepare(task_key[None], split))
 
-    def serve_one(self, state: Any, reply: Ids, first: jax.Array, reflection: bool) -> Any:
+    def serve_one(
+        self, state: Any, reply: Ids, first: jax.Array, reflection: bool, slot: int = 0
+    ) -> Any:
         return None
+
+    @abc.abstractmethod
+    def told(self, observation: Any, action: str | None) -> Any:
+        """In place of `open_one`, or after an `action` of `serve_one`: what a user's game shows."""
+
+    @abc.abstractmethod
+    def action_text(self, reply: Sequence[int], outcome: int) -> str:
+        """What a turn's reply has chosen. Empty if it is invalid."""
 
     @abc.abstractmethod
     def legal_texts(self, state: Any, first: bool) -> list[str]: ...

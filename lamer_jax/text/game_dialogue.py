@@ -70,8 +70,9 @@ class GameDialogue(Dialogue):
     def prepare(self, task_keys: jax.Array, split: Split) -> Any:
         return jax.vmap(lambda key: self.text.game.reset(key, split))(task_keys)
 
-    def act(self, state: Any, outcome: jax.Array, served: None) -> Turn:
+    def act(self, state: Any, outcome: jax.Array, served: Any) -> Turn:
         state, reward = self.text.act(state, outcome)
+        state = state if served is None else served
         return Turn(state, reward, self.action(outcome, state), mistake(self.text, state))
 
     def action(self, action: jax.Array, state: Any) -> Ids:
@@ -99,6 +100,18 @@ class GameDialogue(Dialogue):
         seen = self.text.observe(state).astype(jnp.uint32)
         salts = mix(jnp.arange(1, 2 * len(seen) + 1, dtype=jnp.uint32)).reshape(2, -1)
         return mix(seen + salts).sum(-1)
+
+    def told(self, observation: Any, action: str | None) -> Any:
+        like = jax.eval_shape(lambda: self.text.game.reset(jax.random.key(0), "train"))
+        if jax.tree.map(np.shape, observation) != jax.tree.map(lambda x: x.shape, like):
+            raise LamerError(
+                f"This agent plays a game in JAX. Give it one state of {self.text.game}, as its "
+                "reset returns it."
+            )
+        return observation
+
+    def action_text(self, reply: Sequence[int], outcome: int) -> str:
+        return self.text.spellings[outcome] if outcome >= 0 else ""
 
     def legal_texts(self, state: Any, first: bool) -> list[str]:
         return list(itertools.compress(self.text.spellings, np.asarray(self.legal(state))))

@@ -38,12 +38,16 @@ class Grammar:
     """The automaton of turns and reflections. Its methods are unbatched.
 
     A finished reply's outcome is INVALID, an action, or, one past the last action, a remark.
+    While a model thinks, its state is minus the one in which its answer will start.
     """
 
     def __init__(
         self, syntax: Syntax, actions: int, vocabulary: Vocabulary, config: ReplyConfig
     ) -> None:
         self.config = config
+        self._thought_end = vocabulary.thought_end
+        self._thinking = 0 if self._thought_end is None else config.thinking_tokens + 1
+        self.longest = config.longest + self._thinking
         remark = actions
         masked = config.mask != "none"
         kinds = [Tagged(ACTION_TAG, syntax), Tagged(REMARK_TAG, _AnyText(remark))]
@@ -53,6 +57,7 @@ class Grammar:
         self._exists = np.array([bool(spelling) for spelling in vocabulary.spellings])
         token_class[list(vocabulary.end | (vocabulary.control if masked else set()))] = -1
         token_class[~self._exists] = -1
+        self._goes_on = token_class >= 0
         table = np.column_stack([table, np.full(len(table), FAILED)])
         used, self._token_class = np.unique(token_class, return_inverse=True)
         kept, self._table = _reachable(table[:, used], first=1 + len(kinds))
@@ -72,8 +77,15 @@ class Grammar:
         space = " " * (self.config.force_tags and tag == ACTION_TAG)
         return f"<{tag}>{space}{body}</{tag}>".removeprefix(self.forced(tag))
 
+    def answer(self, tokens: Sequence[int]) -> list[int]:
+        """On the host: what follows a reply's thinking."""
+        tokens, end = list(tokens), self._thought_end
+        if end is None:
+            return tokens
+        return tokens[tokens.index(end) + 1 :] if end in tokens else []
+
     def read(self, reflection: bool, tokens: Sequence[int]) -> list[int]:
-        """On the host: a reply's tokens, up to the one that ends it."""
+        """On the host: an answer's tokens, up to the one that ends it."""
         state = 1 + reflection
         for count, token in enumerate(tokens, 1):
             state = self._table[state, self._token_class[token]]
@@ -82,26 +94,47 @@ class Grammar:
         return list(tokens)
 
     def start(self, reflection: jax.Array) -> jax.Array:
-        return jnp.where(reflection, 2, 1)
+        return jnp.where(reflection, 2, 1) * (-1 if self._thinking else 1)
 
     def limit(self, reflection: jax.Array) -> jax.Array:
-        """The most tokens that a reply may have."""
-        return jnp.where(reflection, self.config.reflection_tokens, self.config.max_tokens)
+        """The most tokens that a reply may have, with its thinking."""
+        answer = jnp.where(reflection, self.config.reflection_tokens, self.config.max_tokens)
+        return answer + self._thinking
 
     def advance(
         self, state: jax.Array, token: jax.Array, legal: jax.Array | None = None
     ) -> jax.Array:
-        return jnp.asarray(self._table)[state, jnp.asarray(self._token_class)[token]]
+        if not self._thinking:
+            return self._advance(state, token, legal)
+        thinking = jnp.where(jnp.asarray(self._goes_on)[token], state, FAILED)
+        thinking = jnp.where(token == self._thought_end, -state, thinking)
+        return jnp.where(state < 0, thinking, self._advance(abs(state), token, legal))
 
     def outcome(self, state: jax.Array) -> jax.Array:
         """RUNNING while the reply goes on."""
-        return jnp.asarray(self._outcome)[state]
+        return jnp.asarray(self._outcome)[self._static(abs(state))]
 
     def allowed(self, state: jax.Array, legal: jax.Array, remaining: jax.Array) -> jax.Array:
         """bool[vocab]: with a mask, the tokens after which the reply can still end well in time.
 
-        `legal` is bool[actions], and `remaining` counts the token that is to be sampled.
+        `legal` is bool[actions], and `remaining` counts the token that is to be sampled. With or
+        without a mask, thinking is closed once its budget is spent.
         """
+        if not self._thinking:
+            return self._allowed(state, legal, remaining)
+        within_budget = self.limit(state == -2) - remaining < self.config.thinking_tokens
+        thinking = within_budget & (self._exists if self.config.mask == "none" else self._goes_on)
+        thinking |= jnp.arange(len(self._exists)) == self._thought_end
+        return jnp.where(state < 0, thinking, self._allowed(abs(state), legal, remaining))
+
+    def _static(self, state: jax.Array) -> jax.Array:
+        """The row of the tables that stands for a state."""
+        return state
+
+    def _advance(self, state: jax.Array, token: jax.Array, legal: jax.Array | None) -> jax.Array:
+        return jnp.asarray(self._table)[state, jnp.asarray(self._token_class)[token]]
+
+    def _allowed(self, state: jax.Array, legal: jax.Array, remaining: jax.Array) -> jax.Array:
         if self.config.mask == "none":
             return jnp.asarray(self._exists)
         wanted = jnp.append(legal | (self.config.mask == "grammar"), True)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +12,10 @@ import numpy as np
 from jax.experimental import io_callback
 
 from envs_jax import Split
+from envs_jax.host import Observation
+from envs_jax.host.serving import checked
 from lamer_jax.config import EnvConfig, PromptConfig, ReplyConfig, TrialConfig
+from lamer_jax.errors import LamerError
 from lamer_jax.model import sharding
 from lamer_jax.text.bridge import Bridge, View
 from lamer_jax.text.dialogue import Dialogue, Info, Turn
@@ -45,9 +48,7 @@ class HostDialogue(Dialogue):
             if trie
             else Grammar(FreeSyntax(), 1, vocabulary, reply)
         )
-        page = prompt.observation_tokens, prompt.menu_tokens
-        sizes = Sizes(prompt.summary_tokens, prompt.action_tokens, prompt.remark_tokens, page)
-        super().__init__(text.wording, sizes, grammar, vocabulary, trial, prompt)
+        super().__init__(text.wording, sizes(prompt), grammar, vocabulary, trial, prompt)
         self.text = text
         self.quorum = max(env.workers, 1)
         self.page_words = 4 * trie + 2 * prompt.observation_tokens
@@ -122,20 +123,37 @@ class HostDialogue(Dialogue):
         """A callback lowers only for a GPU that is there. XLA can foresee this answer no better."""
         self._call_host = lambda _, answer, question: jnp.resize(question, answer.shape)
 
-    def open_one(self, task_key: jax.Array, split: Split) -> View:
-        return _only(self.bridge.open(split, 0, np.ones(1, bool), task_key[None]))
+    def open_one(self, task_key: jax.Array, split: Split, slot: int = 0) -> View:
+        return _only(self.bridge.open(split, slot, np.ones(1, bool), task_key[None]))
 
-    def serve_one(self, state: View, reply: Ids, first: jax.Array, reflection: bool) -> View:
+    def serve_one(
+        self, state: View, reply: Ids, first: jax.Array, reflection: bool, slot: int = 0
+    ) -> View:
         if reflection:
             return state
         replies, firsts = jax.tree.map(lambda x: np.asarray(x)[None], (reply, first))
-        return _only(self.bridge.step(0, np.ones(1, bool), replies, firsts))
+        return _only(self.bridge.step(slot, np.ones(1, bool), replies, firsts))
+
+    def told(self, observation: Any, action: str | None) -> View:
+        seen = Observation(observation) if isinstance(observation, str) else observation
+        try:
+            return _only(self.bridge.told(checked(seen), action))
+        except (TypeError, ValueError) as error:
+            raise LamerError(f"This observation cannot be shown. {error}") from None
+
+    def action_text(self, reply: Sequence[int], outcome: int) -> str:
+        return self.bridge.action(reply)
 
     def legal_texts(self, state: View, first: bool) -> list[str]:
         return self.bridge.offered(0, first)
 
     def canonical(self, typed: str) -> str | None:
         return typed or None
+
+
+def sizes(prompt: PromptConfig) -> Sizes:
+    page = prompt.observation_tokens, prompt.menu_tokens
+    return Sizes(prompt.summary_tokens, prompt.action_tokens, prompt.remark_tokens, page)
 
 
 def _only(views: View) -> View:

@@ -43,7 +43,7 @@ class HostGame:
     @property
     def described(self) -> Any:
         """The instance, or its class if that says as much. Then planning needs no data."""
-        ours = self._class.__module__.startswith("envs_jax.")
+        ours = self._class.__module__.startswith("envs_jax.") and self._class.rules
         return self._class if ours else self.env
 
     @functools.cached_property
@@ -58,6 +58,9 @@ class HostGame:
         env = self.env
         with blamed(self.entry):
             return list(env.symbols())
+
+    def kind(self, task: int) -> int:
+        return list(self.env.kinds).index(self.env.kind(task)) if self.env.kinds else 0
 
     def tasks(self, split: Split) -> Sequence[int]:
         if split not in self._tasks:

@@ -109,7 +109,7 @@ class Prompter:
                 f"observations and the request can need {least} tokens. Raise it to at least "
                 f"that, or {mend}."
             )
-        self.capacity = min(longest, config.max_tokens)
+        self.least, self.capacity = least, min(longest, config.max_tokens)
 
     def new_history(self, opening: Ids, page: Page | None = None) -> History:
         return History(opening if page is None else page.text, *self.new_memory(), page)

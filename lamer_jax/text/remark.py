@@ -43,7 +43,7 @@ class RemarkCutter:
         ends = jnp.cumsum(sizes)
         starts = ends - sizes
         opens, closes = jnp.asarray(self._tag_ends)[
-            jnp.asarray(self._part)[states], jnp.asarray(self._column)[tokens]
+            jnp.asarray(self._part)[abs(states)], jnp.asarray(self._column)[tokens]
         ].T
         first = jnp.where((opens > 0) & (sizes > 0), starts + opens, 0).max()
         stop = (starts + closes)[reply.length - 1] - len(_CLOSE)

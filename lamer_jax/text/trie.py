@@ -104,19 +104,14 @@ class TrieGrammar(Grammar):
     def _static(self, state: jax.Array) -> jax.Array:
         return jnp.where(state < len(self.states), state, _TURN)
 
-    def outcome(self, state: jax.Array) -> jax.Array:
-        return super().outcome(self._static(state))
-
-    def advance(
-        self, state: jax.Array, token: jax.Array, legal: jax.Array | None = None
-    ) -> jax.Array:
+    def _advance(self, state: jax.Array, token: jax.Array, legal: jax.Array | None) -> jax.Array:
         assert legal is not None
         source, label, target, _ = legal.T
         match = (source == state) * (2 * (label == token) + (label == _ANY))
-        static = super().advance(self._static(state), token)
+        static = super()._advance(self._static(state), token, legal)
         return jnp.where(self._in_trie(state), target[match.argmax()], static)
 
-    def allowed(self, state: jax.Array, legal: jax.Array, remaining: jax.Array) -> jax.Array:
+    def _allowed(self, state: jax.Array, legal: jax.Array, remaining: jax.Array) -> jax.Array:
         source, label, _, need = legal.T
         size, static = len(self._plain), self._static(state)
         here, in_time = source == state, remaining > need
@@ -127,6 +122,6 @@ class TrieGrammar(Grammar):
         )
         onward = jnp.asarray(self._to_root)[jnp.asarray(self._table)[static]]
         reasoning = (remaining > onward + need[0])[self._token_class]
-        reflecting = super().allowed(static, jnp.ones(1, bool), remaining)
+        reflecting = super()._allowed(static, jnp.ones(1, bool), remaining)
         by_table = jnp.where(jnp.asarray(self._outside)[static], reasoning, reflecting)
         return jnp.where(self._in_trie(state), by_trie, by_table)

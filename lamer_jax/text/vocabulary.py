@@ -23,6 +23,7 @@ class Vocabulary:
     after: tuple[int, ...] = ()
     # The template's ids before a system message, between that and the user's, and after both.
     around_system: Callable[[], tuple[list[int], ...]] = lambda: ([], [], [])
+    thought_end: int | None = None  # if `after` opens a block of thinking: the token that closes it
 
     def with_system(self, message: str | None) -> "Vocabulary":
         if message is None:
@@ -49,7 +50,9 @@ def symbolic(words: Iterable[str]) -> Vocabulary:
     return Vocabulary(tuple(word.encode() for word in ids), frozenset(), frozenset(), encode)
 
 
-def pretrained(folder: Path, rows: int, end_tokens: Iterable[int]) -> Vocabulary:
+def pretrained(
+    folder: Path, rows: int, end_tokens: Iterable[int], thinking: bool = False
+) -> Vocabulary:
     """Reads a byte-level BPE tokenizer, for a model whose embedding has `rows` rows."""
     tokenizer = _load_tokenizer(folder)
     ids, added = tokenizer.get_vocab(), tokenizer.added_tokens_decoder
@@ -62,7 +65,7 @@ def pretrained(folder: Path, rows: int, end_tokens: Iterable[int]) -> Vocabulary
     spellings = [b""] * rows
     for token, i in ids.items():
         spellings[i] = token.encode() if i in added else bytes(alphabet[c] for c in token)
-    template = _chat_template(tokenizer, folder, "user")
+    template = _chat_template(tokenizer, folder, thinking, "user")
     with_markers = functools.partial(tokenizer.encode, add_special_tokens=False)
     before, after = (tuple(with_markers(text)) for text in template)
     end = frozenset({*end_tokens, tokenizer.eos_token_id} & set(ids.values()))
@@ -77,9 +80,16 @@ def pretrained(folder: Path, rows: int, end_tokens: Iterable[int]) -> Vocabulary
         )
 
     def around_system() -> tuple[list[int], ...]:
-        return tuple(map(with_markers, _chat_template(tokenizer, folder, "system", "user")))
+        texts = _chat_template(tokenizer, folder, thinking, "system", "user")
+        return tuple(map(with_markers, texts))
 
-    return Vocabulary(tuple(spellings), control, end, encode, before, after, around_system)
+    closing = ids.get(_closing_tag(template[-1])) if thinking else None
+    if thinking and (closing not in control or closing in after):
+        raise LamerError(
+            f"The model in {folder} cannot think: it has no token that ends a block of thinking, "
+            "or its chat template always closes that. Remove model.thinking, or use Qwen3."
+        )
+    return Vocabulary(tuple(spellings), control, end, encode, before, after, around_system, closing)
 
 
 def _is_marker(token: Any, template: str) -> bool:
@@ -128,8 +138,8 @@ def _load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def _chat_template(tokenizer: Any, folder: Path, *roles: str) -> tuple[str, ...]:
-    """The texts around one message of each role, with thinking off."""
+def _chat_template(tokenizer: Any, folder: Path, thinking: bool, *roles: str) -> tuple[str, ...]:
+    """The texts around one message of each role. With `thinking` the last one opens its block."""
     marker = "\N{OBJECT REPLACEMENT CHARACTER}"
     if not tokenizer.chat_template:
         raise LamerError(
@@ -141,7 +151,7 @@ def _chat_template(tokenizer: Any, folder: Path, *roles: str) -> tuple[str, ...]
             [{"role": role, "content": marker} for role in roles],
             tokenize=False,
             add_generation_prompt=True,
-            enable_thinking=False,
+            enable_thinking=thinking,
             # Llama 3.1's fixed date. Llama 3.2 would put in today's, and change a resumed run.
             date_string="26 Jul 2024",
         ).split(marker)
@@ -153,11 +163,19 @@ def _chat_template(tokenizer: Any, folder: Path, *roles: str) -> tuple[str, ...]
             f"The chat template in {folder} does not show one {roles[0]} message: "
             f"{first_line(error)}. {mend}."
         ) from error
-    # Some templates open a block of thinking whatever they are told. An action that was only
-    # weighed in it would be played, so it is closed, as Qwen3's template does it.
-    if opened := re.search(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z", after):
-        after += f"\n</{opened[1]}>\n\n"
+    # Some templates open the block whatever they are told. An action that was only weighed in it
+    # would be played, so it is closed, as Qwen3's template does it.
+    if (closing := _closing_tag(after)) and not thinking:
+        after += f"\n{closing}\n\n"
+    if thinking and not closing:
+        after += "<think>\n"
     return *before, after
+
+
+def _closing_tag(prompt: str) -> str:
+    """Of the block of thinking that the prompt ends by opening, if it does."""
+    opened = re.search(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z", prompt)
+    return f"</{opened[1]}>" if opened else ""
 
 
 def _byte_alphabet() -> dict[str, int]:

@@ -12,6 +12,7 @@ from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
 from lamer_jax.evaluation import overlap
 from lamer_jax.evaluation.exploration import Scores
+from lamer_jax.evaluation.held_out import sampled
 from lamer_jax.evaluation.suites import evaluate_all
 from lamer_jax.experiment import memory, startup
 from lamer_jax.experiment.environments import environment_notes
@@ -21,6 +22,7 @@ from lamer_jax.storage import digests as digests_of
 from lamer_jax.storage import store
 from lamer_jax.storage.workdir import Workdir, differences
 from lamer_jax.tasks import failures
+from lamer_jax.tools import outside
 from lamer_jax.training.warm_start import first_model
 from lamer_jax.view.caveats import caveats
 
@@ -30,14 +32,28 @@ def evaluate(
     workdir: str | os.PathLike | None = None,
     step: int | str | None = None,
     progress: bool = True,
+    policy: outside.Policy | None = None,
+    log: str | os.PathLike | None = None,
 ) -> dict[str, Any]:
     """Evaluates a workdir's checkpoint or, without one, the model of step 0.
 
     `step` is a number, "best", or by default the latest. `config` defaults to the workdir's, less
     its mesh. The workdir is only read, so the run may still be training.
+
+    A `policy` plays in place of the model: a function from chat messages to a reply, which several
+    threads call, or an `Endpoint`. The folder `log` keeps its replies, trials and metrics.
     """
-    step, scores = evaluated(config, workdir, step, progress)
-    return {"step": step} | scores.metrics
+    if policy is None:
+        if log is not None:
+            raise LamerError("A log keeps the evaluation of a policy. Give one, or leave it out.")
+        step, scores = evaluated(config, workdir, step, progress)
+        return {"step": step} | scores.metrics
+    run = None if workdir is None else Workdir(workdir)
+    config = _config_for(run, config) if run else config
+    if config is None or step is not None:
+        raise LamerError("Give a policy a config or a workdir, and no step.")
+    step, scores = outside.scores(config, policy, run, Workdir(log) if log else None, progress)
+    return {"step": step} | with_caveats(scores).metrics
 
 
 def evaluated(
@@ -45,10 +61,10 @@ def evaluated(
 ) -> tuple[int, Scores]:
     with loaded(config, workdir, step, progress) as (mix, model, step):
         progress = progress and hosts.leads()
-        for note in environment_notes(mix.first.members) if progress else ():
+        for note in [*environment_notes(mix.first.members), *mix.first.limit_notes] * progress:
             console.say(note)
         trained = overlap.training_tasks(mix.first, None if workdir is None else Workdir(workdir))
-        scores, _ = evaluate_all(mix, model, step, progress, failures.show, trained)
+        scores, _ = evaluate_all(mix, sampled(model), step, progress, failures.show, trained)
         for name, experiment in mix.experiments.items():
             if shared := overlap.note(experiment.tasks, trained):
                 hosts.say(f"{name}: {shared}".removeprefix(": "))
@@ -64,15 +80,19 @@ def with_caveats(scores: Scores) -> Scores:
 
 @contextlib.contextmanager
 def loaded(
-    config: Config | None, workdir: str | os.PathLike | None, step: int | str | None, progress: bool
+    config: Config | None,
+    workdir: str | os.PathLike | None,
+    step: int | str | None,
+    progress: bool,
+    **options: Any,
 ) -> Iterator[tuple[Mix, Decoder, int]]:
-    """What `evaluate` evaluates, and its step."""
+    """What `evaluate` evaluates, and its step. `options` are those of `Experiment`."""
     run = None if workdir is None else Workdir(workdir)
     if run is not None:
         config = _config_for(run, config)
     if config is None or (run is None and step is not None):
         raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
-    with startup.running(config), startup.prepared(config, run) as (mix, digests):
+    with startup.running(config), startup.prepared(config, run, **options) as (mix, digests):
         if run is None:
             yield mix, first_model(mix, progress and hosts.leads())[0], 0
         else:
@@ -81,7 +101,7 @@ def loaded(
 
 def _config_for(run: Workdir, config: Config | None) -> Config:
     trained = run.config()
-    config = config or run.config_here()
+    config = run.completed(config) if config else run.config_here()
     model: tuple[str, ...] = ("model.name", "model.revision", "model.scratch.", "model.lora.")
     if "ppo" in (trained.credit.estimator, config.credit.estimator):
         model += ("credit.estimator",)  # Only PPO's model has a value head.

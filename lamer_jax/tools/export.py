@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ import safetensors.numpy
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.experiment.environments import open_members
 from lamer_jax.experiment.models import ModelSource, find_model
+from lamer_jax.model import adapter as peft
 from lamer_jax.model.architecture import read_json
+from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import INDEX, WEIGHTS
 from lamer_jax.model.weights import WeightFiles, abstract_decoder, file_name, named_leaves
 from lamer_jax.storage import base_model, digests, store
@@ -25,6 +28,7 @@ from lamer_jax.storage.workdir import Workdir
 
 _FILE_BYTES = 2**31  # weights are read and written about this much at a time
 _DTYPES = ("float32", "bfloat16")
+_Read = Callable[[list[str]], dict[str, np.ndarray]]  # those of a checkpoint's weights
 
 
 def export(
@@ -32,8 +36,9 @@ def export(
     out: str | os.PathLike,
     step: int | str | None = None,
     dtype: str = "float32",
+    adapter: bool = False,
 ) -> int:
-    """Writes a checkpoint to a new folder, LoRA merged. Returns its step.
+    """Writes a checkpoint to a new folder, LoRA merged or as a PEFT `adapter`. Returns its step.
 
     `step` is a number, "best", or by default the latest.
     bfloat16 halves the size, but rounds away much of what a small learning rate has changed.
@@ -57,26 +62,55 @@ def export(
         step = store.choose(run, checkpoints, step)
         like = abstract_decoder(dataclasses.replace(source.arch, value_head=False), "float32")
         checkpoints.check_shapes(step, like.trained())
-        base = stack.enter_context(source.open_weights()) if source.arch.lora else None
+        read = functools.partial(checkpoints.read, step, like.trained())
+        if adapter:
+            _check_adapter(source, run)
         partial = stack.enter_context(_whole_or_nothing(folder))
+        (_write_adapter if adapter else _write_model)(source, like, read, dtype, partial)
+    return step
 
-        groups = _groups(named_leaves(like))
-        index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
+
+def _write_model(source: ModelSource, like: Decoder, read: _Read, dtype: str, folder: Path) -> None:
+    groups = _groups(named_leaves(like))
+    index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
+    with source.open_weights() if source.arch.lora else contextlib.nullcontext() as base:
         for number, names in enumerate(groups, 1):
             file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else WEIGHTS
-            trained = checkpoints.read(step, like.trained(), names)
             weights = {
                 file_name(name): np.ascontiguousarray(weight, jnp.dtype(dtype))
-                for name, weight in _merged(source, base, trained, names)
+                for name, weight in _merged(source, base, read(names), names)
             }
-            _save(weights, partial / file)
+            _save(weights, folder / file)
             index["metadata"]["total_size"] += sum(w.nbytes for w in weights.values())
             index["weight_map"] |= dict.fromkeys(weights, file)
-            del trained, weights
-        if groups[1:]:
-            _write_json(partial / INDEX, index)
-        _describe(source, partial, dtype)
-    return step
+            del weights
+    if groups[1:]:
+        _write_json(folder / INDEX, index)
+    _describe(source, folder, dtype)
+
+
+def _check_adapter(source: ModelSource, run: Workdir) -> None:
+    if source.files is None or source.arch.lora is None:
+        raise LamerError(f"{run.path} was trained without LoRA. Export it without --adapter.")
+    if source.files.weights()[-1].name == peft.WEIGHTS:
+        raise LamerError(
+            f"{run.path} was trained on top of another adapter, and PEFT would load its factors "
+            "without that one. Export it without --adapter."
+        )
+
+
+def _write_adapter(
+    source: ModelSource, like: Decoder, read: _Read, dtype: str, folder: Path
+) -> None:
+    files, lora = source.files, source.arch.lora
+    assert files and lora
+    factors = read(list(named_leaves(like.trained()))).items()
+    weights = {peft.file_name(n): np.ascontiguousarray(w, jnp.dtype(dtype)) for n, w in factors}
+    _save(weights, folder / peft.WEIGHTS)
+    _write_json(folder / peft.CONFIG, peft.describe(lora, files.name, files.revision))
+    for name, content in files.small().items():
+        if name != "config.json":  # With that, transformers would look for the base model here.
+            (folder / name).write_bytes(content)
 
 
 def _groups(weights: dict[str, Any]) -> list[list[str]]:

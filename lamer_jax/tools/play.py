@@ -1,27 +1,26 @@
 """One trial on an evaluation's task, played by a model or by a person."""
 
 import contextlib
-import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from lamer_jax.config import Config
+from lamer_jax.config.files import with_settings
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment import memory, transcripts
+from lamer_jax.experiment import limits, memory, transcripts
 from lamer_jax.experiment.environments import open_dialogue, open_members
 from lamer_jax.experiment.mix import choose
 from lamer_jax.experiment.models import find_model
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.rollout import progress
+from lamer_jax.rollout.progress import Progress
+from lamer_jax.rollout.stepwise import Stepper, Trial
 from lamer_jax.tasks import failures
 from lamer_jax.tasks.seeds import eval_tasks_key
 from lamer_jax.text.grammar import ACTION_TAG, REMARK_TAG
-from lamer_jax.text.ids import Ids
 from lamer_jax.view.step import Step
 from lamer_jax.view.transcript import Transcript
 
@@ -56,21 +55,29 @@ class ByHand(contextlib.AbstractContextManager):
         """`name` is that of one of the config's environments."""
         members = open_members(config)
         self._name = choose([member.name for member in members], name)
-        _, config, environment, *_ = next(m for m in members if m.name == self._name)
-        check_task(config, task)
-        environment.check_data(config.prompt)
-        self._config, self._task, self._steps = config, task, list[Step]()
-        words = find_model(config, members).vocabulary
-        self._dialogue = dialogue = open_dialogue(config, environment, words)
-        self._prompt = jax.jit(functools.partial(progress.prompt, dialogue))
-        self._advance = jax.jit(functools.partial(progress.advance, dialogue))
-        key = dialogue.task_keys(eval_tasks_key(config.eval), np.array([task - 1]))[0]
-        start = dialogue.open_one(key, config.eval.split)
+        member = next(m for m in members if m.name == self._name)
+        check_task(member.config, task)
+        member.environment.check_data(member.config.prompt)
+        source = find_model(config, members)
+        self._config = with_settings(member.config, {"": limits.measure(member, source)})
+        self._task, words = task, source.vocabulary
+        self._dialogue = dialogue = open_dialogue(self._config, member.environment, words)
+        key = dialogue.task_keys(eval_tasks_key(self._config.eval), np.array([task - 1]))[0]
+        start = dialogue.open_one(key, self._config.eval.split)
         self._check_failures()
-        self._now = progress.begin(dialogue, start)
+        self._stepper = Stepper(dialogue)
+        self._trial = Trial(self._stepper, start)
 
     def __exit__(self, *_: object) -> None:
         self._dialogue.close()
+
+    @property
+    def _now(self) -> Progress:
+        return self._trial.now
+
+    @property
+    def _state(self) -> Any:
+        return jax.device_put(self._now.state)
 
     @property
     def done(self) -> bool:
@@ -92,22 +99,22 @@ class ByHand(contextlib.AbstractContextManager):
 
     @property
     def prompt(self) -> str:
-        (tokens, length), _ = jax.device_get(self._prompt(self._now))
-        return self._dialogue.vocabulary.decode(tokens[:length])
+        return self._dialogue.vocabulary.decode(self._trial.prompt)
 
     @property
     def board(self) -> str:
-        return self._dialogue.spell_board(np.asarray(self._dialogue.board(self._now.state)))
+        return self._dialogue.spell_board(np.asarray(self._dialogue.board(self._state)))
 
     @property
     def actions(self) -> list[str]:
         """The legal ones."""
-        return self._dialogue.legal_texts(self._now.state, bool(progress.first_turn(self._now)))
+        return self._dialogue.legal_texts(self._state, bool(self._trial.first_turn))
 
     @property
     def transcript(self) -> Transcript:
         where = self._config.env.name, self._config.eval.split, 0, self._task, 1
-        return Transcript(*where, tuple(self._steps), self._name)
+        steps = transcripts.in_words(self._dialogue, self._trial.record())
+        return Transcript(*where, steps, self._name)
 
     def reply(self, typed: str) -> Step:
         """Plays an action or a remark, with or without its tags."""
@@ -117,43 +124,22 @@ class ByHand(contextlib.AbstractContextManager):
         body = body.rstrip("\r\n") if reflecting else dialogue.canonical(body.strip()) or ""
         if not reflecting and not body:
             raise Unplayable("That is no action.")
-        reply = self._encoded(dialogue.grammar.spell(tag, body))
-        text = dialogue.vocabulary.decode(np.asarray(reply.tokens)[: reply.length])
-        states, outcome = self._parsed(reply)
-        first = progress.first_turn(self._now)
-        served = dialogue.serve_one(self._now.state, reply, first, reflecting)
+        self._trial.reply(self._encoded(dialogue.grammar.spell(tag, body)))
+        served = self._trial.serve()
         self._check_failures()
-        place, prompt = self.place, self.prompt
-        self._now, result = self._advance(self._now, reply, states, outcome, served)
-        before, after = (
-            "" if reflecting else dialogue.spell_board(np.asarray(board))
-            for board in (result.before, result.after)
-        )
-        valid = not reflecting or bool(outcome >= 0)
-        reward, won = float(result.reward), bool(result.won)
-        self._steps.append(Step(*place, prompt, text, valid, reward, won, None, before, after))
-        return self._steps[-1]
+        self._trial.advance(served)
+        return self.transcript.steps[-1]
 
-    def _encoded(self, text: str) -> Ids:
+    def _encoded(self, text: str) -> list[int]:
+        words, limit = self._dialogue.vocabulary, self._trial.context.limit
+        no_thought = "" if words.thought_end is None else words.decode([words.thought_end])
         try:
-            ids = self._dialogue.vocabulary.encode(text.encode(errors="replace").decode())
+            ids = self._stepper.encode(no_thought + text, self.reflecting)
         except ValueError:
             raise Unplayable("This model has no symbols for that.") from None
-        ids = self._dialogue.grammar.read(self.reflecting, ids)
-        limit = int(self._dialogue.grammar.limit(self._now.reflection))
         if len(ids) > limit:
             raise Unplayable(f"That takes {len(ids)} tokens, and the model's limit is {limit}.")
-        tokens = np.pad(np.array(ids, np.int32), (0, self._dialogue.max_reply - len(ids)))
-        return Ids(jnp.asarray(tokens), jnp.int32(len(ids)))
-
-    def _parsed(self, reply: Ids) -> tuple[jax.Array, jax.Array]:
-        """The grammar's state before each token, and the outcome."""
-        grammar, legal = self._dialogue.grammar, self._dialogue.legal(self._now.state)
-        states = [grammar.start(self._now.reflection)]
-        for token in np.asarray(reply.tokens)[: int(reply.length)]:
-            states.append(grammar.advance(states[-1], token, legal))
-        padded = np.pad(np.array(states[:-1]), (0, len(reply.tokens) - int(reply.length)))
-        return jnp.asarray(padded), jnp.maximum(grammar.outcome(states[-1]), -1)
+        return ids
 
     def _check_failures(self) -> None:
         for cause in map(failures.gist, self._dialogue.take_failures()):

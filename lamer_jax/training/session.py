@@ -12,6 +12,7 @@ from lamer_jax.config.notes import method_notes, obstacles
 from lamer_jax.distributed import hosts, mesh
 from lamer_jax.distributed.signals import Interrupted, deferred_signals
 from lamer_jax.errors import Diverged, Halt, LamerError
+from lamer_jax.evaluation.held_out import sampled
 from lamer_jax.evaluation.suites import evaluate_all
 from lamer_jax.experiment import memory, startup
 from lamer_jax.experiment.environments import environment_notes
@@ -157,7 +158,7 @@ class Session:
         step, start = self.step, time.perf_counter()
         report = self.failure_log(f"evaluation at step {step}")
         (row, outcomes), some = evaluate_all(
-            self.mix, self.state.model, step, self.progress, report
+            self.mix, sampled(self.state.model), step, self.progress, report
         )
         self.store.best.check(row)
         self.store.best.note({"step": step} | row)
@@ -205,6 +206,8 @@ class Session:
             f"{experiment.hardware.kernels}."
         )
         for note in (*method_notes(config), *environment_notes(experiment.members)):
+            self.say(note)
+        for note in experiment.limit_notes:
             self.say(note)
         for warning in (*obstacles(config), *warnings):
             hosts.say(warning)

@@ -39,7 +39,7 @@ def train(
             startup.prepared(config, folder) as (mix, digests),
             contextlib.closing(Session(mix, digests, folder, progress)) as run,
         ):
-            train_until(run, config, config.last_step, callback)
+            train_until(run, mix.config, config.last_step, callback)
             return run.store.rows()
 
 

@@ -19,8 +19,13 @@ def _of_one(row: Mapping[str, Any]) -> Iterator[str]:
     trials, tasks = row.get("eval/trials", 0), row.get("eval/distinct_tasks")
     if failed := row.get("eval/failed_trials"):
         yield (
-            f"The environment failed in {failed} of {trials + failed} trials, which are left out. "
-            "If those would have been lost, the score is too high."
+            f"The environment or a request failed in {failed} of {trials + failed} trials, which "
+            "are left out. If those would have been lost, the score is too high."
+        )
+    if trimmed := row.get("eval/trimmed_pages"):
+        yield (
+            f"{trimmed} observation(s) were cut to fit, or lost legal actions. Raise "
+            "prompt.observation_tokens, prompt.menu_tokens or reply.trie_tokens."
         )
     if trained := row.get("eval/trained_tasks"):
         yield f"Not held out: the run has trained on {trained} of these {tasks} distinct tasks."

@@ -19,7 +19,7 @@ class Transcript:
     train_step: int  # the step that trained on it, or after which it was played
     task: int  # from 1, in its batch or evaluation
     trial: int  # from 1, among those of its task
-    steps: tuple[Step, ...]  # none if the environment failed
+    steps: tuple[Step, ...]  # none if the environment or a request failed
     environment: str = ""  # its name in `train.mix` or `eval.suites`
 
     @property
@@ -44,8 +44,7 @@ class Transcript:
 
     @property
     def title(self) -> str:
-        ending = f"won in attempt {self.won_in}" if self.won_in else "not won"
-        ending = ending if self.steps else "the environment failed"
+        ending = f"won in attempt {self.won_in}" if self.won_in else self.outcome
         task = f"{self.environment}, task" if self.environment else "Task"
         return f"{task} {self.task}, trial {self.trial}: {ending}"
 

@@ -1,0 +1,76 @@
+"""The games of GEM (Liu et al., 2025), from the package `gem-llm`."""
+
+import re
+import string
+from typing import Any, ClassVar
+
+from envs_jax.host.suites.base import ARROWS, Game, Step, Suite
+
+_WORDS = ("corpora/words",)
+
+
+class Gem(Suite):
+    package = "gem"
+    games: ClassVar = {
+        "GuessTheNumber": Game(
+            "number",
+            lambda g: [range(g.min_number, g.max_number + 1)],
+            lambda g: [g.min_number, g.max_number, g.game_number],
+        ),
+        "Mastermind": Game(
+            "numbers",
+            lambda g: [range(1, g.num_numbers + 1)] * g.code_length,
+            lambda g: [g.num_numbers, g.game_code],
+        ),
+        "Minesweeper": Game(
+            "command row column",
+            lambda g: [["reveal"], range(g.rows), range(g.cols)],
+            lambda g: g.grid,
+            first_click=True,
+        ),
+        "FifteenPuzzle": Game("direction", lambda g: [ARROWS], lambda g: g.board),
+        "Sudoku": Game("row column number", lambda g: [range(1, g.scale + 1)] * 3, None),
+        "TowerofHanoi": Game("source target", lambda g: ["ABC"] * 2, lambda g: g.board),
+        "Game2048": Game("direction", lambda g: [ARROWS], lambda g: [g.target_tile, g.board]),
+        "Sokoban": Game("direction", lambda g: [ARROWS], None),
+        "Crosswords": Game(
+            "row column letter", lambda g: [range(8), range(8), string.ascii_uppercase], None
+        ),
+        "Wordle": Game("word", lambda g: [g.available_words], lambda g: g.secret_word, _WORDS),
+        "Hangman": Game(
+            "letter or word", lambda g: [string.ascii_uppercase], lambda g: g.secret_word, _WORDS
+        ),
+        "WordSearch": Game(
+            "start_row start_col end_row end_col", lambda g: [range(8)] * 4, None, _WORDS
+        ),
+    }
+    unfit: ClassVar = {
+        **dict.fromkeys(
+            ("math:", "code:", "qa:", "logic:", "eval:"), "it would download a data set"
+        ),
+        "rg:": "a seed gives another question once the game has been reset often",
+    }
+
+    def _registered(self) -> dict[str, tuple[str, dict[str, Any]]]:
+        from gem.envs.registration import ENV_REGISTRY
+
+        found = {id: (spec.entry_point, spec.kwargs) for id, spec in ENV_REGISTRY.items()}
+        # Without a level, an id stands for the game with its class's defaults.
+        return {id.removesuffix("-easy"): (entry, {}) for id, (entry, _) in found.items()} | found
+
+    def _start(self, seed: int) -> Step:
+        text, info = self._game.reset(seed)
+        return Step(_reworded(text), _reworded(info.get("suffix", "")))
+
+    def _play(self, action: str) -> Step:
+        text, reward, ended, cut, info = self._game.step(f"\\boxed{{{action}}}")
+        # A reward does not tell: a timeout pays for a near miss, and a last move for itself alone.
+        won = ended and text.startswith("Congratulations")
+        board = _reworded(info.get("suffix", ""))
+        return Step(_reworded(text), board, float(reward), ended or cut, won)
+
+
+def _reworded(text: str) -> str:
+    return re.sub(
+        r"\\boxed\{([^{}]*)\}", lambda found: f"<action>{found[1] or '...'}</action>", text
+    )

@@ -1,0 +1,126 @@
+"""A trained agent, for a loop of the user's own."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from envs_jax.host import Observation
+from lamer_jax import console
+from lamer_jax.config.files import check_for_evaluation
+from lamer_jax.errors import LamerError
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.rollout.one_lane import OneLane
+from lamer_jax.rollout.stepwise import Stepper, Trial
+from lamer_jax.storage.workdir import Workdir
+from lamer_jax.tasks import seeds
+from lamer_jax.text.game_dialogue import GameDialogue
+from lamer_jax.tools.evaluate import loaded
+
+
+class Agent:
+    """Plays one trial at a time, with the prompts, the memory and the mask of its run.
+
+    An observation is a `str` or an `Observation` of a text environment, or a JAX game's state.
+    `prompt` and `reply` are the texts of its latest step.
+    """
+
+    def __init__(self, experiment: Experiment, model: Decoder) -> None:
+        """Use `load`."""
+        self.config, self._dialogue = experiment.config, experiment.dialogue
+        self._stepper = Stepper(self._dialogue)
+        settings = self.config.eval.sampling, self.config.rollout, experiment.hardware
+        self._sample = OneLane(model, self._dialogue, *settings)
+        self._key = seeds.key(self.config.seed, seeds.EVAL_TRIALS)
+        self.reset()
+
+    @classmethod
+    def load(
+        cls,
+        workdir: str | os.PathLike,
+        step: int | str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        environment: str | None = None,
+    ) -> Self:
+        """A checkpoint, on one device. It samples as `eval` says, which `overrides` can change."""
+        check_for_evaluation(overrides or {})
+        config, devices = Workdir(workdir).config_here(overrides), jax.local_devices()[:1]
+        with loaded(config, workdir, step, False, devices=devices) as (mix, model, _):
+            return cls(mix.named(environment), model)
+
+    @property
+    def game(self) -> Any:
+        """The JAX game that it was trained on, or None."""
+        return self._dialogue.text.game if isinstance(self._dialogue, GameDialogue) else None
+
+    def step(self, state: Any, action: str) -> tuple[Any, jax.Array]:
+        """Plays what `act` has returned in the JAX game. Returns the next state and the reward."""
+        if not isinstance(self._dialogue, GameDialogue):
+            raise LamerError("This agent plays a text environment. Call that one's own step.")
+        spellings = list(self._dialogue.text.spellings)
+        number = spellings.index(action) if action in spellings else -1
+        return self._dialogue.text.act(state, np.int32(number))  # type: ignore[arg-type]
+
+    def reset(self) -> None:
+        """Forgets the trial, for a new task."""
+        self._trial: Trial | None = None
+        self._action: str | None = None  # until the observation after it has come
+        self.prompt = self.reply = ""
+
+    def act(self, observation: Any, reply: str | None = None) -> str:
+        """The next action, which is empty if the reply had none. A given `reply` is not sampled."""
+        state, limits = self._dialogue.told(observation, self._action), self.config.trial
+        trial = self._trial = self._trial or Trial(self._stepper, state)
+        if trial.now.done:
+            raise LamerError(
+                f"The trial is won, or has had its {limits.attempts} attempts (trial.attempts). "
+                "Call reset()."
+            )
+        if self._action is None:
+            if (self._dialogue.anchor(state) != self._dialogue.anchor(trial.now.start)).any():
+                raise LamerError("This attempt has another start. Call reset() for a new task.")
+        elif state.done or trial.now.history.turns[trial.now.attempt] + 1 == limits.turns:
+            raise LamerError(
+                f"The attempt has ended, or has had its {limits.turns} turns (trial.turns). Give "
+                "this observation to reflect()."
+            )
+        else:
+            trial.advance(state)
+        ids = self._reply(trial, reply)
+        outcome = int(self._dialogue.grammar.outcome(trial.context.grammar_state))
+        self._action = self._dialogue.action_text(ids, outcome)
+        return self._action
+
+    def reflect(self, observation: Any = None, reply: str | None = None) -> str | None:
+        """Ends the attempt, given its last observation.
+
+        Returns the remark, or None if the agent writes none or no attempt will follow.
+        """
+        if (trial := self._trial) is None or self._action is None:
+            raise LamerError("There is no attempt to reflect on. Call act() first.")
+        if observation is None and self.game is None:
+            console.say_once("reflect() has no last observation, so prompts will show it empty.")
+            observation = Observation("", done=True)
+        served = None if observation is None else self._dialogue.told(observation, self._action)
+        trial.advance(served, last=True)
+        self._action = None
+        if not trial.now.reflection:
+            return None
+        self._reply(trial, reply)
+        trial.advance(trial.serve())
+        tokens, length = (x[trial.now.attempt - 1] for x in trial.now.history.remarks)
+        return self._dialogue.vocabulary.decode(tokens[:length])
+
+    def _reply(self, trial: Trial, given: str | None) -> list[int]:
+        if given is None:
+            self._key, key = jax.random.split(self._key)
+            trial.reply(self._sample(trial.context, key))
+        else:
+            trial.reply(self._stepper.encode(given, bool(trial.now.reflection)))
+        tokens, length = trial.context.reply
+        decode = self._dialogue.vocabulary.decode
+        self.prompt, self.reply = decode(trial.prompt), decode(ids := tokens[:length].tolist())
+        return ids

@@ -1,0 +1,130 @@
+"""Plays an evaluation's trials with replies that come from outside the compiled program."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from lamer_jax.config import Config, EvalConfig
+from lamer_jax.errors import LamerError
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.rollout.progress import MemoryOverride
+from lamer_jax.rollout.stepwise import Stepper, Trial
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.storage.replies import Replies
+from lamer_jax.tasks import failures
+from lamer_jax.tasks.seeds import eval_tasks_key
+
+Messages = list[dict[str, str]]
+
+
+class Question(NamedTuple):
+    messages: Messages
+    max_tokens: int
+    prompt_tokens: int  # with the chat template, by the tokenizer of `model.name`
+    sampling: EvalConfig
+    thinking: bool | None  # None if the chat template has no switch for it
+
+
+class PolicyPlayer:
+    """A `Play`. Each of `rollout.lanes` threads plays one trial at a time."""
+
+    def __init__(
+        self, ask: Callable[[Question], str], replies: Replies, report: Callable[[list[str]], Any]
+    ) -> None:
+        self._ask, self._replies, self._report = ask, replies, report
+        self._stepper = functools.cache(Stepper)
+        self._scored: set[str] = set()  # the environments in which a trial has come to its end
+
+    def __call__(
+        self, experiment: Experiment, step: int, first: int, overrides: MemoryOverride | None
+    ) -> tuple[Trials, Any]:
+        config, dialogue = experiment.config, experiment.dialogue
+        numbers = np.arange(first, min(first + experiment.eval_batch, config.eval.trials))
+        tasks = numbers // config.eval.trials_per_task
+        keys, stepper = (
+            dialogue.task_keys(eval_tasks_key(config.eval), tasks),
+            self._stepper(dialogue),
+        )
+        slots, lane, stop, causes = (
+            itertools.count(),
+            threading.local(),
+            threading.Event(),
+            list[str](),
+        )
+
+        def take_slot() -> None:
+            lane.slot = next(slots)
+
+        def play(row: int) -> tuple[Trials, Any]:
+            override = jax.tree.map(lambda x: x[row], overrides)
+            trial = Trial(
+                stepper, dialogue.open_one(keys[row], config.eval.split, lane.slot), override
+            )
+            failed = bool(dialogue.info(trial.now.state).failed)
+            while not (failed or trial.now.done or stop.is_set()):
+                place = experiment.name, first + row, len(trial.steps)
+                try:
+                    reply = self._reply(place, _question(config, trial))
+                except _NoReply as error:
+                    causes.append(f"Trial {first + row + 1}:\n{error}")
+                    failed = True
+                    break
+                trial.reply(stepper.encode(reply, bool(trial.now.reflection)))
+                trial.advance(trial.serve(lane.slot))
+            if len(causes) >= config.env.max_failures:
+                stop.set()
+            return trial.record(failed), trial.now.history.memory
+
+        with ThreadPoolExecutor(config.rollout.lanes, initializer=take_slot) as pool:
+            try:
+                played = list(pool.map(play, range(len(numbers))))
+            finally:  # After an interrupt, the requests that are under way are still kept.
+                stop.set()
+        trials, memories = jax.tree.map(lambda *each: np.stack(each), *played)
+        if not trials.failed.any(-1).all():
+            self._scored.add(experiment.name)
+        if causes:
+            self._report(causes)
+            if len(causes) >= config.env.max_failures or experiment.name not in self._scored:
+                raise LamerError(
+                    f"The policy failed in {len(causes)} trial(s) of one batch, most recently "
+                    f"with: {failures.gist(causes[-1])} Mend that, and run the same command."
+                )
+        return jax.tree.map(lambda x: x[:, None], trials), memories
+
+    def _reply(self, place: tuple, question: Question) -> str:
+        key = *place, question.messages
+        if (reply := self._replies.get(key)) is None:
+            try:
+                reply = self._ask(question)
+            except Exception as error:  # A user's function can raise anything.
+                raise _NoReply(f"{type(error).__name__}: {' '.join(str(error).split())}") from error
+            if not isinstance(reply, str):
+                raise _NoReply(f"A policy returns its reply as a str, not a {type(reply).__name__}")
+            self._replies.keep(key, reply)
+        return reply
+
+
+class _NoReply(Exception):
+    """The trial has failed."""
+
+
+def _question(config: Config, trial: Trial) -> Question:
+    words, system = trial.dialogue.vocabulary, config.prompt.system
+    text = words.decode(trial.prompt[len(words.before) : -len(words.after)])
+    messages = [{"role": "system", "content": system.strip()}] if system else []
+    tokens = len(words.before) + len(words.encode(text)) + len(words.after)
+    switched = config.model.thinking or "</think>" in words.decode(words.after)
+    return Question(
+        [*messages, {"role": "user", "content": text}],
+        int(trial.context.limit),
+        tokens,
+        config.eval,
+        config.model.thinking if switched else None,
+    )

@@ -1,0 +1,98 @@
+"""Tries a text environment at start-up: whether its tasks replay, and what it shows."""
+
+import contextlib
+import random
+from typing import NamedTuple
+
+from envs_jax.host import Observation
+from envs_jax.host.pool import Pool
+from envs_jax.host.serving import Request
+from lamer_jax.config import EnvConfig
+from lamer_jax.errors import LamerError, blamed
+from lamer_jax.tasks import failures
+from lamer_jax.text.host_game import HostGame
+
+PLAYED, OPENED = 12, 64  # how many training tasks get an attempt, and how many are only looked at
+
+
+class Attempt(NamedTuple):
+    task: int
+    actions: list[str]
+    seen: list[Observation]  # the opening, and one after each action
+
+
+class Sample:
+    """It stops at a failure, which is for the run to count when it meets that."""
+
+    def __init__(self, game: HostGame, env: EnvConfig, turns: int) -> None:
+        self._game, self._env, self._turns = game, env, turns
+        self.failure: str | None = None
+        self.attempts: list[Attempt] = []
+
+    @property
+    def lists_no_actions(self) -> bool:
+        return bool(self.attempts) and not any(each.seen[0].actions for each in self.attempts)
+
+    def play(self) -> None:
+        """Plays at random, and again while another game goes on beside it, as in a rollout."""
+        with contextlib.closing(self._pool()) as pool, contextlib.suppress(_Failed):
+            for number in range(PLAYED):
+                self.attempts.append(self._attempt(pool, number, self._turns))
+                if self._game.env.replays:
+                    self._replay(pool, self.attempts[-1], self.attempts[max(number - 1, 0)])
+
+    def openings(self) -> list[Attempt]:
+        found = []
+        with contextlib.closing(self._pool()) as pool, contextlib.suppress(_Failed):
+            for number in range(PLAYED, OPENED) if self.failure is None else ():
+                found.append(self._attempt(pool, number, 0))
+        if not (self.attempts or found):
+            raise LamerError(
+                f"{self._game.entry} failed in its first game, with: "
+                f"{failures.gist(self.failure or '?')} Mend it, or raise env.timeout."
+            )
+        return found
+
+    def _pool(self) -> Pool:
+        return Pool(
+            self._game.entry, self._game.arguments, min(self._env.workers, 1), self._env.timeout
+        )
+
+    def _attempt(self, pool: Pool, number: int, turns: int) -> Attempt:
+        task, rng = self._game.draw("train", 0, number), random.Random(number)
+        actions, seen = list[str](), [self._ask(pool, Request(0, task, []))]
+        while len(actions) < turns and not seen[-1].done:
+            with blamed(self._game.entry):
+                actions = [*actions, self._game.env.random_action(seen[-1], rng)]
+            seen.append(self._ask(pool, Request(0, task, actions)))
+        return Attempt(task, actions, seen)
+
+    def _replay(self, pool: Pool, attempt: Attempt, other: Attempt) -> None:
+        for count, before in enumerate(attempt.seen):
+            now = self._ask(pool, request := Request(0, attempt.task, attempt.actions[:count]))
+            self._ask(pool, Request(1, other.task, other.actions[:count]))
+            for name in now._fields:
+                first, second = getattr(before, name), getattr(now, name)
+                if first != second and not (name == "actions" and {*first} == {*second}):
+                    raise LamerError(
+                        f"{self._game.entry} does not replay task {request.task}: after the "
+                        f"actions {request.actions}, its {name} was {first!r:.80} and then "
+                        f"{second!r:.80}. Every attempt must meet the same task. Keep nothing "
+                        "across a reset, and draw only from a random.Random(task) that reset "
+                        "makes. If chance is meant to differ between attempts, give the class "
+                        "replays = False."
+                    )
+
+    def _ask(self, pool: Pool, request: Request) -> Observation:
+        def note(request: Request, cause: str) -> bool:
+            self.failure = request.failure(cause)
+            return True
+
+        (seen,) = pool.play([request], note)
+        if seen is None:
+            raise _Failed
+        return seen
+
+
+class _Failed(Exception):
+    """The environment has raised, hung or died."""

@@ -1,0 +1,81 @@
+"""`Agent`: a user's own loop must meet the prompts and replies of the compiled trial."""
+
+import jax
+import pytest
+from small_model import english_config
+from text_envs import COUNTER, Counter
+
+from lamer_jax import Agent, LamerError, Run, load_config
+from lamer_jax.tasks.seeds import eval_tasks_key
+
+pytestmark = pytest.mark.slow
+GREEDY = {"eval.temperature": 0, "eval.tasks": 4, "train.steps": 1, "train.tasks": 2}
+GREEDY |= {"optim.learning_rate": 0.05, "train.trials_per_task": 4, "train.minibatch_trials": 4}
+
+
+def played(agent, reset, step, replies=None):
+    """The prompt and the reply of each step."""
+    found, limits = [], agent.config.trial
+    given = iter(replies or [None] * 99)
+    agent.reset()
+    for attempt in range(limits.attempts):
+        seen = reset()
+        for _ in range(limits.turns):
+            seen = step(seen, agent.act(seen, next(given)))
+            found.append((agent.prompt, agent.reply))
+            if seen.done or seen.won:
+                break
+        more = limits.reflects and not seen.won and attempt + 1 < limits.attempts
+        assert (agent.reflect(seen, next(given) if more else None) is not None) == more
+        found += [(agent.prompt, agent.reply)] * more
+        if seen.won:
+            break
+    return found
+
+
+def logged(config, workdir):
+    with Run(config, workdir, progress=False) as run:
+        trials = run.train().transcripts()
+    assert any(step.turn is None for trial in trials for step in trial.steps)
+    return trials
+
+
+@pytest.mark.parametrize("kind", ["minesweeper_tiny", "sokoban_tiny", "english"])
+def test_a_game_in_jax(kind, small_folder, tmp_path):
+    lora = GREEDY | {"model.lora.rank": 2}
+    config = english_config(small_folder, lora) if kind == "english" else load_config(kind, GREEDY)
+    trials, agent = logged(config, tmp_path), Agent.load(tmp_path)
+    step = jax.jit(lambda state, action: agent.step(state, action)[0], static_argnums=1)
+    for trial in (trial for trial in trials if trial.split == "test"):
+        key = jax.random.fold_in(eval_tasks_key(config.eval), trial.task - 1)
+        start = agent.game.reset(key, "test")
+        ours = played(agent, lambda start=start: start, step)
+        assert ours == [(each.prompt, each.reply) for each in trial.steps]
+    with pytest.raises(LamerError, match="one state of"):
+        agent.act("a board")
+
+
+def test_a_text_environment(tmp_path):
+    config = load_config("minesweeper_tiny", COUNTER | GREEDY | {"trial.memory": "both"})
+    trials, agent, env = logged(config, tmp_path), Agent.load(tmp_path), Counter()
+    for trial in trials:
+        task = int(trial.steps[0].before)
+        sampled = [step.reply for step in trial.steps] if trial.split == "train" else None
+        ours = played(agent, lambda task=task: env.reset(task), lambda _, a: env.step(a), sampled)
+        assert ours == [(step.prompt, step.reply) for step in trial.steps]
+
+    with pytest.raises(LamerError, match=r"Call reset\(\)"):
+        agent.act(env.reset(4))
+    agent.reset()
+    with pytest.raises(LamerError, match="no attempt to reflect on"):
+        agent.reflect()
+    with pytest.raises(LamerError, match="legal actions"):
+        agent.act(" 4")
+    seen = env.step(agent.act(env.reset(4), "<action>a</action>"))
+    seen = env.step(agent.act(seen))
+    with pytest.raises(LamerError, match=r"to reflect\(\)"):
+        agent.act(seen)
+    assert isinstance(agent.reflect(), str)
+    with pytest.raises(LamerError, match="another start"):
+        agent.act(env.reset(5))
+    assert agent.act(env.reset(4)) in "ab" and agent.reflect(env.step("a")) is None

@@ -1,0 +1,96 @@
+"""The sample of a text environment: token limits, and whether its tasks replay."""
+
+import random
+
+import pytest
+
+from envs_jax.host import Observation, TextEnv
+from lamer_jax import LamerError, load_config
+from lamer_jax.cli.main import main
+from lamer_jax.config.files import environments, unmeasured
+from lamer_jax.experiment.environments import open_environment
+from lamer_jax.experiment.mix import Mix
+from lamer_jax.storage.workdir import Workdir
+
+
+class Pages(TextEnv):
+    """Its second page has `size` characters, which are a token each. `fault` spoils the replay."""
+
+    def __init__(self, size=100, fault=None):
+        self.size, self.fault, self.steps = size, fault, 0
+
+    def tasks(self, split):
+        return range(100) if split == "train" else range(100, 200)
+
+    def reset(self, task):
+        self.rng = random.Random(None if self.fault == "unseeded" else task)
+        if self.fault == "global":
+            self.rng = random
+            random.seed(task)
+        self.steps *= self.fault == "history"
+        return Observation("~", ["~", "~~"])
+
+    def step(self, action):
+        self.steps += 1
+        reward = self.rng.random() + self.steps
+        return Observation("~" * self.size, ["~"], reward, done=self.steps >= 2)
+
+
+class Lottery(Pages):
+    replays = False
+
+
+def config(model, settings=None):
+    return load_config(None, {"env.entry": Pages, "model.name": model} | (settings or {}))
+
+
+@pytest.mark.parametrize("fault", ["unseeded", "global", "history"])
+def test_a_task_that_does_not_replay_is_refused(fault):
+    faulty = config("scratch", {"env.args": {"fault": fault}})
+    with pytest.raises(LamerError, match=r"does not replay task \d+: after the actions \['~"):
+        open_environment(faulty).check_data(faulty.prompt)
+    declared = config("scratch", {"env.args": {"fault": fault}, "env.entry": Lottery})
+    open_environment(declared).check_data(declared.prompt)
+
+
+def test_only_an_environment_that_is_sampled_leaves_limits_open():
+    assert not unmeasured(load_config("minesweeper_tiny")) and len(unmeasured(config("x"))) == 6
+    assert "prompt.menu_tokens" not in unmeasured(config("x", {"prompt.menu_tokens": 5}))
+
+
+@pytest.mark.slow
+def test_each_environment_gets_what_it_needs_and_a_run_keeps_it(small_folder, tmp_path):
+    suites = [
+        {"name": "long", "env.args": {"size": 700}, "prompt.action_tokens": 5},
+        {"name": "game", "env.name": "minesweeper"},
+    ]
+    settings = {"eval.suites": suites, "reply.max_tokens": 32, "reply.reflection_tokens": 32}
+    mix = Mix(given := config(small_folder, settings | {"prompt.remark_tokens": 32}))
+    mix.close()
+    found = {name: each.prompt for name, each in environments(mix.config).items()}
+    # A page ends in a newline. Half as much again, up to a multiple of 16:
+    assert [each.observation_tokens for each in found.values()] == [160, 1056, 512]
+    assert [each.action_tokens for each in found.values()] == [16, 5, 64]
+    assert found["long"].max_tokens == 4096 - 32 > found[""].max_tokens
+    assert mix.first.dialogue.prompt.capacity == found[""].max_tokens
+    with (workdir := Workdir(tmp_path)).claim(mix.config, {}):
+        assert workdir.completed(given) == mix.config
+    workdir.check(given)
+    with pytest.raises(LamerError, match=r"different experiment \(env.args [^;]*\)"):
+        workdir.check(
+            config(small_folder, settings | {"prompt.remark_tokens": 32, "env.args": {"size": 9}})
+        )
+
+
+@pytest.mark.slow
+def test_a_first_run_needs_the_class_and_the_model(small_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    small = {"train.steps": 1, "train.tasks": 1, "eval.tasks": 2, "reply.max_tokens": 8}
+    small |= {"reply.reflection_tokens": 8, "train.minibatch_trials": 8, "trial.turns": 1}
+    small |= {"env.entry": "test_limits:Pages", "model.name": small_folder}
+    flags = [f"--config.{key}={value}" for key, value in small.items()]
+    assert main(["train", *flags]) == 0
+    said, run = capsys.readouterr().err, Workdir("runs/custom")
+    assert "prompt.observation_tokens 160" in said and "cut 12 of 12 random attempts" in said
+    assert not unmeasured(run.config()) and run.rows()[-1]["train/trimmed_pages"] == 0
+    assert main(["train", *flags]) == 0 and "Resuming at step 1" in capsys.readouterr().err

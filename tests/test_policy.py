@@ -1,0 +1,210 @@
+"""A policy from outside: a function, or a server on the loopback address."""
+
+import hashlib
+import http.server
+import json
+import random
+import re
+import threading
+
+import jax
+import plain
+import pytest
+from small_model import english_config
+
+from lamer_jax import Endpoint, LamerError, Run, evaluate, load_config, report, train
+from lamer_jax.cli.main import main
+from lamer_jax.config.files import to_yaml
+from lamer_jax.experiment.programs import Experiment
+from lamer_jax.storage.workdir import Workdir
+from lamer_jax.tasks.seeds import eval_tasks_key
+
+pytestmark = pytest.mark.slow
+FREE = {"reply.mask": "none", "eval.tasks": 6, "reply.max_tokens": 40}
+FREE |= {"reply.reflection_tokens": 40}
+DOORS = FREE | {"env.entry": "text_envs:Doors", "trial.turns": 1, "prompt.menu_tokens": 32}
+
+
+def scripted(messages):
+    """Its reply depends on the whole prompt."""
+    text = messages[-1]["content"]
+    rng = random.Random(hashlib.sha256(text.encode()).digest())
+    if text.endswith("</remark>"):
+        return rng.choice([f"So <remark>try {rng.randrange(99)}</remark> and more", "No plan"])
+    if "Possible actions" in text:
+        return f"<action>{rng.randint(1, 5)}</action>"
+    cell = f"<action>({rng.randint(1, 4)}, {rng.randint(1, 4)})</action>"
+    return rng.choice([cell, cell, cell, f"Hm. {cell} or <action>(1, 1)</action>", "", "é"])
+
+
+@pytest.mark.ci
+def test_a_function_meets_the_prompts_and_rewards_of_the_plain_game(small_folder, tmp_path):
+    config, asked = (
+        english_config(small_folder, FREE | {"prompt.system": "Be brief.", "env.reward": "shaped"}),
+        [],
+    )
+    row = evaluate(config, policy=lambda m: asked.append(m) or scripted(m), log=tmp_path / "log")
+    assert {m[0]["content"] for m in asked} == {"Be brief."}
+
+    dialogue = Experiment(config).dialogue
+    keys = dialogue.task_keys(eval_tasks_key(config.eval), jax.numpy.arange(6))
+    logged, expected = Workdir(tmp_path / "log").transcripts(0), []
+    for key, trial in zip(keys, logged, strict=True):
+        board = plain.Board.of(dialogue.open_one(key, "test"))
+        reply_to = lambda step: scripted([{"content": step.message}])  # noqa: E731
+        steps = plain.play(config, dialogue.text.wording, board, reply_to)
+        assert [(s.valid, s.won) for s in steps] == [(s.valid, s.won) for s in trial.steps]
+        expected += steps
+    assert sorted(m[1]["content"] for m in asked) == sorted(step.message for step in expected)
+    assert row["eval/reward"] == pytest.approx(sum(step.reward for step in expected) / 6)
+    assert 0 < row["eval/invalid_turns"] < 1 and 0 < row["eval/invalid_reflections"] < 1
+    assert Workdir(tmp_path / "log").rows() == [row]
+    assert "Be brief." in report(tmp_path / "log", tmp_path / "a.html").read_text()
+    with pytest.raises(LamerError, match="holds a policy's evaluation"):
+        train(config, tmp_path / "log")
+
+
+@pytest.mark.parametrize("settings", [{}, DOORS | {"reply.mask": "legal"}], ids=["game", "text"])
+def test_our_samplers_replies_get_our_samplers_metrics(small_folder, tmp_path, settings):
+    sizes = {"eval.temperature": 0, "trial.memory": "trajectories", "eval.tasks": 8}
+    config = english_config(small_folder, settings | sizes | {"reply.reasoning": False})
+    with Run(config, tmp_path, progress=False) as run:
+        ours, trials = run.train(0).metrics[0], run.transcripts()
+    said = {
+        step.prompt.split("user\n")[1].split("<|im_end|>")[0]: step.reply
+        for t in trials
+        for step in t.steps
+    }
+    row = evaluate(workdir=tmp_path, policy=lambda messages: said[messages[0]["content"]])
+    other = ("eval/cache_reuse", "eval/useful_lanes", "eval/reply_tokens", "time/eval")
+    assert {k: v for k, v in ours.items() if k not in other}.items() <= row.items()
+    with pytest.raises(LamerError, match="holds a run"):
+        evaluate(workdir=tmp_path, policy=scripted, log=tmp_path)
+    assert Workdir(tmp_path).rows() == [ours]
+
+
+def test_memory_can_be_blanked_and_swapped(small_folder):
+    def careful(messages):
+        text = messages[0]["content"]
+        return f"<action>{1 + len(re.findall('which failed', text))}</action>"
+
+    settings = DOORS | {"eval.tasks": 40, "trial.attempts": 5, "trial.memory": "trajectories"}
+    own, blank, swapped = (
+        evaluate(english_config(small_folder, settings | {"eval.memory": m}), policy=careful)
+        for m in ("own", "blank", "swapped")
+    )
+    assert own["eval/pass@5"] == 1 and blank["eval/pass@5"] == own["eval/pass@1"] < 0.5
+    assert swapped["eval/short_swaps"] > 0  # All its tasks look alike, so none lends to another.
+
+
+class Server(http.server.ThreadingHTTPServer):
+    """Answers by `scripted`. `fault(number)` gives a request's status, if it is to fail."""
+
+    def __init__(self, fault=lambda number: None):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.fault, self.requests, self.lock = fault, [], threading.Lock()
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with self.server.lock:
+            self.server.requests.append(request)
+            number = len(self.server.requests)
+        message = {"content": scripted(request["messages"]), "reasoning": "<action>9</action>"}
+        body = {"choices": [{"message": message}], "usage": {"prompt_tokens": 1}}
+        if status := self.server.fault(number):
+            body = {"error": {"message": f"Bad key: {self.headers['Authorization']}"}}
+        self.send_response(status or 200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def doors(small_folder, monkeypatch):
+    pytest.importorskip("openai", reason="needs the extra `openai`")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    return english_config(small_folder, DOORS)
+
+
+def test_the_command_asks_side_by_side_retries_and_keeps_no_key(
+    doors, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "doors.yaml").write_text(to_yaml(doors))
+    together = threading.Barrier(3, timeout=60)
+
+    def fault(number):
+        if number <= 3:
+            together.wait()
+        return 503 if number == 4 else None
+
+    with Server(fault) as server:
+        flags = [f"--endpoint={server.url}", "--served-model=../a b", '--request={"top_k": null}']
+        assert main(["eval", "--config=doors.yaml", *flags]) == 0
+    out, err = capfd.readouterr()
+    assert json.loads(out) == evaluate(doors, policy=scripted) and "counts 1 tokens" in err
+    request = {key: value for key, value in server.requests[0].items() if key != "messages"}
+    assert request == {
+        **{"model": "../a b", "max_tokens": 40, "temperature": 0.7, "top_p": 0.8},
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    (folder,) = (tmp_path / "evals").iterdir()
+    assert re.fullmatch(r"a-b-\w{8}", folder.name) and not (folder / "replies.jsonl").exists()
+    assert not any(b"sk-secret" in p.read_bytes() for p in folder.rglob("*") if p.is_file())
+
+
+def test_a_failed_request_is_no_loss_and_only_it_is_asked_again(doors, tmp_path, capfd):
+    whole = evaluate(doors, policy=scripted)
+    with Server(lambda number: 400 if number == 2 else None) as server:
+        first = evaluate(doors, policy=Endpoint(server.url, "m"), log=tmp_path)
+        assert (first["eval/trials"], first["eval/failed_trials"]) == (5, 1)
+        err = capfd.readouterr().err
+        assert "Bad key" in err and "sk-secret" not in err and "1 of 6 trials" in err
+        assert evaluate(doors, policy=Endpoint(server.url, "m"), log=tmp_path) == whole
+        assert len(server.requests) == 1 + 6 * (whole["eval/turns"] + whole["eval/reflections"])
+        with pytest.raises(LamerError, match="another policy"):
+            evaluate(doors, policy=Endpoint(server.url, "other"), log=tmp_path)
+    with Server(lambda number: 401) as server, pytest.raises(LamerError, match="policy failed"):
+        evaluate(doors, policy=Endpoint(server.url, "m"))
+
+
+def test_an_interrupt_keeps_what_was_answered(small_folder, tmp_path):
+    config, calls = english_config(small_folder, FREE), []
+
+    def interrupted(messages):
+        calls.append(1)
+        if len(calls) == 9:
+            raise KeyboardInterrupt
+        return scripted(messages)
+
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(config, policy=interrupted, log=tmp_path)
+    with open(tmp_path / "replies.jsonl", "a") as file:
+        file.write('\n["cut sh')
+    row = evaluate(config, policy=interrupted, log=tmp_path)
+    assert row == evaluate(config, policy=scripted)
+    assert len(calls) == 1 + round(6 * (row["eval/turns"] + row["eval/reflections"]))
+
+
+def test_what_cannot_be_scored_alike_is_refused(small_folder):
+    tags = {"reply.force_tags": True, "reply.reasoning": False}
+    for config, policy, message in [
+        (load_config("minesweeper_tiny"), scripted, "model.name is scratch"),
+        (english_config(small_folder, tags), scripted, "force_tags"),
+        (english_config(small_folder), "gpt", "is a function"),
+        (english_config(small_folder, FREE), lambda messages: None, "not a NoneType"),
+    ]:
+        with pytest.raises(LamerError, match=message):
+            evaluate(config, policy=policy)
