@@ -7,5 +7,5 @@ reply: {reflection_tokens: 12}
 # The bonus keeps the sign in play until the model has learned to use it. On a reflection it would
 # pay for noise, and the KL term keeps those English.
 loss: {entropy_bonus: 2, reflection_entropy_bonus: 0, kl_weight: 1}
-train: {steps: 40}
-eval: {every: 40}
+train: {steps: 60}
+eval: {every: 60}
