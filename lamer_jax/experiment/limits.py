@@ -28,7 +28,7 @@ def measure(member: Member, source: ModelSource) -> dict[str, int]:
     has_words = config.model.from_scratch or source.files
     if not (limits and has_words and isinstance(environment, HostEnvironment)):
         return limits
-    needed = _needed(environment, source)
+    needed = _needed(environment, source) if limits.keys() - {"prompt.max_tokens"} else {}
     limits = {key: needed.get(key, 2**24) for key in open_keys}
     if "prompt.max_tokens" in limits:
         limits["prompt.max_tokens"] = _prompt_tokens(with_overrides(config, limits), member, source)
