@@ -40,6 +40,17 @@ class Lottery(Pages):
     replays = False
 
 
+class Fragile(Pages):
+    def __init__(self, broken):
+        super().__init__()
+        self.broken = broken
+
+    def reset(self, task):
+        if task in self.broken:
+            raise OSError("no such page")
+        return super().reset(task)
+
+
 def config(model, settings=None):
     return load_config(None, {"env.entry": Pages, "model.name": model} | (settings or {}))
 
@@ -51,6 +62,18 @@ def test_a_task_that_does_not_replay_is_refused(fault):
         open_environment(faulty).check_data(faulty.prompt)
     declared = config("scratch", {"env.args": {"fault": fault}, "env.entry": Lottery})
     open_environment(declared).check_data(declared.prompt)
+
+
+def test_the_sample_goes_on_past_a_failed_game():
+    def sample(broken):
+        return open_environment(
+            config("scratch", {"env.entry": Fragile, "env.args": broken})
+        ).sample
+
+    first, *others = (each.task for each in sample({"broken": []}).attempts)
+    assert [each.task for each in sample({"broken": [first]}).attempts] == others
+    with pytest.raises(LamerError, match=r"each of its first \d+ games.*no such page"):
+        sample({"broken": [*range(100)]}).openings()
 
 
 def test_only_an_environment_that_is_sampled_leaves_limits_open():

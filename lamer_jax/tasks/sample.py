@@ -1,7 +1,9 @@
 """Tries a text environment at start-up: whether its tasks replay, and what it shows."""
 
 import contextlib
+import itertools
 import random
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from envs_jax.host import Observation
@@ -22,11 +24,11 @@ class Attempt(NamedTuple):
 
 
 class Sample:
-    """It stops at a failure, which is for the run to count when it meets that."""
+    """It passes over a failed game, which is for the run to count when it meets that."""
 
     def __init__(self, game: HostGame, env: EnvConfig, turns: int) -> None:
         self._game, self._env, self._turns = game, env, turns
-        self.failure: str | None = None
+        self._failures: list[str] = []
         self.attempts: list[Attempt] = []
 
     @property
@@ -35,23 +37,28 @@ class Sample:
 
     def play(self) -> None:
         """Plays at random, and again while another game goes on beside it, as in a rollout."""
-        with contextlib.closing(self._pool()) as pool, contextlib.suppress(_Failed):
-            for number in range(PLAYED):
-                self.attempts.append(self._attempt(pool, number, self._turns))
-                if self._game.env.replays:
-                    self._replay(pool, self.attempts[-1], self.attempts[max(number - 1, 0)])
+        with contextlib.closing(self._pool()) as pool:
+            for number in self._until_too_many_fail(range(PLAYED)):
+                with contextlib.suppress(_Failed):
+                    self.attempts.append(self._attempt(pool, number, self._turns))
+                    if self._game.env.replays:
+                        self._replay(pool, self.attempts[-1], self.attempts[-2:][0])
 
     def openings(self) -> list[Attempt]:
         found = []
-        with contextlib.closing(self._pool()) as pool, contextlib.suppress(_Failed):
-            for number in range(PLAYED, OPENED) if self.failure is None else ():
-                found.append(self._attempt(pool, number, 0))
+        with contextlib.closing(self._pool()) as pool:
+            for number in self._until_too_many_fail(range(PLAYED, OPENED)):
+                with contextlib.suppress(_Failed):
+                    found.append(self._attempt(pool, number, 0))
         if not (self.attempts or found):
             raise LamerError(
-                f"{self._game.entry} failed in its first game, with: "
-                f"{failures.gist(self.failure or '?')} Mend it, or raise env.timeout."
+                f"{self._game.entry} failed in each of its first {len(self._failures)} games, last "
+                f"with: {failures.gist(self._failures[-1])} Mend it, or raise env.timeout."
             )
         return found
+
+    def _until_too_many_fail(self, numbers: range) -> Iterator[int]:
+        return itertools.takewhile(lambda _: len(self._failures) < self._env.max_failures, numbers)
 
     def _pool(self) -> Pool:
         return Pool(
@@ -85,7 +92,7 @@ class Sample:
 
     def _ask(self, pool: Pool, request: Request) -> Observation:
         def note(request: Request, cause: str) -> bool:
-            self.failure = request.failure(cause)
+            self._failures.append(request.failure(cause))
             return True
 
         (seen,) = pool.play([request], note)
