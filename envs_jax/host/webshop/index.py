@@ -108,7 +108,8 @@ def _build(db: sqlite3.Connection, postings: Path, sources: Files, rng: random.R
     with postings.open("wb") as file:
         for term, documents, weights in indexer.postings():
             db.execute("INSERT INTO terms VALUES (?, ?, ?)", [term, file.tell(), len(documents)])
-            file.writelines(part.data for part in Postings.of(documents, weights, len(numbers)))
+            arrays = Postings.of(documents, weights, len(numbers))[:3]
+            file.writelines(part.data for part in arrays)
         file.write(content.digest())  # A file that was cut short, or is of other data, lacks it.
     order = np.argsort([numbers[asin] for asin in sorted(numbers)]).astype(np.int32)
     db.execute("INSERT INTO arrays VALUES ('order', ?), ('digest', ?)", [order, content.digest()])
