@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from lamer_jax.learn.advantages import advantages, step_returns
     from lamer_jax.learn.loss import ReplyTokens
     from lamer_jax.rollout.trials import Trials
+    from lamer_jax.storage.tables import load_runs
+    from lamer_jax.studies.runner import study
+    from lamer_jax.tools.compare import compare
     from lamer_jax.tools.endpoint import Endpoint
     from lamer_jax.tools.evaluate import evaluate
     from lamer_jax.tools.export import export
@@ -32,12 +35,15 @@ __all__ = [
     "Transcript",
     "Trials",
     "advantages",
+    "compare",
     "evaluate",
     "export",
     "load_config",
+    "load_runs",
     "presets",
     "report",
     "step_returns",
+    "study",
     "train",
 ]
 
@@ -49,10 +55,13 @@ _HOMES = {
     "Run": "api",
     "Trials": "rollout.trials",
     "advantages": "learn.advantages",
+    "compare": "tools.compare",
     "evaluate": "tools.evaluate",
     "export": "tools.export",
+    "load_runs": "storage.tables",
     "report": "tools.report",
     "step_returns": "learn.advantages",
+    "study": "studies.runner",
     "train": "training.trainer",
 }
 

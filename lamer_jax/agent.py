@@ -1,11 +1,13 @@
 """A trained agent, for a loop of the user's own."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
 import numpy as np
+import scipy.special
 
 from envs_jax.host import Observation
 from lamer_jax import console
@@ -18,6 +20,7 @@ from lamer_jax.rollout.stepwise import Stepper, Trial
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.tasks import seeds
 from lamer_jax.text.game_dialogue import GameDialogue
+from lamer_jax.text.grammar import ACTION_TAG
 from lamer_jax.tools.evaluate import loaded
 
 
@@ -31,7 +34,7 @@ class Agent:
     def __init__(self, experiment: Experiment, model: Decoder) -> None:
         """Use `load`."""
         self.config, self._dialogue = experiment.config, experiment.dialogue
-        self._stepper = Stepper(self._dialogue)
+        self._stepper, self._environment = Stepper(self._dialogue), experiment.environment
         settings = self.config.eval.sampling, self.config.rollout, experiment.hardware
         self._sample = OneLane(model, self._dialogue, *settings)
         self._key = seeds.key(self.config.seed, seeds.EVAL_TRIALS)
@@ -46,7 +49,7 @@ class Agent:
         environment: str | None = None,
     ) -> Self:
         """A checkpoint, on one device. It samples as `eval` says, which `overrides` can change."""
-        check_for_evaluation(overrides or {})
+        check_for_evaluation(overrides or {}, restored=True, credited=False)
         config, devices = Workdir(workdir).config_here(overrides), jax.local_devices()[:1]
         with loaded(config, workdir, step, False, devices=devices) as (mix, model, _):
             return cls(mix.named(environment), model)
@@ -55,6 +58,12 @@ class Agent:
     def game(self) -> Any:
         """The JAX game that it was trained on, or None."""
         return self._dialogue.text.game if isinstance(self._dialogue, GameDialogue) else None
+
+    def board(self, text: str) -> Any:
+        """The game's state for a board as you write it."""
+        if self.game is None:
+            raise LamerError("This agent plays a text environment. Give it text to act on.")
+        return self._environment.written(text)
 
     def step(self, state: Any, action: str) -> tuple[Any, jax.Array]:
         """Plays what `act` has returned in the JAX game. Returns the next state and the reward."""
@@ -72,8 +81,36 @@ class Agent:
 
     def act(self, observation: Any, reply: str | None = None) -> str:
         """The next action, which is empty if the reply had none. A given `reply` is not sampled."""
+        trial = self._trial = self._shown(observation)
+        ids = self._reply(trial, reply)
+        outcome = int(self._dialogue.grammar.outcome(trial.context.grammar_state))
+        self._action = self._dialogue.action_text(ids, outcome)
+        return self._action
+
+    def probabilities(self, observation: Any) -> dict[str, float]:
+        """How likely `act` is to take each legal action, at temperature 1.
+
+        They are those of the replies that hold the action alone, with no reasoning, scaled to add
+        up to 1. The trial stays as it is.
+        """
+        context = self._shown(observation).context
+        if not (actions := self._dialogue.whole_actions(observation)):
+            raise LamerError("There are no legal actions to ask about. Give Observation.actions.")
+        try:
+            replies = [self._stepper.spelled(ACTION_TAG, action) for action in actions]
+        except ValueError as error:
+            raise LamerError(
+                f"{error}. Ask about actions that the model has symbols for."
+            ) from None
+        log_probs = np.array([self._sample.log_prob(context, reply) for reply in replies])
+        if log_probs.max() < -1e29:
+            raise LamerError("None of these actions fits a reply. Raise reply.max_tokens.")
+        return dict(zip(actions, scipy.special.softmax(log_probs).tolist(), strict=True))
+
+    def _shown(self, observation: Any) -> Trial:
+        """A copy of the trial that has seen it."""
         state, limits = self._dialogue.told(observation, self._action), self.config.trial
-        trial = self._trial = self._trial or Trial(self._stepper, state)
+        trial = copy.copy(self._trial) or Trial(self._stepper, state)
         if trial.now.done:
             raise LamerError(
                 f"The trial is won, or has had its {limits.attempts} attempts (trial.attempts). "
@@ -89,10 +126,7 @@ class Agent:
             )
         else:
             trial.advance(state)
-        ids = self._reply(trial, reply)
-        outcome = int(self._dialogue.grammar.outcome(trial.context.grammar_state))
-        self._action = self._dialogue.action_text(ids, outcome)
-        return self._action
+        return trial
 
     def reflect(self, observation: Any = None, reply: str | None = None) -> str | None:
         """Ends the attempt, given its last observation.

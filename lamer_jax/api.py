@@ -11,7 +11,13 @@ from typing import Any, Self
 import jax
 
 from lamer_jax.config import PROMPTING_METHODS, Config
-from lamer_jax.config.files import check_for_evaluation, flatten, load_config, with_overrides
+from lamer_jax.config.files import (
+    check_for_evaluation,
+    flatten,
+    load_config,
+    warn_of_idle,
+    with_overrides,
+)
 from lamer_jax.config.notes import check_best
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
@@ -25,6 +31,7 @@ from lamer_jax.storage.workdir import Workdir
 from lamer_jax.tasks import failures
 from lamer_jax.tools import evaluate as evaluation
 from lamer_jax.tools import play
+from lamer_jax.tools.keeping import Keeper
 from lamer_jax.training.callback import Callback, checked
 from lamer_jax.training.session import Rollout, Session
 from lamer_jax.training.step import train_step
@@ -37,6 +44,8 @@ class Run:
 
     `config` may also be a preset or a file. The run resumes what `workdir` holds, and locks it only
     during a call. Without a workdir it uses a temporary one, which goes when the run does.
+
+    With a `step`, or "best", it is that checkpoint, which can do everything but train.
     """
 
     def __init__(
@@ -44,6 +53,7 @@ class Run:
         config: Config | str | os.PathLike,
         workdir: str | os.PathLike | None = None,
         progress: bool = True,
+        step: int | str | None = None,
     ) -> None:
         config = config if isinstance(config, Config) else load_config(config)
         check_best(config)
@@ -56,11 +66,14 @@ class Run:
                 self._callback = checked(config.train.callback)
                 self._mix, digests = stack.enter_context(startup.prepared(config, self._workdir))
                 store.check(self._workdir, config, digests)
-            self._session = Session(self._mix, digests, self._workdir, progress)
+            self._session = Session(self._mix, digests, self._workdir, progress, step)
             stack.callback(self._session.close)
+            if step is not None:  # Now, before the run that trains there replaces it.
+                with startup.running(config):
+                    self._session.refresh()
             self._release = weakref.finalize(self, stack.pop_all().close)
-        # By the id of a batch's tokens, while they exist: its environment, and its seconds.
-        self._rolled_out: dict[int, tuple[Experiment, float]] = {}
+        # By the id of a batch's tokens, while they exist: its environment, seconds and step.
+        self._rolled_out: dict[int, tuple[Experiment, float, int]] = {}
 
     @classmethod
     def load(
@@ -68,16 +81,19 @@ class Run:
         workdir: str | os.PathLike,
         overrides: Mapping[str, Any] | None = None,
         progress: bool = True,
+        step: int | str | None = None,
     ) -> Self:
         """The run in `workdir`, on this machine's devices. It may be training elsewhere."""
-        return cls(Workdir(workdir).config_here(overrides), workdir, progress)
+        return cls(Workdir(workdir).config_here(overrides), workdir, progress, step)
 
     @property
     def config(self) -> Config:
+        """With any token limits that were measured."""
         return self._session.config
 
     @property
     def workdir(self) -> str:
+        """Its absolute path."""
         return self._workdir.absolute
 
     @property
@@ -126,7 +142,7 @@ class Run:
         with self._current():
             trials, seconds = self._session.rollout()
             self._experiment.review_failures(trials.failed, failures.show)
-        self._rolled_out[id(trials.tokens)] = self._experiment, seconds
+        self._rolled_out[id(trials.tokens)] = self._experiment, seconds, self._session.step + 1
         weakref.finalize(trials.tokens, self._rolled_out.pop, id(trials.tokens), None)
         return trials
 
@@ -141,7 +157,7 @@ class Run:
         Returns the step's metrics. `advantage` defaults to `advantages(trials)`.
         """
         with self._current():
-            experiment, seconds = self._origin(trials)
+            experiment, seconds, _ = self._origin(trials)
             if experiment is not self._experiment:
                 raise LamerError(
                     f"These trials are of {experiment.name}, and the next step trains on "
@@ -159,36 +175,46 @@ class Run:
     def read(self, trials: Trials, advantage: Any = None) -> list[Transcript]:
         """A batch of `rollout` in words, with the first trial of each task first."""
         with self._current():
-            experiment, _ = self._origin(trials)
+            experiment, _, step = self._origin(trials)
             if advantage is not None:
                 advantage = hooks.as_advantage(advantage, trials, "The advantage")
             trials, advantage = hosts.fetch((trials, advantage))
-            step = self._session.step + 1
         return transcripts.of_training(experiment, trials, step, advantage)
 
-    def evaluate(self, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The held-out metrics of the weights as they are. They are not logged."""
+    def evaluate(
+        self, overrides: Mapping[str, Any] | None = None, out: str | os.PathLike | None = None
+    ) -> dict[str, Any]:
+        """The held-out metrics of the weights as they are. They are not logged.
+
+        With `overrides`, such as `{"trial.attempts": 6}`, it saves first, and compiles anew. `out`
+        is a Parquet file for all trials.
+        """
         with self._current():
             now, progress = self._session, self._session.progress
             if not overrides:
-                player = sampled(now.state.model)
-                scores, _ = evaluate_all(self._mix, player, now.step, progress, failures.show)
+                player, keeper = sampled(now.state.model), Keeper(out)
+                scores, _ = evaluate_all(
+                    self._mix, player, now.step, progress, failures.show, keep=keeper.keep
+                )
+                keeper.finish(self._mix, scores.metrics)
                 return {"step": now.step} | evaluation.with_caveats(scores).metrics
-            check_for_evaluation(overrides)
-            config = with_overrides(self.config, overrides)
+            check_for_evaluation(overrides, restored=True, credited=out is not None)
+            warn_of_idle(config := with_overrides(self.config, overrides), overrides)
             self.save()
         if not now.step and not self.config.starts_trained:
-            return evaluation.evaluate(config, progress=progress)
-        return evaluation.evaluate(config, self.workdir, now.step, progress)
+            return evaluation.evaluate(config, progress=progress, out=out)
+        return evaluation.evaluate(config, self.workdir, now.step, progress, out=out)
 
-    def play(self, task: int = 1, environment: str | None = None) -> Transcript:
-        """The trial that an evaluation of these weights plays on that held-out task.
+    def play(self, task: Any = 1, environment: str | None = None, start: Any = None) -> Transcript:
+        """The trial that an evaluation of these weights plays on the held-out task of that number.
 
-        `environment` is a name of `train.mix` or `eval.suites`; by default the first that trains.
+        `start` is a task of your own instead: a board as text, a game's state, a text environment's
+        task or its id, or a dataset's row. `environment` is a name of `train.mix` or `eval.suites`;
+        by default the first that trains.
         """
         with self._current():
-            now = self._session
-            return play.by_model(self._mix.named(environment), now.state.model, now.step, task)
+            now, experiment = self._session, self._mix.named(environment)
+            return play.by_model(experiment, now.state.model, now.step, task, start)
 
     def save(self) -> None:
         """Writes a checkpoint, if there have been updates since the last one."""
@@ -247,9 +273,9 @@ class Run:
             raise LamerError(f"{self.config.method} does not train. Evaluate it, or change method.")
         return with_overrides(self.config, {"train.steps": step})
 
-    def _origin(self, trials: Trials) -> tuple[Experiment, float]:
+    def _origin(self, trials: Trials) -> tuple[Experiment, float, int]:
         """Checks a batch. One that `rollout` has not made is taken for the next step's."""
-        unknown = self._experiment, math.nan
+        unknown = self._experiment, math.nan, self._session.step + 1
         origin = self._rolled_out.get(id(getattr(trials, "tokens", None)), unknown)
         expected = origin[0].abstract_trials()
         if not isinstance(trials, Trials) or any(

@@ -59,6 +59,17 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def offline_datasets(monkeypatch, tmp_path_factory):
+    """Hugging Face's package, kept from the network and from the user's cache."""
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
+    return datasets
+
+
+@pytest.fixture
 def retraced():
     """For a test that patches what a compiled function reads."""
     jax.clear_caches()

@@ -13,8 +13,8 @@ from lamer_jax.experiment.programs import Experiment
 
 SETTINGS = {"train.steps": 12, "train.tasks": 4, "eval.every": 4, "eval.tasks": 40}
 SETTINGS |= {"checkpoint.every": 3, "log.trials_every": 5, "log.report": False}
-_FLAGS = ("reflection", "valid", "won", "failed")
-_HASHES = ("action", "mistake")
+_FLAGS = ("reflection", "valid", "won", "failed", "done", "cut_feedback")
+_HASHES = ("action", "mistake", "choice")
 
 
 def config(changes=None):
@@ -31,6 +31,9 @@ class FakeExperiment(Experiment):
 
     def __init__(self, config, **options):
         super().__init__(config, **options)
+
+    def _bind(self):
+        super()._bind()
         self.train_rollout, self.eval_rollout, self.learn = (
             self._train,
             self._evaluate,

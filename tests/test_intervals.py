@@ -6,7 +6,7 @@ import scipy.stats
 
 from lamer_jax.evaluation.intervals import Outcomes, difference, interval
 from lamer_jax.studies import tables
-from lamer_jax.studies.catalogue import Arm
+from lamer_jax.studies.arms import Arm
 
 
 @pytest.mark.parametrize(("wins", "trials"), [(0, 16), (1, 1), (5, 16), (600, 1024), (9, 9)])

@@ -173,7 +173,7 @@ def test_the_gap_notices_another_temperature(english):
 
 def test_logits_exist_for_one_chunk_of_replies_at_a_time(english):
     experiment, model, trials, _ = english
-    text = experiment.learn.lower(TrainState.start(model), trials, 1).as_text()
+    text = experiment.learn.trace(TrainState.start(model), trials, 1).lower().as_text()
     shapes = {tuple(map(int, s.split("x"))) for s in re.findall(r"tensor<([\dx]+)xf32>", text)}
     sizes = [np.prod(shape) for shape in shapes if experiment.arch.vocab in shape]
     assert max(sizes) == LOGIT_ROWS["cpu"] * experiment.arch.vocab

@@ -1,5 +1,6 @@
 """Environments in plain Python: text in, text out."""
 
-from envs_jax.host.protocol import ANY_TEXT, Observation, TextEnv
+from envs_jax.host.dataset import Dataset, Grade
+from envs_jax.host.protocol import ANY_TEXT, Observation, Reply, TextEnv
 
-__all__ = ["ANY_TEXT", "Observation", "TextEnv"]
+__all__ = ["ANY_TEXT", "Dataset", "Grade", "Observation", "Reply", "TextEnv"]

@@ -1,10 +1,12 @@
 """Plays games on request, in whichever thread or process it is put. Messages are plain JSON."""
 
+import re
 import traceback
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from envs_jax.entries import find
-from envs_jax.host.protocol import Observation, TextEnv
+from envs_jax.host.protocol import MAX_METRICS, Observation, Reply, TextEnv
 
 
 class Request(NamedTuple):
@@ -13,6 +15,8 @@ class Request(NamedTuple):
     slot: int  # Each has an environment of its own.
     task: int
     actions: list[str]
+    replies: Sequence[str] = ()  # the whole of each, if the environment sees those
+    attempt: int = 1
 
     def failure(self, cause: str) -> str:
         return f"Task {self.task}, after the actions {self.actions!r}:\n{cause.rstrip()}"
@@ -44,15 +48,21 @@ class Server:
         except BaseException:  # Even `sys.exit` in an environment ends only its trial.
             return traceback.format_exc()
 
-    def _play(self, slot: int, task: int, actions: list[str]) -> Observation:
+    def _play(
+        self, slot: int, task: int, actions: list[str], replies: Sequence[str], attempt: int
+    ) -> Observation:
         game = self._games.pop(slot, None)
         if game and game.task == task and game.actions == actions[: len(game.actions)]:
             env, seen, played = game.env, game.seen, len(game.actions)
         else:
             env = game.env if game else find_class(self._entry)(**self._arguments)
             seen, played = checked(env.reset(task)), 0
-        for action in actions[played:]:
+        for turn, action in enumerate(actions[played:], played):
+            if env.sees_replies:
+                action = Reply(action, replies[turn] if replies else None, attempt)
             seen = checked(env.step(action))
+            if seen.feedback and not env.gives_feedback:
+                raise ValueError("No prompt would show this feedback. Set gives_feedback = True.")
         self._games[slot] = _Game(env, task, actions, seen)
         return seen
 
@@ -61,7 +71,7 @@ def checked(seen: Any) -> Observation:
     if not isinstance(seen, Observation):
         raise TypeError(f"reset and step must return an Observation, not a {type(seen).__name__}")
     actions = [] if isinstance(seen.actions, str) else list(seen.actions)
-    texts = [seen.text, seen.summary or "", seen.echo or "", *actions]
+    texts = [seen.text, seen.summary or "", seen.echo or "", seen.feedback, *actions]
     if isinstance(seen.actions, str) or not all(isinstance(text, str) for text in texts):
         raise TypeError("An Observation's texts must be strings, and its actions a list of them")
     if not all(abs(x) < 1e30 for x in (seen.reward, seen.score)):
@@ -72,7 +82,21 @@ def checked(seen: Any) -> Observation:
         done=_truth("done", seen.done) | _truth("won", seen.won),
         won=_truth("won", seen.won),
         score=float(seen.score),
+        metrics=_metrics(seen.metrics) if seen.metrics else None,
     )
+
+
+def _metrics(given: Any) -> dict[str, float]:
+    if len(given) > MAX_METRICS:
+        raise ValueError(f"An Observation has at most {MAX_METRICS} metrics, not {len(given)}")
+    for name, value in given.items():
+        if not (isinstance(name, str) and re.fullmatch(r"\w{1,40}", name, re.ASCII)):
+            raise ValueError(
+                f"The metric {name!r:.60} needs a name of 1 to 40 letters, digits or _"
+            )
+        if isinstance(value, str) or not hasattr(value, "__float__") or not abs(value) < 1e30:
+            raise ValueError(f"The metric {name} must be a number below 1e30, not {value!r:.60}")
+    return {name: float(value) for name, value in given.items()}
 
 
 def _truth(name: str, value: Any) -> bool:

@@ -74,7 +74,7 @@ def measure(
     probe = Probe(reply_limits(mean_reply), watch.mark)
     lowered = experiment.train_rollout.trace(model, 1, probe=probe).lower()
     roll_out, learn = lowered.compile(), experiment.traced("update")[0].lower().compile()
-    compiling, seed = time.perf_counter() - start, experiment.train_rollout.seed
+    compiling, seed = time.perf_counter() - start, experiment.train_rollout.given
 
     def time_step(trace: str | None) -> tuple[dict[str, float], tuple]:
         state = jax.block_until_ready(experiment.start_state(experiment.initial_model()))
@@ -84,7 +84,7 @@ def measure(
             start = watch.last = time.perf_counter()
             trials = jax.block_until_ready(roll_out(seed, state.model, 1))
             middle = time.perf_counter()
-            results = jax.block_until_ready(learn(state, trials, 1))[1:]
+            results = jax.block_until_ready(learn(experiment.scalars, state, trials, 1))[1:]
             end = time.perf_counter()
         return {
             "matmul_rate": rate,

@@ -173,10 +173,10 @@ class Benchmark:
             train_state = jax.block_until_ready(experiment.start_state(model))
             start = time.perf_counter()
             trials = jax.block_until_ready(
-                roll_out(experiment.train_rollout.seed, train_state.model, 1)
+                roll_out(experiment.train_rollout.given, train_state.model, 1)
             )
             middle = time.perf_counter()
-            results = jax.block_until_ready(learn(train_state, trials, 1))[1:]
+            results = jax.block_until_ready(learn(experiment.scalars, train_state, trials, 1))[1:]
             end = time.perf_counter()
             times = {"rollout_seconds": middle - start, "update_seconds": end - middle}
             return times | {"seconds": end - start}, jax.device_get((trials, *results))

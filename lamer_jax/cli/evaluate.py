@@ -27,8 +27,9 @@ _SERVER = {
 def run(args: Sequence[str]) -> None:
     options, player = with_step(), "A scripted player, in place of a model."
     args = [re.sub("^--served-model", "--served_model", arg) for arg in args]
-    overrides = parse_with_config(args, options, workdir=RUN, player=player, **_SERVER, **ADDRESS)
-    config = config_or_run(options, overrides)
+    own = {"workdir": RUN, "out": "A Parquet file for all trials.", "player": player}
+    overrides = parse_with_config(args, options, **own, **_SERVER, **ADDRESS)
+    config = config_or_run(options, overrides, credited=options.out is not None)
     served = any(getattr(options, name) is not None for name in _SERVER)
     if options.player is not None and served:
         raise LamerError("Give --player or --endpoint.")
@@ -39,7 +40,7 @@ def run(args: Sequence[str]) -> None:
         return
     join(config, options)
     with console.output_diverted():
-        row = lamer_jax.evaluate(config, options.workdir, options.step)
+        row = lamer_jax.evaluate(config, options.workdir, options.step, out=options.out)
     from lamer_jax.distributed import hosts
 
     hosts.show(json.dumps(row))
@@ -48,6 +49,8 @@ def run(args: Sequence[str]) -> None:
 def _scripted(config: Config, options: flags.FlagValues) -> dict[str, Any]:
     if options.step is not None:
         raise LamerError("A scripted player has no checkpoints. Give --player or --step.")
+    if options.out is not None:
+        raise LamerError("A scripted player's steps are not recorded. Give --player or --out.")
     from lamer_jax.tools.scripted import evaluate_player
 
     return evaluate_player(config, options.player)
@@ -65,4 +68,6 @@ def _served(config: Config, options: flags.FlagValues) -> dict[str, Any]:
     name = "-".join(re.findall(r"[A-Za-z0-9]+", options.served_model))[-60:]
     log = options.log or f"evals/{name}-{hashlib.sha256(what.encode()).hexdigest()[:8]}"
     console.say(f"Replies, trials and metrics go to {log}.")
-    return lamer_jax.evaluate(config, options.workdir, options.step, policy=policy, log=log)
+    return lamer_jax.evaluate(
+        config, options.workdir, options.step, policy=policy, log=log, out=options.out
+    )

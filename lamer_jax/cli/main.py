@@ -95,6 +95,16 @@ def _eval(args: Sequence[str]) -> None:
     evaluate.run(args)
 
 
+def _compare(args: Sequence[str]) -> None:
+    """Gives the paired differences between two agents, each a workdir or a file of trials.
+
+    A folder of workdirs stands for their seeds. --config.KEY=VALUE applies to each evaluation.
+    """
+    from lamer_jax.cli import compare
+
+    compare.run(args)
+
+
 def _export(args: Sequence[str]) -> None:
     """Writes a checkpoint as a Hugging Face folder, with LoRA merged or as an adapter."""
     options = with_step()
@@ -152,7 +162,7 @@ def _bench(args: Sequence[str]) -> None:
 
 
 def _study(args: Sequence[str]) -> None:
-    """Runs what is left of an experiment of the paper, and writes its table and figure."""
+    """Runs what is left of a study or a sweep, and writes its table and figure."""
     from lamer_jax.cli import study
 
     study.run(args)
@@ -198,6 +208,7 @@ def _keys(args: Sequence[str]) -> None:
 _COMMANDS = {
     "train": _train,
     "eval": _eval,
+    "compare": _compare,
     "play": _play,
     "report": _report,
     "study": _study,

@@ -32,14 +32,16 @@ def given_config(options: flags.FlagValues, overrides: dict[str, str]) -> Config
 
 
 def _names_environment(overrides: dict[str, str]) -> bool:
-    return bool(overrides.keys() & {"env.name", "env.entry"})
+    return bool(overrides.keys() & {"env.name", "env.entry", "env.grader"})
 
 
-def config_or_run(options: flags.FlagValues, overrides: dict[str, str]) -> Config:
+def config_or_run(
+    options: flags.FlagValues, overrides: dict[str, str], credited: bool = False
+) -> Config:
     """The config to evaluate with: that of `--config`, or else that of `--workdir`."""
     if not (options.config or options.workdir or _names_environment(overrides)):
         raise LamerError("Give --workdir for a run, or --config for a preset or a YAML file.")
-    check_for_evaluation(overrides)
+    check_for_evaluation(overrides, bool(options.workdir), credited)
     if options.workdir and not options.config:
         return Workdir(options.workdir).config_here(overrides)
     if options.workdir:

@@ -1,5 +1,6 @@
 """`lamer play`: a trial in the terminal."""
 
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from lamer_jax.view.transcript import Transcript, quote
 if TYPE_CHECKING:
     from lamer_jax.tools.play import ByHand
 
+_MOST_CHARACTERS = 10**6
 _PAUSE = 0.7  # seconds between a model's steps, in a terminal
 
 
@@ -29,6 +31,7 @@ def run(args: Sequence[str]) -> None:
         args,
         options,
         workdir=RUN,
+        start="A task of your own: a file with a board or a dataset's row, or a task's id.",
         gif="A file for an animation.",
         environment="A name of train.mix or eval.suites.",
     )
@@ -44,11 +47,12 @@ def run(args: Sequence[str]) -> None:
 
     configs = environments(config)
     name = choose(list(configs), options.environment)
-    play.check_task(configs[name], options.task)
+    start = _start(options.start)
+    play.check_task(configs[name], options.task, start)
     if options.workdir or options.watch:
-        trial = _watch(config, options.workdir, options.step, options.task, name)
+        trial = _watch(config, options.workdir, options.step, options.task, name, start)
     else:
-        with play.ByHand(config, options.task, name) as game:
+        with play.ByHand(config, options.task, name, start) as game:
             _ask_all(game)
         trial = game.transcript
     if trial.steps:
@@ -58,14 +62,29 @@ def run(args: Sequence[str]) -> None:
         print(f"Wrote {options.gif}.", file=sys.stderr)
 
 
+def _start(given: str | None) -> str | None:
+    if given is None or not os.path.isfile(given):
+        return given
+    with open(given, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(_MOST_CHARACTERS + 1)
+    if len(text) > _MOST_CHARACTERS:
+        raise LamerError(f"{given} has over a million characters. Give one board or row.")
+    return text
+
+
 def _watch(
-    config: Config, workdir: str | None, step: int | str | None, task: int, name: str
+    config: Config,
+    workdir: str | None,
+    step: int | str | None,
+    task: int,
+    name: str,
+    start: str | None,
 ) -> Transcript:
     from lamer_jax.tools.evaluate import loaded
     from lamer_jax.tools.play import by_model
 
     with loaded(config, workdir, step, progress=True) as (mix, model, step):
-        trial = by_model(mix.named(name), model, step, task)
+        trial = by_model(mix.named(name), model, step, task, start)
     for each in trial.steps:
         _show_prompt(each.attempt, each.turn, each.prompt)
         print("Reply:", quote(each.reply), sep="\n")

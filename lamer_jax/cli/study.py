@@ -1,71 +1,84 @@
-"""`lamer study`: checks its flags, before JAX is imported."""
+"""`lamer study`: reads its flags."""
 
+import re
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
+import yaml
 from absl import flags
 
-from lamer_jax.cli.options import given_config, join
-from lamer_jax.config import METHODS
-from lamer_jax.config.files import load_by_method
+from lamer_jax.cli.options import join
 from lamer_jax.config.flags import ADDRESS, HelpWanted, parse_with_config
+from lamer_jax.config.yaml_text import composed, plain
 from lamer_jax.errors import LamerError
-from lamer_jax.storage.workdir import Workdir
-from lamer_jax.studies.catalogue import STUDIES
+from lamer_jax.studies.design import BUILT_IN
+from lamer_jax.studies.request import requested
 
 _FLAGS = {
     "out": "A folder; by default studies/ and the config's name.",
     "seeds": "Such as 0,1,2, in place of the study's own.",
     "methods": "Such as lamer,gigpo, in place of the study's own.",
     "tuned": "A file of settings for each method, as the study tune writes it.",
+    "shard": "I/N: do only that share of the runs. I counts from 0.",
 }
 
 
 def run(args: Sequence[str]) -> None:
-    name, options = next(iter(args), ""), flags.FlagValues()
-    if name not in STUDIES and not {"--help", "-h"} & set(args):
-        raise LamerError(f"Name a study first. Choose from {', '.join(STUDIES)}.")
+    source, options = args[0] if args and args[0][:1] != "-" else None, flags.FlagValues()
     flags.DEFINE_bool("list", False, "Only say what is left.", flag_values=options)
+    meaning = "KEY=A,B: an arm for each value. Repeat it for a grid."
+    flags.DEFINE_multi_string("vary", [], meaning, flag_values=options)
     try:
-        overrides = parse_with_config(args[name in STUDIES :], options, **_FLAGS, **ADDRESS)
+        overrides = parse_with_config(args[source is not None :], options, **_FLAGS, **ADDRESS)
     except HelpWanted as flags_help:
-        raise HelpWanted(f"lamer study {'|'.join(STUDIES)}\n{flags_help}") from None
-    study = STUDIES[name]
-    for key in overrides.keys() & {"seed", "method"}:
-        raise LamerError(f"A study sets {key} itself. Use --{key}s.")
-    config = given_config(options, overrides)
-    if config.method != "lamer":
-        raise LamerError(f"{options.config} sets method. Remove that, and use --methods.")
-    if not config.eval.every:
-        raise LamerError("A study compares evaluations. Set eval.every above 0.")
-    if config.eval.memory != "own":
-        raise LamerError("The study memory sets eval.memory itself. Remove that key.")
-
-    seeds = _items("seeds", options.seeds) or list(map(str, study.seeds))
+        usage = f"lamer study {'|'.join(BUILT_IN)}\nlamer study FILE\nlamer study --vary=KEY=A,B"
+        raise HelpWanted(f"{usage}\n{flags_help}") from None
+    if not (source or options.vary or options.methods or options.seeds):
+        raise LamerError(f"Name a study first, a file or one of {', '.join(BUILT_IN)}, or --vary.")
+    seeds = _items("seeds", options.seeds)
     if not all(seed.isascii() and seed.isdecimal() and len(seed) <= 10 for seed in seeds):
         raise LamerError(f"--seeds={options.seeds} is not a list of seeds. Write it like 0,1,2.")
-    methods = _items("methods", options.methods) or study.methods
-    if unknown := [method for method in methods if method not in METHODS]:
-        raise LamerError(f"Unknown method {unknown[0]!r}. Choose from {', '.join(METHODS)}.")
-    if study.lamer_only and list(methods) != ["lamer"]:
-        raise LamerError(f"The study {name} varies lamer alone. Remove --methods.")
-    if options.tuned and name == "tune":
-        raise LamerError("The study tune starts from the config's settings. Remove --tuned.")
-    tuned = load_by_method(options.tuned) if options.tuned else {}
-    out = Workdir(options.out or Path("studies", Path(options.config).stem)).path
-    if out.exists() and (not out.is_dir() or (out / "config.yaml").exists()):
-        raise LamerError(f"{out} is a file or a run's workdir. Give --out a folder for studies.")
-
-    join(config, options)
-    from lamer_jax.studies.plan import Setup
+    if not (
+        shard := re.fullmatch(
+            "([0-9]{1,9})/([0-9]{1,9})", "0/1" if options.shard is None else options.shard
+        )
+    ):
+        raise LamerError(f"--shard={options.shard} is no shard. Write it like 0/4.")
+    request = requested(
+        source,
+        options.config,
+        _varied(options.vary),
+        _items("methods", options.methods),
+        list(map(int, seeds)) or None,
+        overrides,
+        options.out,
+        options.tuned,
+        (int(shard[1]), int(shard[2])),
+    )
+    join(request.config, options)
     from lamer_jax.studies.runner import run_study
 
-    setup = Setup(options.config, overrides, tuned, str(out))
-    run_study(name, setup, methods, list(dict.fromkeys(map(int, seeds))), options.list)
+    run_study(request, options.list)
 
 
 def _items(flag: str, text: str | None) -> list[str]:
     items = [item.strip() for item in (text or "").split(",") if item.strip()]
     if text is not None and not items:
         raise LamerError(f"--{flag} is empty. List some with commas between them, or remove it.")
-    return list(dict.fromkeys(items))
+    return items
+
+
+def _varied(given: Sequence[str]) -> dict[str, list[Any]]:
+    """The values are a list in YAML, less its brackets, so quotes can protect a comma."""
+    found: dict[str, list[Any]] = {}
+    for text in given:
+        key, _, values = text.removeprefix("config.").partition("=")
+        if key in found:
+            raise LamerError(f"--vary has {key} twice. Give it all its values at once.")
+        try:
+            found[key] = plain(composed(f"[{values}]") or yaml.ScalarNode("", ""))
+        except (yaml.YAMLError, ValueError, RecursionError):
+            found[key] = []
+        if not isinstance(found[key], list) or not found[key]:
+            raise LamerError(f"Cannot read --vary={text}. Write it like --vary=trial.turns=5,7.")
+    return found

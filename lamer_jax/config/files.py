@@ -6,7 +6,7 @@ a string and `010` an eight.
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,16 @@ from etils import epath
 from lamer_jax import console
 from lamer_jax.config import METHODS, Config, mix
 from lamer_jax.config.games import GAMES
+from lamer_jax.config.idle import idle_in_evaluation, why_idle
 from lamer_jax.config.keys import suggest
 from lamer_jax.config.layers import resolve
 from lamer_jax.config.reading import Settings, of_node, of_overrides
 from lamer_jax.config.task import MEASURED
-from lamer_jax.config.yaml_text import read_mapping
+from lamer_jax.config.yaml_text import arguments, read_mapping
 from lamer_jax.errors import LamerError, first_line
 
 _PRESETS = Path(__file__).parent / "presets"
+_ARGUMENT = "env.args."
 
 
 def presets() -> list[str]:
@@ -52,11 +54,27 @@ def load_config(
 
     Without a source, it begins with the defaults.
     """
+    config = read_config(source, overrides or {})
+    warn_of_idle(config, overrides or {})
+    return config
+
+
+def read_config(source: str | os.PathLike | None, overrides: Mapping[str, Any]) -> Config:
+    """`load_config`, without its warnings."""
     layers = [] if source is None else _read(_find(str(source), Path()), ())
-    config = _resolve(layers, overrides or {})
-    if not any(GAMES[each.env.name].sampled for each in environments(config).values()):
+    config = _resolve(layers, overrides)
+    games = [GAMES[each.env.name] for each in environments(config).values()]
+    if not any(game.sampled for game in games):
         return config
-    return _resolve([dict.fromkeys(MEASURED, (None, "the defaults")), *layers], overrides or {})
+    defaults = {**dict.fromkeys(MEASURED), **GAMES[config.env.name].defaults}
+    return _resolve([{k: (v, "the defaults") for k, v in defaults.items()}, *layers], overrides)
+
+
+def warn_of_idle(config: Config, keys: Iterable[str]) -> None:
+    for key in keys:
+        reasons = [why_idle(each, key) for each in environments(config).values()]
+        if all(reasons):
+            console.say_once(f"Warning: {key} has no effect, as {reasons[0]}.")
 
 
 def with_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -110,11 +128,14 @@ def _as_text(config: Config) -> Settings:
 
 def _resolve(layers: list[Settings], overrides: Mapping[str, Any]) -> Config:
     """An override may be for one environment of a list, as in `train.mix.NAME.weight`."""
-    inner = {k: v for k, v in overrides.items() if k.startswith((f"{mix.MIX}.", f"{mix.SUITES}."))}
+    within = (f"{mix.MIX}.", f"{mix.SUITES}.", _ARGUMENT)
+    inner = {k: v for k, v in overrides.items() if k.startswith(within)}
     layers = [*layers, of_overrides({k: v for k, v in overrides.items() if k not in inner})]
     config = resolve(layers)
     for key, value in inner.items():
-        layers.append(_within_entry(config, key, value))
+        layers.append(
+            (_argument if key.startswith(_ARGUMENT) else _within_entry)(config, key, value)
+        )
         config = resolve(layers)
     if config.train.mix or config.eval.suites:
         config = resolve([*layers, _typed_lists(config)])
@@ -131,6 +152,14 @@ def _resolve(layers: list[Settings], overrides: Mapping[str, Any]) -> Config:
                 "would need others. Remove it, and give each environment its keys."
             )
     return config
+
+
+def _argument(config: Config, key: str, value: Any) -> Settings:
+    """Text is read as it would be inside `env.args`."""
+    if isinstance(value, str):
+        value = json.loads(arguments(f"value: {value}", key))["value"]
+    changed = json.loads(config.env.args) | {key.removeprefix(_ARGUMENT): value}
+    return of_overrides({"env.args": changed})
 
 
 def _within_entry(config: Config, key: str, value: Any) -> Settings:
@@ -159,10 +188,13 @@ def _typed_lists(config: Config) -> Settings:
     return {key: (mix.write(listed), "the config") for key, listed in lists.items()}
 
 
-def check_for_evaluation(overrides: Mapping[str, Any]) -> None:
+def check_for_evaluation(overrides: Mapping[str, Any], restored: bool, credited: bool) -> None:
+    """Whether the weights are `restored` from a checkpoint, and the steps get their returns."""
     for key in overrides:
         if key.startswith("sampling."):
             raise LamerError(f"{key} is for training. Use {key.replace('sampling', 'eval')}.")
+        if reason := idle_in_evaluation(key, restored, credited):
+            console.say_once(f"Warning: {key} has no effect here. {reason}")
 
 
 def preset_text(name: str) -> str:

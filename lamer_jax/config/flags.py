@@ -11,6 +11,7 @@ ADDRESS = {
     "processes": "How many processes there are.",
     "process_id": "This one's number, from 0.",
 }
+_REPEATABLE = ("vary",)
 _CONFIG = "A preset or a YAML file. --config.KEY=VALUE overrides a key; `lamer keys` lists them."
 
 
@@ -22,7 +23,7 @@ def flag_names(args: Sequence[str]) -> list[str]:
     """Refuses a repeated flag, of which absl would quietly keep the last."""
     names = [arg[2:].partition("=")[0] for arg in args if arg.startswith("--")]
     for name in names:
-        if names.count(name) > 1:
+        if names.count(name) > 1 and name not in _REPEATABLE:
             raise LamerError(f"--{name} is given twice. Keep one.")
     return names
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 HOST_KEYS = ("workers", "timeout", "max_failures")
 PROBES = ("signpost", "lockers", "maze")
+_PAYS_ONE = {"credit.invalid_penalty": "0.05"}  # as the paper's 0.5 is to its wins of 10
 
 
 class Game(NamedTuple):
@@ -16,12 +17,14 @@ class Game(NamedTuple):
     settings: tuple[str, ...] = ()  # the other keys of `env` that apply
     wording: str | None = None  # a JAX game's `TextGame`; None makes one from its `marks`
     environment: str | None = None  # a subclass of `Environment`, if the game needs its own
+    board: str | None = None  # (game, text) -> the start that a user has written
     with_levels: tuple[str, ...] = ()  # the only keys that apply once `env.levels` is set
     players: tuple[str, ...] = ("RandomPlayer",)  # of `envs_jax.players`
     harder: str | None = None  # the key of `env` that makes it harder
     tiles: str | None = None  # what draws its cells
     release: Mapping[str, str] = {}  # where the authors' scripts differ from their paper
     sampled: bool = False  # as a text environment it is tried at start-up, which sets its limits
+    defaults: Mapping[str, str] = {}  # of other sections' keys, beneath any file's
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -33,6 +36,7 @@ GAMES = {
         "envs_jax:MineSweeper",
         arguments=("size", "mines", "reward"),
         wording="lamer_jax.text.minesweeper:MineSweeperText",
+        board="lamer_jax.tasks.boards:minesweeper",
         players=("RandomPlayer", "MineAvoider", "PosteriorPlayer"),
         harder="mines",
         tiles="envs_jax.tiles:minesweeper",
@@ -43,6 +47,7 @@ GAMES = {
         arguments=("size", "boxes", "reward", "max_moves", "min_solution", "max_solution"),
         settings=("moves_per_turn",),
         environment="lamer_jax.tasks.sokoban:SokobanEnvironment",
+        board="lamer_jax.tasks.boards:sokoban",
         with_levels=("levels", "size", "reward", "max_moves", "moves_per_turn"),
         players=("RandomPlayer", "OptimalPlayer"),
         harder="boxes",
@@ -62,9 +67,23 @@ GAMES = {
         environment="lamer_jax.tasks.webshop:WebShopEnvironment",
     ),
     "alfworld": Game("envs_jax.host.alfworld:ALFWorld", ("data", "train_on"), HOST_KEYS),
-    "gem": Game("envs_jax.host.suites:Gem", ("id",), (*HOST_KEYS, "args"), sampled=True),
-    "textarena": Game(
-        "envs_jax.host.suites:TextArena", ("id",), (*HOST_KEYS, "args"), sampled=True
+    **{
+        name: Game(
+            f"envs_jax.host.suites:{rules}",
+            ("id",),
+            (*HOST_KEYS, "args"),
+            sampled=True,
+            defaults=_PAYS_ONE,
+        )
+        for name, rules in (("gem", "Gem"), ("textarena", "TextArena"))
+    },
+    "dataset": Game(
+        "envs_jax.host:Dataset",
+        arguments=("grader", "data", "id", "question"),
+        settings=(*HOST_KEYS, "args"),
+        environment="lamer_jax.tasks.dataset:DatasetEnvironment",
+        sampled=True,
+        defaults=_PAYS_ONE | {"trial.turns": "1"},
     ),
     "custom": Game(None, settings=(*HOST_KEYS, "entry", "args"), sampled=True),
 }

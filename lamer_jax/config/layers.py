@@ -76,8 +76,9 @@ def _layered(inherited: Settings, own: Settings) -> Settings:
     if new and new != (old := old or "clip"):
         usual = {f"loss.{key}": value for key, value in usual_loss(str(old)).items()}
         inherited = {k: v for k, v in inherited.items() if not (k in usual and _is(v[0], usual[k]))}
-    if "env.name" not in own and (entry := own.get("env.entry", (None, "")))[0]:
-        own = own | {"env.name": ("custom", entry[1])}
+    for key, name in (("env.entry", "custom"), ("env.grader", "dataset")):
+        if "env.name" not in own and (code := own.get(key, (None, "")))[0]:
+            own = own | {"env.name": (name, code[1])}
     game, _ = own.get("env.name", (None, ""))
     if game and game != inherited.get("env.name", (KEYS["env.name"].default,))[0]:
         inherited = {

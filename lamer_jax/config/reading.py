@@ -19,7 +19,7 @@ PATHS = ("env.levels", "env.data", "train.warm_start.trials", "train.init_from")
 PLACES = (*PATHS, "model.name")  # the keys that can name a file or a folder
 _CODE = (
     *("env.entry", "credit.advantage_function", "loss.function", "optim.function"),
-    *("train.filter", "train.callback"),
+    *("train.filter", "train.callback", "env.grader"),
 )
 _MOST_LEVELS = 6  # from a config in a study's run up to the folder in which the study was started
 _OVERRIDES = "the overrides"

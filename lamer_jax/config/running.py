@@ -91,6 +91,9 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     every: Count = setting(10, "The last step is saved too.", adjustable=True)
     keep: Count = setting(2, "How many of the latest are kept.", adjustable=True)
+    keep_every: Count | None = setting(
+        None, "Also keep step 0 and every multiple of this, for good.", adjustable=True
+    )
     best: Annotated[str, Field(pattern="^eval/.")] | None = setting(
         None,
         "Also keep the checkpoint that is best in this metric, such as `eval/pass@3`. It must be "
@@ -106,6 +109,10 @@ class CheckpointConfig(Section):
         "default lets 96 GB be written at 14 MB/s.",
         adjustable=True,
     )
+
+    def keeps(self, step: int) -> bool:
+        """For good."""
+        return self.keep_every is not None and step % self.keep_every == 0
 
 
 class LogConfig(Section):

@@ -6,7 +6,7 @@ import pydantic
 from pydantic import Field
 
 from lamer_jax.config.games import GAMES
-from lamer_jax.config.section import Count, CountOrZero, Section, Text, setting
+from lamer_jax.config.section import Code, Count, CountOrZero, Section, Text, setting
 
 # The token limits that a sample of a text environment can set. `null` asks for that, and stands in
 # a config only until its experiment is built.
@@ -33,8 +33,8 @@ class EnvConfig(Section):
     name: Literal[*GAMES] = setting(  # type: ignore[valid-type]
         "minesweeper",
         "The games `minesweeper` and `sokoban`, the probes `signpost`, `lockers` and `maze`, the "
-        "text environments `webshop` and `alfworld`, the suites `gem` and `textarena`, or "
-        "`custom`: a game or text environment of your own.",
+        "text environments `webshop` and `alfworld`, the suites `gem` and `textarena`, a "
+        "`dataset` with a grader, or `custom`: a game or text environment of your own.",
     )
     size: Annotated[int, Field(ge=2, le=32)] = setting(
         6,
@@ -62,7 +62,8 @@ class EnvConfig(Section):
     )
 
     data: Text | None = setting(
-        None, "WebShop's or ALFWorld's files. Looked for like `env.levels`."
+        None,
+        "WebShop's or ALFWorld's files, or a dataset's JSONL file. Looked for like `env.levels`.",
     )
     goals: Literal["synthetic", "human"] = setting("synthetic", "WebShop: `synthetic` or `human`.")
     nouns: Literal["spacy", "rule"] | None = setting(
@@ -78,13 +79,21 @@ class EnvConfig(Section):
         "train", "ALFWorld: or `valid_seen`, for a copy without the training games."
     )
     id: Text | None = setting(
-        None, "`gem` and `textarena`: the game, by the package's name for it."
+        None,
+        "`gem` and `textarena`: the game, by the package's name for it. `dataset`: in place of "
+        "`env.data`, what Hugging Face's `load_dataset` is to load.",
     )
+    grader: Code | None = setting(
+        None, "`dataset`: the grader, as `module:function`. Setting it sets `env.name` too."
+    )
+    question: Text = setting("question", "`dataset`: the field of a row that the agent is shown.")
     entry: Text | None = setting(
         None, "`custom`: the class, as `module:Class`. Setting it sets `env.name` too."
     )
     args: Text = setting(
-        "{}", "`custom` and the suites: the game's keyword arguments, as a mapping of plain values."
+        "{}",
+        "`custom` and the suites: the game's keyword arguments, as a mapping of plain values. "
+        "`dataset`: those of `load_dataset`. An override may set one, as `env.args.NAME`.",
     )
     workers: Annotated[int, Field(ge=0, le=1024)] = setting(
         0, "Text environments: worker processes for each training process.", adjustable=True
@@ -109,7 +118,17 @@ class EnvConfig(Section):
                 raise ValueError(f"{key} has no effect on {game}: remove it, or use another preset")
         if self.name == "custom" and self.entry is None:
             raise ValueError("custom needs its class: set env.entry to module:Class")
-        if "id" in keys and self.id is None:
+        if self.name == "dataset":
+            if self.grader is None:
+                raise ValueError("dataset needs a grader: set env.grader to module:function")
+            if (self.data is None) == (self.id is None):
+                raise ValueError(
+                    "dataset needs its rows: set either env.data to a JSONL file, or env.id to a "
+                    "Hugging Face dataset"
+                )
+            if self.data and self.args != "{}":
+                raise ValueError("args are for the dataset of env.id, and no file: remove them")
+        elif "id" in keys and self.id is None:
             example = "game:" * (self.name == "gem") + "GuessTheNumber-v0"
             raise ValueError(f"{self.name} needs a game: set env.id to one such as {example}")
         if self.name == "webshop" and self.nouns is None:
@@ -149,6 +168,7 @@ class WordingConfig(Section):
     earlier_attempt: str | None = setting(None, "Before an earlier attempt. `{n}` is its number.")
     remark: str | None = setting(None, "Before the remark on attempt `{n}`.")
     remark_end: str | None = setting(None, "After a remark.")
+    feedback: str | None = setting(None, "Before an environment's feedback on attempt `{n}`.")
     this_attempt: str | None = setting(None, "Before this attempt's turns.")
     no_turns: str | None = setting(None, "In their place, while there are none.")
     turn: str | None = setting(None, "Before the action of turn `{n}`.")
@@ -158,7 +178,12 @@ class WordingConfig(Section):
     @pydantic.model_validator(mode="after")
     def _numbers_exist(self) -> Self:
         for name, text in self:
-            if "{n}" in (text or "") and name not in ("earlier_attempt", "remark", "turn"):
+            if "{n}" in (text or "") and name not in (
+                "earlier_attempt",
+                "remark",
+                "feedback",
+                "turn",
+            ):
                 raise ValueError(f"{name} has no number to put for {{n}}: remove that")
         return self
 
@@ -184,6 +209,7 @@ class PromptConfig(Section):
     summary_tokens: Limit = setting(256, "For each older one.")
     menu_tokens: LimitOrZero = setting(512, "For the list of legal actions; 0 shows none.")
     action_tokens: Limit = setting(64, "For each action in the history.")
+    feedback_tokens: Count = setting(256, "For the feedback on each attempt, if there is any.")
     system: Text | None = setting(
         None, "A system message; `null` leaves that to the model's chat template."
     )

@@ -64,21 +64,36 @@ def composed(text: str | bytes) -> yaml.Node | None:
     return root
 
 
+def plain(node: yaml.Node) -> Any:
+    """For values whose types no schema knows: numbers, truth values and null, unless quoted."""
+    if isinstance(node, yaml.MappingNode):
+        return {key.value: plain(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [plain(item) for item in node.value]
+    if isinstance(node, yaml.ScalarNode) and node.style is None:
+        if node.value in NULLS or node.value.lower() in ("true", "false"):
+            return {"true": True, "false": False}.get(node.value.lower())
+        if _NUMBER.fullmatch(node.value):
+            return int(node.value) if node.value.lstrip("+-").isdigit() else float(node.value)
+    return node.value
+
+
+def check_distinct(node: yaml.Node, path: Path) -> None:
+    """YAML itself would keep the last of two equal keys."""
+    if isinstance(node, yaml.MappingNode):
+        seen = set()
+        for key, value in node.value:
+            if key.value in seen:
+                line = key.start_mark.line + 1
+                raise LamerError(f"{key.value} is given twice ({path}, line {line}). Keep one.")
+            seen.add(key.value)
+            check_distinct(value, path)
+    for item in node.value if isinstance(node, yaml.SequenceNode) else ():
+        check_distinct(item, path)
+
+
 def arguments(given: Any, origin: str) -> str:
-    """`env.args` as JSON, from a mapping, a node or text. No schema knows these values' types."""
-
-    def plain(node: yaml.Node) -> Any:
-        if isinstance(node, yaml.MappingNode):
-            return {key.value: plain(value) for key, value in node.value}
-        if isinstance(node, yaml.SequenceNode):
-            return [plain(item) for item in node.value]
-        if isinstance(node, yaml.ScalarNode) and node.style is None:
-            if node.value in NULLS or node.value.lower() in ("true", "false"):
-                return {"true": True, "false": False}.get(node.value.lower())
-            if _NUMBER.fullmatch(node.value):
-                return int(node.value) if node.value.lstrip("+-").isdigit() else float(node.value)
-        return node.value
-
+    """`env.args` as JSON, from a mapping, a node or text."""
     try:
         value = plain(given) if isinstance(given, yaml.Node) else given
         if isinstance(value, str):

@@ -25,6 +25,8 @@ from lamer_jax.view.transcript import Transcript
 # (experiment, step, the first trial's number, overrides) -> a batch's [trials, 1] on the host and,
 # with overrides, their memories
 Play = Callable[[Experiment, int, int, MemoryOverride | None], tuple[Trials, Any]]
+# (experiment, a batch's [trials, 1], step, the first trial's number)
+Keep = Callable[[Experiment, Trials, int, int], None]
 
 
 def sampled(model: Decoder) -> Play:
@@ -48,6 +50,7 @@ def held_out(
     progress: bool,
     report: Callable[[list[str]], Any],
     trained: Sequence[Tasks] | Literal["own"] | None = "own",
+    keep: Keep | None = None,
 ) -> tuple[Scores, list[Transcript]]:
     """Plays `eval.trials_per_task` trials on each task. Returns the scores and some trials.
 
@@ -91,6 +94,8 @@ def held_out(
             failed = {"failed_trials": trials.failed.any(-1).sum()} if trials.failed.any() else {}
             sums.update(failed | experiment.totals(trials, attempts))
             records.append(Attempts.of(trials, attempts))
+            if keep:
+                keep(experiment, trials, step, first)
             short += pool.short(first, trials) if swapped else 0
             wanted = config.log.trials - len(some)
             some += transcripts.of_evaluation(experiment, trials, step, wanted, first)

@@ -78,9 +78,21 @@ def difference(
         return rates, np.mean([one.trials[at] for one, at in picked], 0)
 
     (a, weights), (b, more) = table(ours), table(theirs)
-    gaps, weights = a - b, weights + more
+    mean, half = paired(a - b, weights + more)
+    half = half or 3 / len(shared)  # No task shows a difference: the rule of three.
+    return mean, max(mean - half, -1), min(mean + half, 1)
+
+
+def ratio_by_task(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """A value for each task, whose plain mean is sum(sums) / sum(counts), and varies as that."""
+    ratio = sums.sum() / counts.sum()
+    return ratio + (sums - ratio * counts) / counts.mean()
+
+
+def paired(gaps: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """The mean of differences [seeds, tasks], and half its interval over both: 0 if all agree."""
     by_seed, seeds = np.average(gaps, 1, weights), len(gaps)
-    parts = [(_variance(gaps.mean(0), weights), len(shared) - 1)]
+    parts = [(_variance(gaps.mean(0), weights), len(weights) - 1)]
     variance = parts[0][0]
     if seeds > 1:
         parts.append((by_seed.var(ddof=1) / seeds, seeds - 1))
@@ -88,12 +100,11 @@ def difference(
         noise = sum(_variance(row, weights) for row in gaps - gaps.mean(0)) / seeds / (seeds - 1)
         variance = max(parts[0][0] + parts[1][0] - noise, parts[0][0], parts[1][0])
     mean = float(by_seed.mean())
-    if variance < 1e-20:  # No task shows a difference: the rule of three.
-        half = 3 / len(shared)
-    else:  # Banerjee's weighting of t, which unlike Satterthwaite's holds up with two seeds
-        t = np.sqrt(np.average([_t(n) ** 2 for _, n in parts], weights=[v for v, _ in parts]))
-        half = float(t * np.sqrt(variance))
-    return mean, max(mean - half, -1), min(mean + half, 1)
+    if variance < 1e-20:
+        return mean, 0
+    # Banerjee's weighting of t, which unlike Satterthwaite's holds up with two seeds
+    t = np.sqrt(np.average([_t(n) ** 2 for _, n in parts], weights=[v for v, _ in parts]))
+    return mean, float(t * np.sqrt(variance))
 
 
 def _variance(values: np.ndarray, weights: np.ndarray) -> float:

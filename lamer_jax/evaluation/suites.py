@@ -7,7 +7,7 @@ import numpy as np
 
 from lamer_jax.errors import LamerError
 from lamer_jax.evaluation.exploration import Scores, with_intervals
-from lamer_jax.evaluation.held_out import Play, held_out
+from lamer_jax.evaluation.held_out import Keep, Play, held_out
 from lamer_jax.evaluation.intervals import Outcomes
 from lamer_jax.experiment.environments import Member
 from lamer_jax.experiment.mix import Mix
@@ -23,11 +23,12 @@ def evaluate_all(
     progress: bool,
     report: Callable[[list[str]], Any],
     trained: Sequence[Tasks] | Literal["own"] | None = "own",
+    keep: Keep | None = None,
 ) -> tuple[Scores, list[Transcript]]:
     """`held_out` for each."""
     found, some = {}, []
     for name, experiment in mix.experiments.items():
-        found[name], trials = held_out(experiment, player, step, progress, report, trained)
+        found[name], trials = held_out(experiment, player, step, progress, report, trained, keep)
         some += trials
     return combined(found, mix.first.members), some
 

@@ -45,6 +45,16 @@ def notes(member: Member, limits: dict[str, int]) -> list[str]:
             f"trial.turns ({member.config.trial.turns}) cut {cut} of {len(attempts)} random "
             "attempts short. Raise it if a win can take more."
         )
+    win, config = member.environment.largest_win(), member.config
+    if (
+        win is not None
+        and config.reply.mask == "none"
+        and 0 < win < 4 * config.credit.invalid_penalty
+    ):
+        found.append(
+            f"A win pays {win:g}, and an invalid reply costs {config.credit.invalid_penalty:g}. "
+            f"For the paper's proportion, set credit.invalid_penalty to {win / 20:g}."
+        )
     return [f"{member.name}: {note}".removeprefix(": ") for note in found]
 
 
@@ -71,7 +81,7 @@ def _needed(environment: HostEnvironment, source: ModelSource) -> dict[str, int]
         shown += [
             texts(*each, words, symbolic) for each in zip(observations, ["", *actions], strict=True)
         ]
-    pages, summaries, menus, echoes = ({*field} for field in zip(*shown, strict=True))
+    pages, summaries, menus, echoes, _ = ({*field} for field in zip(*shown, strict=True))
     page, listed = (
         max(room(map(count, pages)), _MULTIPLE),
         {tuple(x.actions) for x in seen if not x.done},
@@ -94,7 +104,8 @@ def _prompt_tokens(config: Config, member: Member, source: ModelSource) -> int:
     """Room for the longest history, as far as the model has that."""
     words, reply = source.vocabulary.with_system(config.prompt.system), config.reply
     tags = (f"<{ACTION_TAG}>", f"<{REMARK_TAG}>") if reply.force_tags else ("", "")
-    sizes, wording = host_dialogue.sizes(config.prompt), member.environment.text.wording
+    text = member.environment.text
+    sizes, wording = host_dialogue.sizes(config.prompt, text), text.wording
     prompter = Prompter(wording, words, config.trial, config.prompt, sizes, tags)
     longest_reply = reply.longest + (reply.thinking_tokens + 1) * config.model.thinking
     left = (source.arch.max_positions or 2**24) - longest_reply

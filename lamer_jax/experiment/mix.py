@@ -1,11 +1,12 @@
 """A run's experiments: one for each of its environments, all on the same model and mesh."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 from lamer_jax.config import Config, mix
-from lamer_jax.config.files import entries
+from lamer_jax.config.files import entries, with_settings
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment.environments import code_digests, environment_digests
+from lamer_jax.experiment.environments import code_digests, environment_digests, open_members
 from lamer_jax.experiment.programs import Experiment
 
 
@@ -20,6 +21,15 @@ class Mix:
         self.experiments = {each.name: each for each in (first, *others)}
         self.trained = [each for each in self.experiments.values() if each.trains]
         self._schedule = mix.Schedule(entries(config, mix.MIX))
+
+    def varied(self, config: Config) -> Self:
+        """The same environments and programs, for a config of the same `structure`."""
+        other = copy.copy(self)
+        other.config = with_settings(config, self.first.measured)
+        members = open_members(other.config, known=self.first.members)
+        other.experiments = {m.name: self.experiments[m.name].varied(m, members) for m in members}
+        other.first, other.trained = other.named(None), [other.named(e.name) for e in self.trained]
+        return other
 
     def at(self, step: int) -> Experiment:
         """The one that this step trains on."""

@@ -6,8 +6,9 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 from flax import nnx
@@ -59,15 +60,17 @@ class ModelSource:
         """Weights placed like `like`: from the files, and random where those have none."""
         if self.files is not None and self.arch.lora is None:
             return load_decoder(like, self.files.weights())
-
-        @functools.partial(
-            jax.jit, out_shardings=jax.tree.map(lambda x: x.sharding, like.trained())
-        )
-        def draw(key: jax.Array) -> Decoder:
-            return Decoder(self.arch, nnx.Rngs(key), like.dtype).trained()
-
-        model = like.updated(draw(key))
+        placed, tree = jax.tree.flatten(jax.tree.map(lambda x: x.sharding, like.trained()))
+        model = like.updated(_random_weights(self.arch, like.dtype, tree, tuple(placed))(key))
         return model if self.files is None else load_decoder(model, self.files.weights())
+
+
+@functools.lru_cache(1)
+def _random_weights(arch: Architecture, dtype: Any, tree: Any, placed: tuple) -> Callable:
+    def draw(key: jax.Array) -> Decoder:
+        return Decoder(arch, nnx.Rngs(key), dtype).trained()
+
+    return jax.jit(draw, out_shardings=jax.tree.unflatten(tree, placed))
 
 
 def known_shapes() -> dict[str, Architecture]:

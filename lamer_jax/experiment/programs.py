@@ -1,16 +1,19 @@
 """Turns a config into a model, a dialogue and the compiled programs."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from envs_jax import Split
 from lamer_jax.config import Config, SamplingConfig
 from lamer_jax.config.files import validated, with_settings
+from lamer_jax.config.scalars import scalars, with_scalars
 from lamer_jax.distributed import hosts, mesh
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment import hooks, limits
@@ -30,6 +33,7 @@ from lamer_jax.rollout.progress import MemoryOverride
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.tasks import failures, seeds
 from lamer_jax.tasks.seeds import eval_tasks_key
+from lamer_jax.text.bridge import name_hash
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.prompt import Memory
 
@@ -40,21 +44,21 @@ def shardings(shapes: Any) -> Any:
     return jax.tree.map(lambda x: x.sharding, shapes)
 
 
-class _Seeded:
-    """A jitted function that takes the seed as data, so that all seeds share its machine code."""
+class Program:
+    """A jitted function whose first argument is `given`: data, so all values share its code."""
 
-    def __init__(self, function: Callable[..., Any], seed: int, **options: Any) -> None:
-        self._jitted, self.seed = jax.jit(function, **options), np.uint32(seed)
+    def __init__(self, jitted: Any, given: Any) -> None:
+        self.jitted, self.given = jitted, given
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._jitted(self.seed, *args, **kwargs)
+        return self.jitted(self.given, *args, **kwargs)
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
-        """What is compiled from it takes `seed` first."""
-        return self._jitted.trace(self.seed, *args, **kwargs)
+        """What is compiled from it takes `given` first."""
+        return self.jitted.trace(self.given, *args, **kwargs)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
-        return self._jitted.eval_shape(self.seed, *args, **kwargs)
+        return self.jitted.eval_shape(self.given, *args, **kwargs)
 
 
 class Experiment:
@@ -106,14 +110,16 @@ class Experiment:
 
         placed, everywhere = shardings(self._shapes), self.hardware.everywhere
         self.start_state = jax.jit(start, out_shardings=placed, donate_argnums=0)
-        self.train_rollout = _Seeded(self._train_rollout, config.seed, static_argnames="probe")
-        self.eval_rollout = _Seeded(self._eval_rollout, config.seed, static_argnames="size")
-        self.eval_rollout_with_memory = _Seeded(self._eval_rollout_with_memory, config.seed)
-        self.learn = jax.jit(
-            self._learn, out_shardings=(placed, everywhere, everywhere), donate_argnums=0
-        )
-        self._advantages = hooks.advantage_function(config.credit)
-        self.advantages = jax.jit(self._advantages)
+        self.jitted: dict[str, Any] = {  # shared with every experiment that is `varied` from it
+            "train": jax.jit(self._train_rollout, static_argnames="probe"),
+            "eval": jax.jit(self._eval_rollout, static_argnames="size"),
+            "memory": jax.jit(self._eval_rollout_with_memory),
+            "written": jax.jit(self._written_rollout),
+            "learn": jax.jit(
+                self._learn, out_shardings=(placed, everywhere, everywhere), donate_argnums=1
+            ),
+        }
+        self._bind()
         self._filter = hooks.group_filter(training.train)
         if shape_only or not self.trains:  # Devices that are not here may have no way to trace.
             return
@@ -123,6 +129,25 @@ class Experiment:
         if self._filter:
             jax.eval_shape(self._filter, self.abstract_trials())
 
+    def _bind(self) -> None:
+        seed, jitted = np.uint32(self.config.seed), self.jitted
+        self.scalars = jax.tree.map(np.float32, scalars(self.training))
+        self.train_rollout = Program(jitted["train"], seed)
+        self.eval_rollout = Program(jitted["eval"], seed)
+        self.eval_rollout_with_memory = Program(jitted["memory"], seed)
+        self.written_rollout = Program(jitted["written"], seed)
+        self.learn = Program(jitted["learn"], self.scalars)
+        self.advantages = jax.jit(hooks.advantage_function(self.config.credit))
+
+    def varied(self, member: Member, members: list[Member]) -> Self:
+        """The same programs, for a config of the same `structure`."""
+        other = copy.copy(self)
+        other.members, other.config, other.tasks = members, member.config, member.tasks
+        other.training = member.config.for_training()
+        other.optimizer = self.optimizer._replace(config=member.config.optim)
+        other._bind()
+        return other
+
     def _open(self, config: Config, shape_only: bool, files: ModelFiles | None) -> None:
         """Finds the environments and the model. `whole` is the config with its limits measured."""
         members = open_members(config)
@@ -130,7 +155,7 @@ class Experiment:
         for each in () if shape_only else members:
             each.environment.check_data(each.config.prompt)
         self.source = find_model(members[0].config, members, shape_only, files)
-        measured = {each.name: limits.measure(each, self.source) for each in members}
+        self.measured = measured = {m.name: limits.measure(m, self.source) for m in members}
         self.limit_notes = [n for each in members for n in limits.notes(each, measured[each.name])]
         self.whole = with_settings(config, measured)
         self.members = members if self.whole is config else open_members(self.whole, members)
@@ -157,7 +182,15 @@ class Experiment:
 
     def totals(self, trials: Trials, attempts: int) -> dict[str, float]:
         """`metrics.totals`, with the environment's own."""
-        return metrics.totals(trials, attempts) | self.environment.totals(trials, attempts)
+        sums = metrics.totals(trials, attempts) | self.environment.totals(trials, attempts)
+        return sums | metrics.own_totals(self.own_metrics(trials))
+
+    def own_metrics(self, trials: Trials) -> dict[str, np.ndarray]:
+        """`metrics.named`. Every process calls this alike, as each has met only some names."""
+        if not trials.metrics.any():
+            return {}
+        met = hosts.gather(self.dialogue.metric_names())
+        return metrics.named(trials, {name_hash(name): name for each in met for name in each})
 
     def review_failures(
         self, failed: Any, report: Callable[[list[str]], Any], alone: bool = True
@@ -244,6 +277,17 @@ class Experiment:
         play = self._rollout(self.dialogue, config.split, config.sampling)
         return play(model, task_keys, trial_keys, overrides=overrides)
 
+    def _written_rollout(
+        self, seed: jax.Array, model: Decoder, step: jax.Array, start: Any
+    ) -> Trials:
+        """[replicas, 1] trials on one task, as `Environment.written` gives it."""
+        numbers = np.arange(self.hardware.replicas)
+        starts = jax.tree.map(lambda x: jnp.repeat(x[None], len(numbers), 0), start)
+        trial_keys = seeds.fold(seeds.key(seed, seeds.EVAL_TRIALS, step), numbers)[:, None]
+        config = self.config.eval
+        play = self._rollout(self.dialogue.given_starts(), config.split, config.sampling)
+        return play(model, starts, trial_keys)[0]
+
     def _rollout(self, dialogue: Dialogue, split: Split, sampling: SamplingConfig) -> Callable:
         return functools.partial(
             rollout,
@@ -255,19 +299,26 @@ class Experiment:
         )
 
     def _learn(
-        self, state: TrainState, trials: Trials, step: jax.Array, advantage: jax.Array | None = None
+        self,
+        given: dict[str, jax.Array],
+        state: TrainState,
+        trials: Trials,
+        step: jax.Array,
+        advantage: jax.Array | None = None,
     ) -> tuple[TrainState, dict[str, jax.Array], jax.Array]:
         """`advantage` replaces the config's. Returns the new state, metrics and the advantage."""
         # Any replica may get any step to train on. Ids are small beside the weights.
         trials = jax.lax.with_sharding_constraint(trials, self.hardware.everywhere)
-        advantage = self._advantages(trials) if advantage is None else advantage
-        config = self.training
+        config = with_scalars(self.training, given)
+        if advantage is None:
+            advantage = hooks.advantage_function(config.credit)(trials)
         targets = value_targets(trials, config.credit) if self.arch.value_head else None
         loss = hooks.loss_function(config.loss)
         setup = self.setup(reinforcement(loss, config.loss, config.sampling))
         kept = None if self._filter is None else self._filter(trials)
         batch = Batch(trials, advantage, targets)
-        return *update(state, batch, step, self.optimizer, setup, kept), advantage
+        optimizer = self.optimizer._replace(config=config.optim)
+        return *update(state, batch, step, optimizer, setup, kept), advantage
 
     def _check_sizes(self) -> None:
         context, limit = self.dialogue.max_context, self.arch.max_positions

@@ -9,6 +9,7 @@ import jax
 
 from lamer_jax.config import Config
 from lamer_jax.config.files import environments, flatten
+from lamer_jax.config.scalars import structure
 from lamer_jax.distributed import backends, cluster, hosts
 from lamer_jax.distributed.compilation_cache import cached_in
 from lamer_jax.errors import LamerError
@@ -37,9 +38,29 @@ def running(config: Config) -> Iterator[None]:
             yield
 
 
+class Reuse:
+    """Keeps the latest run's environments and programs, for a next one of the same `structure`."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[tuple, Mix] | None = None
+
+    def mix(self, config: Config) -> Mix:
+        if self._kept and self._kept[0] == structure(config):
+            return self._kept[1].varied(config)
+        self.close()
+        self._kept = structure(config), Mix(config)
+        return self._kept[1]
+
+    def close(self) -> None:
+        if self._kept:
+            self._kept[1].close()
+            self._kept = None
+            jax.clear_caches()  # or a long study would keep every program that it has compiled
+
+
 @contextlib.contextmanager
 def prepared(
-    config: Config, workdir: Workdir | None = None, **options: Any
+    config: Config, workdir: Workdir | None = None, reuse: Reuse | None = None, **options: Any
 ) -> Iterator[tuple[Mix, dict[str, str]]]:
     """The experiments and their digests. Each host has read files of its own, which must agree."""
     with contextlib.ExitStack() as stack:
@@ -48,7 +69,10 @@ def prepared(
                 environment_class(each.env).check_backends()
             files = stack.enter_context(base_model.kept(workdir, config.model))
             config = workdir.completed(config) if workdir else config
-            mix = stack.enter_context(contextlib.closing(Mix(config, files=files, **options)))
+            if reuse and not files:  # A run's own copy of its model's files is for it alone.
+                mix = reuse.mix(config)
+            else:
+                mix = stack.enter_context(contextlib.closing(Mix(config, files=files, **options)))
             digests = mix.digests()
         _compare_hosts(mix.first, digests)
         hardware = mix.first.hardware

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from lamer_jax.config import Config
+from lamer_jax.experiment import credit
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.dialogue import Dialogue
@@ -22,11 +24,11 @@ def of_training(
 ) -> list[Transcript]:
     """Up to `count` trials of a batch on the host, from different tasks first."""
     tasks, per_task, _ = trials.live.shape
-    found = []
+    found, ids = [], [] if count == 0 else experiment.tasks.names_at(step)
     for trial, task in itertools.islice(np.ndindex(per_task, tasks), count):
-        steps = _steps(experiment.dialogue, trials, (task, trial), advantage)
-        env = experiment.config.env.name
-        found.append(Transcript(env, "train", step, task + 1, trial + 1, steps, experiment.name))
+        steps = steps_of(experiment, trials, (task, trial), advantage)
+        where = experiment.config.env.name, "train", step, task + 1, trial + 1
+        found.append(Transcript(*where, steps, experiment.name, ids[task]))
     return found
 
 
@@ -37,22 +39,30 @@ def of_evaluation(
     config, found = experiment.config, []
     for row in range(min(count, len(trials.live))):
         task, trial = divmod(first + row, config.eval.trials_per_task)
-        steps = _steps(experiment.dialogue, trials, (row, 0), None)
+        steps = steps_of(experiment, trials, (row, 0))
         where = config.env.name, config.eval.split, step, task + 1, trial + 1
-        found.append(Transcript(*where, steps, experiment.name))
+        found.append(Transcript(*where, steps, experiment.name, experiment.tasks.names[task]))
     return found
 
 
-def _steps(
-    dialogue: Dialogue, trials: Trials, where: tuple[int, int], advantage: np.ndarray | None
+def steps_of(
+    experiment: Experiment,
+    trials: Trials,
+    where: tuple[int, int],
+    advantage: np.ndarray | None = None,
 ) -> tuple[Step, ...]:
     own = jax.tree.map(lambda x: np.asarray(x[where]), trials)
-    return in_words(dialogue, own, None if advantage is None else advantage[where])
+    advantage = None if advantage is None else advantage[where]
+    return in_words(experiment.dialogue, experiment.config, own, advantage)
 
 
-def in_words(dialogue: Dialogue, own: Any, advantage: Any = None) -> tuple[Step, ...]:
+def in_words(
+    dialogue: Dialogue, config: Config, own: Any, advantage: Any = None
+) -> tuple[Step, ...]:
     """Of one trial's `Trials`, which are [steps] and on the host."""
-    decode = dialogue.vocabulary.decode
+    decode, batch = dialogue.vocabulary.decode, jax.tree.map(lambda x: x[None, None], own)
+    whole, later = (x[0, 0] for x in credit.returns(batch, credit.credit_of(config)))
+    sampled = own.lane_passes.any()  # and not typed, or a server's
 
     def step(i: int) -> Step:
         cut, reflection = own.prompt_length[i], bool(own.reflection[i])
@@ -61,17 +71,24 @@ def in_words(dialogue: Dialogue, own: Any, advantage: Any = None) -> tuple[Step,
             "" if reflection else dialogue.spell_board(board[i])
             for board in (own.before, own.after)
         )
+        reply = own.tokens[i, cut : cut + own.reply_length[i]]
         return Step(
             attempt=int(own.attempt[i]) + (not reflection),
             turn=None if reflection else int(turn),
             prompt=decode(own.tokens[i, :cut]),
-            reply=decode(own.tokens[i, cut : cut + own.reply_length[i]]),
+            reply=decode(reply),
             valid=bool(own.valid[i]),
             reward=float(own.reward[i]),
             won=bool(own.won[i]),
             advantage=None if advantage is None else float(advantage[i]),
             before=before,
             after=after,
+            action=dialogue.action_text(reply.tolist(), int(own.choice[i]) - 1) * (not reflection),
+            log_prob=float(own.log_probs[i].sum()) if sampled else None,
+            entropy=float(own.entropy[i]) if sampled else None,
+            step_return=float(whole[i]),
+            later_return=float(later[i]),
+            done=bool(own.done[i]),
         )
 
     return tuple(map(step, np.flatnonzero(own.live).tolist()))

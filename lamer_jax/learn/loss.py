@@ -86,10 +86,5 @@ def kl_divergence(log_probs: jax.Array, reference: jax.Array) -> jax.Array:
     return settled(jnp.exp(log_probs) * (log_probs - reference)).sum(-1)
 
 
-def entropy(log_probs: jax.Array) -> jax.Array:
-    """-sum(p log p) over the last axis"""
-    return -settled(jnp.exp(log_probs) * log_probs).sum(-1)
-
-
 def _ratio(log_ratio: jax.Array) -> jax.Array:
     return jnp.exp(jnp.minimum(log_ratio, _MAX_LOG_RATIO))

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import LossConfig, SamplingConfig
-from lamer_jax.learn.loss import Metrics, ReplyTokens, clipped_value_loss, entropy, kl_divergence
-from lamer_jax.rollout.policy import log_policy
+from lamer_jax.learn.loss import Metrics, ReplyTokens, clipped_value_loss, kl_divergence
+from lamer_jax.rollout.policy import entropy, log_policy
 from lamer_jax.rollout.trials import Trials
 
 LossFunction = Callable[[ReplyTokens], tuple[jax.Array, Metrics]]

@@ -9,7 +9,7 @@ from lamer_jax.config import SamplingConfig
 from lamer_jax.model.attention import Kernels
 from lamer_jax.model.cache import Cache, cached
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.rollout.policy import draw, log_policy
+from lamer_jax.rollout.policy import draw, entropy, log_policy
 from lamer_jax.rollout.progress import select
 from lamer_jax.text.automaton import RUNNING
 from lamer_jax.text.dialogue import Dialogue
@@ -34,6 +34,7 @@ class Context(NamedTuple):
     dropped: jax.Array
     lane_passes: jax.Array  # see `Trials`
     value: jax.Array
+    entropy: jax.Array
 
 
 def open_context(
@@ -65,6 +66,7 @@ def open_context(
         dropped=dropped,
         lane_passes=jnp.float32(0),
         value=jnp.float32(0),
+        entropy=jnp.float32(0),
     )
 
 
@@ -88,14 +90,19 @@ def decode(
     cache: Cache,
     active: jax.Array,
     quorum: int = 1,
+    given: jax.Array | None = None,
 ) -> tuple[Context, Cache]:
-    """Samples a token in every lane, again and again, until `quorum` active ones have replied."""
+    """Samples a token in every lane, again and again, until `quorum` active ones have replied.
+
+    A reply that is `given`, int[max_reply], is taken in place of the samples, and so scored.
+    """
 
     def sample(lane: Context, lane_logits: jax.Array) -> Context:
         index, state = lane.reply.length, lane.grammar_state
         allowed = grammar.allowed(state, lane.legal, lane.limit - index)
         log_probs = log_policy(lane_logits, allowed, sampling)
-        token = draw(jax.random.fold_in(lane.key, index), log_probs)
+        key = jax.random.fold_in(lane.key, index)
+        token = draw(key, log_probs) if given is None else given[index]
         return lane._replace(
             tokens=lane.tokens.at[lane.filled + 1].set(token),
             reply=Ids(lane.reply.tokens.at[index].set(token), index + 1),
@@ -103,6 +110,7 @@ def decode(
             grammar_states=lane.grammar_states.at[index].set(state),
             grammar_state=grammar.advance(state, token, lane.legal),
             filled=lane.filled + 1,
+            entropy=lane.entropy + entropy(log_probs),
         )
 
     @jax.named_scope("decode")

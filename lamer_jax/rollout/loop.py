@@ -70,7 +70,8 @@ def rollout(
     tasks, per_task = trial_keys.shape
     # A task whose trials go to several replicas is drawn on each.
     together = math.gcd(per_task, trial_keys.size // hardware.replicas)
-    keys = jnp.repeat(task_keys, per_task // together, 0), trial_keys.reshape(-1, together)
+    task_keys = jax.tree.map(lambda x: jnp.repeat(x, per_task // together, 0), task_keys)
+    keys = task_keys, trial_keys.reshape(-1, together)
     play = functools.partial(
         _play, dialogue, split, sampling, config, hardware.kernels, probe or Probe()
     )
@@ -216,5 +217,8 @@ def close_context(
         dropped_tokens=context.dropped,
         reused_tokens=context.reused,
         lane_passes=context.lane_passes,
+        entropy=context.entropy,
+        choice=result.choice,
+        done=result.done,
         **result.info._asdict(),
     )

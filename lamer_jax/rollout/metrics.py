@@ -1,14 +1,23 @@
 """What a batch of trials says about the policy. Computed on the host."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lamer_jax.rollout.trials import Trials, won_within
 
+OWN = "env_"  # before the name of an environment's own metric
+# What each metric of one attempt is a mean over.
+BY_ATTEMPT = {
+    "turns": "played",
+    "reward": "played",
+    "entropy": "turns",
+    "repeated_actions": "turns",
+}
 _RATE = re.compile(r"(pass|score)@\d+$")
+_COUNT = re.compile(".+/trials|failed_trials|trimmed_pages|cut_feedback")
 
 
 def totals(trials: Trials, attempts: int) -> dict[str, float]:
@@ -31,7 +40,37 @@ def totals(trials: Trials, attempts: int) -> dict[str, float]:
         "truncated_prompts": trials.dropped_tokens > 0,
         "dropped_tokens": trials.dropped_tokens,
     } | {f"pass@{k + 1}": count for k, count in enumerate(wins)}
+    again = repeated(trials)
+    for k in range(1, attempts + 1):
+        own = turns & (trials.attempt == k - 1)
+        summed |= {f"played@{k}": own.any(-1), f"turns@{k}": own}
+        summed |= {f"reward@{k}": trials.reward * own, f"entropy@{k}": trials.entropy * own}
+        summed |= {f"repeated_actions@{k}": again & own} if k > 1 else {}
     return {name: float(np.asarray(x).sum(dtype=np.float64)) for name, x in summed.items()}
+
+
+def repeated(trials: Trials) -> np.ndarray:
+    """bool[..., steps]: the turn's action is one that an earlier attempt of its trial has taken."""
+    choice, attempt = np.asarray(trials.choice), np.asarray(trials.attempt)
+    trial = np.arange(choice.size) // choice.shape[-1]
+    _, first, which = np.unique(trial << 32 | choice.ravel(), True, True)
+    return (choice != 0) & (attempt > attempt.ravel()[first[which]].reshape(choice.shape))
+
+
+def named(trials: Trials, names: Mapping[int, str]) -> dict[str, np.ndarray]:
+    """An environment's own metrics, each float[..., steps], and NaN for a step without it."""
+    hashes, values = np.moveaxis(np.asarray(trials.metrics), -1, 0)
+    found = {}
+    for number in sorted(set(np.unique(hashes).tolist()) - {0}, key=names.__getitem__):
+        value = np.where(here := hashes == number, values.view(np.float32), 0).sum(-1)
+        found[OWN + names[number]] = np.where(here.any(-1), value, np.nan)
+    return found
+
+
+def own_totals(metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """Sums of what `named` returns."""
+    sums = {f"sum:{name}": float(np.nansum(x, dtype=np.float64)) for name, x in metrics.items()}
+    return sums | {f"count:{name}": float(np.isfinite(x).sum()) for name, x in metrics.items()}
 
 
 def host_totals(
@@ -40,7 +79,7 @@ def host_totals(
     """More sums, for a text environment."""
     played, wins = trials.live[..., 0], won_within(trials, attempts)
     summed: dict[str, Any] = {"failed_trials": trials.failed.any(-1)}
-    summed["trimmed_pages"] = trials.trimmed
+    summed |= {"trimmed_pages": trials.trimmed, "cut_feedback": trials.cut_feedback}
     # An attempt's score is that of its last turn.
     turns = trials.live & ~trials.reflection
     last = turns & ((np.roll(trials.attempt, -1, -1) != trials.attempt) | ~np.roll(turns, -1, -1))
@@ -71,10 +110,19 @@ def summarise(sums: dict[str, float]) -> dict[str, float | None]:
     rates = {
         n: mean(n, sums["".join(n.rpartition("/")[:2]) + "trials"]) for n in sums if _RATE.search(n)
     }
-    counts = {n: int(sums[n]) for n in sums if n.endswith(("/trials", "_trials", "_pages"))}
+    counts = {n: int(sums[n]) for n in sums if _COUNT.fullmatch(n)}
+    by_attempt = {
+        n: mean(n, sums[f"{over}@{n.partition('@')[2]}"])
+        for name, over in BY_ATTEMPT.items()
+        for n in sums
+        if n.startswith(f"{name}@")
+    }
+    own = {n[4:]: mean(n, sums[f"count:{n[4:]}"]) for n in sums if n.startswith("sum:")}
     return (
         rates
         | counts
+        | by_attempt
+        | own
         | {
             "reward": mean("reward", trials),
             "trials": int(trials),

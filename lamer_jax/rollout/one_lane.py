@@ -1,7 +1,11 @@
 """Samples one reply at a time, on one device, and keeps the cache in between."""
 
+import math
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from lamer_jax.config import RolloutConfig, SamplingConfig
 from lamer_jax.model.cache import Cache, empty_cache
@@ -25,15 +29,18 @@ class OneLane:
         kernels, length, whole = hardware.kernels, dialogue.max_context, jax.P()
 
         def sample(
-            model: Decoder, context: Context, known: Ids, cache: Cache
-        ) -> tuple[Ids, Ids, Cache]:
+            model: Decoder, context: Context, known: Ids, cache: Cache, given: jax.Array | None
+        ) -> tuple[tuple[Ids, jax.Array], Ids, Cache]:
             kept = reusable(context.tokens, context.prompt_length, known)
             lanes = jax.tree.map(lambda x: x[None], context._replace(filled=kept))
             active, donor = jnp.ones(1, bool), jnp.zeros(1, jnp.int32)
             lanes, cache = prefill(model, config, kernels, lanes, cache, active, donor)
-            lanes, cache = decode(model, dialogue.grammar, sampling, kernels, lanes, cache, active)
+            policy = sampling if given is None else SamplingConfig()
+            lanes, cache = decode(
+                model, dialogue.grammar, policy, kernels, lanes, cache, active, given=given
+            )
             context = jax.tree.map(lambda x: x[0], lanes)
-            return context.reply, Ids(context.tokens, context.filled), cache
+            return (context.reply, context.log_probs), Ids(context.tokens, context.filled), cache
 
         prepare = hardware.on_each(lambda model: model.for_sampling(), whole, whole)
         self._model = jax.jit(prepare)(model)
@@ -45,7 +52,19 @@ class OneLane:
         self._kept: tuple[Ids, Cache] | None = None
 
     def __call__(self, context: Context, key: jax.Array) -> list[int]:
-        (known, cache), self._kept = self._kept or self._empty(), None  # An interrupt loses it.
-        reply, known, cache = self._sample(self._model, context._replace(key=key), known, cache)
-        self._kept, (tokens, length) = (known, cache), jax.device_get(reply)
+        (tokens, length), _ = self._run(context._replace(key=key), None)
         return tokens[:length].tolist()
+
+    def log_prob(self, context: Context, reply: Sequence[int]) -> float:
+        """Under the mask, at temperature 1, and with no top-k or top-p."""
+        if len(reply) > context.limit:
+            return -math.inf
+        given = np.pad(np.array(reply, np.int32), (0, len(context.log_probs) - len(reply)))
+        _, log_probs = self._run(context._replace(key=jax.random.key(0)), given)
+        return float(log_probs[: len(reply)].sum())
+
+    def _run(self, context: Context, given: np.ndarray | None) -> tuple[Ids, np.ndarray]:
+        (known, cache), self._kept = self._kept or self._empty(), None  # An interrupt loses it.
+        found, known, cache = self._sample(self._model, context, known, cache, given)
+        self._kept = known, cache
+        return jax.device_get(found)

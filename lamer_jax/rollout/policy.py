@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import SamplingConfig
+from lamer_jax.fusion import settled
 
 _BANNED = -1e30  # finite, so that 0 * log(0) is 0 in the entropy and in its gradient
 _BLOCK = 512  # tokens, in `draw`
@@ -27,6 +28,11 @@ def log_policy(
             kept |= jnp.arange(len(logits)) == sampled
         logits = jnp.where(kept, logits, _BANNED)
     return jax.nn.log_softmax(logits)
+
+
+def entropy(log_probs: jax.Array) -> jax.Array:
+    """-sum(p log p) over the last axis"""
+    return -settled(jnp.exp(log_probs) * log_probs).sum(-1)
 
 
 def draw(key: jax.Array, log_probs: jax.Array) -> jax.Array:

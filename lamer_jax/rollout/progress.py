@@ -41,6 +41,8 @@ class Result(NamedTuple):
     after: jax.Array
     action: jax.Array
     mistake: jax.Array
+    choice: jax.Array
+    done: jax.Array
     info: Info
 
 
@@ -127,6 +129,9 @@ def _play(
     )
     if (seen := dialogue.page(state)) and (coming := dialogue.page(following)):
         history = history._replace(page=Page(seen.text, coming.menu))
+    if (told := dialogue.feedback(state)) and (earlier := history.feedback):
+        latest = select(told.length > 0, earlier.put((attempt,), told), earlier)
+        history = history._replace(feedback=latest)
     opening = dialogue.info(progress.start)
     info = info._replace(trimmed=info.trimmed + opening.trimmed * (turn == 0))
     again = ended & ~done
@@ -138,7 +143,8 @@ def _play(
         done=done,
     )
     action, after = fingerprint(played.action.tokens), dialogue.board(state)
-    return progress, Result(played.reward, state.won, before, after, action, played.mistake, info)
+    hashes = action, played.mistake, played.choice
+    return progress, Result(played.reward, state.won, before, after, *hashes, state.done, info)
 
 
 def _reflect(

@@ -14,6 +14,7 @@ from lamer_jax.rollout.loop import close_context
 from lamer_jax.rollout.progress import MemoryOverride, Progress
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.dialogue import Dialogue
+from lamer_jax.text.grammar import REMARK_TAG
 from lamer_jax.text.ids import Ids
 from lamer_jax.text.pages import encodable
 
@@ -41,6 +42,12 @@ class Stepper:
             return [*words.encode(answer)[: grammar.config.thinking_tokens], *end]
         thinking = words.encode(thought)[: grammar.config.thinking_tokens] if closing else []
         return [*thinking, *closing, *grammar.read(reflection, [*words.encode(answer), *end])]
+
+    def spelled(self, tag: str, body: str) -> list[int]:
+        """The reply that is only that action or remark, with no thinking and no reasoning."""
+        words = self.dialogue.vocabulary
+        no_thought = "" if words.thought_end is None else words.decode([words.thought_end])
+        return self.encode(no_thought + self.dialogue.grammar.spell(tag, body), tag == REMARK_TAG)
 
     def _open(self, now: Progress, override: MemoryOverride | None) -> Context:
         dialogue = self.dialogue
@@ -97,7 +104,7 @@ class Trial:
 
     def advance(self, served: Any, last: bool = False) -> None:
         now, step = self._stepper.close(self.now, self.context, served, last)
-        self.steps.append(jax.device_get(step))
+        self.steps = [*self.steps, jax.device_get(step)]  # A copy of the trial keeps its own.
         self._reach(now)
 
     def record(self, failed: bool = False) -> Trials:

@@ -1,6 +1,6 @@
 """The record of a batch of trials."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -40,6 +40,12 @@ class Trials(NamedTuple):
     kind: jax.Array  # of the task, as an index into its `kinds`
     trimmed: jax.Array  # this turn's pages or legal actions that did not fit
     failed: jax.Array  # bool: it failed here. All other fields of the trial are then 0.
+    # A rollout fills these too. They have defaults for `Trials` that are built by hand.
+    entropy: Any = None  # of the distributions that the reply's tokens were drawn from, summed
+    choice: Any = None  # uint32: 1 + a game's action, or a hash of a text action; 0 for none
+    done: Any = None  # bool: the game itself has ended with this turn
+    cut_feedback: Any = None  # bool: this turn's feedback did not fit
+    metrics: Any = None  # uint32[..., slots, 2]: a hash of a name, or 0, and a float32's bits
 
     @property
     def live(self) -> jax.Array:

@@ -35,15 +35,15 @@ class _Unreadable(LamerError):
 
 @dataclasses.dataclass
 class _Kept:
-    """Orbax's `PreservationPolicy`: the latest, and the best."""
+    """Orbax's `PreservationPolicy`: the latest, the best, and those that are kept for good."""
 
-    latest: int
+    config: CheckpointConfig
     best: Best
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
-        kept = {*sorted(steps)[-self.latest :], self.best.among(steps)}
-        return [step in kept for step in steps]
+        kept = {*sorted(steps)[-self.config.keep :], self.best.among(steps)}
+        return [step in kept or self.config.keeps(step) for step in steps]
 
 
 class Checkpoints:
@@ -58,7 +58,7 @@ class Checkpoints:
         self._folder = epath.Path(folder if "://" in str(folder) else os.path.abspath(folder))
         self._timeout = (saving or CheckpointConfig()).timeout
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=_Kept(saving.keep, best or Best(saving)) if saving else None,
+            preservation_policy=_Kept(saving, best or Best(saving)) if saving else None,
             create=saving is not None,
             cleanup_tmp_directories=saving is not None,
             # For the writes, and for each barrier at which the hosts meet around them.

@@ -11,6 +11,7 @@ USED_BY = {
     "loss.function": "loss",
     "optim.function": "optimizer",
     "train.filter": "filter",
+    "env.grader": "grader",
 }
 # What each digest is of. Those of `_REFUSED` end a resumed run, and the others warn. That of one
 # environment among several is called KIND:NAME.

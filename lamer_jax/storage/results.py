@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,12 @@ def read(file: os.PathLike) -> Any:
 
 @on_leader
 def write(folder: str | os.PathLike, files: Mapping[str, bytes]) -> None:
+    """Replaces each whole, as the shards of a study may read it or write it meanwhile."""
     epath.Path(folder).mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
-        epath.Path(folder, name).write_bytes(content)
+        partial = epath.Path(folder, f".{uuid.uuid4()}.partial")
+        try:
+            partial.write_bytes(content)
+            partial.replace(epath.Path(folder, name))
+        finally:
+            partial.unlink(missing_ok=True)

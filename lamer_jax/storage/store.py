@@ -79,13 +79,16 @@ class RunStore:
     def rows(self, last: int | None = None) -> list[Row]:
         return self.workdir.rows()[-(last or 0) :]
 
-    def restore(self, config: Config, like: TrainState) -> tuple[int, TrainState] | None:
-        """The latest checkpoint and its step, if there is one."""
+    def restore(
+        self, config: Config, like: TrainState, wanted: int | str | None = None
+    ) -> tuple[int, TrainState] | None:
+        """That checkpoint and its step or, if there is one, the latest."""
         check(self.workdir, config, self._found)
-        if not on_leader(self.workdir.checkpoints.exists)():
+        if wanted is None and not on_leader(self.workdir.checkpoints.exists)():
             return None
         with Checkpoints(self.workdir.checkpoints) as checkpoints:
             step = on_leader(checkpoints.latest)()
+            step = step if wanted is None else on_leader(choose)(self.workdir, checkpoints, wanted)
             return None if step is None else (step, checkpoints.restore(step, like))
 
     @contextlib.contextmanager
@@ -105,6 +108,12 @@ class RunStore:
                 f"{workdir.path} keeps its best checkpoint by the {was.best_mode} of {was.best}, "
                 "and would now lose it. Keep those settings or, once you have exported it, change "
                 f"them in {workdir.config_file} too."
+            )
+        if was.keep_every and step >= was.keep_every and not saving.keeps(was.keep_every):
+            raise LamerError(
+                f"{workdir.path} keeps a checkpoint every {was.keep_every} steps, and would now "
+                f"lose some. Keep checkpoint.keep_every or, to let them go, change it in "
+                f"{workdir.config_file} too."
             )
         if last_step < step:
             raise LamerError(

@@ -26,6 +26,7 @@ from lamer_jax.config.files import (
     load_config,
     to_yaml,
     unmeasured,
+    warn_of_idle,
     with_overrides,
     with_settings,
 )
@@ -37,6 +38,7 @@ from lamer_jax.storage import digests as digests_of
 from lamer_jax.view.transcript import Transcript
 
 FORMAT_VERSION = 1
+_DEEPEST = 4  # folders above a workdir, as in studies/NAME/runs/METHOD/seed-0
 
 # What a run that was killed before it wrote its config can have left.
 _LEFTOVERS = {".lock", ".partial", "format.json", "digests.json"}
@@ -130,7 +132,9 @@ class Workdir:
     def config_here(self, overrides: Mapping[str, Any] | None = None) -> Config:
         """The same less its mesh, which is for the run's devices, and with overrides."""
         chosen = {f"mesh.{axis}": None for axis in MeshConfig.model_fields}
-        return with_overrides(self.config(), {**chosen, **(overrides or {})})
+        config = with_overrides(self.config(), {**chosen, **(overrides or {})})
+        warn_of_idle(config, overrides or ())
+        return config
 
     def completed(self, config: Config) -> Config:
         """With the limits that this run has, in place of those that are still to be measured."""
@@ -347,6 +351,22 @@ class Workdir:
                 if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                     raise
             yield
+
+
+def find_workdirs(given: str | os.PathLike | Sequence[str | os.PathLike]) -> list[Workdir]:
+    """Each once. A folder that is no workdir stands for those in it, as a study's does."""
+
+    def within(folder: Workdir, depth: int) -> list[Workdir]:
+        if (folder.path / "format.json").exists():
+            return [folder]
+        inside = sorted(folder.path.iterdir()) if depth and folder.path.is_dir() else []
+        return [run for p in inside if p.is_dir() for run in within(Workdir(str(p)), depth - 1)]
+
+    named = [given] if isinstance(given, str | os.PathLike) else list(given)
+    if not named:
+        raise LamerError("No workdir is named. Give at least one.")
+    found = (run for each in map(Workdir, named) for run in within(each, _DEEPEST) or [each])
+    return list({run.absolute: run for run in found}.values())
 
 
 def _write_local(path: epath.Path, mode: str, content: bytes, durable: bool = True) -> None:

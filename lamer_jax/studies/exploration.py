@@ -11,8 +11,9 @@ from envs_jax.entries import find
 from lamer_jax.config import Config
 from lamer_jax.config.games import GAMES
 from lamer_jax.studies import tables
-from lamer_jax.studies.catalogue import GAMMA_KEY
 from lamer_jax.studies.tables import Result
+
+GAMMA_KEY = "credit.gamma_traj"
 
 
 class Optima:

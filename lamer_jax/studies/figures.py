@@ -12,22 +12,28 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lamer_jax.studies import exploration
-from lamer_jax.studies.tables import Result
+from lamer_jax.studies.tables import Result, is_share
 
 
 def figure(
-    study: str, title: str, results: Sequence[Result], optima: exploration.Optima | None = None
+    kind: str,
+    title: str,
+    results: Sequence[Result],
+    columns: Sequence[str] = (),
+    optima: exploration.Optima | None = None,
 ) -> bytes:
-    """A PNG."""
+    """A PNG, of a kind that `Design.figure` can name."""
     last = f"pass@{results[0].attempts}"
-    height = max(3.6, 0.24 * len(results)) if study == "tune" else 3.6
+    height = max(3.6, 0.24 * len(results)) if kind != "optima" else 3.6
     picture = Figure(figsize=(9.5, height), layout="constrained")
-    if study == "tune":
+    if kind == "bars":
         _bars(picture.subplots(), results, last)
-    elif study == "diversity":
-        left, right = picture.subplots(1, 2, sharey=True)
-        _bars(left, results, "diversity")
-        _bars(right, results, "repeated_mistakes")
+    elif kind == "columns":
+        shown = columns[:2] or [last]
+        for axes, metric in zip(
+            picture.subplots(1, len(shown), sharey=True, squeeze=False)[0], shown, strict=True
+        ):
+            _bars(axes, results, metric)
     elif optima:
         left, right = picture.subplots(1, 2, sharey=True)
         _by_attempt(left, [result for result in results if not result.arm.condition])
@@ -35,7 +41,7 @@ def figure(
             left.plot(range(1, len(passes) + 1), 100 * passes, style, label=f"{name} optimum")
         exploration.draw(right, results, optima)
         left.set_ylim(0, 103)
-    elif study == "harder":
+    elif kind == "conditions":
         for axes, metric in zip(picture.subplots(1, 2), ("pass@1", last), strict=True):
             _by_condition(axes, results, metric)
     else:
@@ -64,10 +70,15 @@ def point(rows: Sequence[dict[str, Any]], metric: str) -> tuple[float, float, fl
     return float(np.mean(values)), low, high
 
 
+def _literal(text: str) -> str:
+    """Matplotlib reads what stands between two $ as a formula."""
+    return text.replace("$", r"\$")
+
+
 def _line(axes: Any, x: Sequence, points: Sequence[tuple], result: Result, number: int) -> None:
     mean, low, high = 100 * np.array(points).T
     style = "o" + (":" if result.arm.scripted else "-" if number < 10 else "--")
-    label = result.arm.agent if isinstance(x[0], str) else result.label
+    label = _literal(result.arm.agent if isinstance(x[0], str) else result.label)
     axes.plot(x, mean, style, color=f"C{number}", markersize=3, label=label)
     axes.fill_between(x, low, high, color=f"C{number}", alpha=0.2, linewidth=0)
 
@@ -96,17 +107,17 @@ def _by_condition(axes: Any, results: Sequence[Result], metric: str) -> None:
     for number, agent in enumerate(dict.fromkeys(result.arm.agent for result in results)):
         own = [result for result in results if result.arm.agent == agent]
         points = [point(result.finals, metric) for result in own]
-        _line(axes, [result.arm.condition for result in own], points, own[0], number)
+        _line(axes, [_literal(result.arm.condition) for result in own], points, own[0], number)
     axes.set(ylabel=f"{metric}, %", ylim=(0, None))
 
 
 def _bars(axes: Any, results: Sequence[Result], metric: str) -> None:
-    scale, unit = (1, "bits") if metric == "diversity" else (100, "%")
+    scale, unit = (100, ", %") if is_share(metric) else (1, ", bits" * (metric == "diversity"))
     agents = list(dict.fromkeys(result.arm.agent for result in results))
     for place, result in enumerate(results):
         if len(values := scale * np.array(result.values(metric))):
             mean, colour = values.mean(), f"C{agents.index(result.arm.agent)}"
             reach = np.maximum([[mean - values.min()], [values.max() - mean]], 0)
             axes.barh(-place, mean, xerr=reach if len(values) > 1 else None, color=colour)
-    axes.set_yticks(-np.arange(len(results)), [result.label for result in results])
-    axes.set(xlabel=f"{metric.replace('_', ' ')}, {unit}")
+    axes.set_yticks(-np.arange(len(results)), [_literal(result.label) for result in results])
+    axes.set(xlabel=f"{metric.replace('_', ' ')}{unit}")

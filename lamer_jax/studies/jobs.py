@@ -6,7 +6,6 @@ import hashlib
 import json
 from typing import Any
 
-import jax
 from etils import epath
 
 from lamer_jax import console
@@ -15,13 +14,14 @@ from lamer_jax.errors import LamerError
 from lamer_jax.evaluation.intervals import Outcomes
 from lamer_jax.experiment.environments import code_digests, environment_digests, open_members
 from lamer_jax.experiment.models import find_model
+from lamer_jax.experiment.startup import Reuse
 from lamer_jax.storage import digests, results, store
 from lamer_jax.storage.workdir import Workdir, essentials
 from lamer_jax.tasks.environment import CannotPlay
 from lamer_jax.tools import scripted
 from lamer_jax.tools.evaluate import evaluated
 from lamer_jax.training.callback import STOP
-from lamer_jax.training.trainer import train
+from lamer_jax.training.trainer import trained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Training:
     def scores(self) -> list[dict[str, Any]] | None:
         """The evaluated rows of its metrics, or None while it is not finished."""
         workdir = Workdir(self.folder)
-        store.check(workdir, self.config, {}, unused=True)
+        store.check(workdir, self.config, {})
         run = results.of_run(workdir)
         if run["digests"] and (changed := digests.changed(run["digests"], _digests(self.config))):
             commit = run["digests"].get("revision") if "revision" in changed else None
@@ -71,8 +71,8 @@ class Test:
 
     @property
     def _file(self) -> epath.Path:
-        trained = self.run and (essentials(self.run.config), self.run.config.last_step)
-        content = json.dumps([essentials(self.config), trained, self.player], sort_keys=True)
+        origin = self.run and (essentials(self.run.config), self.run.config.last_step)
+        content = json.dumps([essentials(self.config), origin, self.player], sort_keys=True)
         return epath.Path(self.folder) / f"{hashlib.sha256(content.encode()).hexdigest()[:16]}.json"
 
     def scores(self) -> list[dict[str, Any]] | None:
@@ -84,11 +84,11 @@ class Test:
         stored = results.read(self._file)["outcomes"]
         return Outcomes.from_json(stored) if stored else None
 
-    def measure(self) -> None:
+    def measure(self, reuse: Reuse) -> None:
         row: dict[str, Any]
         if self.player is None:
             workdir = self.run.folder if self.run else None
-            step, (row, outcomes) = evaluated(self.config, workdir, None, True)
+            step, (row, outcomes) = evaluated(self.config, workdir, None, True, reuse=reuse)
             self._keep({"step": step} | row, outcomes)
             return
         try:
@@ -133,14 +133,13 @@ def forget_digests() -> None:
 Source = Training | Test
 
 
-def perform(source: Source) -> None:
+def perform(source: Source, reuse: Reuse) -> None:
     """With several processes, each calls this alike."""
     with console.output_diverted():
         if isinstance(source, Training):
-            train(source.config, source.folder)
+            trained(source.config, source.folder, True, reuse=reuse)
         else:
-            source.measure()
-    jax.clear_caches()  # or a long study would keep every program that it has compiled
+            source.measure(reuse)
 
 
 def describe(source: Source) -> str:

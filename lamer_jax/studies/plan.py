@@ -1,17 +1,20 @@
 """From a study's arms to runs and evaluations. Studies with one folder share their runs."""
 
 import dataclasses
+import hashlib
 import urllib.parse
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lamer_jax.config import Config
-from lamer_jax.config.files import entries, environments, flatten, load_config
+from lamer_jax.config.files import entries, environments, flatten, read_config
 from lamer_jax.config.mix import MIX
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment.environments import open_environment
-from lamer_jax.studies.catalogue import Arm
+from lamer_jax.studies.arms import Arm
 from lamer_jax.studies.jobs import Source, Test, Training
+
+_LONGEST_NAME = 255  # of a folder
 
 
 class Cell(NamedTuple):
@@ -33,7 +36,7 @@ class Setup:
 
     def config(self, method: str = "lamer", **settings: Any) -> Config:
         chosen = {**self.tuned.get(method, {}), **self.overrides, "method": method, **settings}
-        return load_config(self.source, chosen)
+        return read_config(self.source, chosen)
 
     def cells(self, arms: Sequence[Arm], seeds: Sequence[int]) -> list[Cell]:
         """Checks every config, and every game that is only tested on, before anything runs."""
@@ -69,4 +72,6 @@ class Setup:
         plain = dataclasses.replace(self, tuned={}).config(config.method, seed=config.seed)
         before = flatten(plain)
         changed = [f"{k}={v}" for k, v in flatten(config).items() if v != before[k]]
-        return urllib.parse.quote(",".join([config.method, *changed]), safe=",=")
+        name = urllib.parse.quote(",".join([config.method, *changed]), safe=",=")
+        digest = hashlib.sha256(name.encode()).hexdigest()[:16]
+        return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 17]}-{digest}"

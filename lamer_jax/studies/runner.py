@@ -1,105 +1,103 @@
-"""Does what is left of a study, and writes its table and figure from the runs' metrics."""
+"""Does what is left of a study."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
-import yaml
-from etils import epath
+import contextlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from lamer_jax.config.files import environments
 from lamer_jax.config.games import GAMES
+from lamer_jax.config.idle import why_idle
+from lamer_jax.config.scalars import structure
 from lamer_jax.distributed import hosts
-from lamer_jax.errors import LamerError, printable
-from lamer_jax.storage.results import write
-from lamer_jax.studies import exploration, tables
-from lamer_jax.studies.catalogue import STUDIES, Arm
-from lamer_jax.studies.jobs import Test, describe, forget_digests, perform
+from lamer_jax.errors import LamerError
+from lamer_jax.experiment.startup import Reuse
+from lamer_jax.studies.arms import Arm, arms_of
+from lamer_jax.studies.jobs import Source, Test, describe, forget_digests, perform
+from lamer_jax.studies.outputs import write_results
 from lamer_jax.studies.plan import Cell, Setup
-from lamer_jax.training.callback import STOP
-from lamer_jax.view.caveats import caveats
+from lamer_jax.studies.request import Request, requested
 
 
-def run_study(
-    name: str, setup: Setup, methods: Sequence[str], seeds: Sequence[int], only_list: bool = False
-) -> None:
+def study(
+    source: str | os.PathLike | None = None,
+    config: str | os.PathLike | None = None,
+    *,
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    methods: Sequence[str] | None = None,
+    seeds: Iterable[int] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    out: str | os.PathLike | None = None,
+    tuned: str | os.PathLike | None = None,
+    shard: tuple[int, int] = (0, 1),
+) -> list[dict[str, Any]]:
+    """Runs what is left of a study: a built-in one, a file, or with no `source` a plain sweep.
+
+    `config` is a preset or a file, and `vary` has the values of each key to sweep. Returns the
+    lines of the study's CSV, one for each arm and seed; or none while other shards have work left.
+    """
+    request = requested(source, config, vary, methods, seeds, overrides, out, tuned, shard)
+    return run_study(request)
+
+
+def run_study(request: Request, only_list: bool = False) -> list[dict[str, Any]]:
     """With several processes, each calls this alike."""
-    study, config = STUDIES[name], setup.config()
-    first, *others = (GAMES[own.env.name].players for own in environments(config).values())
-    players = [player for player in first if all(player in each for each in others)]
-    arms = study.arms(config, [*methods, *players * study.players])
-    for key in setup.overrides:
-        if name != "tune" and all(key in arm.train for arm in arms):
-            raise LamerError(f"The study {name} varies {key} itself. Remove --config.{key}.")
+    arms, cells = planned(request)
     forget_digests()
-    cells = setup.cells(arms, seeds)
     sources = [cell.source for cell in cells]
     tested = [source.run for source in sources if isinstance(source, Test) and source.run]
     needed = list(dict.fromkeys([*tested, *sources]))
-    left = [source for source in needed if source.scores() is None]
-    hosts.say(
-        f"The study {name} needs {len(needed)} runs and evaluations, of which {len(left)} are left."
-    )
-    for number, source in enumerate(left, 1):
-        hosts.say(f"[{number}/{len(left)}] {describe(source)}")
-        if not only_list:
-            perform(source)
-    if not only_list:
-        _write(name, setup, arms, cells)
+    (number, shards), own = request.shard, shard_of(needed, *request.shard)
+    left = [source for source in own if source.scores() is None]
+    whole = f"The study {request.name}" + f", in shard {number}/{shards}," * (shards > 1)
+    hosts.say(f"{whole} needs {len(own)} runs and evaluations, of which {len(left)} are left.")
+    with contextlib.closing(Reuse()) as reuse:
+        for done, source in enumerate(_in_order(left), 1):
+            hosts.say(f"[{done}/{len(left)}] {describe(source)}")
+            if not only_list:
+                perform(source, reuse)
+    if only_list:
+        return []
+    mine = set(own)
+    if waiting := sum(source.scores() is None for source in needed if source not in mine):
+        hosts.say(f"Other shards have {waiting} left. The last to finish writes the results.")
+        return []
+    return write_results(request, arms, cells)
 
 
-def _write(name: str, setup: Setup, arms: Sequence[Arm], cells: Sequence[Cell]) -> None:
-    from lamer_jax.studies.figures import figure
+def planned(request: Request) -> tuple[list[Arm], list[Cell]]:
+    design, config = request.design, request.config
+    setup = Setup(str(design.config), request.overrides, request.tuned, request.out)
+    first, *others = (GAMES[own.env.name].players for own in environments(config).values())
+    players = [player for player in first if all(player in each for each in others)]
+    arms = arms_of(design, config, [*(design.methods or ()), *players * design.players])
+    for key in request.overrides:
+        if not design.tunes and all(key in arm.train for arm in arms):
+            raise LamerError(
+                f"The study {request.name} varies {key} itself. Remove --config.{key}."
+            )
+    cells = setup.cells(arms, design.seeds)
+    configs = [own for cell in cells for own in environments(cell.source.config).values()]
+    for key in dict.fromkeys([*request.overrides, *(k for a in arms for k in a.train | a.test)]):
+        if all(reasons := [why_idle(own, key) for own in configs]):
+            hosts.say(f"Warning: {key} has no effect on any run of this study, as {reasons[0]}.")
+    return arms, cells
 
-    study, out, results, notes = STUDIES[name], epath.Path(setup.out), [], []
-    warned: dict[str, dict[str, None]] = {}  # the labels to which each caveat applies
-    for arm in arms:
-        curves = {cell.seed: cell.source.scores() or [] for cell in cells if cell.arm is arm}
-        if not all(curves.values()):
-            raise LamerError(f"Results in {out} have changed meanwhile. Run the study again.")
-        outcomes = tuple(cell.source.outcomes() for cell in cells if cell.arm is arm)
-        result = tables.Result(arm, curves, outcomes)
-        if cause := result.finals[0].get("left_out"):
-            notes.append(f"Left out: {cause}")
-        else:
-            results.append(result)
-        if stops := [row["step"] for row in result.finals if row.get(STOP)]:
-            notes.append(f"{result.label}: the callback stopped {len(stops)} run(s), at {stops}.")
-        for metric in tables.by_environment(result, ("failed_trials", "short_swaps")):
-            if count := sum(result.values(metric)):
-                notes.append(f"{result.label}: {metric} is {count}, over all seeds.")
-        for row in result.finals:
-            for caveat in caveats(row | {"eval/failed_trials": 0}):
-                warned.setdefault(caveat, {})[result.label] = None
-    for caveat, labels in warned.items():
-        notes.append(caveat if len(labels) == len(results) else f"{'; '.join(labels)}: {caveat}")
 
-    title = f"{study.title}: {Path(setup.source).stem}"
-    config = cells[0].source.config
-    if config.train.init_from:
-        notes.append(f"Every method starts from the weights of {config.train.init_from}.")
-    sizes = (
-        f"{own.eval.trials:,} trials a seed{f' in {where}' * bool(where)}, on the split "
-        f"`{own.eval.split}`"
-        for where, own in environments(config).items()
-    )
-    notes.insert(
-        0,
-        f"Percent of {'; '.join(sizes)}. "
-        "± is the standard deviation over seeds, and [ ] is the 95% interval of a single one, over "
-        "tasks." + " Diversity is in bits." * ("diversity" in study.columns),
-    )
-    parts = [f"# {title}\n", tables.markdown(results, study.columns), *notes, ""]
-    optima = exploration.Optima(setup.config()) if name == "exploration" else None
-    solved = exploration.markdown(results, optima) if optima else ""
-    text = printable("\n".join(parts) + solved + tables.differences(results))
-    files = {f"{name}.md": text, f"{name}.csv": tables.as_csv(results)}
-    if name == "tune":
-        files["tuned.yaml"] = yaml.safe_dump(tables.best(results), sort_keys=False)
-    encoded = {file: content.encode() for file, content in files.items()}
-    write(out, encoded | {f"{name}.png": figure(name, title, results, optima)})
-    hosts.show(text)
-    hosts.say(f"Wrote {name}.md, {name}.csv and {name}.png to {out}.")
-    if name == "tune":
-        hosts.say(
-            f"Give the other studies each method's best settings with --tuned={out / 'tuned.yaml'}"
-        )
+def shard_of(needed: Sequence[Source], number: int, shards: int) -> list[Source]:
+    """Runs are dealt out in turn, each with its evaluations, whatever is done already."""
+    units = dict.fromkeys(map(_unit, needed))
+    mine = set(list(units)[number::shards])
+    return [source for source in needed if _unit(source) in mine]
+
+
+def _unit(source: Source) -> Source:
+    return source.run or source if isinstance(source, Test) else source
+
+
+def _in_order(sources: Sequence[Source]) -> list[Source]:
+    """Runs before evaluations, and those with the same programs in a row."""
+    groups: dict[tuple, list[Source]] = {}
+    for source in sorted(sources, key=lambda source: isinstance(source, Test)):
+        groups.setdefault((type(source), structure(source.config)), []).append(source)
+    return [source for group in groups.values() for source in group]

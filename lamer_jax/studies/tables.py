@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lamer_jax.evaluation.intervals import Outcomes, difference
-from lamer_jax.studies.catalogue import Arm
+from lamer_jax.studies.arms import Arm
 from lamer_jax.view.metric_names import having
 
 _PASS = re.compile(r"eval/(.+/)?pass@(\d+)")
@@ -40,7 +40,7 @@ class Result(NamedTuple):
 
 
 def markdown(results: Sequence[Result], columns: Sequence[str]) -> str:
-    """Percentages, but for `diversity`. A kind of task gets a column for the last attempt."""
+    """Shares are in percent. A kind of task gets a column for the last attempt."""
     attempts = max(result.attempts for result in results)
     kinds = [
         name.removeprefix("eval/")
@@ -92,9 +92,13 @@ def table(rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(c.replace('|', '/') for c in row)} |\n" for row in rows)
 
 
+def is_share(metric: str) -> bool:
+    return bool(re.search(r"(^|/)(pass@|repeated_|invalid_)[^/]*$", metric))
+
+
 def cell(result: Result, metric: str) -> str:
     """Over seeds, the mean and the standard deviation. For one seed, its 95% interval."""
-    scale, digits = (1, 2) if metric.endswith("diversity") else (100, 1)
+    scale, digits = (100, 1) if is_share(metric) else (1, 2)
     values = [scale * value for value in result.values(metric)]
     if not values:
         return ""
@@ -107,14 +111,19 @@ def cell(result: Result, metric: str) -> str:
     )
 
 
-def as_csv(results: Sequence[Result]) -> str:
-    """A line for each arm and seed, with its last evaluation's metrics."""
-    rows = [
+def lines(results: Sequence[Result]) -> list[dict[str, Any]]:
+    """One for each arm and seed, with its last evaluation's metrics and then the arm's settings."""
+    return [
         {"agent": result.arm.agent, "condition": result.arm.condition, "seed": seed}
         | {name: value for name, value in curve[-1].items() if name.startswith(("eval/", "step"))}
+        | result.arm.train
+        | result.arm.test
         for result in results
         for seed, curve in result.curves.items()
     ]
+
+
+def as_csv(rows: Sequence[dict[str, Any]]) -> str:
     text = io.StringIO()
     names = list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(text, names, lineterminator="\n")

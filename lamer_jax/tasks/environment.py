@@ -37,6 +37,7 @@ class Environment(abc.ABC):
     text: Any  # a `TextGame` or a `HostGame`, each with a `wording`
     moves_per_turn = 1
     splits_are_apart = True  # If not, only a sample has shown that they share no task.
+    scored = False  # whether `Trials.score` means anything
     has_splits = True  # A game with few tasks may say that it has none.
 
     def __init__(self, config: EnvConfig, style: Style) -> None:
@@ -90,6 +91,19 @@ class Environment(abc.ABC):
     @abc.abstractmethod
     def task_ids(self, keys: jax.Array, split: Split) -> np.ndarray:
         """uint64[tasks], equal for tasks that a split would keep together."""
+
+    def own_ids(self, keys: jax.Array, split: Split) -> list[str] | None:
+        """What the game itself calls them, if it has names for its tasks."""
+        return None
+
+    @property
+    def kinds(self) -> Sequence[str]:
+        """What `Trials.kind` counts through."""
+        return ()
+
+    @abc.abstractmethod
+    def written(self, start: Any) -> Any:
+        """A task that a user has written, as `Dialogue.given_starts` takes it."""
 
     def training_split(self) -> np.ndarray | None:
         """The ids of its tasks, if they are listed."""

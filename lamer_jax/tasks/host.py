@@ -1,9 +1,11 @@
 """A text environment, which the compiled trial calls on the host."""
 
+import contextlib
 import functools
 import hashlib
 import string
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +14,7 @@ from envs_jax import Split
 from envs_jax.players import Player
 from lamer_jax.config import EnvConfig, PromptConfig, ReplyConfig
 from lamer_jax.distributed import backends
-from lamer_jax.errors import LamerError
+from lamer_jax.errors import LamerError, blamed
 from lamer_jax.rollout import metrics
 from lamer_jax.rollout.attempts import Attempts
 from lamer_jax.rollout.trials import Trials
@@ -20,7 +22,7 @@ from lamer_jax.tasks.environment import Environment, Style
 from lamer_jax.tasks.random_player import Query, RandomTextPlayer, any_word
 from lamer_jax.tasks.sample import Sample
 from lamer_jax.text import host_dialogue
-from lamer_jax.text.host_game import HostGame
+from lamer_jax.text.host_game import WRITTEN, HostGame
 from lamer_jax.text.vocabulary import Vocabulary
 
 _MOST_LISTED = 2**22
@@ -36,6 +38,10 @@ class HostEnvironment(Environment):
     @property
     def has_splits(self) -> bool:  # type: ignore[override]
         return self.text.env.has_splits
+
+    @property
+    def scored(self) -> bool:  # type: ignore[override]
+        return self.text.env.scored
 
     def symbols(self) -> Sequence[str]:
         return self.text.symbols() if self.style.symbolic else [string.printable]
@@ -91,14 +97,46 @@ class HostEnvironment(Environment):
             return [f"{name}: {train:,} tasks, of which none is held out."]
         return [f"{name}: {train:,} train and {held_out:,} {self.style.split} tasks."]
 
+    def largest_win(self) -> float | None:
+        """The most that an attempt of the sample has earned with a win."""
+        played = self.sample.attempts if "sample" in vars(self) else []
+        won = (sum(seen.reward for seen in each.seen) for each in played if each.seen[-1].won)
+        return max(won, default=None)
+
     def totals(self, trials: Trials, attempts: int) -> dict[str, float]:
-        return metrics.host_totals(trials, attempts, self.text.env.kinds, self.text.env.scored)
+        return metrics.host_totals(trials, attempts, self.kinds, self.scored)
 
     def task_keys(self, key: jax.Array, numbers: np.ndarray) -> jax.Array:
         return host_dialogue.task_keys(key, numbers)
 
     def task_ids(self, keys: jax.Array, split: Split) -> np.ndarray:
         return ids([self.text.task(split, key) for key in np.asarray(keys)])
+
+    def own_ids(self, keys: jax.Array, split: Split) -> list[str]:
+        with blamed(self.entry):
+            return [str(self.text.env.task_id(self.text.task(split, k))) for k in np.asarray(keys)]
+
+    @property
+    def kinds(self) -> Sequence[str]:
+        return self.text.env.kinds
+
+    def written(self, start: Any) -> np.ndarray:
+        """A task's number or its id, of any split."""
+        self.text.written = self.own_task(start)
+        return np.array([0, 0, WRITTEN], np.uint32)
+
+    def own_task(self, start: Any) -> Any:
+        if isinstance(start, int | np.integer):
+            return int(start)
+        if isinstance(start, str):
+            tasks = [self.text.tasks(split) for split in ("train", self.style.split)]
+            with contextlib.suppress(LamerError):
+                tasks.append(self.text.tasks("all"))
+            with blamed(self.entry):
+                named = (t for each in tasks for t in each[:_MOST_LISTED])
+                for task in (t for t in named if str(self.text.env.task_id(t)) == start):
+                    return int(task)
+        raise LamerError(f"{self.entry} has no task {start!r:.80}. Give a task's number or its id.")
 
     def training_split(self) -> np.ndarray | None:
         return ids(tasks) if len(tasks := self.text.tasks("train")) <= _MOST_LISTED else None

@@ -42,14 +42,26 @@ class Tasks:
         ]
         return np.concatenate(ids)[: self.eval.tasks].repeat(self.eval.trials_per_task)
 
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """Of each of an evaluation's tasks: the game's own id, or else its hash."""
+        own = self.environment.own_ids(self.eval_keys(np.arange(self.eval.tasks)), self.eval.split)
+        return own or [f"{task:016x}" for task in self.evaluated[:: self.eval.trials_per_task]]
+
+    def names_at(self, step: int) -> list[str]:
+        """The game's own ids of that step's tasks. They are empty if it has none."""
+        return self.environment.own_ids(self._keys_at(step), "train") or [""] * self.train.tasks
+
+    def _keys_at(self, step: int) -> jax.Array:
+        key = seeds.key(self.seed, seeds.TRAIN_TASKS, step)
+        return self.environment.task_keys(key, np.arange(self.train.tasks))
+
     def trained(self, step: int) -> np.ndarray:
         """Those of the batches up to `step`, and of a scripted player's warm start."""
         steps = list(filter(self._trains_at, range(1, step + 1)))
         # Also step 1's, so that step 0 compiles all that later steps need.
         for number in {1, *steps} - self._batches.keys():
-            key = seeds.key(self.seed, seeds.TRAIN_TASKS, number)
-            keys = self.environment.task_keys(key, np.arange(self.train.tasks))
-            self._batches[number] = self.environment.task_ids(keys, "train")
+            self._batches[number] = self.environment.task_ids(self._keys_at(number), "train")
         return np.concatenate([self._demonstrated, *map(self._batches.__getitem__, steps)])
 
     @functools.cached_property

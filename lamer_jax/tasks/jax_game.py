@@ -71,6 +71,28 @@ class JaxEnvironment(Environment):
         codes = jax.vmap(lambda key: text.layout(text.game.reset(key, split)))(keys)[:, None]
         return jnp.where(codes != 0, mix(codes + _SALTS), 0).sum(-1)
 
+    def written(self, start: Any) -> Any:
+        """A state of the game or, if the game can read one, a board as text or as its rows."""
+        game = self.text.game
+        if isinstance(start, list) and all(isinstance(row, str) for row in start):
+            start = "\n".join(start)
+        if isinstance(start, str) and self.row.board:
+            try:
+                start = find(self.row.board)(game, start)
+            except ValueError as error:
+                raise LamerError(f"This board cannot be played. {error}") from None
+        like = jax.eval_shape(lambda: game.reset(jax.random.key(0), "train"))
+        forms = (jax.tree.flatten(jax.tree.map(np.shape, each)) for each in (start, like))
+        if next(forms) != next(forms):
+            board = "a board as text (docs/trials.md), or " * bool(self.row.board)
+            raise LamerError(
+                f"This {type(start).__name__} is no start of {self.config.name}. Give {board}one "
+                "state of the run's game, of its size, as its reset returns it."
+            )
+        if start.done:
+            raise LamerError("This game is over before its first action. Give another start.")
+        return jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), start, like)
+
     def player(self, name: str) -> players.Player:
         self.check_player(name)
         with _refusal(name):

@@ -50,6 +50,9 @@ class Sample:
             for number in self._until_too_many_fail(range(PLAYED, OPENED)):
                 with contextlib.suppress(_Failed):
                     found.append(self._attempt(pool, number, 0))
+            for task in self._game.env.longest_tasks() if found else ():
+                with contextlib.suppress(_Failed):
+                    found.append(Attempt(task, [], [self._ask(pool, Request(0, task, []))]))
         if not (self.attempts or found):
             raise LamerError(
                 f"{self._game.entry} failed in each of its first {len(self._failures)} games, last "

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import threading
 import traceback
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +15,12 @@ import numpy as np
 from envs_jax import Split
 from envs_jax.host import Observation
 from envs_jax.host.pool import Pool
+from envs_jax.host.protocol import MAX_METRICS
 from envs_jax.host.serving import Request
 from lamer_jax.config import EnvConfig, PromptConfig
 from lamer_jax.text.dialogue import Info
 from lamer_jax.text.grammar import ACTION_TAG, Grammar
-from lamer_jax.text.host_game import HostGame
+from lamer_jax.text.host_game import WRITTEN, HostGame
 from lamer_jax.text.ids import Ids
 from lamer_jax.text.pages import encodable, offered, texts
 from lamer_jax.text.prompt import Page
@@ -34,6 +36,8 @@ class View(NamedTuple):
     page: Page
     summary: Ids
     action: Ids  # the one that led here
+    choice: Any  # see `Trials`
+    feedback: Ids | None
     legal: Any
     anchor: Any
     reward: Any
@@ -46,6 +50,8 @@ class View(NamedTuple):
 class _Trial:
     task: int
     actions: list[str]
+    replies: list[str] = dataclasses.field(default_factory=list)
+    attempt: int = 1
     opening: str | None = None
     failed: bool = False
     offered: dict[bool, Sequence[str]] = dataclasses.field(default_factory=dict)
@@ -56,6 +62,11 @@ def read_action(reply: str) -> str:
     head, closed, _ = reply.partition(f"</{ACTION_TAG}>")
     _, opened, action = head.rpartition(f"<{ACTION_TAG}>")
     return action.strip() if closed and opened else ""
+
+
+def name_hash(name: str) -> int:
+    """A metric's name, or an action, on the device. It is never 0."""
+    return zlib.crc32(name.encode(errors="replace")) or 1
 
 
 def check_opening(seen: Observation, before: str | None) -> None:
@@ -98,6 +109,7 @@ class Bridge:
         self._trials: dict[int, _Trial] = {}
         self._failures: list[str] = []
         self._lock = threading.Lock()
+        self.metric_names: set[str] = set()
         # A group's trials see the same pages, again and again.
         self._fit = _cached(self._fit_anew, 1024)
         self._legal = _cached(self._legal_anew, 256)
@@ -128,19 +140,23 @@ class Bridge:
             page=Page(ids(sizes.observation_tokens), ids(max(sizes.menu_tokens, 1))),
             summary=ids(sizes.summary_tokens),
             action=ids(sizes.action_tokens),
+            choice=zeros(np.uint32),
+            feedback=ids(sizes.feedback_tokens) if self._game.described.gives_feedback else None,
             legal=zeros(np.int32, self._grammar.config.trie_tokens, 4) if trie else ~zeros(bool, 1),
             anchor=zeros(np.uint32, 2),
             reward=zeros(np.float32),
             done=zeros(bool),
             won=zeros(bool),
-            info=Info(*(zeros(np.asarray(default).dtype) for default in Info())),
+            info=Info(*(zeros(default.dtype) for default in Info()))._replace(
+                metrics=zeros(np.uint32, MAX_METRICS, 2)
+            ),
         )
 
     def open(self, split: Split, replica: Any, wanted: Any, task_keys: Any) -> View:
         def begin(lane: int, slot: int) -> None:
             key = np.asarray(task_keys)[lane]
             # What only fills up an evaluation's last batch is not played.
-            padding = split != "train" and int(key[-1]) >= self._eval_tasks
+            padding = split != "train" and self._eval_tasks <= int(key[-1]) != WRITTEN
             self._trials[slot] = _Trial(self._game.task(split, key), [], failed=padding)
 
         return self._serve(replica, wanted, begin)
@@ -149,11 +165,15 @@ class Bridge:
         tokens, lengths, first = map(np.asarray, (*replies, first))
 
         def restart(lane: int, slot: int) -> None:
-            self._trials[slot].actions = []
+            trial = self._trials[slot]
+            trial.actions, trial.replies, trial.attempt = [], [], trial.attempt + 1
 
         def play(lane: int, slot: int) -> None:
-            action = self.action(tokens[lane, : lengths[lane]].tolist())
-            self._trials[slot].actions = [*self._trials[slot].actions, action]
+            trial, reply = self._trials[slot], tokens[lane, : lengths[lane]].tolist()
+            trial.actions = [*trial.actions, self.action(reply)]
+            if self._game.described.sees_replies:
+                text = self._words.decode([t for t in reply if t not in self._words.end])
+                trial.replies = [*trial.replies, self._grammar.forced(ACTION_TAG) + text]
 
         # The device shows the first attempt's opening again. This makes sure that it is true.
         slots = self._slots(replica, np.asarray(wanted) & first)
@@ -182,7 +202,7 @@ class Bridge:
             change(lane, slot)
         trials = {lane: self._trials[slot] for lane, slot in slots.items()}
         requests = {
-            lane: Request(slots[lane], trial.task, trial.actions)
+            lane: Request(slots[lane], trial.task, trial.actions, trial.replies, trial.attempt)
             for lane, trial in trials.items()
             if not trial.failed and len(self._failures) < self._max_failures
         }
@@ -211,23 +231,37 @@ class Bridge:
             check_opening(seen, trial.opening)
             trial.opening = seen.text
         trial.offered[not trial.actions] = offered(seen)
-        shown = texts(seen, (trial.actions or [""])[-1], self._words, self._game.symbolic)
+        action = (trial.actions or [""])[-1]
+        shown = texts(seen, action, self._words, self._game.symbolic)
         text, trimmed = self._fit(shown.page, sizes.observation_tokens)
         menu = shown.menu * bool(sizes.menu_tokens)
         menu_ids, menu_trimmed = self._fit(menu, max(sizes.menu_tokens, 1))
         legal, left_out = self._legal(None if seen.done else tuple(seen.actions))
         digest = hashlib.blake2b(seen.text.encode(errors="replace"), digest_size=8).digest()
+        feedback, cut = None, False
+        if self._game.described.gives_feedback:
+            feedback, cut = self._fit(shown.feedback, sizes.feedback_tokens)
+        trimmed = trimmed or menu_trimmed or left_out > 0
         return View(
             page=Page(text, menu_ids),
             summary=self._fit(shown.summary, sizes.summary_tokens)[0],
             action=self._fit(shown.action, sizes.action_tokens)[0],
+            choice=name_hash(action) if action else 0,
+            feedback=feedback,
             legal=legal,
             anchor=np.frombuffer(digest, "<u4"),
             reward=seen.reward,
             done=seen.done,
             won=seen.won,
-            info=Info(seen.score, kind, trimmed or menu_trimmed or left_out > 0, False),
+            info=Info(seen.score, kind, trimmed, False, cut, self._metrics(seen)),
         )
+
+    def _metrics(self, seen: Observation) -> np.ndarray:
+        slots = np.zeros((MAX_METRICS, 2), np.uint32)
+        for slot, (name, value) in enumerate((seen.metrics or {}).items()):
+            self.metric_names.add(name)
+            slots[slot] = name_hash(name), np.float32(value).view(np.uint32)
+        return slots
 
     def _fit_anew(self, text: str, capacity: int) -> tuple[Ids, bool]:
         """A text that is too long loses its middle: titles, prices and tasks stand at the ends."""

@@ -26,6 +26,7 @@ class Turn(NamedTuple):
     reward: jax.Array
     action: Ids  # as later prompts show it
     mistake: jax.Array  # see `Trials`
+    choice: jax.Array  # the same
 
 
 class Info(NamedTuple):
@@ -35,6 +36,8 @@ class Info(NamedTuple):
     kind: Any = np.int32(0)
     trimmed: Any = np.int32(0)
     failed: Any = np.False_
+    cut_feedback: Any = np.False_
+    metrics: Any = np.zeros((1, 2), np.uint32)
 
 
 class Dialogue(abc.ABC):
@@ -68,6 +71,12 @@ class Dialogue(abc.ABC):
         """The same tables and workers, for trials of no more attempts."""
         other = copy.copy(self)
         other.trial = trial
+        return other
+
+    def given_starts(self) -> Self:
+        """The same, for tasks that come prepared: those of `Environment.written`."""
+        other = copy.copy(self)
+        other.prepare = lambda task_keys, split: task_keys  # type: ignore[method-assign]
         return other
 
     @abc.abstractmethod
@@ -105,6 +114,10 @@ class Dialogue(abc.ABC):
         """More, for as long as this observation is the newest."""
         return None
 
+    def feedback(self, state: Any) -> Ids | None:
+        """What later attempts are told of this one, in a game that gives feedback."""
+        return None
+
     @abc.abstractmethod
     def legal(self, state: Any) -> jax.Array:
         """For `Grammar.allowed`."""
@@ -120,6 +133,10 @@ class Dialogue(abc.ABC):
         """Why trials have failed since the last call."""
         return []
 
+    def metric_names(self) -> list[str]:
+        """Those that this process has met."""
+        return []
+
     def close(self) -> None:
         """Ends any workers."""
         return
@@ -131,7 +148,8 @@ class Dialogue(abc.ABC):
     # One trial, outside the compiled loop. Those that are played side by side have a `slot` each.
 
     def open_one(self, task_key: jax.Array, split: Split, slot: int = 0) -> Any:
-        return jax.tree.map(lambda x: x[0], self.prepare(task_key[None], split))
+        keys = jax.tree.map(lambda x: x[None], task_key)
+        return jax.tree.map(lambda x: x[0], self.prepare(keys, split))
 
     def serve_one(
         self, state: Any, reply: Ids, first: jax.Array, reflection: bool, slot: int = 0
@@ -148,6 +166,10 @@ class Dialogue(abc.ABC):
 
     @abc.abstractmethod
     def legal_texts(self, state: Any, first: bool) -> list[str]: ...
+
+    def whole_actions(self, observation: Any) -> list[str]:
+        """Of an observation as `told` takes it: the legal actions that have no `ANY_TEXT`."""
+        return self.legal_texts(observation, True)
 
     @abc.abstractmethod
     def canonical(self, typed: str) -> str | None:

@@ -28,6 +28,7 @@ class Wording:
     turn: str  # followed by the action and perhaps the observation
     act: str
     reflect: str
+    feedback: str = ""  # followed by an environment's, on attempt {n}
 
 
 SYMBOLS = Wording(  # for a model trained from scratch, in any game
@@ -63,7 +64,11 @@ def english(rules: str, action: str, reasoning: bool) -> Wording:
 def around_rules(rules: str, action: str, reasoning: bool) -> Wording:
     """`english`, for an environment that may have no board."""
     wording = english(f"{rules.strip()}\n\nThe start:\n".lstrip(), action, reasoning)
-    return dataclasses.replace(wording, this_attempt="This attempt, from the start:\n")
+    own = {
+        "this_attempt": "This attempt, from the start:\n",
+        "feedback": "Feedback on attempt {n}:\n",
+    }
+    return dataclasses.replace(wording, **own)
 
 
 def reworded(wording: Wording, texts: dict[str, str]) -> Wording:

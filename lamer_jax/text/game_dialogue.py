@@ -73,7 +73,8 @@ class GameDialogue(Dialogue):
     def act(self, state: Any, outcome: jax.Array, served: Any) -> Turn:
         state, reward = self.text.act(state, outcome)
         state = state if served is None else served
-        return Turn(state, reward, self.action(outcome, state), mistake(self.text, state))
+        action, choice = self.action(outcome, state), jnp.uint32(outcome + 1)
+        return Turn(state, reward, action, mistake(self.text, state), choice)
 
     def action(self, action: jax.Array, state: Any) -> Ids:
         """How later prompts show an action, given the state that it led to."""

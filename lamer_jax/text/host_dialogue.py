@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from envs_jax import Split
-from envs_jax.host import Observation
+from envs_jax.host import ANY_TEXT, Observation
 from envs_jax.host.serving import checked
 from lamer_jax.config import EnvConfig, PromptConfig, ReplyConfig, TrialConfig
 from lamer_jax.errors import LamerError
@@ -48,7 +48,7 @@ class HostDialogue(Dialogue):
             if trie
             else Grammar(FreeSyntax(), 1, vocabulary, reply)
         )
-        super().__init__(text.wording, sizes(prompt), grammar, vocabulary, trial, prompt)
+        super().__init__(text.wording, sizes(prompt, text), grammar, vocabulary, trial, prompt)
         self.text = text
         self.quorum = max(env.workers, 1)
         self.page_words = 4 * trie + 2 * prompt.observation_tokens
@@ -89,20 +89,23 @@ class HostDialogue(Dialogue):
         score = served.info.score.view(jnp.uint32)
         what = jnp.stack([*state.anchor, fingerprint(served.action.tokens), score])
         mistake = jnp.where(served.done & ~served.won, fingerprint(what), 0)
-        return Turn(served, served.reward, served.action, mistake)
+        return Turn(served, served.reward, served.action, mistake, served.choice)
 
     def observation(self, state: View) -> Ids:
         return state.summary
 
     def board(self, state: View) -> jax.Array:
-        tokens, length = state.page.text
-        return jnp.where(jnp.arange(len(tokens)) < length, tokens, -1)
+        shown = (ids for ids in (state.page.text, state.feedback) if ids is not None)
+        return jnp.concatenate([jnp.where(jnp.arange(len(x)) < n, x, -1) for x, n in shown])
 
     def spell_board(self, board: np.ndarray) -> str:
         return self.vocabulary.decode(board[board >= 0])
 
     def page(self, state: View) -> Page:
         return state.page
+
+    def feedback(self, state: View) -> Ids | None:
+        return state.feedback
 
     def legal(self, state: View) -> jax.Array:
         return state.legal
@@ -115,6 +118,9 @@ class HostDialogue(Dialogue):
 
     def take_failures(self) -> list[str]:
         return self.bridge.take_failures()
+
+    def metric_names(self) -> list[str]:
+        return sorted(self.bridge.metric_names)
 
     def close(self) -> None:
         self.bridge.close()
@@ -147,13 +153,17 @@ class HostDialogue(Dialogue):
     def legal_texts(self, state: View, first: bool) -> list[str]:
         return self.bridge.offered(0, first)
 
+    def whole_actions(self, observation: Any) -> list[str]:
+        return [each for each in getattr(observation, "actions", ()) if ANY_TEXT not in each]
+
     def canonical(self, typed: str) -> str | None:
         return typed or None
 
 
-def sizes(prompt: PromptConfig) -> Sizes:
+def sizes(prompt: PromptConfig, game: HostGame) -> Sizes:
     page = prompt.observation_tokens, prompt.menu_tokens
-    return Sizes(prompt.summary_tokens, prompt.action_tokens, prompt.remark_tokens, page)
+    feedback = prompt.feedback_tokens * game.described.gives_feedback
+    return Sizes(prompt.summary_tokens, prompt.action_tokens, prompt.remark_tokens, page, feedback)
 
 
 def _only(views: View) -> View:

@@ -18,6 +18,8 @@ from envs_jax.host.serving import find_class
 from lamer_jax.errors import LamerError, blamed
 from lamer_jax.text.game import SYMBOLS, Wording, around_rules
 
+WRITTEN = 2**32 - 1  # in place of a task's number: the task that a user has written
+
 
 class HostGame:
     """Makes one instance in this process, to list the tasks, and only when it is needed."""
@@ -25,6 +27,7 @@ class HostGame:
     def __init__(self, entry: str, arguments: dict[str, Any], reasoning: bool, symbolic: bool):
         self.entry, self.arguments, self.symbolic = entry, arguments, symbolic
         self._reasoning = reasoning
+        self.written: Any = None
         self._tasks: dict[Split, Sequence[int]] = {}
         with blamed(self.entry):
             self._class = find_class(entry)
@@ -88,7 +91,7 @@ class HostGame:
 
     def task(self, split: Split, key: np.ndarray) -> int:
         high, low, number = key.tolist()
-        return self.draw(split, high << 32 | low, number)
+        return self.written if number == WRITTEN else self.draw(split, high << 32 | low, number)
 
     def digest(self) -> str:
         env, tasks = self.env, self.tasks("train")

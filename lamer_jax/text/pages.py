@@ -13,6 +13,7 @@ class Texts(NamedTuple):
     summary: str
     menu: str
     action: str  # the one that led here
+    feedback: str
 
 
 def offered(seen: Observation) -> list[str]:
@@ -30,6 +31,7 @@ def texts(seen: Observation, action: str, words: Vocabulary, symbolic: bool) -> 
         summary=line(seen.text if seen.summary is None else seen.summary),
         menu="\n".join(["Possible actions:", *offered(seen), ""]) * bool(seen.actions),
         action=line(echo, " "),
+        feedback=line(seen.feedback) if seen.feedback else "",
     )
 
 

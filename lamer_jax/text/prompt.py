@@ -23,6 +23,7 @@ class Sizes(NamedTuple):
     action: int
     remark: int
     page: tuple[int, int] | None = None  # its text and its menu, in a game that has pages
+    feedback: int = 0
 
 
 class Page(NamedTuple):
@@ -39,6 +40,7 @@ class Memory(NamedTuple):
     observations: Ids
     remarks: Ids
     turns: jax.Array
+    feedback: Ids | None
 
 
 class History(NamedTuple):
@@ -49,11 +51,12 @@ class History(NamedTuple):
     observations: Ids  # [attempts, turns]: the one after each action
     remarks: Ids  # [attempts]: the one written after each attempt
     turns: jax.Array  # int[attempts]: how many each attempt has had
+    feedback: Ids | None = None  # [attempts]: the latest of each, in a game that gives it
     page: Page | None = None  # the text after the latest action, and the menu for the next
 
     @property
     def memory(self) -> Memory:
-        return Memory(self.actions, self.observations, self.remarks, self.turns)
+        return Memory(self.actions, self.observations, self.remarks, self.turns, self.feedback)
 
 
 class _Part(NamedTuple):
@@ -67,7 +70,8 @@ class _Part(NamedTuple):
 
 def fixed_texts(wording: Wording, trial: TrialConfig) -> dict[str, list[str]]:
     """Each text of the wording, once for every number that it can hold."""
-    counts = {"earlier_attempt": trial.attempts, "remark": trial.attempts, "turn": trial.turns}
+    counts = dict.fromkeys(("earlier_attempt", "remark", "feedback"), trial.attempts)
+    counts["turn"] = trial.turns
     return {
         name: [text.replace("{n}", str(n + 1)) for n in range(counts.get(name, 1))]
         for name, text in vars(wording).items()
@@ -116,12 +120,13 @@ class Prompter:
 
     def new_memory(self) -> Memory:
         attempts, turns = self._trial.attempts, self._trial.turns
-        observation, action, remark, _ = self._sizes
+        observation, action, remark, _, feedback = self._sizes
         return Memory(
             Ids.empty(attempts, turns, action),
             Ids.empty(attempts, turns, observation),
             Ids.empty(attempts, remark),
             jnp.zeros(attempts, jnp.int32),
+            Ids.empty(attempts, feedback) if feedback else None,
         )
 
     def __call__(
@@ -130,7 +135,7 @@ class Prompter:
         """The prompt to play in `attempt`, or to reflect on it, and how many tokens were dropped.
 
         A prompt that is too long loses whole items, oldest first: each earlier attempt's
-        trajectory, then its remark, and at last this attempt's turns but the latest.
+        trajectory, then its feedback and remark, and at last this attempt's turns but the latest.
         """
         pool, starts, lengths, ages = self._layout(history, attempt, reflection)
         items = 2 * self._trial.attempts + self._trial.turns
@@ -170,12 +175,23 @@ class Prompter:
                 _Part(observations.start[n], observations.length[n], recent, age),
             )
 
+        told = history.feedback and stored(history.feedback)
+
+        def feedback(n: Any, shown: Any, age: Any) -> list[_Part]:
+            if told is None:
+                return []
+            heading = (jnp.asarray(x)[n] for x in fixed("feedback", np.arange(trial.attempts)))
+            shown &= told.length[n] > 0
+            return [_Part(*heading, shown, age), _Part(told.start[n], told.length[n], shown, age)]  # type: ignore[call-arg]
+
         parts = [_Part(*fixed("before")), _Part(*fixed("rules")), opening]
         for n in range(trial.attempts - 1):
             remembered = (n < attempt) & ~reflection & (history.turns[n] > 0)
             if trial.memory in ("both", "trajectories"):
                 parts.append(_Part(*fixed("earlier_attempt", n), remembered, 2 * n))
                 parts.append(trajectory(n, config.memory_window, remembered, 2 * n))
+            if trial.memory != "none":
+                parts += feedback(n, remembered, 2 * n + 1)
             if trial.reflects:
                 shown = remembered & (history.remarks.length[n] > 0)
                 remark = remarks.start[n], remarks.length[n]
@@ -194,6 +210,7 @@ class Prompter:
             parts.append(text._replace(shown=(history.turns[attempt] > 0) & (window > 0)))
             parts.append(menu._replace(shown=~reflection))
         parts += [
+            *feedback(attempt, reflection, _KEPT),
             _Part(*fixed("act"), ~reflection),
             _Part(*fixed("reflect"), reflection),
             _Part(*fixed("after", 0), ~reflection),
@@ -214,7 +231,8 @@ class Prompter:
             page = None if room is None else Page(*(full(Ids.empty(size)) for size in room))
             empty = self.new_history(Ids.empty(self._sizes.observation), page)
             played = jnp.full(trial.attempts, trial.turns).at[-1].set(turns)
-            history = History(*map(full, empty[:4]), played, page)  # type: ignore[call-arg, arg-type]
+            told = empty.feedback and full(empty.feedback)
+            history = History(*map(full, empty[:4]), played, told, page)  # type: ignore[call-arg, arg-type]
             _, _, lengths, ages = self._layout(history, jnp.int32(trial.attempts - 1), reflection)
             return jnp.stack([lengths.sum(), jnp.where(ages == _KEPT, lengths, 0).sum()])
 

@@ -23,6 +23,7 @@ from lamer_jax.storage import store
 from lamer_jax.storage.workdir import Workdir, differences
 from lamer_jax.tasks import failures
 from lamer_jax.tools import outside
+from lamer_jax.tools.keeping import Keeper
 from lamer_jax.training.warm_start import first_model
 from lamer_jax.view.caveats import caveats
 
@@ -34,6 +35,7 @@ def evaluate(
     progress: bool = True,
     policy: outside.Policy | None = None,
     log: str | os.PathLike | None = None,
+    out: str | os.PathLike | None = None,
 ) -> dict[str, Any]:
     """Evaluates a workdir's checkpoint or, without one, the model of step 0.
 
@@ -42,29 +44,41 @@ def evaluate(
 
     A `policy` plays in place of the model: a function from chat messages to a reply, which several
     threads call, or an `Endpoint`. The folder `log` keeps its replies, trials and metrics.
+
+    `out` is a Parquet file for all trials, with a row for each step.
     """
+    keeper = Keeper(out)
     if policy is None:
         if log is not None:
             raise LamerError("A log keeps the evaluation of a policy. Give one, or leave it out.")
-        step, scores = evaluated(config, workdir, step, progress)
+        step, scores = evaluated(config, workdir, step, progress, keeper)
         return {"step": step} | scores.metrics
     run = None if workdir is None else Workdir(workdir)
     config = _config_for(run, config) if run else config
     if config is None or step is not None:
         raise LamerError("Give a policy a config or a workdir, and no step.")
-    step, scores = outside.scores(config, policy, run, Workdir(log) if log else None, progress)
+    kept = Workdir(log) if log else None
+    step, scores = outside.scores(config, policy, run, kept, progress, keeper)
     return {"step": step} | with_caveats(scores).metrics
 
 
 def evaluated(
-    config: Config | None, workdir: str | os.PathLike | None, step: int | str | None, progress: bool
+    config: Config | None,
+    workdir: str | os.PathLike | None,
+    step: int | str | None,
+    progress: bool,
+    keeper: Keeper | None = None,
+    reuse: startup.Reuse | None = None,
 ) -> tuple[int, Scores]:
-    with loaded(config, workdir, step, progress) as (mix, model, step):
+    keeper = keeper or Keeper()
+    with loaded(config, workdir, step, progress, reuse=reuse) as (mix, model, step):
         progress = progress and hosts.leads()
         for note in [*environment_notes(mix.first.members), *mix.first.limit_notes] * progress:
             console.say(note)
         trained = overlap.training_tasks(mix.first, None if workdir is None else Workdir(workdir))
-        scores, _ = evaluate_all(mix, sampled(model), step, progress, failures.show, trained)
+        player = sampled(model)
+        scores, _ = evaluate_all(mix, player, step, progress, failures.show, trained, keeper.keep)
+        keeper.finish(mix, scores.metrics)
         for name, experiment in mix.experiments.items():
             if shared := overlap.note(experiment.tasks, trained):
                 hosts.say(f"{name}: {shared}".removeprefix(": "))
@@ -86,7 +100,7 @@ def loaded(
     progress: bool,
     **options: Any,
 ) -> Iterator[tuple[Mix, Decoder, int]]:
-    """What `evaluate` evaluates, and its step. `options` are those of `Experiment`."""
+    """What `evaluate` evaluates, and its step. `options` are those of `startup.prepared`."""
     run = None if workdir is None else Workdir(workdir)
     if run is not None:
         config = _config_for(run, config)

@@ -1,6 +1,7 @@
 """`lamer eval --endpoint`: scores a policy that is not our sampler."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +20,19 @@ from lamer_jax.storage import base_model, replies
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.tasks import failures
 from lamer_jax.tools.endpoint import Endpoint
+from lamer_jax.tools.keeping import Keeper
 
 Policy = Callable[[Messages], str] | Endpoint
+_OF_OUR_SAMPLER = re.compile(r"/(cache_reuse|useful_lanes|entropy@\d+)$")
 
 
 def scores(
-    config: Config, policy: Policy, run: Workdir | None, log: Workdir | None, progress: bool
+    config: Config,
+    policy: Policy,
+    run: Workdir | None,
+    log: Workdir | None,
+    progress: bool,
+    keeper: Keeper,
 ) -> tuple[int, Scores]:
     """A policy that is scored with a `run` is taken for that run's latest model."""
     if isinstance(policy, Endpoint):
@@ -52,11 +60,13 @@ def scores(
             PolicyPlayer(ask, known, failures.show),
             overlap.training_tasks(mix.first, run),
         )
-        found, trials = evaluate_all(mix, player, step, progress, failures.show, trained)
-        row: dict[str, Any] = {  # These two are of our own sampler's work.
-            name: None if name.endswith(("/cache_reuse", "/useful_lanes")) else value
-            for name, value in found.metrics.items()
+        found, trials = evaluate_all(
+            mix, player, step, progress, failures.show, trained, keeper.keep
+        )
+        row: dict[str, Any] = {
+            name: None if _OF_OUR_SAMPLER.search(name) else x for name, x in found.metrics.items()
         }
+        keeper.finish(mix, row)
         if log:
             replies.finish(log, {"step": step} | row, found.outcomes.as_json(), trials)
         return step, found._replace(metrics=row)

@@ -1,6 +1,7 @@
 """One trial on an evaluation's task, played by a model or by a person."""
 
 import contextlib
+import numbers
 from typing import Any
 
 import jax
@@ -25,18 +26,35 @@ from lamer_jax.view.step import Step
 from lamer_jax.view.transcript import Transcript
 
 
-def check_task(config: Config, task: Any) -> None:
-    if not hasattr(task, "__index__") or not 1 <= task <= config.eval.tasks:
+def check_task(config: Config, task: Any, start: Any = None) -> None:
+    if not isinstance(task, numbers.Integral) or not 1 <= int(task) <= config.eval.tasks:
         raise LamerError(
-            f"There is no task {task!r}. Choose from 1 to {config.eval.tasks} (eval.tasks)."
+            f"There is no task {task!r:.60}. Choose from 1 to {config.eval.tasks} (eval.tasks), "
+            "or give a board or a task of your own as start."
         )
+    if start is not None and task != 1:
+        raise LamerError("A trial has one task. Give its number or a start.")
     if config.eval.memory != "own":
         raise LamerError("A single trial has only its own memory. Set eval.memory to own.")
 
 
-def by_model(experiment: Experiment, model: Decoder, step: int, task: int) -> Transcript:
+def by_model(
+    experiment: Experiment, model: Decoder, step: int, task: Any, start: Any = None
+) -> Transcript:
+    """A `task` that is no number is taken for a `start`."""
     config = experiment.config
-    check_task(config, task)
+    if getattr(task, "shape", None) == ():
+        task = task.item()
+    if start is None and not isinstance(task, numbers.Number | None):
+        task, start = 1, task
+    check_task(config, task, start)
+    if start is not None:
+        written = experiment.environment.written(start)
+        with memory.explained(config, "rollout"):
+            trials = hosts.fetch(experiment.written_rollout(model, step, written))
+        experiment.review_failures(trials.failed[:1], failures.show)
+        steps = transcripts.steps_of(experiment, trials, (0, 0))
+        return Transcript(config.env.name, "own", step, 0, 1, steps, experiment.name)
     first, size = (int(task) - 1) * config.eval.trials_per_task, experiment.hardware.replicas
     with memory.explained(config, "rollout"):
         trials = hosts.fetch(experiment.eval_rollout(model, step, first, size=size))
@@ -51,19 +69,25 @@ class Unplayable(Exception):
 class ByHand(contextlib.AbstractContextManager):
     """A trial that goes by the rollout's own rules and prompts. It needs no weights."""
 
-    def __init__(self, config: Config, task: int, name: str | None = None) -> None:
+    def __init__(
+        self, config: Config, task: int, name: str | None = None, start: Any = None
+    ) -> None:
         """`name` is that of one of the config's environments."""
         members = open_members(config)
         self._name = choose([member.name for member in members], name)
         member = next(m for m in members if m.name == self._name)
-        check_task(member.config, task)
+        check_task(member.config, task, start)
         member.environment.check_data(member.config.prompt)
         source = find_model(config, members)
         self._config = with_settings(member.config, {"": limits.measure(member, source)})
-        self._task, words = task, source.vocabulary
+        self._task, words = task * (start is None), source.vocabulary
         self._dialogue = dialogue = open_dialogue(self._config, member.environment, words)
-        key = dialogue.task_keys(eval_tasks_key(self._config.eval), np.array([task - 1]))[0]
-        start = dialogue.open_one(key, self._config.eval.split)
+        split = self._config.eval.split
+        if start is None:
+            key = dialogue.task_keys(eval_tasks_key(self._config.eval), np.array([task - 1]))[0]
+            start = dialogue.open_one(key, split)
+        else:
+            start = dialogue.given_starts().open_one(member.environment.written(start), split)
         self._check_failures()
         self._stepper = Stepper(dialogue)
         self._trial = Trial(self._stepper, start)
@@ -113,7 +137,7 @@ class ByHand(contextlib.AbstractContextManager):
     @property
     def transcript(self) -> Transcript:
         where = self._config.env.name, self._config.eval.split, 0, self._task, 1
-        steps = transcripts.in_words(self._dialogue, self._trial.record())
+        steps = transcripts.in_words(self._dialogue, self._config, self._trial.record())
         return Transcript(*where, steps, self._name)
 
     def reply(self, typed: str) -> Step:
@@ -124,17 +148,16 @@ class ByHand(contextlib.AbstractContextManager):
         body = body.rstrip("\r\n") if reflecting else dialogue.canonical(body.strip()) or ""
         if not reflecting and not body:
             raise Unplayable("That is no action.")
-        self._trial.reply(self._encoded(dialogue.grammar.spell(tag, body)))
+        self._trial.reply(self._encoded(tag, body))
         served = self._trial.serve()
         self._check_failures()
         self._trial.advance(served)
         return self.transcript.steps[-1]
 
-    def _encoded(self, text: str) -> list[int]:
-        words, limit = self._dialogue.vocabulary, self._trial.context.limit
-        no_thought = "" if words.thought_end is None else words.decode([words.thought_end])
+    def _encoded(self, tag: str, body: str) -> list[int]:
+        limit = self._trial.context.limit
         try:
-            ids = self._stepper.encode(no_thought + text, self.reflecting)
+            ids = self._stepper.spelled(tag, body)
         except ValueError:
             raise Unplayable("This model has no symbols for that.") from None
         if len(ids) > limit:

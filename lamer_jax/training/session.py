@@ -37,8 +37,16 @@ class Rollout(NamedTuple):
 class Session:
     state: TrainState  # after `refresh`
 
-    def __init__(self, mix: Mix, digests: dict[str, str], workdir: Workdir, progress: bool) -> None:
-        self.mix, self.config = mix, mix.config
+    def __init__(
+        self,
+        mix: Mix,
+        digests: dict[str, str],
+        workdir: Workdir,
+        progress: bool,
+        pinned: int | str | None = None,
+    ) -> None:
+        """One that is `pinned` to a checkpoint stays at that, and never writes."""
+        self.mix, self.config, self._pinned = mix, mix.config, pinned
         self.progress = progress and hosts.leads()
         self.store = RunStore(workdir, self.config.log, digests, mix.first.source.files)
         self.health = Health(self.config.last_step)
@@ -60,12 +68,13 @@ class Session:
 
     def refresh(self) -> None:
         """Reads the latest checkpoint, unless the workdir is as it was. Writes nothing."""
-        if (stamp := self.store.stamp()) == self._stamp:
+        stamp = self.store.stamp() if self._pinned is None else "pinned"
+        if stamp == self._stamp:
             return
         self.forget()  # There may be no room for two.
         experiment, self._origin = self.mix.first, {}
         with memory.explained(self.config, "weights"):
-            found = self.store.restore(self.config, experiment.abstract_state())
+            found = self.store.restore(self.config, experiment.abstract_state(), self._pinned)
         if found:
             self.step, state = found
             self.state = state._replace(model=startup.completed(experiment, state.model))
@@ -73,7 +82,8 @@ class Session:
             model, self._origin = warm_start.first_model(self.mix, self.progress)
             with memory.explained(self.config, "weights"):
                 self.step, self.state = 0, jax.block_until_ready(experiment.start_state(model))
-        worth_saving = not found and (self._origin or self.config.checkpoint.best)
+        saving = self.config.checkpoint
+        worth_saving = not found and (self._origin or saving.best or saving.keeps(0))
         self._saved, self._stamp = -1 if worth_saving else self.step, stamp
 
     @property
@@ -87,6 +97,11 @@ class Session:
         `config` is the experiment's, but for `train.steps`.
         """
         store, stop = self.store, None
+        if self._pinned is not None:
+            raise LamerError(
+                f"This run was opened at step {self.step}, and training on would erase any later "
+                "ones. Load it with no step, or branch off with train.init_from and init_step."
+            )
         if not store.exists():  # A new run reads its weights first, so a bad file leaves nothing.
             self.refresh()
         with store.locked(config):

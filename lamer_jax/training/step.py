@@ -65,10 +65,12 @@ def train_step(
 
     last, evaluated = step == config.last_step or row.get(STOP), "time/eval" in row
     saves = step % config.checkpoint.every == 0 or run.store.is_best(step)
+    saves |= config.checkpoint.keeps(step)
+    shown = config.log.trials * run.mix.shows_trials(step, config.log.trials_every)
+    some = transcripts.of_training(experiment, trials, step, credit, shown)
     if more and not (last or evaluated or saves):  # A save would queue up behind that rollout.
         run.start_rollout()
-    shown = config.log.trials * run.mix.shows_trials(step, config.log.trials_every)
-    run.store.log(row, transcripts.of_training(experiment, trials, step, credit, shown))
+    run.store.log(row, some)
 
     # Last, so that the log never lags behind a checkpoint, and a saved last step leaves no work.
     if evaluated or saves:

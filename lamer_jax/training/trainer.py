@@ -30,13 +30,23 @@ def train(
     processes each calls this alike, and the first writes the logs. A `callback` takes the place of
     `train.callback`.
     """
+    return trained(config, workdir, progress, callback)
+
+
+def trained(
+    config: Config,
+    workdir: str | os.PathLike,
+    progress: bool,
+    callback: Callback | None = None,
+    reuse: startup.Reuse | None = None,
+) -> list[dict[str, Any]]:
     check_best(config)
     with startup.running(config):
         folder = Workdir(workdir)
         store.check(folder, config, {}, unused=True)
         callback = checked(callback or config.train.callback)
         with (
-            startup.prepared(config, folder) as (mix, digests),
+            startup.prepared(config, folder, reuse) as (mix, digests),
             contextlib.closing(Session(mix, digests, folder, progress)) as run,
         ):
             train_until(run, mix.config, config.last_step, callback)

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax import console
+from lamer_jax.config.scalars import with_scalars
 from lamer_jax.distributed import hosts
 from lamer_jax.experiment import memory
 from lamer_jax.experiment.mix import Mix
-from lamer_jax.experiment.programs import Experiment, shardings
+from lamer_jax.experiment.programs import Experiment, Program, shardings
 from lamer_jax.learn.gradient import Batch
 from lamer_jax.learn.objective import IMITATION
 from lamer_jax.learn.update import TrainState, update
@@ -79,6 +80,7 @@ def _batches(experiment: Experiment) -> Callable[[int], Examples]:
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), examples)
 
     compiled = jax.jit(batch, out_shardings=experiment.hardware.everywhere)
+    compiled = experiment.jitted.setdefault("demonstrate", compiled)
     return lambda step: compiled(seeds.warm_start_keys(config.seed, step, config.train.trials))
 
 
@@ -86,13 +88,14 @@ def _imitation(experiment: Experiment) -> Callable:
     """The update of training, with the cross-entropy for its loss and a decay of its own."""
     config, hardware = experiment.training, experiment.hardware
     settings, like = config.train.warm_start, experiment.abstract_trials()
-    rate = settings.learning_rate or config.optim.learning_rate
-    own = {"learning_rate": rate, "warmup_steps": 0, "decay_steps": settings.steps}
-    optimizer = experiment.optimizer._replace(config=config.optim.model_copy(update=own))
     setup = experiment.setup(IMITATION)
     setup = setup._replace(train=setup.train.model_copy(update={"epochs": 1}))
 
-    def imitate(state: TrainState, examples: Examples, step: jax.Array) -> tuple[TrainState, dict]:
+    def imitate(given: dict, state: TrainState, examples: Examples, step: jax.Array) -> tuple:
+        optim = with_scalars(config, given).optim
+        rate = settings.learning_rate or optim.learning_rate
+        own = {"learning_rate": rate, "warmup_steps": 0, "decay_steps": settings.steps}
+        optimizer = experiment.optimizer._replace(config=optim.model_copy(update=own))
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
         trials = blank._replace(**examples._asdict())
         trials = jax.lax.with_sharding_constraint(trials, hardware.everywhere)
@@ -100,4 +103,5 @@ def _imitation(experiment: Experiment) -> Callable:
         return update(state, batch, step, optimizer, setup)
 
     placed = shardings(experiment.abstract_state()._replace(reference=None))
-    return jax.jit(imitate, out_shardings=(placed, hardware.everywhere), donate_argnums=0)
+    jitted = jax.jit(imitate, out_shardings=(placed, hardware.everywhere), donate_argnums=1)
+    return Program(experiment.jitted.setdefault("imitate", jitted), experiment.scalars)

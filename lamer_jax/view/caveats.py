@@ -6,6 +6,16 @@ from typing import Any
 from lamer_jax.view.metric_names import having, of_environment
 
 FEW_TASKS = 30
+# Where runs differ in these, their scores are not of the same tasks and rules.
+TASK_KEYS = (
+    "env.",
+    "trial.turns",
+    "eval.split",
+    "eval.task",
+    "eval.temp",
+    "eval.top_",
+    "train.mix",
+)
 
 
 def caveats(row: Mapping[str, Any]) -> Iterator[str]:
@@ -27,6 +37,8 @@ def _of_one(row: Mapping[str, Any]) -> Iterator[str]:
             f"{trimmed} observation(s) were cut to fit, or lost legal actions. Raise "
             "prompt.observation_tokens, prompt.menu_tokens or reply.trie_tokens."
         )
+    if cut := row.get("eval/cut_feedback"):
+        yield f"The feedback of {cut} turn(s) was cut to fit. Raise prompt.feedback_tokens."
     if trained := row.get("eval/trained_tasks"):
         yield f"Not held out: the run has trained on {trained} of these {tasks} distinct tasks."
     elif row.get("eval/trained_tasks", 0) is None:

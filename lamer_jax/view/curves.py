@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lamer_jax.config import mix
-from lamer_jax.view.caveats import caveats
+from lamer_jax.view.caveats import TASK_KEYS, caveats
 from lamer_jax.view.metric_names import of_environment
 from lamer_jax.view.pages import data_url
 
@@ -23,8 +23,6 @@ _METRICS = (
     *("train/value_loss", "train/grad_norm", "train/logprob_gap", "train/invalid_turns"),
     *("train/dropped_groups", "time/trials_per_second"),
 )
-# Where runs differ in these, their scores are not of the same tasks and rules.
-_TASK_KEYS = ("env.", "trial.turns", "eval.split", "eval.task", "eval.temp", "eval.top_", mix.MIX)
 
 
 class Curves(NamedTuple):
@@ -82,7 +80,7 @@ def summary(runs: Sequence[Curves]) -> dict[str, Any]:
         "heads": ["step", "evaluated at", "trials", *(f"pass@{k}, %" for k in ks)],
         "table": table,
         "varied": {key: [run.settings[key] for run in runs] for key in varied},
-        "unlike": [key for key in varied if key.startswith(_TASK_KEYS)],
+        "unlike": [key for key in varied if key.startswith(TASK_KEYS)],
         "caveats": [f"{run.name}: {text}" for run in runs for text in _caveats(run)],
         "charts": list(_charts(parts)),
         "points": _POINTS,

@@ -17,10 +17,11 @@ class Transcript:
     env: str  # `env.name`
     split: str
     train_step: int  # the step that trained on it, or after which it was played
-    task: int  # from 1, in its batch or evaluation
+    task: int  # from 1, in its batch or evaluation; 0 for one that a user has written
     trial: int  # from 1, among those of its task
     steps: tuple[Step, ...]  # none if the environment or a request failed
     environment: str = ""  # its name in `train.mix` or `eval.suites`
+    task_id: str = ""  # a text environment's own id or, in an evaluation of a game, its hash
 
     @property
     def won_in(self) -> int | None:
@@ -46,7 +47,7 @@ class Transcript:
     def title(self) -> str:
         ending = f"won in attempt {self.won_in}" if self.won_in else self.outcome
         task = f"{self.environment}, task" if self.environment else "Task"
-        return f"{task} {self.task}, trial {self.trial}: {ending}"
+        return f"{task} {self.task or 'of your own'}, trial {self.trial}: {ending}"
 
     def save_gif(self, path: str | os.PathLike) -> None:
         """Writes an animation, with the attempts side by side."""
@@ -55,7 +56,11 @@ class Transcript:
         save(self.env, self.attempts, path)
 
     def __str__(self) -> str:
-        lines = [f"# {self.title}", ""]
+        lines = [
+            f"# {self.title}",
+            *[f"Task id: {printable(self.task_id)!r}"] * bool(self.task_id),
+            "",
+        ]
         for step in self.steps:
             title = step.title + ("" if step.valid else ", invalid reply")
             title += "" if step.advantage is None else f", advantage {step.advantage:.3f}"

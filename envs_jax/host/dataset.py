@@ -1,0 +1,116 @@
+"""A dataset and a grader as an environment: each row is a task, and each attempt one answer."""
+
+import copy
+import heapq
+import inspect
+import numbers
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envs_jax.entries import find
+from envs_jax.host import rows
+from envs_jax.host.protocol import Observation, Reply, TextEnv
+from envs_jax.host.serving import checked
+from envs_jax.splits import Split
+
+
+class Grade(NamedTuple):
+    """What a grader returns. A plain tuple will do, or a reward alone, which wins from 1."""
+
+    reward: float
+    won: bool
+    feedback: str = ""  # for the later attempts
+    metrics: Mapping[str, float] | None = None
+
+
+class Dataset(TextEnv):
+    """The rows of a JSONL file, `data`, or of `datasets.load_dataset(id, **options)`.
+
+    `grader` names a function from a row and a `Reply` to a `Grade`, as `module:function`. The agent
+    is shown the row's field `question`. A row may also have `id`, `kind`, `split` and `choices`.
+    """
+
+    rules = "Answer the question. If you are wrong, you may get feedback and try again."
+    action_format = "your answer"
+    gives_feedback = sees_replies = True
+    replays = False  # A grader may be a model, and may go by the attempt.
+
+    def __init__(
+        self,
+        grader: str,
+        data: str | None = None,
+        id: str | None = None,
+        question: str = "question",
+        **options: Any,
+    ) -> None:
+        self._name, self._grader, self._question = grader, find(grader), question
+        try:
+            inspect.signature(self._grader).bind(None, None)
+        except TypeError:
+            raise ValueError(f"The grader {grader} must be a function of (row, reply).") from None
+        self._rows, self._splits, self.kinds, self._digest = rows.load(data, id, question, options)
+
+    def tasks(self, split: Split) -> Sequence[int]:
+        return self._splits[split]
+
+    def reset(self, task: int | dict[str, Any]) -> Observation:
+        """A task is a row's place, or a row of one's own."""
+        if isinstance(task, dict):
+            rows.check(task, self._question, "The row")
+        self._row = rows.Row(task, "The row", "") if isinstance(task, dict) else self._rows[task]
+        return Observation(self._text(self._row), _choices(self._row))
+
+    def step(self, action: str) -> Observation:
+        fields, origin, own_id = self._row
+        reply = action if isinstance(action, Reply) else Reply(action)
+        try:
+            reward, won, feedback, metrics = _grade(self._grader(copy.deepcopy(fields), reply))
+            told = {"feedback": "" if feedback is None else feedback, "metrics": metrics}
+            return checked(Observation("", reward=reward, done=True, won=won)._replace(**told))  # type: ignore[arg-type]
+        except Exception as error:
+            where = origin + f" (id {own_id})" * ("id" in fields)
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            raise RuntimeError(f"{where}: {self._name} failed with {cause}") from error
+
+    def kind(self, task: int | dict[str, Any]) -> str:
+        own = rows.kind(task if isinstance(task, dict) else self._rows[task].fields)
+        return own if own in self.kinds else self.kinds[0]
+
+    def task_id(self, task: int) -> str:
+        return self._rows[task].id
+
+    def longest_tasks(self) -> Sequence[int]:
+        places = range(len(self._rows))
+        by_text = heapq.nlargest(8, places, lambda task: len(self._text(self._rows[task])))
+        return [*by_text, max(places, key=lambda task: len(str(_choices(self._rows[task]))))]
+
+    def symbols(self) -> Sequence[str]:
+        letters = {letter for row in self._rows for letter in self._text(row)}
+        answers = {f"<action>{each}</action>" for row in self._rows for each in _choices(row)}
+        return [*string.printable, *letters, *answers, "<action>", "</action>"]
+
+    def digest(self) -> str:
+        return self._digest
+
+    def shared_questions(self, split: Split) -> int:
+        """How many rows of a split have the question of a training row."""
+        asked = {self._text(self._rows[task]) for task in self.tasks("train")}
+        return sum(self._text(self._rows[task]) in asked for task in self.tasks(split))
+
+    def _text(self, row: rows.Row) -> str:
+        return str(row.fields[self._question])
+
+
+def _choices(row: rows.Row) -> list[str]:
+    return [str(each).strip() for each in row.fields.get("choices") or ()]
+
+
+def _grade(given: Any) -> Grade:
+    if isinstance(given, numbers.Real | np.bool_):
+        return Grade(float(given), float(given) >= 1)
+    if isinstance(given, tuple) and 2 <= len(given) <= len(Grade._fields):
+        return Grade(*given)
+    raise TypeError(f"it must return (reward, won, feedback) or a reward, not {given!r:.60}")

@@ -1,0 +1,76 @@
+"""Tables on a disk: an evaluation's trials as Parquet, and the metrics of many workdirs."""
+
+import io
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from etils import epath
+
+from lamer_jax.config.files import flatten
+from lamer_jax.errors import LamerError, first_line
+from lamer_jax.storage.results import write
+from lamer_jax.storage.workdir import Workdir, find_workdirs
+
+TABLE_VERSION, _KEY = 1, b"lamer_jax"
+
+
+class Evaluation(NamedTuple):
+    """Its trials, and what a Parquet file keeps beside them."""
+
+    trials: pa.Table
+    settings: dict[str, Any]
+    digests: dict[str, str]
+    metrics: dict[str, Any]
+
+    def write(self, out: str | os.PathLike) -> None:
+        facts = {"version": TABLE_VERSION} | self._asdict() | {"trials": None}
+        table = self.trials.replace_schema_metadata({_KEY: json.dumps(facts)})
+        pq.write_table(table, content := io.BytesIO())
+        path = Workdir(out).path
+        write(path.parent, {path.name: content.getvalue()})
+
+    @classmethod
+    def read(cls, file: str | os.PathLike) -> "Evaluation":
+        try:
+            with epath.Path(file).expanduser().open("rb") as stream:
+                table = pq.ParquetFile(stream).read(use_threads=False)
+            facts = json.loads(table.schema.metadata[_KEY])
+        except (OSError, pa.ArrowException, LookupError, TypeError, ValueError) as error:
+            cause = first_line(error) if isinstance(error, OSError) else "it is not one of ours"
+            raise LamerError(
+                f"Cannot read {file}: {cause}. Give a file as `lamer eval --out` writes it."
+            ) from None
+        if facts["version"] > TABLE_VERSION:
+            raise LamerError(f"{file} is of a later release. Upgrade lamer-jax.")
+        return cls(table, *(facts[name] for name in cls._fields[1:]))
+
+
+def check_out(out: str | os.PathLike) -> None:
+    """Before the evaluation, which may be long."""
+    path = Workdir(out).path
+    if path.suffix.lower() != ".parquet" or path.is_dir():
+        raise LamerError(f"Cannot keep the trials in {out}. Name a file that ends in .parquet.")
+    folder = next(each for each in (*path.parents, path.parent) if each.exists())
+    if "://" not in str(folder) and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise LamerError(f"Cannot write {out}, as {folder} takes no files. Choose another place.")
+
+
+def load_runs(workdirs: str | os.PathLike | Sequence[str | os.PathLike]) -> pa.Table:
+    """The runs in those workdirs, or in folders of them, as one `pyarrow.Table`.
+
+    It has a row for each run and step, and the columns `workdir`, every key of the config, `step`
+    and every metric. No model is built.
+    """
+    return pa.concat_tables(_runs(find_workdirs(workdirs)), promote_options="permissive")
+
+
+def _runs(workdirs: Sequence[Workdir]) -> Iterator[pa.Table]:
+    for workdir in workdirs:
+        settings, rows = {"workdir": str(workdir.path)} | flatten(workdir.config()), workdir.rows()
+        names = dict.fromkeys(["step", *(name for row in rows for name in row)])
+        columns = {key: pa.repeat(value, len(rows)) for key, value in settings.items()}
+        yield pa.table(columns | {name: [row.get(name) for row in rows] for name in names})
