@@ -36,15 +36,18 @@ class AutoReset:
 
     @property
     def num_actions(self) -> int:
+        """The game's."""
         return self.game.num_actions
 
     @compiled
     def reset(self, key: jax.Array) -> State:
+        """A first task, and the key for later ones."""
         key, task_key = jax.random.split(key)
         return self._wrap(start := self.game.reset(task_key, self.split), key, start)
 
     @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
+        """Returns the state and the reward. A game that ends gives way to a new task."""
         after, reward = self.game.step(state.game, action)
         key, task_key = jax.random.split(state.key)
 
@@ -56,9 +59,11 @@ class AutoReset:
         return self._wrap(game, key, after), reward
 
     def observe(self, state: State) -> jax.Array:
+        """Of the game in progress."""
         return self.game.observe(state.game)
 
     def legal_actions(self, state: State) -> jax.Array:
+        """Of the game in progress."""
         return self.game.legal_actions(state.game)
 
     def _wrap(self, game: Any, key: jax.Array, last: Any) -> State:

@@ -69,6 +69,7 @@ class MineSweeper:
 
     @property
     def num_actions(self) -> int:
+        """One for each cell."""
         return self.size * self.size
 
     @compiled

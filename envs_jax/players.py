@@ -24,12 +24,14 @@ class Player(Protocol):
     """Pure and unbatched, like a game. Its memory is a pytree that lasts for a whole trial."""
 
     @property
-    def game(self) -> Game: ...
+    def game(self) -> Game:
+        """The one that it plays."""
 
     def begin(self, state: Any) -> Any:
         """The memory at the start of a task."""
 
-    def act(self, memory: Any, state: Any, key: jax.Array) -> jax.Array: ...
+    def act(self, memory: Any, state: Any, key: jax.Array) -> jax.Array:
+        """Its next action."""
 
     def remember(self, memory: Any, state: Any) -> Any:
         """The memory after an action has led to `state`."""
@@ -43,12 +45,15 @@ class RandomPlayer:
     legal_only: bool = True
 
     def begin(self, state: Any) -> None:
+        """It has no memory."""
         return None
 
     def act(self, memory: None, state: Any, key: jax.Array) -> jax.Array:
+        """A random action."""
         return _best(key, self.game.legal_actions(state) | (not self.legal_only))
 
     def remember(self, memory: None, state: Any) -> None:
+        """Nothing."""
         return None
 
 
@@ -59,12 +64,15 @@ class OptimalPlayer:
     game: Sokoban | SokobanLevels
 
     def begin(self, state: Any) -> jax.Array:
+        """A shortest solution."""
         return jnp.roll(self.game.solve(state)[0], state.moves)
 
     def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:
+        """The solution's next move."""
         return memory.at[state.moves].get(mode="clip")
 
     def remember(self, memory: jax.Array, state: Any) -> jax.Array:
+        """The same solution."""
         return memory
 
 
@@ -75,12 +83,15 @@ class MineAvoider:
     game: MineSweeper
 
     def begin(self, state: Any) -> jax.Array:
+        """The cells that are open."""
         return self.game.observe(state).ravel()
 
     def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:
+        """A random closed cell that is no known mine."""
         return _best(key, self.game.legal_actions(state), memory != MINE)
 
     def remember(self, memory: jax.Array, state: Any) -> jax.Array:
+        """Adds the cells that are open."""
         seen = self.game.observe(state).ravel()
         return jnp.where(seen == CLOSED, memory, seen)
 
@@ -101,6 +112,7 @@ class PosteriorPlayer(MineAvoider):
             )
 
     def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:
+        """The closed cell that is least likely to hold a mine."""
         boards = jnp.asarray(_every_board(self.game.size, self.game.mines))
         possible = ((boards == memory) | (memory == CLOSED)).all(-1)
         # Sums of ones, below 2^24, are exact in float32.

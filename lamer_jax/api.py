@@ -243,11 +243,11 @@ class Run:
         return f"<Run of {self.config.method} on {names}, in {self.workdir}>"
 
     def _repr_html_(self) -> str:
-        from lamer_jax.view.curves import Curves, summary
-        from lamer_jax.view.pages import render
+        from lamer_jax.view import curves, pages, runs, summary
 
-        curves = Curves(self._workdir.path.name, flatten(self.config), self.metrics)
-        return render("cell.html", summary=summary([curves]))
+        name = self._workdir.path.name
+        arm = runs.Arm(name, [runs.Logged(name, flatten(self.config), self.metrics)])
+        return pages.render("cell.html", summary=summary.summary([arm]), charts=curves.charts(arm))
 
     @property
     def _experiment(self) -> Experiment:

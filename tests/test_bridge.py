@@ -227,14 +227,3 @@ def test_arguments_mean_what_they_look_like(tmp_path, given):
     (tmp_path / "a.yaml").write_text(f"env:\n  name: custom\n  entry: a:B\n  args:{given}\n")
     arguments = json.loads(load_config(tmp_path / "a.yaml").env.args)
     assert arguments == {"n": 1e-6, "words": ["a", "010", 10], "on": True}
-
-
-@pytest.mark.slow
-def test_the_manuals_environment_is_learned(tmp_path):
-    page = (Path(__file__).parents[1] / "docs" / "text-environments.md").read_text()
-    for name, language in (("doors.py", "python"), ("doors.yaml", "yaml")):
-        (tmp_path / name).write_text(re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1])
-    first = f"import os; os.chdir({str(tmp_path)!r})"
-    finish(start("train", "--config=doors.yaml", first=first))
-    rows = untimed(tmp_path / "runs" / "doors")
-    assert rows[0]["eval/pass@3"] < 0.7 and rows[-1]["eval/pass@3"] > 0.9

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -30,12 +31,18 @@ def test_the_tables_of_keys_are_those_of_the_types(capsys):
     assert listed.keys() == keys.KEYS.keys() and load_config("minesweeper_tiny", listed) == Config()
 
 
-def test_the_manual_names_all_of_the_api():
-    page = (ROOT / "docs" / "api.md").read_text()
+def test_the_reference_is_made_from_the_docstrings_of_all_public_names():
+    page = runpy.run_path(str(ROOT / "docs" / "reference.py"))["page"]()
+    assert page == (ROOT / "docs" / "reference.md").read_text(), "Run docs/reference.py."
     members = [name for name in vars(lamer_jax.Run) if not name.startswith("_")]
-    for name in (*lamer_jax.__all__, *members):
-        assert re.search(rf"`(\w+\.)?{name}\b", page), name
+    assert all(f"`{name}" in page for name in (*lamer_jax.__all__, *members))
     assert all(getattr(lamer_jax, name).__name__ == name for name in lamer_jax.__all__)
+
+
+def test_the_manuals_study_is_one(tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text(blocks(ROOT / "docs" / "studies.md", "yaml")[0])
+    assert main(["study", str(tmp_path / "mine.yaml"), f"--out={tmp_path}", "--list"]) == 0
+    assert "needs 12 runs" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -54,6 +61,7 @@ def test_links_lead_somewhere_and_commands_name_real_settings(page, monkeypatch)
 
 RECIPES = blocks(ROOT / "docs" / "recipes.md", "python")
 SCRIPTS = {p.name: "\n".join(blocks(p, "python")) for p in PAGES if p.name != "recipes.md"}
+del SCRIPTS["tutorial.md"]
 SCRIPTS |= {f"recipe {number}": code for number, code in enumerate(RECIPES, 1)}
 
 
@@ -75,8 +83,22 @@ def test_the_commands_of_a_run_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     for line in blocks(ROOT / "docs" / "runs.md", "bash")[0].splitlines():
         assert main(shlex.split(line, comments=True)[1:]) == 0, line
-    assert {"report.html", "trial.gif", "models", "runs"} == set(os.listdir())
+    assert {"report.html", "trial.gif", "a.parquet", "models", "runs"} == set(os.listdir())
     assert "## Attempt 1, turn 1" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_the_tutorial(tmp_path):
+    page = ROOT / "docs" / "tutorial.md"
+    (tmp_path / "doors.py").write_text(blocks(page, "python")[0])
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = ["bash", "-euc", "\n".join(blocks(page, "bash"))]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    assert re.search(r"Attempt 1, turn 1(.|\n)*<action>sign</action>(.|\n)*won in", done.stdout)
+    assert re.search(r"\| pass@3 \| (1\.0|0\.9).*\[\+0\.[2-9]", done.stdout), done.stdout
+    assert (tmp_path / "models" / "doors" / "config.json").exists()
 
 
 @pytest.mark.slow

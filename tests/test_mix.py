@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from commands import stored, untimed
+from pages import trial_html
 from test_run import contents
 
 from lamer_jax import LamerError, Run, evaluate, load_config, report, train
@@ -122,7 +123,7 @@ def test_a_run_logs_shows_and_resumes_by_environment(tmp_path, monkeypatch, caps
     shown = {s: {t.environment for t in Workdir(whole).transcripts(s)} for s in range(13)}
     assert [shown[s] for s in (0, 1, 2, 3, 5, 6)] == [{*"abc"}, {"a"}, {"b"}, set(), {"b"}, {"a"}]
     page = report(whole, tmp_path / "a.html").read_text()
-    assert "whole: c</td>" in page and 'data-environment="b"' in page
+    assert "whole: c</td>" in page and "b, task 1" in trial_html(page)
 
     with Run(with_overrides(config, {"train.steps": 4}), tmp_path / "parts", False) as run:
         assert run.train().environment == "b"

@@ -14,6 +14,8 @@ from lamer_jax.tools.play import ByHand, Unplayable
 
 slow = pytest.mark.slow
 WORDS = {"trial.turns": 2, "trial.attempts": 2}
+# A person has no probabilities, and a return is not known before the trial ends.
+LATER = "reply", "log_prob", "entropy", "step_return", "later_return"
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,11 @@ def test_a_person_meets_what_the_model_met(preset, settings, small_folder):
                 game.reply(" look left")
                 assert "look left\n" in game.prompt
                 return
-            assert dataclasses.replace(game.reply(step.reply), reply=step.reply) == step
+            typed = game.reply(step.reply)
+            assert typed.log_prob is typed.entropy is None
+            assert (
+                dataclasses.replace(typed, **{name: getattr(step, name) for name in LATER}) == step
+            )
         assert game.done and game.transcript.outcome == trial.outcome
 
 

@@ -10,6 +10,7 @@ import threading
 import jax
 import plain
 import pytest
+from pages import trial_html
 from small_model import english_config
 
 from lamer_jax import Endpoint, LamerError, Run, evaluate, load_config, report, train
@@ -59,7 +60,7 @@ def test_a_function_meets_the_prompts_and_rewards_of_the_plain_game(small_folder
     assert row["eval/reward"] == pytest.approx(sum(step.reward for step in expected) / 6)
     assert 0 < row["eval/invalid_turns"] < 1 and 0 < row["eval/invalid_reflections"] < 1
     assert Workdir(tmp_path / "log").rows() == [row]
-    assert "Be brief." in report(tmp_path / "log", tmp_path / "a.html").read_text()
+    assert "Be brief." in trial_html(report(tmp_path / "log", tmp_path / "a.html").read_text())
     with pytest.raises(LamerError, match="holds a policy's evaluation"):
         train(config, tmp_path / "log")
 

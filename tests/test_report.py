@@ -5,11 +5,11 @@ import html.parser
 import io
 import os
 import random
-import shutil
 
 import jax
 import numpy as np
 import pytest
+from pages import trial_html, unpacked
 from PIL import Image
 
 from envs_jax import MineSweeper, Sokoban
@@ -66,11 +66,11 @@ def test_a_models_text_stays_text(tmp_path):
     made_up(tmp_path / '<b onclick="a">', **{"prompt.wording.act": HOSTILE})
     made_up(tmp_path / "b", **{"env.mines": 4})
     page = report(sorted(tmp_path.iterdir()), tmp_path / "a.html").read_text()
-    for content, scripts in ((page, 1), (trials()[1]._repr_html_(), 0)):
+    for content, scripts in ((page + trial_html(page), 4), (trials()[1]._repr_html_(), 0)):
         tags, attributes, text = parsed(content)
         assert tags.count("script") == scripts and not {"onerror", "onclick", "href"} & attributes
         assert '<script>document.title="x"</script>' in text and "\\x1b[2J\\u202e" in text
-    assert "25.0 [5.0, 37.5]" in page and "they differ in env.mines" in page
+    assert "0.250 [0.050, 0.375]" in page and "they differ in env.mines" in page
     step = dataclasses.replace(TURN, reply="\x1b[2J\r\n# Task 9")
     text = str(dataclasses.replace(trials()[0], steps=(step,)))
     assert text.endswith("Reply:\n  | \\x1b[2J\\r\n  | # Task 9\n")
@@ -79,11 +79,48 @@ def test_a_models_text_stays_text(tmp_path):
 def test_a_long_runs_report_is_bounded_and_covers_all_of_it(tmp_path):
     made_up(tmp_path / "a", steps=130)
     page = report(tmp_path / "a", tmp_path / "a.html").read_text()
-    assert page.count("<template") == 400 and "those of some steps only" in page
-    assert all(f'data-step="{step}"' in page for step in (0, 64, 129))
+    steps = [trial["step"] for trial in unpacked(page, "trials")]
+    assert len(steps) == 400 and {"0", "64", "129"} < {*steps} and "of some steps only" in page
     for size in range(40):
         steps = sorted(random.Random(size).sample(range(99), size))
         assert sorted(_spread(steps)) == steps
+
+
+def test_each_metric_is_drawn_as_it_was_logged_and_seeds_are_one_band(tmp_path, monkeypatch):
+    for seed, steps in ((0, 300), (1, 250)):
+        made_up(tmp_path / f"seed-{seed}", 0, seed=seed).write(
+            Workdir(tmp_path / f"seed-{seed}").path / "metrics.jsonl",
+            "".join(
+                f'{{"step": {n}, "train/a": {n + seed / 2}, "b": null}}\n' for n in range(steps)
+            ),
+        )
+    made_up(tmp_path / "other", **{"optim.learning_rate": 0.5})
+
+    def lines():
+        data = unpacked(page := report(tmp_path, tmp_path / "a.html").read_text(), "curves")
+        assert [arm["name"] for arm in data["arms"]] == ["other", "seed-*"]
+        assert '<tr class="differs"><td>optim.learning_rate</td><td>0.5</td><td>0.001</td>' in page
+        first = {chart["metric"]: chart["lines"][0] for chart in data["charts"]}
+        return {name: (data["axes"][x["axis"]], *x["values"]) for name, x in first.items()}
+
+    found, steps = lines(), [*range(250)]
+    assert found["eval/pass@1"] == ([0, 1, 2], [0, 0.125, 0.25], [0.05] * 3, [0.375] * 3)
+    assert found["train/a"] == (steps, *([n + more for n in steps] for more in (0.25, 0, 0.5)))
+    assert len(found) == 6 and found["train/loss"] == ([], [])
+    monkeypatch.setattr("lamer_jax.view.series.MAX_POINTS", 400)
+    assert lines()["train/a"][::2] == (steps[1::2], steps[1::2])
+
+
+def test_a_board_has_its_numbers_its_played_cell_and_its_ending():
+    lost = dataclasses.replace(TURN, action="(1, 2)", done=True, after="? *\n? 1")
+    old = dataclasses.replace(TURN, attempt=2, reply="(1, 1)? No: <action>(2,1)</action>")
+    last = dataclasses.replace(TURN, attempt=3, action="", valid=False, done=False)
+    trial = Transcript("minesweeper", "test", 0, 1, 1, (lost, REFLECTION, old, last))
+    assert trial.endings == ["lost", "not won", "out of turns"]
+    text = trial._repr_html_()
+    assert text.count(' played"') == 2 and "<th></th><th>1</th><th>2</th>" in text
+    assert '<th>1</th><td class="t10">?</td><td class="t9 played">' in text
+    assert '<th>2</th><td class="t10 played">' in text
 
 
 def test_a_bad_report_gets_one_line_and_leaves_the_old_page(tmp_path, monkeypatch, capsys):
@@ -97,7 +134,7 @@ def test_a_bad_report_gets_one_line_and_leaves_the_old_page(tmp_path, monkeypatc
         (["a", "c"], "not a run's workdir"),
         (["a", "--out=a/config.yaml"], "Name an .html file"),
         (["b"], "step-000001-train.jsonl is damaged"),
-        (["a"] * 31, "1 to 30 runs"),
+        ([*map(str, range(257))], "up to 256 runs"),
     ]:
         assert main(["report", *args]) == 2
         (line,) = capsys.readouterr().err.splitlines()
@@ -121,29 +158,3 @@ def test_a_gif_has_a_frame_for_each_start_and_step(tmp_path):
         with pytest.raises(LamerError):
             trial.save_gif(tmp_path / name)
     assert os.listdir(tmp_path) == ["a.gif"]
-
-
-@pytest.mark.slow
-def test_the_viewer_filters_in_a_browser_and_loads_nothing(tmp_path):
-    api = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    url = report([made_up(tmp_path / n).path for n in "ab"], tmp_path / "a.html").as_uri()
-    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    with api.sync_playwright() as driver:
-        page, seen = driver.chromium.launch(executable_path=chromium, args=flags).new_page(), []
-        page.on("request", lambda request: seen.append(request.url))
-        page.on("console", lambda message: seen.append(message.text))
-        page.goto(url)
-        assert page.inner_text("output") == "1 of 30"
-        page.select_option("[name=outcome]", "won after reflecting")
-        page.select_option("[name=step]", "1")
-        page.click("#next")
-        assert page.inner_text("output") == "2 of 2" and page.is_disabled("#next")
-        left, right = (column.bounding_box() for column in page.locator(".attempt").all())
-        assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
-        page.click(".reflection summary")
-        assert page.inner_text(".reflection .prompt").startswith("</template></div><script>")
-        assert "advantage +1.500" in page.inner_text(".reflection")
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert page.title() == "a, b · lamer-jax" and seen == [url]

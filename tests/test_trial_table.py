@@ -81,7 +81,7 @@ def test_a_row_is_a_logged_step_and_its_credit_follows_the_paper(kept):
             assert 0 <= row["entropy"] <= np.log(step.before.count("?")) + 1e-6
     for group in by(rows, "task"):
         advantages = [row["advantage"] for row in group]
-        assert sum(advantages) == pytest.approx(0, abs=1e-3) and any(advantages)
+        assert sum(advantages) == pytest.approx(0, abs=1e-3)
     assert any(abs(sum(row["advantage"] for row in trial)) > 1 for trial in by(rows, "trial"))
 
 

@@ -44,24 +44,29 @@ class Probe(abc.ABC):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """Every option that a task can have."""
         return tuple(itertools.chain(*self.parts))
 
     @property
     def marks(self) -> tuple[str, ...]:
+        """A word for each observed value."""
         return ("?", *self.names, *(f"[{action}]" for action in self.action_names))
 
     @property
     def num_actions(self) -> int:
+        """The options, and the ways to look."""
         return len(self.action_names)
 
     @compiled
     def reset(self, key: jax.Array, split: Split = "train") -> State:
+        """Draws a task of `split`."""
         first, second = jax.random.split(key)
         options = jax.random.choice(first, _layouts(self, split))
         chosen = jax.random.randint(second, (len(self.parts), 1), 0, self.shown)
         return self.start(options, jnp.take_along_axis(options, chosen, 1)[:, 0])
 
     def start(self, options: jax.Array, answer: jax.Array) -> State:
+        """The task with those options and that answer."""
         no, path = jnp.array(False), jnp.full(self.turns, NOTHING, jnp.int8)
         return State(options, answer, path, jnp.full_like(answer, NOTHING), no, no)
 
@@ -78,15 +83,18 @@ class Probe(abc.ABC):
         return after, jnp.float32(_PRIZE) * (legal & won)
 
     def observe(self, state: State) -> jax.Array:
+        """int[1, cells]: the options, this attempt's actions, and what it has been told."""
         path = jnp.where(state.path == NOTHING, NOTHING, state.path + len(self.names))
         return jnp.concatenate([jnp.ravel(state.options), path, state.told])[None] + 1
 
     @compiled
     def legal_actions(self, state: State) -> jax.Array:
+        """bool[num_actions]"""
         offered = (state.options.reshape(-1, 1) == jnp.arange(len(self.names))).any(0)
         return self._legal(state.path, offered) & ~state.done
 
     def render_text(self, state: State) -> str:
+        """The observation, in its marks."""
         return " ".join(self.marks[value] for value in self.observe(state)[0].tolist())
 
     @abc.abstractmethod

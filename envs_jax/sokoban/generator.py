@@ -73,6 +73,7 @@ class Sokoban(Rules):
 
     @property
     def shape(self) -> tuple[int, int]:  # type: ignore[override]
+        """Rows and columns, the outer wall included."""
         return self.size, self.size
 
     @property

@@ -176,7 +176,7 @@ def _play(args: Sequence[str]) -> None:
 
 
 def _report(args: Sequence[str]) -> None:
-    """Writes one HTML page about the workdirs that follow, with their curves and trials."""
+    """Writes one HTML page about the workdirs or the study's folder that follow."""
     options = flags.FlagValues()
     flags.DEFINE_string("out", "report.html", "The page.", flag_values=options)
     workdirs = parse_flags(args, options, {}, most_arguments=len(args))

@@ -22,6 +22,7 @@ class Game(NamedTuple):
     players: tuple[str, ...] = ("RandomPlayer",)  # of `envs_jax.players`
     harder: str | None = None  # the key of `env` that makes it harder
     tiles: str | None = None  # what draws its cells
+    first_row: int = 1  # the number that its prompts give it
     release: Mapping[str, str] = {}  # where the authors' scripts differ from their paper
     sampled: bool = False  # as a text environment it is tried at start-up, which sets its limits
     defaults: Mapping[str, str] = {}  # of other sections' keys, beneath any file's
@@ -52,6 +53,7 @@ GAMES = {
         players=("RandomPlayer", "OptimalPlayer"),
         harder="boxes",
         tiles="envs_jax.tiles:sokoban",
+        first_row=0,
         release={"env.reward": "shaped", "credit.gamma_traj": "0.9"},
     ),
     **{

@@ -71,10 +71,12 @@ class Config(Section):
 
     @property
     def last_step(self) -> int:
+        """`train.steps`, or 0 for a method that does not train."""
         return 0 if self.method in PROMPTING_METHODS else self.train.steps
 
     @property
     def warm_steps(self) -> int:
+        """The same for the warm start."""
         return 0 if self.method in PROMPTING_METHODS else self.train.warm_start.steps
 
     @property

@@ -4,33 +4,58 @@ import os
 from collections.abc import Iterator, Sequence
 
 from lamer_jax.config.files import flatten
-from lamer_jax.storage.workdir import Workdir
-from lamer_jax.view.curves import Curves, summary
-from lamer_jax.view.pages import render
-from lamer_jax.view.transcript import OUTCOMES, Transcript
+from lamer_jax.errors import printable
+from lamer_jax.storage.workdir import Workdir, essentials
+from lamer_jax.view import pages
+from lamer_jax.view.runs import Logged, arms_of
+from lamer_jax.view.series import chart_data
+from lamer_jax.view.summary import all_settings, summary
+from lamer_jax.view.transcript import Transcript
 
+MAX_RUNS = 256
 _MAX_TRIALS, _MAX_CHARACTERS = 400, 8 * 2**20  # of all runs together
 
 
 def page(workdirs: Sequence[Workdir]) -> str:
     common = os.path.commonpath([os.path.dirname(f"/{w.absolute}") for w in workdirs])
-    names = [os.path.relpath(f"/{w.absolute}", common) for w in workdirs]
-    curves, trials, partial = [], [], False
-    for name, workdir in zip(names, workdirs, strict=True):
-        curves.append(Curves(name, flatten(workdir.config()), workdir.rows()))
+    runs, experiments, trials, partial = [], [], [], False
+    for workdir in workdirs:
+        name, config = printable(os.path.relpath(f"/{workdir.absolute}", common)), workdir.config()
+        runs.append(Logged(name, flatten(config), workdir.rows()))
+        unseeded = config.model_copy(update={"seed": 0})
+        experiments.append(repr([essentials(unseeded), config.last_step, workdir.digests()]))
         found, whole = _sample(workdir, 1 / len(workdirs))
         trials += [(name, trial) for trial in found]
         partial |= not whole
-    choices = {
-        "run": names,
-        "environment": sorted({trial.environment for _, trial in trials} - {""}),
-        "split": sorted({trial.split for _, trial in trials}),
-        "step": sorted({trial.train_step for _, trial in trials}),
-        "outcome": [o for o in OUTCOMES if any(trial.outcome == o for _, trial in trials)],
-    }
-    return render(
-        "report.html", summary=summary(curves), trials=trials, partial=partial, choices=choices
+    arms = arms_of(runs, experiments)
+    return pages.render(
+        "report.html",
+        summary=summary(arms),
+        settings=[all_settings(arm) for arm in arms],
+        curves=pages.packed(chart_data(arms)),
+        trials=pages.packed([_entry(*each) for each in trials]),
+        count=len(trials),
+        partial=partial,
+        envs=sorted({trial.env for _, trial in trials}),
+        scripts=pages.scripts(),
     )
+
+
+def _entry(run: str, trial: Transcript) -> dict[str, str]:
+    """For `viewer.js`. Only an evaluation meets the same `task` again."""
+    phase = "train" if trial.split == "train" else "eval"
+    place = trial.environment, trial.train_step, phase, trial.task, trial.trial
+    task = trial.environment, trial.split, trial.task, trial.task_id, trial.trial
+    return {
+        "id": ".".join(map(str, [run, *filter(str, place)])),
+        "run": run,
+        "environment": trial.environment,
+        "phase": phase,
+        "step": str(trial.train_step),
+        "outcome": trial.outcome,
+        "task": repr(task) * (phase == "eval"),
+        "html": pages.render("trial.html", trial=trial, run=run),
+    }
 
 
 def _sample(workdir: Workdir, share: float) -> tuple[list[Transcript], bool]:

@@ -11,9 +11,12 @@ from lamer_jax.config import Config
 from lamer_jax.config.files import environments
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError, printable
+from lamer_jax.storage.report_page import MAX_RUNS, page
 from lamer_jax.storage.results import write
+from lamer_jax.storage.workdir import Workdir
 from lamer_jax.studies import exploration, tables
 from lamer_jax.studies.arms import Arm
+from lamer_jax.studies.jobs import Training
 from lamer_jax.studies.plan import Cell
 from lamer_jax.studies.request import Request
 from lamer_jax.training.callback import STOP
@@ -50,6 +53,11 @@ def write_results(
     )
     hosts.show(text)
     hosts.say(f"Wrote {name}.md, {name}.csv and {name}.png to {out}.")
+    runs = dict.fromkeys(cell.source.folder for cell in cells if isinstance(cell.source, Training))
+    if request.config.log.report and 0 < len(runs) <= MAX_RUNS:
+        report = page([*map(Workdir, runs)]) if hosts.leads() else ""
+        write(out, {f"{name}.html": report.encode()})
+        hosts.say(f"Their curves and trials are in {name}.html.")
     if design.tunes:
         hosts.say(
             f"Give the other studies each method's best settings with --tuned={out / 'tuned.yaml'}"

@@ -37,6 +37,7 @@ class Endpoint:
         self._compared = False
 
     def ask(self, question: Question) -> str:
+        """The server's reply. An evaluation calls this."""
         sampling, thinking = question.sampling, question.thinking
         fields = {
             "max_tokens": question.max_tokens,

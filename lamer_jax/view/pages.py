@@ -2,14 +2,21 @@
 
 import base64
 import functools
+import gzip
 import hashlib
+import importlib.resources
+import json
 from typing import Any
 
 import jinja2
 
 from envs_jax import tiles
+from envs_jax.entries import find
+from lamer_jax.config.games import GAMES
 from lamer_jax.errors import printable
-from lamer_jax.view.boards import picture
+from lamer_jax.view import boards
+
+_SCRIPTS = ("state.js", "charts.js", "viewer.js", "report.js")
 
 
 def render(template: str, **values: Any) -> str:
@@ -20,24 +27,59 @@ def data_url(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
+def packed(value: Any) -> str:
+    """As `unpack` in `state.js` reads it."""
+    return _packed(json.dumps(value, separators=(",", ":")).encode())
+
+
+@functools.cache
+def scripts() -> dict[str, str]:
+    """A report's own and the library's, and the hashes by which it allows those two alone."""
+    loader = _environment().loader
+    assert loader is not None
+    own = "\n".join(loader.get_source(_environment(), name)[0] for name in _SCRIPTS)
+    library = (importlib.resources.files("plotly") / "package_data/plotly.min.js").read_bytes()
+    hashes = (hashlib.sha256(script).digest() for script in (own.encode(), library))
+    allowed = " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in hashes)
+    return {"own": own, "library": _packed(library), "allowed": allowed}
+
+
+def _packed(content: bytes) -> str:
+    return base64.b64encode(gzip.compress(content, 4, mtime=0)).decode()
+
+
+@functools.cache
+def _tiles(env: str) -> list[str]:
+    table = GAMES[env].tiles if env in GAMES else None
+    return [data_url("png", tiles.png(tile)) for tile in find(table)()] if table else []
+
+
 @functools.lru_cache(4096)
-def _board_url(board: str, env: str) -> str | None:
-    pixels = picture(env, board)
-    return None if pixels is None else data_url("png", tiles.png(pixels))
+def _board(text: str, env: str, played: tuple[int, int] | None = None) -> str:
+    """Empty if it has no picture."""
+    if (cells := boards.cells(env, text)) is None:
+        return ""
+    marks, first = [row.split(" ") for row in text.split("\n")], GAMES[env].first_row
+    return render(
+        "board.html", env=env, cells=cells.tolist(), marks=marks, first=first, played=played
+    )
 
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    loader = jinja2.PackageLoader("lamer_jax.view")
     environment = jinja2.Environment(
-        loader=loader,
+        loader=jinja2.PackageLoader("lamer_jax.view"),
         autoescape=True,
+        auto_reload=False,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    script = loader.get_source(environment, "viewer.js")[0]
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    environment.filters |= {"printable": printable, "board_url": _board_url}
-    environment.globals |= {"script": script, "script_digest": digest}
+    environment.filters |= {"printable": printable, "setting": _setting}
+    environment.globals |= {"drawn": _board, "tiles": _tiles, "played_cell": boards.played_cell}
     return environment
+
+
+def _setting(value: Any) -> str:
+    """As YAML has it."""
+    return printable(value if isinstance(value, str) else json.dumps(value))

@@ -27,6 +27,7 @@ class Step:
 
     @property
     def title(self) -> str:
+        """Its place in the trial, and its reward."""
         if self.turn is None:
             return f"Reflection after attempt {self.attempt}"
         return f"Attempt {self.attempt}, turn {self.turn}: reward {self.reward:g}"

@@ -44,7 +44,15 @@ class Transcript:
         return [[step for step in self.steps if step.attempt == n] for n in numbers]
 
     @property
+    def endings(self) -> list[str]:
+        """How each attempt ended."""
+        endings = {True: "lost", False: "out of turns", None: "not won"}
+        lasts = ([step for step in steps if step.turn][-1:] or steps for steps in self.attempts)
+        return ["won" if last.won else endings[last.done] for last, *_ in lasts]
+
+    @property
     def title(self) -> str:
+        """Its task, its number and how it ended."""
         ending = f"won in attempt {self.won_in}" if self.won_in else self.outcome
         task = f"{self.environment}, task" if self.environment else "Task"
         return f"{task} {self.task or 'of your own'}, trial {self.trial}: {ending}"

@@ -16,6 +16,8 @@ _CAPS = [10.0 * n for n in range(1, 100)]
 
 
 class Goal(NamedTuple):
+    """What a task asks the shopper to buy."""
+
     text: str
     attributes: list[str]
     options: dict[str, str] | list[str]  # name and value if synthetic, or a human's bare values

@@ -14,6 +14,8 @@ _HTML_SAFE = {ord(char): f"\\u{ord(char):04x}" for char in "<>&'"}
 
 
 class Page(NamedTuple):
+    """What the shopper sees and can click."""
+
     fields: tuple[str, ...]
     clickables: tuple[str, ...]
     search_bar: bool = False

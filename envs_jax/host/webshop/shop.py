@@ -73,6 +73,7 @@ class WebShop(TextEnv):
         return np.flatnonzero(self.catalogue.splits(self._split_by) == index.SPLITS.index(split))
 
     def goal(self, task: int) -> Goal:
+        """That of the task."""
         if not 0 <= task < self.catalogue.goals:
             raise ValueError(f"There is no task {task}. The last is {self.catalogue.goals - 1}.")
         return self.catalogue.goal(operator.index(task))

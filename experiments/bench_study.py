@@ -1,0 +1,65 @@
+"""What a sweep spends on compiling, and what keeping the trials adds to an evaluation.
+
+python experiments/bench_study.py
+"""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import lamer_jax
+from lamer_jax import console
+
+SHORT = {"train.steps": 5, "eval.tasks": 256, "cluster.compilation_cache": None}
+GRID = {"optim.learning_rate": [3e-4, 1e-3], "credit.gamma_traj": [0.3, 0.6]}
+REPEATS = 7
+
+
+def compiling(work: Callable[[], Any]) -> float:
+    """The seconds in which JAX traces, lowers or compiles. A trace may hold others."""
+    spans: list[tuple[float, float]] = []
+
+    def note(event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
+        spans.extend([(start_time, end_time)] * event.startswith("/jax/core/compile/"))
+
+    jax.clear_caches()
+    jax.monitoring.register_event_time_span_listener(note)
+    with console.output_diverted():
+        work()
+    total = reached = 0.0
+    for start, end in sorted(spans):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def main(folder: Path) -> None:
+    def study(name: str, **options: Any) -> float:
+        options |= {"overrides": SHORT, "out": folder / name}
+        return compiling(lambda: lamer_jax.study(config="minesweeper_tiny", **options))
+
+    sweep, one = study("sweep", vary=GRID, seeds=[0, 1, 2]), study("one", seeds=[0])
+    print(f"Compiling: 12 runs {sweep:.1f} s, one run {one:.1f} s, {sweep / one:.2f} times")
+
+    with lamer_jax.Run("minesweeper_tiny", progress=False) as run:
+        run.evaluate(out=(out := folder / "trials.parquet"))
+        pairs = [
+            (seconds(run.evaluate), seconds(lambda: run.evaluate(out=out))) for _ in range(REPEATS)
+        ]
+    plain, kept = map(statistics.median, zip(*pairs, strict=True))
+    print(f"2,048 trials: {plain:.2f} s, and kept {kept:.2f} s, {kept / plain - 1:+.0%}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
