@@ -30,7 +30,7 @@ def page(browser):
     with browser.new_page(viewport={"width": 1280, "height": 800}) as page:
         seen = []
         page.on("request", lambda request: seen.append(request.url))
-        page.on("console", lambda message: seen.append(message.text))
+        page.on("console", lambda message: seen.extend([message.text] * (message.type != "info")))
         page.on("pageerror", lambda error: seen.append(str(error)))
         yield page
     assert [text for text in seen if not text.startswith("file://")] == []
@@ -53,12 +53,11 @@ def url(tmp_path_factory):
 
 def hovered(page, metric):
     page.fill("[name=metric]", metric)
-    plot = page.locator("figure:visible .plot").first
-    plot.locator(".js-line, .point").first.wait_for(state="attached")
-    box = plot.locator(".nsewdrag").bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-    plot.locator(".hoverlayer .legend").wait_for()
-    return plot.locator(".hoverlayer text").all_text_contents()
+    figure = page.locator("figure[data-ink]:visible").first
+    box = figure.locator(".plot").bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.55, box["y"] + box["height"] / 2, steps=3)
+    figure.locator(".readout").wait_for()
+    return figure.locator(".readout > *").all_text_contents()
 
 
 def test_pointing_at_a_curve_gives_the_step_and_its_values_in_light_and_dark(page, url):
@@ -66,7 +65,18 @@ def test_pointing_at_a_curve_gives_the_step_and_its_values_in_light_and_dark(pag
     shown = hovered(page, "eval/pass@1")
     assert sorted(shown) == ["<b>%{y}: 0.125", "s*: 0.25 (seeds: 0.125 to 0.375)", "step 10"]
     page.emulate_media(color_scheme="dark")
-    page.locator('.xtick text[style*="227, 230, 236"]').first.wait_for()
+    page.locator('figure[data-ink="#a0a8b8"]').first.wait_for()
+    assert hovered(page, "eval/pass@1") == shown
+    assert page.locator("figure:visible .bk-Figure").count() == 1
+    box = page.locator("figure:visible .plot").bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.85, box["y"] + 10)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.95, box["y"] + 150, steps=5)
+    page.mouse.up()
+    assert hovered(page, "eval/pass@1")[0] == "step 20"
+    page.mouse.dblclick(box["x"] + 150, box["y"] + 100, delay=30)
+    page.wait_for_timeout(500)
+    assert hovered(page, "eval/pass@1") == shown
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(22, 24, 29)"
     page.click("nav [value=settings]")
     assert page.locator("#varied th").all_inner_texts() == ["run", "seed", "loss.clip_low"]
@@ -115,7 +125,7 @@ def check_real(page, workdir, file):
     """Every logged metric has its chart, and a training trial its credit."""
     rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
     page.goto(file.as_uri())
-    page.locator(".plot .point").first.wait_for(state="attached")
+    page.locator("figure[data-ink]").first.wait_for(state="attached")
     captions = {text.split()[0] for text in page.locator("figcaption").all_text_contents()}
     assert captions == {name for row in rows for name in row} - {"step"}
     page.click("nav [value=trials]")

@@ -9,7 +9,7 @@ from lamer_jax.config.files import environments
 from lamer_jax.config.games import GAMES
 from lamer_jax.config.idle import why_idle
 from lamer_jax.config.scalars import structure
-from lamer_jax.distributed import hosts
+from lamer_jax.distributed import backends, cluster, hosts
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment.startup import Reuse
 from lamer_jax.studies.arms import Arm, arms_of
@@ -42,6 +42,8 @@ def study(
 
 def run_study(request: Request, only_list: bool = False) -> list[dict[str, Any]]:
     """With several processes, each calls this alike."""
+    cluster.join(request.config.cluster)
+    backends.start()
     arms, cells = planned(request)
     forget_digests()
     sources = [cell.source for cell in cells]

@@ -26,7 +26,7 @@ class Keeper:
             from lamer_jax.storage.tables import check_out
 
             if out is not None:
-                hosts.on_leader(check_out)(out)
+                check_out(out)
             self._table = TrialTable()
             self.keep = self._table.add
 

@@ -4,8 +4,9 @@ import base64
 import functools
 import gzip
 import hashlib
-import importlib.resources
+import importlib.metadata
 import json
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -17,6 +18,7 @@ from lamer_jax.errors import printable
 from lamer_jax.view import boards
 
 _SCRIPTS = ("state.js", "charts.js", "viewer.js", "report.js")
+_LIBRARY = ("bokeh.min.js", "bokeh-api.min.js")
 
 
 def render(template: str, **values: Any) -> str:
@@ -38,7 +40,9 @@ def scripts() -> dict[str, str]:
     loader = _environment().loader
     assert loader is not None
     own = "\n".join(loader.get_source(_environment(), name)[0] for name in _SCRIPTS)
-    library = (importlib.resources.files("plotly") / "package_data/plotly.min.js").read_bytes()
+    # Found and not imported, which would take a second.
+    bokeh = importlib.metadata.distribution("bokeh").locate_file("bokeh/server/static/js")
+    library = b";\n".join(Path(str(bokeh), name).read_bytes() for name in _LIBRARY)
     hashes = (hashlib.sha256(script).digest() for script in (own.encode(), library))
     allowed = " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in hashes)
     return {"own": own, "library": _packed(library), "allowed": allowed}
