@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import shlex
@@ -6,10 +7,12 @@ import sys
 
 import pydantic
 import pytest
+from absl.flags import FlagValues
 
 from lamer_jax import Config, LamerError, load_config
 from lamer_jax.cli.main import main
 from lamer_jax.config.files import flatten, presets, to_yaml
+from lamer_jax.config.flags import parse_with_config
 
 CLEAN = "extends: minesweeper_tiny\nseed: 10\noptim:\n  learning_rate: 0.000001\n"
 
@@ -175,3 +178,24 @@ def test_presets_are_listed_and_printed_without_jax(tmp_path, capsys):
     for flags in ([], ["--resolved"]):
         assert main(["presets", "sokoban_tiny", *flags]) == 0
         assert load_text(tmp_path, capsys.readouterr().out) == load_config("sokoban_tiny")
+
+
+@pytest.mark.parametrize(
+    ("text", "flag"),
+    [
+        ("a # b", "a # b"),
+        ("A: b", "A: b"),
+        ("", ""),
+        ("1e-6", 1e-6),
+        ("'007'", "007"),
+        ("[1]", [1]),
+    ],
+)
+def test_one_argument_of_an_environment_is_typed_only_as_a_flag(text, flag):
+    def arguments(overrides):
+        config = load_config(None, {"env.entry": "m:C", "env.args": {"y": 1}} | overrides)
+        return json.loads(config.env.args)
+
+    assert arguments({"env.args.x": text}) == {"x": text, "y": 1}
+    given = parse_with_config([f"--config.env.args.x={text}"], FlagValues())
+    assert arguments(given) == {"x": flag, "y": 1}

@@ -123,6 +123,7 @@ def test_the_defaults_suit_wins_of_one():
     for preset in (None, "minesweeper_qwen3_4b", "text_smol"):
         assert load_config(preset, settings).credit.invalid_penalty == 0.05
     assert load_config(None, settings | {"credit.invalid_penalty": 1}).credit.invalid_penalty == 1
+    assert load_config(None, settings | {"eval.suites": [{"env.name": "sokoban"}]}).trial.turns == 7
 
 
 @pytest.mark.parametrize("memory", ["both", "trajectories", "reflections", "none"])

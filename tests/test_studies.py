@@ -295,3 +295,14 @@ def test_a_sweep_of_scalars_compiles_once_and_each_run_is_as_it_is_alone(tmp_pat
     assert len({untimed(run)[-1]["train/largest_weight"] for run in runs}) == 8
     lamer_jax.train(lamer_jax.load_config(runs[-1] / "config.yaml"), tmp_path / "alone", False)
     assert untimed(tmp_path / "alone") == untimed(runs[-1])
+
+
+def test_arms_are_paired_only_on_the_same_tasks_and_attempts(tmp_path, monkeypatch):
+    fakes.install(monkeypatch)
+    monkeypatch.setattr("jax.clear_caches", lambda: None)
+    options = {"vary": {"env.mines": [3, 4], "trial.attempts": [3, 2]}, "seeds": [0]}
+    settings = fakes.SETTINGS | {"train.steps": 0}
+    lamer_jax.study(config="minesweeper_tiny", overrides=settings, out=tmp_path, **options)
+    (file,) = tmp_path.glob("*.md")
+    gaps = re.findall(r"mines (\d), attempts 3 − lamer, mines (\d), .*\] \|  \|", file.read_text())
+    assert gaps == [("3", "3"), ("4", "4")] and file.read_text().count(" − ") == 2

@@ -106,6 +106,23 @@ def test_compare_gives_the_logged_means_and_no_difference_from_itself(kept, caps
     assert "ends in .parquet" in capsys.readouterr().err
 
 
+def test_compare_evaluates_workdirs_and_keeps_suites_and_arms_apart(tmp_path, monkeypatch):
+    fakes.install(monkeypatch)
+    monkeypatch.setattr("jax.clear_caches", lambda: None)
+    logged = {}
+    for name, own in {"a/0": {}, "a/1": {"seed": 1}, "b": {"train.steps": 1}}.items():
+        config = fakes.config({"train.steps": 4, "eval.suites": [{"trial.attempts": 2}]} | own)
+        logged[name] = lamer_jax.train(config, tmp_path / name, progress=False)[-1]
+    rows = lamer_jax.compare(tmp_path / "a", tmp_path / "b", {"train.steps": 0}, progress=False)
+    passes = {(r["environment"], r["metric"]): r for r in rows if r["metric"].startswith("pass")}
+    assert len(passes) == 3 + 2
+    for (name, metric), row in passes.items():
+        a0, a1, b = (each[f"eval/{name}/{metric}".replace("//", "/")] for each in logged.values())
+        assert (row["a"], row["difference"]) == pytest.approx(((a0 + a1) / 2, (a0 + a1) / 2 - b))
+    with pytest.raises(LamerError, match="differ in more than their seeds"):
+        lamer_jax.compare(tmp_path, tmp_path / "b")
+
+
 def test_the_interval_of_a_mean_over_turns_covers_the_truth():
     """Tasks differ in their length and their entropy, and the second agent's is 0.3 lower."""
     rng, covered = np.random.default_rng(0), []

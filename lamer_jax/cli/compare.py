@@ -7,7 +7,7 @@ from absl import flags
 
 import lamer_jax
 from lamer_jax import console
-from lamer_jax.config.flags import flag_names, parse_flags
+from lamer_jax.config.flags import flag_names, overrides_of, parse_flags
 from lamer_jax.errors import LamerError, printable
 
 
@@ -18,18 +18,19 @@ def run(args: Sequence[str]) -> None:
     sides = parse_flags(args, options, dict.fromkeys(overridden, ""), most_arguments=2)
     if len(sides) < 2:
         raise LamerError("Name two workdirs or Parquet files, as in `lamer compare runs/a runs/b`.")
-    overrides = {name.removeprefix("config."): getattr(options, name) for name in overridden}
+    overrides = overrides_of(options, overridden)
     with console.output_diverted():
         rows = lamer_jax.compare(sides[0], sides[1], overrides)
     if options.json:
         print(*map(json.dumps, rows), sep="\n")
         return
-    several = len({row["environment"] for row in rows}) > 1
     lines = [f"A is {sides[0]}, and B is {sides[1]}.\n"]
     lines += ["| metric | A | B | A − B | 95% interval | tasks |", "|---|---|---|---|---|---|"]
     line = (
         "{metric} | {a:.3f} | {b:.3f} | {difference:+.3f} | [{low:+.3f}, {high:+.3f}] | {tasks} |"
     )
-    lines += [("| " + "{environment}/" * several + line).format(**row) for row in rows]
+    lines += [
+        ("| " + "{environment}/" * bool(row["environment"]) + line).format(**row) for row in rows
+    ]
     lines.append("\nIntervals are over tasks and, if a side has several runs, over their seeds.")
     print(printable("\n".join(lines)))

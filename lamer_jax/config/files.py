@@ -22,7 +22,7 @@ from lamer_jax.config.keys import suggest
 from lamer_jax.config.layers import resolve
 from lamer_jax.config.reading import Settings, of_node, of_overrides
 from lamer_jax.config.task import MEASURED
-from lamer_jax.config.yaml_text import arguments, read_mapping
+from lamer_jax.config.yaml_text import read_mapping
 from lamer_jax.errors import LamerError, first_line
 
 _PRESETS = Path(__file__).parent / "presets"
@@ -66,7 +66,8 @@ def read_config(source: str | os.PathLike | None, overrides: Mapping[str, Any]) 
     games = [GAMES[each.env.name] for each in environments(config).values()]
     if not any(game.sampled for game in games):
         return config
-    defaults = {**dict.fromkeys(MEASURED), **GAMES[config.env.name].defaults}
+    shared = {k: v for k, v in games[0].defaults.items() if all(k in g.defaults for g in games)}
+    defaults = {**dict.fromkeys(MEASURED), **shared}
     return _resolve([{k: (v, "the defaults") for k, v in defaults.items()}, *layers], overrides)
 
 
@@ -155,9 +156,6 @@ def _resolve(layers: list[Settings], overrides: Mapping[str, Any]) -> Config:
 
 
 def _argument(config: Config, key: str, value: Any) -> Settings:
-    """Text is read as it would be inside `env.args`."""
-    if isinstance(value, str):
-        value = json.loads(arguments(f"value: {value}", key))["value"]
     changed = json.loads(config.env.args) | {key.removeprefix(_ARGUMENT): value}
     return of_overrides({"env.args": changed})
 

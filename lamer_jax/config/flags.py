@@ -1,9 +1,11 @@
 """absl's flag parsing, with errors of one line."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from absl import flags
 
+from lamer_jax.config.yaml_text import typed
 from lamer_jax.errors import LamerError
 
 ADDRESS = {
@@ -57,10 +59,16 @@ def parse_flags(
 
 def parse_with_config(
     args: Sequence[str], options: flags.FlagValues, **strings: str
-) -> dict[str, str]:
+) -> dict[str, Any]:
     """Adds `strings` and a config's flags, and fills `options`. Returns the overrides."""
     # The config's schema judges these keys, and can suggest the nearest.
     overridden = [name for name in flag_names(args) if name.startswith("config.")]
     names = {"config": _CONFIG, **strings, **dict.fromkeys(overridden, "")}
     parse_flags(args, options, names, "A setting is given as --config.KEY=VALUE; see")
-    return {name.removeprefix("config."): getattr(options, name) for name in overridden}
+    return overrides_of(options, overridden)
+
+
+def overrides_of(options: flags.FlagValues, names: Sequence[str]) -> dict[str, Any]:
+    """They stay text, but for an environment's arguments, whose types no schema knows."""
+    given = {name.removeprefix("config."): getattr(options, name) for name in names}
+    return {k: typed(text, k) if k.startswith("env.args.") else text for k, text in given.items()}

@@ -25,7 +25,7 @@ class Game(NamedTuple):
     first_row: int = 1  # the number that its prompts give it
     release: Mapping[str, str] = {}  # where the authors' scripts differ from their paper
     sampled: bool = False  # as a text environment it is tried at start-up, which sets its limits
-    defaults: Mapping[str, str] = {}  # of other sections' keys, beneath any file's
+    defaults: Mapping[str, str] = {}  # of other sections' keys, if all of a run's games have them
 
     @property
     def keys(self) -> tuple[str, ...]:

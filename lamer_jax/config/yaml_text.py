@@ -78,6 +78,13 @@ def plain(node: yaml.Node) -> Any:
     return node.value
 
 
+def typed(text: str, origin: str) -> Any:
+    """A flag's value. In brackets or quotes it is YAML."""
+    if text.startswith(("[", "{", "'", '"')):
+        return json.loads(arguments(f"value: {text}", origin))["value"]
+    return plain(yaml.ScalarNode("", text)) if text else text
+
+
 def check_distinct(node: yaml.Node, path: Path) -> None:
     """YAML itself would keep the last of two equal keys."""
     if isinstance(node, yaml.MappingNode):

@@ -62,7 +62,8 @@ def _rows(experiment: Experiment, trials: Trials, step: int, first: int) -> pa.T
 
     columns = {
         "train_step": integers(np.full(count, step)),
-        "environment": pa.repeat(experiment.name or config.env.name, count),
+        "env": pa.repeat(config.env.name, count),
+        "environment": pa.repeat(experiment.name, count),
         "split": pa.repeat(config.eval.split, count),
         "task_id": pa.array(names[: len(live)], pa.string()).take(place),
         "kind": pa.array(kinds, pa.string()).take(trials.kind[:, :, 0][place, member]),

@@ -50,7 +50,7 @@ def read_config(folder: Path) -> dict[str, Any]:
             f"{folder} holds an adapter that is not plain LoRA: its {unknown[0]} is "
             f"{config.get(unknown[0])}. {_MERGE}"
         )
-    if type(config.get("lora_alpha")) not in (int, float):
+    if type(config.get("lora_alpha")) not in (int, float) or not np.isfinite(config["lora_alpha"]):
         raise LamerError(f"{folder / CONFIG} has no number for lora_alpha. Copy it again.")
     return config
 

@@ -31,7 +31,10 @@ def write_results(
     name, design, out = request.name, request.design, epath.Path(request.out)
     every = [_result(arm, [cell for cell in cells if cell.arm is arm], out) for arm in arms]
     results = [result for result in every if not result.finals[0].get("left_out")]
-    notes = [*_sizes(cells[0].source.config, design.columns), *_notes(every, results)]
+    notes = [
+        *_sizes([cell.source.config for cell in cells], design.columns),
+        *_notes(every, results),
+    ]
     for column in design.columns:
         if not any(r.values(m) for r in results for m in tables.by_environment(r, [column])):
             notes.append(f"No evaluation has a value for eval/{column}.")
@@ -72,10 +75,11 @@ def _result(arm: Arm, cells: Sequence[Cell], out: epath.Path) -> tables.Result:
     return tables.Result(arm, curves, tuple(cell.source.outcomes() for cell in cells))
 
 
-def _sizes(config: Config, columns: Sequence[str]) -> Iterator[str]:
-    sizes = (
+def _sizes(configs: Sequence[Config], columns: Sequence[str]) -> Iterator[str]:
+    sizes = dict.fromkeys(
         f"{own.eval.trials:,} trials a seed{f' in {where}' * bool(where)}, on the split "
         f"`{own.eval.split}`"
+        for config in configs
         for where, own in environments(config).items()
     )
     yield (
@@ -85,8 +89,8 @@ def _sizes(config: Config, columns: Sequence[str]) -> Iterator[str]:
     )
     if plain := [c for c in columns if not tables.is_share(c) and c != "diversity"]:
         yield f"Not in percent: {', '.join(plain)}."
-    if config.train.init_from:
-        yield f"Every method starts from the weights of {config.train.init_from}."
+    if len(origins := {config.train.init_from for config in configs} - {None}) == 1:
+        yield f"Every method starts from the weights of {origins.pop()}."
 
 
 def _notes(every: Sequence[tables.Result], shown: Sequence[tables.Result]) -> Iterator[str]:

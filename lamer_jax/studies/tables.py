@@ -12,6 +12,8 @@ from lamer_jax.studies.arms import Arm
 from lamer_jax.view.metric_names import having
 
 _PASS = re.compile(r"eval/(.+/)?pass@(\d+)")
+# Where arms differ in these, one id need not mean one task.
+_OF_TASKS = re.compile(r"(^|\.)env\.(?!reward|grader|workers|timeout|max_failures)|^train\.mix$")
 
 
 class Result(NamedTuple):
@@ -68,7 +70,7 @@ def differences(results: Sequence[Result]) -> str:
     firsts: dict[str, Result] = {}
     rows = [["difference", "pass@1", f"pass@{results[0].attempts}"]]
     for result in (result for result in results if not result.arm.most_seeds):
-        games = [f"{key}={value}" for key, value in result.arm.test.items() if key[:4] == "env."]
+        games = [x for x in (result.arm.train | result.arm.test).items() if _OF_TASKS.search(x[0])]
         if (first := firsts.setdefault(str(games), result)) is not result:
             gaps = (_gap(first, result, k) for k in (1, results[0].attempts))
             rows.append([f"{first.label} − {result.label}", *gaps])
@@ -83,7 +85,9 @@ def differences(results: Sequence[Result]) -> str:
 def _gap(first: Result, second: Result, k: int) -> str:
     ours, theirs = ([one for one in result.outcomes if one] for result in (first, second))
     known = (len(ours), len(theirs)) == (len(first.curves), len(second.curves))
-    found = difference(ours, theirs, k) if known else None
+    found = (
+        difference(ours, theirs, k) if known and k <= min(first.attempts, second.attempts) else None
+    )
     return "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * x for x in found)) if found else ""
 
 

@@ -26,7 +26,7 @@ def compare(
 ) -> list[dict[str, Any]]:
     """A's metrics less B's, paired by task, with 95% intervals: a dictionary for each metric.
 
-    Each side is a Parquet file of trials, a workdir, or a list or a folder of those, with one for
+    Each side is a Parquet file of trials, a workdir, a folder of workdirs, or a list, with one for
     each seed. A workdir's latest checkpoint is evaluated, with the `overrides`.
     """
     sources = [_sources(side) for side in (a, b)]
@@ -46,6 +46,9 @@ def compare(
             )
             for side in sources
         )
+    for side in (ours, theirs):
+        if len({each.settings["seed"] for each in side}) < len(side):
+            raise LamerError("One side has a seed twice. Give it one run for each seed.")
     both = [*ours, *theirs]
     _check_alike(both)
     names = [each.trials["environment"].unique().to_pylist() for each in both]
@@ -67,7 +70,8 @@ def _sources(side: Side) -> list[Any]:
     files = [each for each in named if str(each).lower().endswith(".parquet")]
     folders = [each for each in named if each not in files]
     runs = find_workdirs(folders) if folders or not files else []
-    settings = [{k: v for k, v in essentials(run.config()).items() if k != "seed"} for run in runs]
+    configs = [run.config() for run in runs]
+    settings = [(essentials(c.model_copy(update={"seed": 0})), c.last_step) for c in configs]
     for run, own in zip(runs, settings, strict=True):
         if own != settings[0]:
             raise LamerError(
@@ -82,8 +86,11 @@ def _evaluation(
 ) -> Evaluation:
     if isinstance(source, Workdir):
         keeper, config = Keeper(in_memory=True), source.config_here(overrides)
-        saved = config.last_step or config.starts_trained
-        evaluated(config, source.absolute if saved else None, None, progress, keeper, reuse)
+        saved = (trained := source.config()).last_step or trained.starts_trained
+        workdir = source.absolute if saved else None
+        step, _ = evaluated(config, workdir, None, progress, keeper, reuse)
+        if step != trained.last_step:
+            console.say(f"Warning: {source.path} is at step {step} of {trained.last_step}.")
         return keeper.evaluation
     found = Evaluation.read(source)
     for caveat in caveats(found.metrics):

@@ -52,13 +52,14 @@ def _listed(values: Sequence[Any]) -> str:
 def _score(arm: Arm, metric: str) -> str:
     """One seed's with its interval, or the mean and the standard deviation of several."""
     rows = [run.evaluated for run in arm.runs if type(run.evaluated.get(metric)) in (int, float)]
+    missing = f" ({len(rows)} of {len(arm.runs)} seeds)" * (len(rows) < len(arm.runs))
     if len(values := [row[metric] for row in rows]) > 1:
-        missing = f" ({len(rows)} seeds)" * (len(rows) < len(arm.runs))
         return f"{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}{missing}"
     if not rows:
         return ""
     low, high = (rows[0].get(metric.replace("@", f"_{end}@")) for end in ("low", "high"))
-    return f"{values[0]:.3f}" + ("" if None in (low, high) else f" [{low:.3f}, {high:.3f}]")
+    interval = "" if None in (low, high) else f" [{low:.3f}, {high:.3f}]"
+    return f"{values[0]:.3f}{interval}{missing}"
 
 
 def _caveats(run: Logged) -> Iterator[str]:
