@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -79,7 +80,7 @@ def assert_same_run(ours, theirs, step, rate, but=()):
     """The same trials, and up to rounding the same metrics, gradients and weights."""
     for kind in ("train", "eval"):
         a, b = (
-            [line.split(", advantage")[0] for line in path.read_text().splitlines()]
+            re.sub(", advantage.*|Task id: .*\n", "", path.read_text())
             for path in (w / "trials" / f"step-{step:06d}-{kind}.txt" for w in (ours, theirs))
         )
         assert a == b

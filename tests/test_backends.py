@@ -46,7 +46,7 @@ def test_a_text_environment_runs_when_the_platforms_leave_out_the_cpu():
 @pytest.mark.slow
 def test_a_text_environment_is_refused_before_compiling_if_jax_started_without_a_cpu():
     process = evaluation(first=f"{CHIP}\njax.devices()", JAX_PLATFORMS="chip", JAX_LOG_COMPILES="1")
-    (line,) = finish(process, 2).splitlines()
+    (line,) = (line for line in finish(process, 2).splitlines() if "has no effect" not in line)
     assert line.endswith("JAX_PLATFORMS=chip,cpu.")
 
 

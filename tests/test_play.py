@@ -14,8 +14,8 @@ from lamer_jax.tools.play import ByHand, Unplayable
 
 slow = pytest.mark.slow
 WORDS = {"trial.turns": 2, "trial.attempts": 2}
-# A person has no probabilities, and a return is not known before the trial ends.
-LATER = "reply", "log_prob", "entropy", "step_return", "later_return"
+# A return is not known before the trial ends.
+LATER = "reply", "step_return", "later_return"
 
 
 @pytest.mark.parametrize(

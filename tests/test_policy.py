@@ -78,7 +78,9 @@ def test_our_samplers_replies_get_our_samplers_metrics(small_folder, tmp_path, s
     }
     row = evaluate(workdir=tmp_path, policy=lambda messages: said[messages[0]["content"]])
     other = ("eval/cache_reuse", "eval/useful_lanes", "eval/reply_tokens", "time/eval")
-    assert {k: v for k, v in ours.items() if k not in other}.items() <= row.items()
+    assert ours["eval/entropy@1"] == 0 and row["eval/entropy@1"] is None
+    other += ("eval/entropy@",)
+    assert {k: v for k, v in ours.items() if not k.startswith(other)}.items() <= row.items()
     with pytest.raises(LamerError, match="holds a run"):
         evaluate(workdir=tmp_path, policy=scripted, log=tmp_path)
     assert Workdir(tmp_path).rows() == [ours]

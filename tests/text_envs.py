@@ -104,7 +104,7 @@ class Counter(TextEnv):
 
 
 class Sleeper(Counter):
-    """The first reset of all takes `seconds`, and leaves the file `awake`."""
+    """The first held-out reset takes `seconds`, and leaves the file `awake`, after start-up."""
 
     def __init__(self, seconds, awake):
         super().__init__()
@@ -112,8 +112,9 @@ class Sleeper(Counter):
 
     def reset(self, task):
         with contextlib.suppress(FileExistsError):
-            self.awake.touch(exist_ok=False)
-            time.sleep(self.seconds)
+            if task in self.tasks("test"):
+                self.awake.touch(exist_ok=False)
+                time.sleep(self.seconds)
         return super().reset(task)
 
 

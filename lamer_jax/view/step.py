@@ -19,8 +19,9 @@ class Step:
     after: str
     # These are None in the trials that version 0.1.0 has logged.
     action: str | None = None  # as it was parsed; empty for a reflection or an invalid reply
-    log_prob: float | None = None  # of the whole reply; None unless our sampler drew it
-    entropy: float | None = None  # the same, summed over its tokens, in nats
+    # Of the whole reply, in nats, if our sampler drew it. They vary by rounding with the batch.
+    log_prob: float | None = dataclasses.field(default=None, compare=False)
+    entropy: float | None = dataclasses.field(default=None, compare=False)
     step_return: float | None = None  # G, without the penalty for an invalid reply
     later_return: float | None = None  # the part of G that came from later attempts
     done: bool | None = None  # the game itself has ended with this turn
