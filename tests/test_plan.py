@@ -99,7 +99,7 @@ def test_both_programs_are_exported_for_a_tpu_slice_with_their_kernels():
     state, trials = experiment.abstract_state(), experiment.abstract_trials()
     for program, args, kernel in (
         (jax.jit(experiment.train_rollout), (state.model, 1), "paged_flash_attention"),
-        (experiment.learn, (state, trials, 1), "body"),
+        (jax.jit(experiment.learn), (state, trials, 1), "body"),
     ):
         exported = jax.export.export(program, platforms=["tpu"])(*args)
         text = exported.mlir_module()

@@ -274,6 +274,7 @@ def test_the_last_shard_writes_the_whole_table(tmp_path, monkeypatch):
 @pytest.mark.ci
 def test_a_sweep_of_scalars_compiles_once_and_each_run_is_as_it_is_alone(tmp_path, monkeypatch):
     small = {"train.steps": 2, "train.tasks": 2, "eval.tasks": 16, "log.report": False}
+    small |= {"env.reward": "shaped"}  # Without a reward, gamma_traj changes nothing.
     traced, counts = [], []
 
     def note(event, seconds, **about):
@@ -292,7 +293,7 @@ def test_a_sweep_of_scalars_compiles_once_and_each_run_is_as_it_is_alone(tmp_pat
     later = {about["fun_name"] for about in traced[counts[1] :]}  # than the first run
     assert len(counts) == 16 and counts[1] > 0 and later <= {"jit(stage)", "jit(_threefry_seed)"}
     runs = sorted(tmp_path.glob("runs/*/seed-*"))
-    assert len({untimed(run)[-1]["train/largest_weight"] for run in runs}) == 8
+    assert len({untimed(run)[-1]["train/grad_norm"] for run in runs}) == 8
     lamer_jax.train(lamer_jax.load_config(runs[-1] / "config.yaml"), tmp_path / "alone", False)
     assert untimed(tmp_path / "alone") == untimed(runs[-1])
 
