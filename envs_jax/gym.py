@@ -49,16 +49,19 @@ class GymEnv(gymnasium.Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
+        """Draws a task of its split. Returns the observation and `info`."""
         super().reset(seed=seed)
         self._state, outputs = self._reset(self.np_random.integers(2**32, dtype=np.uint32))
         observation, *_, info = _on_host(*outputs)
         return observation, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """Returns the observation, the reward, terminated, truncated and `info`."""
         self._state, outputs = self._step(self._started(), np.int32(action))
         return _on_host(*outputs)
 
     def render(self) -> Any:
+        """The board as text or as pixels, by `render_mode`. None without one."""
         if self.render_mode == "rgb_array":
             return np.array(self.game.render_image(self._started()))
         return self.game.render_text(self._started()) if self.render_mode else None
