@@ -51,7 +51,7 @@ def _rows(experiment: Experiment, trials: Trials, step: int, first: int) -> pa.T
     sampled = trials.lane_passes.any()  # and not a policy's own
     replies, actions = _texts(experiment, trials, live)
     kinds: list[str | None] = [*experiment.environment.kinds] or [None]
-    names = experiment.tasks.names[first // size :]
+    names = experiment.tasks.names[first // size : first // size + len(live)]
 
     def floats(values: Any, given: Any = True) -> pa.Array:
         missing = np.broadcast_to(np.logical_not(given), count).copy()
@@ -65,7 +65,7 @@ def _rows(experiment: Experiment, trials: Trials, step: int, first: int) -> pa.T
         "env": pa.repeat(config.env.name, count),
         "environment": pa.repeat(experiment.name, count),
         "split": pa.repeat(config.eval.split, count),
-        "task_id": pa.array(names[: len(live)], pa.string()).take(place),
+        "task_id": pa.array(names, pa.string()).take(place),
         "kind": pa.array(kinds, pa.string()).take(trials.kind[:, :, 0][place, member]),
         "task": integers(task + 1),
         "trial": integers(task * size + member + 1),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lamer_jax.config.files import flatten
 from lamer_jax.errors import printable
-from lamer_jax.storage.workdir import Workdir, essentials
+from lamer_jax.storage.workdir import Workdir, arm_of
 from lamer_jax.view import pages
 from lamer_jax.view.runs import Logged, arms_of
 from lamer_jax.view.series import chart_data
@@ -22,8 +22,7 @@ def page(workdirs: Sequence[Workdir]) -> str:
     for workdir in workdirs:
         name, config = printable(os.path.relpath(f"/{workdir.absolute}", common)), workdir.config()
         runs.append(Logged(name, flatten(config), workdir.rows()))
-        unseeded = config.model_copy(update={"seed": 0})
-        experiments.append(repr([essentials(unseeded), config.last_step, workdir.digests()]))
+        experiments.append(repr([arm_of(config), workdir.digests()]))
         found, whole = _sample(workdir, 1 / len(workdirs))
         trials += [(name, trial) for trial in found]
         partial |= not whole

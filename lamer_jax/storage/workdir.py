@@ -50,6 +50,11 @@ def essentials(config: Config) -> dict[str, Any]:
     return {k: value for k, value in settings if k not in left_out and value != KEYS[k].default}
 
 
+def arm_of(config: Config) -> tuple[dict[str, Any], int]:
+    """Equal for runs that differ only in their seed."""
+    return essentials(config.model_copy(update={"seed": 0})), config.last_step
+
+
 def differences(
     old: Config, new: Config, only: tuple[str, ...] = ("",), but: tuple[str, ...] = ()
 ) -> str:

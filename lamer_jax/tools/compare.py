@@ -12,8 +12,9 @@ from lamer_jax.config.files import check_for_evaluation
 from lamer_jax.errors import LamerError
 from lamer_jax.evaluation.comparison import differences
 from lamer_jax.experiment.startup import Reuse
+from lamer_jax.storage.digests import changed
 from lamer_jax.storage.tables import Evaluation
-from lamer_jax.storage.workdir import Workdir, essentials, find_workdirs
+from lamer_jax.storage.workdir import Workdir, arm_of, find_workdirs
 from lamer_jax.tools.evaluate import evaluated
 from lamer_jax.tools.keeping import Keeper
 from lamer_jax.view.caveats import TASK_KEYS, caveats
@@ -70,8 +71,7 @@ def _sources(side: Side) -> list[Any]:
     files = [each for each in named if str(each).lower().endswith(".parquet")]
     folders = [each for each in named if each not in files]
     runs = find_workdirs(folders) if folders or not files else []
-    configs = [run.config() for run in runs]
-    settings = [(essentials(c.model_copy(update={"seed": 0})), c.last_step) for c in configs]
+    settings = [arm_of(run.config()) for run in runs]
     for run, own in zip(runs, settings, strict=True):
         if own != settings[0]:
             raise LamerError(
@@ -107,8 +107,7 @@ def _attempts(evaluation: Evaluation, name: str) -> int:
 def _check_alike(evaluations: Sequence[Evaluation]) -> None:
     first, *others = evaluations
     for other in others:
-        tasks = (key for key in first.digests if key.partition(":")[0] == "tasks")
-        if any(other.digests.get(key, first.digests[key]) != first.digests[key] for key in tasks):
+        if any(key.partition(":")[0] == "tasks" for key in changed(first.digests, other.digests)):
             raise LamerError(
                 "They were evaluated on different data, where one id need not mean one task. "
                 "Evaluate both with the same env."
