@@ -74,9 +74,8 @@ def read_config(source: str | os.PathLike | None, overrides: Mapping[str, Any]) 
 def warn_of_idle(config: Config, keys: Iterable[str]) -> None:
     configs = environments(config).values()
     for key in keys:
-        reasons = [why_idle(each, key) for each in configs]
-        if all(reasons):
-            console.say_once(f"Warning: {key} has no effect, as {reasons[0]}.")
+        if reason := why_idle(configs, key):
+            console.say_once(f"Warning: {key} has no effect, as {reason}.")
 
 
 def with_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:

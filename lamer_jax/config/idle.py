@@ -1,6 +1,6 @@
 """Which keys can have no effect. A preset may hold those, but an override is warned of."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from lamer_jax.config import PROMPTING_METHODS, Config
 from lamer_jax.config.games import GAMES, HOST_KEYS
@@ -15,9 +15,13 @@ _EVALUATED = ("train.mix", "train.tasks", "train.trials_per_task", "train.miniba
 _OF_STEP_0 = ("train.warm_start.", "train.init_", "optim.")
 
 
-def why_idle(config: Config, key: str) -> str | None:
-    """For the config of one environment."""
-    return next((why for idle, keys, why in _rules(config) if idle and key.startswith(keys)), None)
+def why_idle(configs: Iterable[Config], key: str) -> str | None:
+    """A reason, if the key has no effect in any of these configs of one environment each."""
+    reasons = [
+        next((why for idle, keys, why in _rules(config) if idle and key.startswith(keys)), None)
+        for config in configs
+    ]
+    return reasons[0] if all(reasons) else None
 
 
 def _rules(config: Config) -> Iterator[tuple[bool, tuple[str, ...], str]]:

@@ -81,8 +81,8 @@ def planned(request: Request) -> tuple[list[Arm], list[Cell]]:
     cells = setup.cells(arms, design.seeds)
     configs = [own for cell in cells for own in environments(cell.source.config).values()]
     for key in dict.fromkeys([*request.overrides, *(k for a in arms for k in a.train | a.test)]):
-        if all(reasons := [why_idle(own, key) for own in configs]):
-            hosts.say(f"Warning: {key} has no effect on any run of this study, as {reasons[0]}.")
+        if reason := why_idle(configs, key):
+            hosts.say(f"Warning: {key} has no effect on any run of this study, as {reason}.")
     return arms, cells
 
 
