@@ -16,7 +16,7 @@ from absl import flags
 from lamer_jax import Config, LamerError, load_config
 from lamer_jax.bench import sides, step_report
 from lamer_jax.bench.short_model import write_first_layers
-from lamer_jax.config.files import flatten, to_yaml
+from lamer_jax.config.files import to_yaml, with_overrides
 from lamer_jax.config.flags import flag_names, parse_flags
 
 _PRESET = "minesweeper_smol"
@@ -58,7 +58,7 @@ def main(args: list[str]) -> None:
         folder = Path(name)
         result: dict[str, Any] = {"case": options.case, "model": config.model.name}
         result["layers"] = write_first_layers(config.model.name, options.layers, folder / "model")
-        config = _changed(config, {"model.name": str(folder / "model")})
+        config = with_overrides(config, {"model.name": str(folder / "model")})
         timing = {"mean_reply": mean_reply, "repeats": options.repeats, "profile": None}
         result["ours"] = _ours(folder, config, timing | {"profile": options.profile})
         if options.against == "torch":
@@ -85,10 +85,6 @@ def _parse(args: list[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
         if key.startswith(_FIXED):
             raise LamerError(f"The benchmark cannot vary {key}. Remove it.")
     return options, overrides
-
-
-def _changed(config: Config, settings: dict[str, Any]) -> Config:
-    return load_config(_PRESET, flatten(config) | settings)
 
 
 def _ours(

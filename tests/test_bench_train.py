@@ -25,6 +25,7 @@ def test_both_sides_compute_the_same_step(small_folder, tmp_path):
     pytest.importorskip("torch")
     flags = [f"--config.{k}={v}" for k, v in (SMALL | {"model.name": small_folder}).items()]
     output = finish(bench("--case=long", "--layers=1", "--json", f"--profile={tmp_path}", *flags))
+    assert "has no effect" not in output
     result = json.loads(output.splitlines()[-1])
     ours, theirs = result["ours"], result["baseline"]
     assert result["speedup"] == theirs["seconds"] / ours["seconds"] and result["layers"] == 1
