@@ -1,5 +1,5 @@
-# SmolLM2-135M-Instruct, cut down to fit 36 steps into two hours of a CPU core: a small board, few
-# words, and no room in a reply for more than the action. docs/results.md says what it learns.
+# SmolLM2-135M-Instruct, cut down for a CPU: a small board, few words, and no room in a reply for
+# more than the action. It is not shown to learn (docs/results.md).
 extends: minesweeper_smol
 env: {size: 4, mines: 2}
 model: {dtype: bfloat16}  # Take float32 on a CPU that lacks bfloat16 instructions.
