@@ -125,8 +125,12 @@ def test_a_run_stays_with_its_commit_on_the_hub(small_folder, tmp_path, monkeypa
     main_branch = ["old"]
 
     def hub(name, revision, allow_patterns):
-        return commits[revision or main_branch[0]]
+        return commits[revision]
 
+    def one_file(name, file, revision):
+        return commits[revision or main_branch[0]] / file
+
+    monkeypatch.setattr(files.huggingface_hub, "hf_hub_download", one_file)
     monkeypatch.setattr(files.huggingface_hub, "snapshot_download", hub)
     config, workdir = english_config("someone/model"), Workdir(tmp_path / "run")
     first = Mix(config)

@@ -99,10 +99,23 @@ class ModelFiles:
         return [folder / name for name in names]
 
 
+def _commit(name: str, revision: str | None) -> str:
+    """Returns the commit that the hub serves the model's config from, as `transformers` does.
+
+    A mirror of the hub can list a newer commit than the one whose files it has.
+    """
+    try:
+        config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+    except huggingface_hub.errors.EntryNotFoundError:
+        config = huggingface_hub.hf_hub_download(name, adapter.CONFIG, revision=revision)
+    return Path(config).parent.name
+
+
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
     try:
+        commit = _commit(name, revision)
         return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
+            huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns)
         )
     except Exception as error:  # The hub's client and its HTTP library raise many kinds.
         raise LamerError(
