@@ -35,7 +35,7 @@ class Agent:
         """Use `load`."""
         self.config, self._dialogue = experiment.config, experiment.dialogue
         self._stepper, self._environment = Stepper(self._dialogue), experiment.environment
-        settings = self.config.eval.sampling, self.config.rollout, experiment.hardware
+        settings = self.config.eval.sampling, experiment.sizes.rollout_of(1), experiment.hardware
         self._sample = OneLane(model, self._dialogue, *settings)
         self._key = seeds.key(self.config.seed, seeds.EVAL_TRIALS)
         self.reset()

@@ -74,6 +74,7 @@ class Run:
             self._release = weakref.finalize(self, stack.pop_all().close)
         # By the id of a batch's tokens, while they exist: its environment, seconds and step.
         self._rolled_out: dict[int, tuple[Experiment, float, int]] = {}
+        self._latest: tuple[int, jax.Array] | None = None  # a batch's step and `log_probs`
 
     @classmethod
     def load(
@@ -140,9 +141,10 @@ class Run:
     def rollout(self) -> Trials:
         """Plays the batch of the next step. It is the same batch until the next update."""
         with self._current():
-            trials, seconds = self._session.rollout()
+            trials, seconds, _ = self._session.rollout()
             self._experiment.review_failures(trials.failed, failures.show)
         self._rolled_out[id(trials.tokens)] = self._experiment, seconds, self._session.step + 1
+        self._latest = self._session.step + 1, trials.log_probs
         weakref.finalize(trials.tokens, self._rolled_out.pop, id(trials.tokens), None)
         return trials
 
@@ -165,10 +167,9 @@ class Run:
                 )
             if advantage is not None:
                 advantage = hooks.as_advantage(advantage, trials, "The advantage")
+            batch = Rollout(trials, seconds, self._is_on_policy(trials))
             with self._session.writing(self._reaching(self._session.step + 1)):
-                row = train_step(
-                    self._session, Rollout(trials, seconds), advantage, callback=self._callback
-                )
+                row = train_step(self._session, batch, advantage, callback=self._callback)
         assert row is not None  # A signal ends only a step that plays its own batch.
         return row
 
@@ -272,6 +273,12 @@ class Run:
         if self.config.method in PROMPTING_METHODS:
             raise LamerError(f"{self.config.method} does not train. Evaluate it, or change method.")
         return with_overrides(self.config, {"train.steps": step})
+
+    def _is_on_policy(self, trials: Trials) -> bool:
+        """Returns whether the present weights have sampled a batch, which may be a copy."""
+        if self._latest is None or self._latest[0] != self._session.step + 1:
+            return False
+        return bool(jax.numpy.array_equal(trials.log_probs, self._latest[1]))
 
     def _origin(self, trials: Trials) -> tuple[Experiment, float, int]:
         """Checks a batch. One that `rollout` has not made is taken for the next step's."""

@@ -82,7 +82,7 @@ class FakeExperiment(Experiment):
         fields |= {"attempt": np.arange(trial.attempts) * live, "reward": 10.0 * (live & lucky)}
         return Trials(**fields)
 
-    def _update(self, state, trials, step, advantage=None):
+    def _update(self, state, trials, step, advantage=None, on_policy=True, microbatching=None):
         advantage = (
             (trials.reward - 1) * trials.live if advantage is None else np.asarray(advantage)
         )

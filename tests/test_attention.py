@@ -1,7 +1,9 @@
 """Every kernel of attention against plain attention. `plain` makes the call that cuDNN gets."""
 
 import dataclasses
+import importlib
 import random
+import re
 from types import SimpleNamespace
 
 import jax
@@ -16,6 +18,7 @@ from lamer_jax.model.attention import Kernels
 from lamer_jax.model.cache import KEYS_AT_ONCE, cached, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.kernel_choice import choose_kernels
+from lamer_jax.rollout.generate import shared_prefix
 
 BLOCKWISE, PLAIN = Kernels(), Kernels("gpu", "plain", "plain")
 OLD_CARD = dataclasses.replace(PLAIN, float32=True)
@@ -34,7 +37,9 @@ def uncached(model, tokens):
     return model(tokens, jnp.arange(tokens.shape[1])[None])[0]
 
 
-@pytest.mark.parametrize(("kernels", "block"), [(BLOCKWISE, 7), (BLOCKWISE, 128), (PLAIN, 0)])
+@pytest.mark.parametrize(
+    ("kernels", "block"), [(BLOCKWISE, 7), (BLOCKWISE, 128), (PLAIN, 0), (Kernels("tpu"), 0)]
+)
 def test_cached_decoding_matches_the_uncached_pass_even_after_a_cut(
     model, monkeypatch, kernels, block
 ):
@@ -54,6 +59,29 @@ def test_cached_decoding_matches_the_uncached_pass_even_after_a_cut(
     for i in range(12, 20):
         hidden, cache = extend(cache, tokens[:, i : i + 1], positions[:, i : i + 1])
         np.testing.assert_allclose(hidden[:, 0], uncached(model, tokens)[:, i], atol=1e-5)
+
+
+def test_decoding_reads_a_shared_prefix_from_one_lane_of_each_group(model, monkeypatch):
+    """The other lanes' copies of it are spoiled. Lane 0 is idle, and lane 3 ends within it."""
+    monkeypatch.setitem(KEYS_AT_ONCE, "cpu", 4)
+    tokens = np.random.default_rng(0).integers(50, size=(6, 20))
+    tokens[2, :11], tokens[4:, :14] = tokens[1, :11], tokens[3, :14]
+    filled, active = np.array([0, 15, 19, 9, 16, 14]), np.arange(6) > 0
+    shared = shared_prefix(SimpleNamespace(tokens=tokens, filled=filled), active, 3)
+    assert shared.lanes.tolist() == [1, 3] and shared.length == 9
+
+    everything, cache = (
+        np.tile(np.arange(20), (6, 1)),
+        empty_cache(ARCH, 6, 24, "float32", BLOCKWISE),
+    )
+    _, cache = model(
+        tokens, everything, cached(everything, everything >= 0, None, BLOCKWISE), cache
+    )
+    cache = jax.tree.map(lambda x: x.at[np.array([0, 2, 4, 5]), :, :8].set(np.nan), cache)
+    attend = cached(filled[:, None], active[:, None], None, BLOCKWISE, shared)
+    hidden, _ = model(tokens[np.arange(6), filled][:, None], filled[:, None], attend, cache)
+    expected = uncached(model, tokens)[np.arange(6), filled]
+    np.testing.assert_allclose(hidden[1:, 0], expected[1:], atol=1e-5)
 
 
 def test_attention_reads_no_block_past_the_filled_cache(model, monkeypatch):
@@ -140,32 +168,23 @@ def test_each_token_of_a_microbatch_sees_exactly_its_stack(model, monkeypatch, s
 
 @pytest.fixture
 def strict_kernel(monkeypatch):
-    """Stands where cuDNN does, and gives NaN wherever that promises nothing: for a query that sees
-    no key, and as the gradient of a key past its row's length."""
+    """Stands where cuDNN does. It refuses what that is not trusted with, and gives NaN for a query
+    that sees no key."""
     plain = jax.nn.dot_product_attention
 
-    @jax.custom_vjp
-    def spoiled(x, used):
-        return x
-
-    spoiled.defvjp(
-        lambda x, used: (x, used),
-        lambda used, d: (jnp.where(used[..., None, None], d, jnp.nan), None),
-    )
-
     def kernel(q, k, v, *, mask, key_value_seq_lengths, implementation):
-        assert implementation == "cudnn" and k.shape[1] % 64 == 0
-        used = jnp.arange(k.shape[1]) < key_value_seq_lengths[:, None]
-        seen = used[:, None, None] if mask is None else used[:, None, None] & mask
-        out = plain(q, spoiled(k, used), spoiled(v, used), mask=seen)
-        return jnp.where(seen.any(-1)[:, 0, :, None, None], out, jnp.nan)
+        assert implementation == "cudnn" and k.shape[1] % 128 == 0
+        assert (mask is None) != (key_value_seq_lengths is None)
+        if mask is None:
+            mask = (jnp.arange(k.shape[1]) < key_value_seq_lengths[:, None])[:, None, None]
+        return jnp.where(mask.any(-1)[:, 0, :, None, None], plain(q, k, v, mask=mask), jnp.nan)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
     return Kernels("gpu", "cudnn", "cudnn")
 
 
 def test_the_update_asks_cudnn_for_nothing_undefined(model, strict_kernel, monkeypatch):
-    monkeypatch.setattr(tree_attention, "_BLOCK", 64)
+    monkeypatch.setattr(tree_attention, "_BLOCK", 128)
     stacks = random_stacks(2, 150, 70, 0.03) + [[0]] * 58  # A log ends in padding.
     tokens, positions = jnp.array([(stack[-1], len(stack) - 1) for stack in stacks]).T
 
@@ -198,6 +217,45 @@ def test_idle_lanes_and_empty_rows_stay_finite_and_write_nothing(model, strict_k
     expected = uncached(model, tokens)[[0, 2], [6, 3]]
     np.testing.assert_allclose(hidden[::2, 0], expected, atol=1e-5)
     assert cache[1][0].any((2, 3)).sum(-1).tolist() == [7, 0, 4]
+
+
+@pytest.mark.parametrize("kernel", ["blockwise", "plain"])
+def test_a_tpus_prefill_writes_slices_and_leaves_the_same_cache(kernel):
+    """Rows share a lane, are empty, and reach past the end of the cache."""
+    rng, caches, programs = np.random.default_rng(0), [], []
+    lanes, first, count = np.array([(0, 3, 8), (0, 11, 2), (2, 123, 5), (1, 127, 0), (1, 0, 1)]).T
+    positions = np.minimum(first[:, None] + np.arange(8), 127)
+    live = np.arange(8) < count[:, None]
+    q, k, v = (rng.normal(size=(5, 8, heads, 8)).astype(np.float32) for heads in (4, 2, 2))
+    for platform in ("tpu", "gpu"):
+        kernels = Kernels(platform, kernel)
+        before = jax.tree.map(lambda x: x + 7, empty_cache(ARCH, 3, 128, "float32", kernels)[0])
+        attend = jax.jit(cached(jnp.array(positions), jnp.array(live), jnp.array(lanes), kernels))
+        caches.append(attend(q, k, v, before)[1])
+        programs.append(attend.lower(q, k, v, before).as_text())
+    np.testing.assert_array_equal(*caches)
+    assert (caches[0][0] != 7).sum() == count.sum() * 2 * 8
+    assert ["scatter" in text for text in programs] == [False, True]
+
+
+def test_cudnn_is_asked_for_no_gradient_of_the_mask(monkeypatch):
+    """JAX's own code for cuDNN is traced, with its questions to the driver answered."""
+    cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
+    monkeypatch.setattr(cudnn, "check_is_flash_attention", lambda *args, **kwargs: None)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
+    x = jnp.ones((1, 256, 2, 8), jnp.bfloat16)
+
+    def loss(q):
+        attend = tree_attention.tree_attention(
+            jnp.arange(256), 256, Kernels("gpu", "cudnn", "cudnn")
+        )
+        return attend(q, x, x, None)[0].sum()
+
+    has_bias_and_its_gradient = re.findall(
+        r"variadic_args=\((.*?)\)", str(jax.make_jaxpr(jax.grad(loss))(x))
+    )
+    assert set(has_bias_and_its_gradient) == {"True, False"}
 
 
 def test_the_tpus_kernel_reads_each_lane_only_as_far_as_it_is_filled(monkeypatch):

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 from commands import finish, start
 
-from lamer_jax.bench import checks, generation, limits, noise, sides, train, train_report, workload
+from lamer_jax.bench import generation, limits, noise, sides, train, train_report, workload
 from lamer_jax.bench.random_arrays import random_like
 from lamer_jax.cli.main import main
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment.models import known_shapes
+from lamer_jax.model import kernel_check
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Kernels
 from lamer_jax.model.weights import abstract_decoder
@@ -77,13 +78,19 @@ def test_bad_flags_are_refused(flags, message, capsys):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kernels", [Kernels(), PLAIN], ids=["blockwise", "plain"])
 def test_sound_kernels_pass_with_room_to_spare(kernels, dtype):
-    errors = checks.cache_errors(SMALL, dtype, kernels)
-    errors |= checks.update_errors(SMALL, dtype, kernels)
-    assert 0 < min(errors.values()) <= max(errors.values()) < checks.ATTENTION_TOLERANCE[dtype] / 2
+    errors = kernel_check.cache_errors(SMALL, dtype, kernels)
+    errors |= kernel_check.update_errors(SMALL, dtype, kernels)
+    assert (
+        0
+        < min(errors.values())
+        <= max(errors.values())
+        < kernel_check.ATTENTION_TOLERANCE[dtype] / 2
+    )
 
 
 def one_key_more(real, q, k, v, key_value_seq_lengths, **rest):
-    return real(q, k, v, key_value_seq_lengths=key_value_seq_lengths + 1, **rest)
+    lengths = None if key_value_seq_lengths is None else key_value_seq_lengths + 1
+    return real(q, k, v, key_value_seq_lengths=lengths, **rest)
 
 
 def no_mask(real, q, k, v, mask, **rest):
@@ -95,6 +102,8 @@ def no_gradient_of_keys(real, q, k, v, **rest):
 
 
 def nan_for_a_single_key(real, q, k, v, **rest):
+    if rest["key_value_seq_lengths"] is None:
+        return real(q, k, v, **rest)
     single = rest["key_value_seq_lengths"][:, None, None, None] == 1
     return jnp.where(single, jnp.nan, real(q, k, v, **rest))
 
@@ -110,14 +119,14 @@ def break_attention(monkeypatch, fault):
         (one_key_more, {"decoding"}),
         (no_mask, {"prefill", "update", "gradients"}),
         (no_gradient_of_keys, {"gradients"}),
-        (nan_for_a_single_key, {"decoding", "prefill"}),
+        (nan_for_a_single_key, {"decoding"}),
     ],
 )
 def test_a_faulty_kernel_is_caught_even_in_bfloat16(fault, caught, monkeypatch):
     break_attention(monkeypatch, fault)
-    errors = checks.cache_errors(SMALL, "bfloat16", PLAIN)
-    errors |= checks.update_errors(SMALL, "bfloat16", PLAIN)
-    limit = checks.ATTENTION_TOLERANCE["bfloat16"]
+    errors = kernel_check.cache_errors(SMALL, "bfloat16", PLAIN)
+    errors |= kernel_check.update_errors(SMALL, "bfloat16", PLAIN)
+    limit = kernel_check.ATTENTION_TOLERANCE["bfloat16"]
     assert {name for name, error in errors.items() if error > limit} == caught
 
 
@@ -157,7 +166,7 @@ def test_a_sampler_that_differs_from_the_loss_ends_the_command(
 
 def test_nan_fails_a_check():
     with pytest.raises(LamerError, match="logprob_gap failed"):
-        checks.require("logprob_gap", float("nan"), 0.05, PLAIN)
+        train.require("logprob_gap", float("nan"), 0.05, PLAIN)
 
 
 def test_sides_that_disagree_get_no_ratio():

@@ -48,6 +48,7 @@ def attention_calls(kernels):
 
 def test_qwen3_4b_on_eight_cards(compiler, tmp_path):
     settings = {"reply.mask": "legal", "sampling.top_k": 20, "sampling.top_p": 0.8}
+    settings |= {"mesh.fsdp": 2, "mesh.tensor": 4, "rollout.lanes": 32, "train.remat": True}
     output, costs, kernels = compiled(tmp_path, "minesweeper_qwen3_4b", "h100:8", settings)
     assert "(data 1, fsdp 2, tensor 4)" in output
     assert "cuDNN attention" in output and output.endswith("with 2 layer(s) fits.\n")
@@ -68,6 +69,17 @@ def test_qwen3_4b_on_eight_cards(compiler, tmp_path):
     assert sum(cost.bytes for cost in in_layer if not cost.flops) < 0.1 * (layer + cache)
     products = 2 * 32 * (layer + 2560 * 151_936 // 4)
     assert costs["decode"].flops == products + 2 * 4 * 32 * 3072 * 1024
+
+
+def test_lora_adds_few_kernels_to_a_decoding_step(compiler, tmp_path):
+    output, costs, kernels = compiled(tmp_path, "sokoban_qwen3_4b_lora", "h100:1", {})
+    first, second = attention_calls(kernels["decode"])
+    in_layer = [cost for _, cost in kernels["decode"][first:second]]
+    assert costs["decode"].kernels + (36 - 2) * sum(cost.kernels for cost in in_layer) <= 900
+    # The matrices are read where they lie: a joined copy would be written and read again.
+    layer = 2 * 2560 * (2 * 4096 + 2 * 1024 + 3 * 9728)
+    assert sum(cost.bytes for cost in in_layer if not cost.flops) < 0.3 * layer
+    assert re.search(r"take at least [\d.]+ hours", output)
 
 
 def test_float32_and_a_text_environment_have_no_loops_either(compiler, tmp_path):

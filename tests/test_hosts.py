@@ -108,8 +108,7 @@ def slurm(gpus):
     [
         (False, "8", "0", True, []),
         (True, "1", "0", False, []),
-        (True, "8", "0,1,2,3", False, slurm(None)),  # on two nodes, so a task for each GPU
-        (True, "8", "3", False, slurm([0])),
+        (True, "8", "0,1,2,3", False, slurm([0])),  # on two nodes, so a task for each GPU
         (True, "2", "4,5,6,7", False, slurm([0, 1, 2, 3])),
         (True, "1", "", True, [{}]),
     ],
@@ -127,7 +126,9 @@ def test_a_cluster_is_looked_for_only_when_asked_and_likely(
     monkeypatch.setattr(cluster._last_words, "set", lambda line: None)
     monkeypatch.setattr(cluster, "_has_tpu", lambda: chips)
     monkeypatch.setenv("SLURM_STEP_NODELIST", "127.0.0.1")
-    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", f"{int(tasks) // 2}(x2)")
+    monkeypatch.setenv("SLURM_NODEID", "1")
+    monkeypatch.setenv("SLURM_LOCALID", "0")
     monkeypatch.setenv("SLURM_NTASKS", tasks)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
     assert cluster.join(ClusterConfig(auto_detect=asked)) == bool(calls)

@@ -14,8 +14,8 @@ from lamer_jax.config import LossConfig
 from lamer_jax.config.files import with_overrides
 from lamer_jax.experiment import hooks
 from lamer_jax.experiment.programs import Experiment
-from lamer_jax.learn.gradient import LOGIT_ROWS
 from lamer_jax.learn.loss import FUNCTIONS
+from lamer_jax.learn.microbatch import LOGIT_ROWS
 from lamer_jax.learn.objective import needs_whole_replies
 
 # Two replies, with the ratios (4, 1) and (1/2, 1/8, 1/4), whose geometric means are 2 and 1/4.

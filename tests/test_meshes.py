@@ -13,7 +13,7 @@ from small_model import english_config
 from lamer_jax import LamerError, load_config
 from lamer_jax.config.files import to_yaml
 from lamer_jax.distributed.mesh import Imagined
-from lamer_jax.experiment.memory import device_bytes
+from lamer_jax.experiment.out_of_memory import device_bytes
 from lamer_jax.experiment.programs import Experiment
 
 RATE = 1e-3
@@ -141,7 +141,7 @@ def imagine(preset, devices, settings=None):
 @pytest.mark.parametrize(
     ("preset", "devices", "settings", "shape"),
     [
-        ("minesweeper_qwen3_4b", 16, {}, (1, 4, 4)),
+        ("minesweeper_qwen3_4b", 16, {}, (2, 1, 8)),
         ("minesweeper_llama3_8b", 64, {"mesh.data": 2}, (2, 4, 8)),
         ("minesweeper_tiny", 8, {}, (8, 1, 1)),
         ("minesweeper_tiny", 7, {}, (4, 1, 1)),

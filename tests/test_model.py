@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -13,9 +14,10 @@ from small_model import english_config
 from test_attention import ARCH, uncached
 
 from lamer_jax import LamerError, train
-from lamer_jax.model.architecture import RopeScaling, read_architecture
+from lamer_jax.model.architecture import Lora, RopeScaling, read_architecture
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.matmul import project
+from lamer_jax.model.weights import named_leaves
 
 
 @pytest.mark.parametrize(("dtype", "rounding"), [("float32", 1e-7), ("bfloat16", 2**-8)])
@@ -40,6 +42,38 @@ def test_bfloat16_compute_has_float32_weights_and_logits():
     assert (hidden.dtype, half.head.logits(hidden).dtype) == (jnp.bfloat16, jnp.float32)
     assert np.abs(hidden.astype(jnp.float32) - uncached(model, tokens)).mean() < 0.03
     np.testing.assert_array_equal(uncached(half.for_sampling(), tokens), hidden)
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_the_copy_for_sampling_applies_lora_as_its_definition_does(
+    monkeypatch, retraced, as_on_a_gpu
+):
+    """A rank of 3 and unequal heads would show any mistake in how the factors are joined."""
+    arch, rng = (
+        dataclasses.replace(ARCH, lora=Lora(3, 0.7), qkv_bias=True),
+        np.random.default_rng(0),
+    )
+    model = jax.tree.map(
+        lambda w: w + np.float32(rng.normal(0, 0.2, w.shape)), Decoder(arch, nnx.Rngs(0))
+    )
+    weights = named_leaves(model)
+    for name in [name for name in weights if name.endswith(".lora_a")]:
+        matrix = name.removesuffix("lora_a")
+        weights[f"{matrix}weight"] += 0.7 * weights[f"{matrix}lora_b"] @ weights[name]
+    plain = Decoder(dataclasses.replace(arch, lora=None), nnx.Rngs(0))
+    merged = jax.tree.unflatten(
+        jax.tree.structure(plain), [weights[n] for n in named_leaves(plain)]
+    )
+    if as_on_a_gpu:
+        monkeypatch.setattr(
+            jax.lax,
+            "platform_dependent",
+            lambda *args, default, cuda=None, cpu=None: (cuda or default)(*args),
+        )
+    tokens = np.arange(30)[None]
+    np.testing.assert_allclose(
+        uncached(model.for_sampling(), tokens), uncached(merged, tokens), atol=1e-4
+    )
 
 
 def test_a_llama_3_1_config_as_published(tmp_path):

@@ -13,7 +13,6 @@ from commands import finish, start
 from lamer_jax import load_config
 from lamer_jax.cli.main import _COMPILER_ONLY, main
 from lamer_jax.distributed.mesh import Imagined
-from lamer_jax.experiment.memory import estimate
 from lamer_jax.experiment.programs import Experiment
 
 
@@ -141,12 +140,12 @@ def test_a_bad_plan_gets_one_line(monkeypatch, capsys, flags, message):
 
 
 def test_the_estimate_worked_out_on_paper():
-    config = load_config("minesweeper_qwen3_4b")
+    config = load_config("minesweeper_qwen3_4b", {"rollout.lanes": 32})
     experiment = Experiment(config, Imagined(1, "gpu"), shape_only=True)
     weights = sum(w.size for w in jax.tree.leaves(experiment.abstract_state().model))
     layer = 2560 * (2 * 4096 + 2 * 1024 + 3 * 9728 + 2) + 2 * 128
     assert weights == 36 * layer + 2560 * (151_936 + 1)
-    parts = estimate(experiment)["rollout"]
+    parts = experiment.sizes.memory()["rollout"]
     assert parts["KV cache"] == 32 * 3072 * 147_456
     assert [parts[name] // weights for name in ("weights", "optimizer")] == [4, 8]
     assert parts["sampling copy"] == 2 * weights

@@ -24,6 +24,9 @@ FLAGS = {
     "presets": "resolved",
     "keys": "",
 }
+# What that release's preset had. The metrics that count work depend on them.
+SIZES = {"rollout.lanes": 32, "rollout.prefill_lanes": 8, "rollout.prefill_tokens": 24}
+SIZES |= {"train.microbatch_tokens": 512, "train.remat": False}
 
 
 def assert_same_metrics(rows, name):
@@ -42,14 +45,14 @@ def test_a_released_workdir_opens_and_resumes_to_the_same_metrics(tmp_path):
     assert "may be too narrow" in report(workdir, tmp_path / "a.html").read_text()
     with Run.load(workdir, progress=False) as run:
         assert run.step == 10 and run.transcripts()[0].steps
-        assert run.config == load_config("minesweeper_tiny", RUNS["game"])
+        assert run.config == load_config("minesweeper_tiny", SIZES | RUNS["game"])
         assert_same_metrics(run.train().metrics, "game")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["game", pytest.param("text", marks=pytest.mark.ci)])
 def test_a_new_run_has_the_released_metrics(tmp_path, name):
-    config = load_config("minesweeper_tiny", RUNS[name])
+    config = load_config("minesweeper_tiny", SIZES | RUNS[name])
     assert_same_metrics(train(config, tmp_path, progress=False), name)
 
 

@@ -14,25 +14,26 @@ from small_model import english_config
 
 from envs_jax.minesweeper import CLOSED
 from lamer_jax import load_config
-from lamer_jax.config import RolloutConfig, SamplingConfig
+from lamer_jax.config import SamplingConfig
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.attention import Kernels
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.rollout import loop, metrics
+from lamer_jax.rollout import metrics
 from lamer_jax.rollout.loop import rollout
 from lamer_jax.rollout.policy import draw, log_policy
+from lamer_jax.rollout.sizes import RolloutSizes
 
 TASK_KEYS = jax.random.split(jax.random.key(0), 3)
 TRIAL_KEYS = jax.random.split(jax.random.key(1), (3, 3))
 
 
-def play(experiment, model, config=None):
+def play(experiment, model, sizes=None):
     program = functools.partial(
         rollout,
         dialogue=experiment.dialogue,
         split="train",
         sampling=experiment.config.sampling,
-        config=config or experiment.config.rollout,
+        sizes=sizes or experiment.sizes.training,
         hardware=experiment.hardware,
     )
     return jax.device_get(jax.jit(program)(model, TASK_KEYS, TRIAL_KEYS)[0])
@@ -99,7 +100,7 @@ def test_the_record_holds_the_sampled_ids_and_not_a_new_tokenization(played):
 
 def test_lanes_change_nothing_and_the_cache_is_reused(played):
     experiment, model, trials = played
-    single = play(experiment, model, RolloutConfig(lanes=1, prefill_tokens=7))
+    single = play(experiment, model, RolloutSizes(lanes=1, prefill_lanes=4, prefill_tokens=7))
     for name in set(trials._fields) - {"reused_tokens", "lane_passes"}:
         np.testing.assert_allclose(getattr(single, name), getattr(trials, name), atol=1e-4, rtol=0)
     in_cache = []
@@ -115,11 +116,11 @@ def test_lanes_change_nothing_and_the_cache_is_reused(played):
 def test_a_gpus_rollout_plays_the_same_trials(played, monkeypatch):
     """It has the GPU's attention call and cache, and gathers replies as a GPU does."""
     experiment, model, trials = played
-    monkeypatch.setattr(loop, "_LANES_FOR_EACH_REPLY", 2)
+    monkeypatch.setattr("lamer_jax.rollout.sizes._LANES_FOR_EACH_REPLY", 2)
     kernels = Kernels("gpu", "plain", "plain")
     hardware = dataclasses.replace(experiment.hardware, kernels=kernels)
     monkeypatch.setattr(experiment, "hardware", hardware)
-    ours = play(experiment, model, RolloutConfig(lanes=6, prefill_lanes=3, prefill_tokens=40))
+    ours = play(experiment, model, RolloutSizes(lanes=6, prefill_lanes=3, prefill_tokens=40))
     for name in set(trials._fields) - {"reused_tokens", "lane_passes"}:
         np.testing.assert_allclose(getattr(ours, name), getattr(trials, name), atol=1e-4, rtol=0)
 
@@ -128,7 +129,7 @@ def test_a_gpus_rollout_plays_the_same_trials(played, monkeypatch):
 def test_a_groups_first_prompt_is_computed_once_and_idle_lanes_are_counted(played):
     """With a lane for each trial, there are as many passes as the longest trial has tokens."""
     experiment, model, trials = played
-    wide = play(experiment, model, RolloutConfig(lanes=9, prefill_lanes=5, prefill_tokens=16))
+    wide = play(experiment, model, RolloutSizes(lanes=9, prefill_lanes=5, prefill_tokens=16))
     np.testing.assert_array_equal(wide.tokens, trials.tokens)
     np.testing.assert_allclose(wide.log_probs, trials.log_probs, atol=1e-4)
     np.testing.assert_array_equal(wide.reused_tokens[:, 1:, 0], wide.prompt_length[:, 1:, 0] - 1)

@@ -108,23 +108,6 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
 
 
-@pytest.mark.parametrize(
-    ("stage", "setting"),
-    [
-        ("rollout", r"rollout.lanes \(now 32\)"),
-        pytest.param("update", "train.remat.*microbatch_tokens", marks=pytest.mark.slow),
-    ],
-)
-def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch, stage, setting):
-    def greedy(state, *_, **__):
-        huge = jax.lax.optimization_barrier(jax.numpy.ones((2**23, 2**23)))  # 256 TiB
-        return (huge, None) if stage == "rollout" else (state, {"loss": huge})
-
-    monkeypatch.setattr(f"lamer_jax.experiment.programs.{stage}", greedy)
-    with pytest.raises(LamerError, match=f"Out of device memory for the {stage} .*{setting}"):
-        train(load_config("minesweeper_tiny", SHORT), tmp_path, progress=False)
-
-
 @pytest.mark.slow
 def test_a_restart_finds_its_programs_compiled(tmp_path):
     settings = SHORT | {"cluster.compilation_cache": tmp_path / "cache"}

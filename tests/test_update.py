@@ -1,5 +1,6 @@
 """The loss, its gradient and the optimizer, on real rollouts."""
 
+import dataclasses
 import functools
 import re
 
@@ -17,8 +18,9 @@ from lamer_jax.config.files import with_overrides
 from lamer_jax.experiment import hooks
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.learn.flops import useful_flops
-from lamer_jax.learn.gradient import LOGIT_ROWS, Batch, gradient
+from lamer_jax.learn.gradient import Batch, gradient
 from lamer_jax.learn.loss import ReplyTokens, clipped_policy_loss
+from lamer_jax.learn.microbatch import LOGIT_ROWS, Microbatching
 from lamer_jax.learn.objective import Predictions, reinforcement, token_loss
 from lamer_jax.learn.optimizer import learning_rate
 from lamer_jax.learn.packing import share
@@ -41,7 +43,8 @@ def rolled_out(config):
 
 def setup_of(experiment, config):
     objective = reinforcement(hooks.loss_function(config.loss), config.loss, config.sampling)
-    return experiment.setup(objective)._replace(train=config.train)
+    sizes = dataclasses.replace(experiment.sizes, train=config.train)
+    return experiment.setup(objective, sizes.longest_microbatch)._replace(train=config.train)
 
 
 def run_gradient(experiment, config, model, trials, advantage):
@@ -161,7 +164,7 @@ def test_useful_flops_counted_token_by_token(english):
 )
 def test_the_loss_sees_the_samplers_probabilities(small_folder, settings):
     experiment, model, trials, _ = rolled_out(english_config(small_folder, settings))
-    _, metrics, _ = experiment.learn(TrainState.start(model), trials, 1)
+    _, metrics, _ = experiment.learn(TrainState.start(model), trials, 1, None, False)
     assert metrics["logprob_gap"] < 1e-5 and metrics["clip_fraction"] == 0
 
 
@@ -173,7 +176,10 @@ def test_the_gap_notices_another_temperature(english):
 
 def test_logits_exist_for_one_chunk_of_replies_at_a_time(english):
     experiment, model, trials, _ = english
-    text = experiment.learn.trace(TrainState.start(model), trials, 1).lower().as_text()
+    traced = experiment.learn.trace(
+        TrainState.start(model), trials, 1, microbatching=Microbatching(4096, False)
+    )
+    text = traced.lower().as_text()
     shapes = {tuple(map(int, s.split("x"))) for s in re.findall(r"tensor<([\dx]+)xf32>", text)}
     sizes = [np.prod(shape) for shape in shapes if experiment.arch.vocab in shape]
     assert max(sizes) == LOGIT_ROWS["cpu"] * experiment.arch.vocab

@@ -61,10 +61,10 @@ class Generation:
         return self._traced(run, lanes)
 
     def traced_prefill(self, lanes: int) -> jax.stages.Traced:
-        config = self.experiment.config.rollout
+        sizes = self.experiment.sizes.rollout_of(lanes)
 
         def run(model: Decoder, context: Context, cache: Cache, active: jax.Array) -> tuple:
-            return prefill(model, config, self.kernels, context, cache, active, jnp.arange(lanes))
+            return prefill(model, sizes, self.kernels, context, cache, active, jnp.arange(lanes))
 
         return self._traced(run, lanes)
 
@@ -86,12 +86,12 @@ class Generation:
 
     def time_prefill(self, program: Callable, lanes: int) -> dict[str, Any]:
         seconds, after = self._time(program, lanes, filled=0)
-        tokens, config = int(np.asarray(after.filled).sum()), self.experiment.config.rollout
+        tokens, sizes = int(np.asarray(after.filled).sum()), self.experiment.sizes.rollout_of(lanes)
         return {
             "lanes": lanes,
             "prompt_tokens": self.prompt,
-            "rows": config.prefill_lanes,
-            "row_tokens": config.prefill_tokens,
+            "rows": sizes.prefill_lanes,
+            "row_tokens": sizes.prefill_tokens,
             "tokens": tokens,
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,

@@ -1,6 +1,5 @@
 """The most that a device can do: from its data sheet, or else as measured."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.model.matmul import einsum
-from lamer_jax.tools import cards
+from lamer_jax.sizing.devices import find_card
 
 
 class Limit(NamedTuple):
@@ -20,21 +19,15 @@ class Limit(NamedTuple):
 
 def bandwidth(device: Any) -> Limit:
     """In bytes."""
-    card = cards.find(device.device_kind)
+    card = find_card(device.device_kind)
     return Limit(card.bandwidth, "data sheet") if card else Limit(_memory_rate(), "measured")
 
 
 def flops(device: Any, dtype: str) -> Limit:
     """A card's figure is for bfloat16 alone."""
-    if dtype == "bfloat16" and (card := cards.find(device.device_kind)):
+    if dtype == "bfloat16" and (card := find_card(device.device_kind)):
         return Limit(card.flops, "data sheet")
     return Limit(matmul_rate(dtype), "measured")
-
-
-def room(device: Any) -> int:
-    """The bytes that JAX may take; on a CPU, the machine's."""
-    limit = (device.memory_stats() or {}).get("bytes_limit")
-    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def matmul_rate(dtype: str) -> float:

@@ -21,8 +21,9 @@ from jax.experimental import io_callback
 from lamer_jax.bench.limits import matmul_rate
 from lamer_jax.bench.step_report import quickest
 from lamer_jax.config.files import load_config
+from lamer_jax.distributed import cuda
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment import memory
+from lamer_jax.experiment import out_of_memory
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout import metrics
 from lamer_jax.rollout.loop import Probe
@@ -98,7 +99,7 @@ def measure(
     for _ in range(repeats):
         times, (trials, learned, advantage) = time_step(None)
         runs.append(times)
-    peak = memory.peak_bytes()
+    peak = out_of_memory.peak_bytes()
     if profile:
         time_step(profile)
 
@@ -120,6 +121,8 @@ def work_done(experiment: Experiment, trials: Trials, learned: dict[str, Any]) -
         "reply_tokens": int(sums["reply_tokens"]),
         "reply_spread": float(trials.reply_length[trials.live].std()),
         "rollout_tokens": int(metrics.rollout_tokens(sums)),
+        "microbatch_tokens": experiment.sizes.longest_microbatch.tokens,
+        "remat": experiment.sizes.longest_microbatch.remat,
         "useful_lanes": sums["reply_tokens"] / sums["lane_passes"],
         **{name: value.item() for name, value in learned.items()},
     }
@@ -152,6 +155,7 @@ def write_steps(path: Path, trials: Trials, advantage: np.ndarray, dialogue: Dia
 
 
 if __name__ == "__main__":
+    cuda.preload_nvrtc_builtins()
     work = Path(sys.argv[1])
     try:
         figures = measure(work, **json.loads((work / "options.json").read_bytes()))

@@ -88,10 +88,14 @@ def batches(lengths: Sequence[int], most_tokens: int) -> Iterator[list[int]]:
 
 class Baseline:
     def __init__(
-        self, config: Config, shape: Architecture | None, masks: np.ndarray, device: str, dtype: str
+        self, config: Config, shape: Architecture | None, masks: np.ndarray, device: str, ours: dict
     ) -> None:
-        """With a `shape` the weights are random, and else those of `model.name`."""
-        self.config, self.device, self.dtype = config, device, getattr(torch, dtype)
+        """With a `shape` the weights are random, and else those of `model.name`.
+
+        It takes its dtype and the sizes of its update from the figures of our side, `ours`.
+        """
+        self.config, self.device, self.dtype = config, device, getattr(torch, ours["dtype"])
+        self.microbatch_tokens, self.remat = ours["microbatch_tokens"], ours["remat"]
         transformers.AttentionInterface.register("grouped", _grouped_attention)
         self.model = load_model(config.model, shape, device, self.dtype)
         self.matmul_rate = use_quickest(self.model, self.dtype)
@@ -146,7 +150,7 @@ class Baseline:
             starts.append([*same, False].index(False))
             twins.append(first.setdefault(tuple(prompt), row))
             lacking.append(len(prompt) - starts[row] if twins[row] == row else 0)
-        for rows in batches(lacking, self.config.train.microbatch_tokens):
+        for rows in batches(lacking, self.microbatch_tokens):
             tokens = _padded([steps[r].tokens[starts[r] : starts[r] + lacking[r]] for r in rows])
             self.extend(cache, rows, tokens, [starts[row] for row in rows])
         for row, twin in enumerate(twins):
@@ -202,7 +206,7 @@ class Baseline:
     def update(self, trials: list[list[Step]]) -> None:
         train, optim = self.config.train, self.config.optim
         self.model.train().set_attn_implementation("sdpa")
-        if train.remat:
+        if self.remat:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         adamw = torch.optim.AdamW(
@@ -211,7 +215,7 @@ class Baseline:
         minibatches = []
         for first in range(0, len(trials), train.minibatch_trials):
             steps = [s for trial in trials[first : first + train.minibatch_trials] for s in trial]
-            cuts = batches([len(step.tokens) for step in steps], train.microbatch_tokens)
+            cuts = batches([len(step.tokens) for step in steps], self.microbatch_tokens)
             minibatches.append([[steps[i] for i in cut] for cut in cuts])
         with torch.no_grad(), self.timed("old_log_probs"):
             olds = [[self.reply_policy(steps)[1] for steps in each] for each in minibatches]
@@ -256,7 +260,7 @@ def read_trials(arrays: dict[str, np.ndarray], device: str) -> list[list[Step]]:
 
 def time_step(config: Config, arrays: dict[str, np.ndarray], device: str, ours: dict) -> dict:
     shape = Architecture(**ours["shape"]) if "shape" in ours else None
-    baseline = Baseline(config, shape, arrays["masks"], device, ours["dtype"])
+    baseline = Baseline(config, shape, arrays["masks"], device, ours)
     trials, figures = read_trials(arrays, device), baseline.figures
     baseline.warm_up(trials[0][0])
     baseline.roll_out(trials)

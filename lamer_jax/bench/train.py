@@ -19,18 +19,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lamer_jax.bench import checks, generation, limits, step, train_report, workload
+from lamer_jax.bench import generation, limits, step, train_report, workload
 from lamer_jax.bench.machine import describe_machine
 from lamer_jax.bench.random_arrays import random_model
 from lamer_jax.config import Config
 from lamer_jax.config.files import to_yaml, with_overrides
+from lamer_jax.distributed import cuda
 from lamer_jax.errors import LamerError, exhausted, first_line
-from lamer_jax.experiment import memory
+from lamer_jax.experiment import out_of_memory
 from lamer_jax.experiment.programs import Experiment
+from lamer_jax.model import kernel_check
+from lamer_jax.model.attention import Kernels
 from lamer_jax.rollout.loop import Probe
+from lamer_jax.sizing.devices import capacity
 
 _FULLEST = 0.8  # of the device's memory, by an estimate that leaves out the compiler's own needs
 _ON_A_CPU = 8 * 2**30  # the most that full training may take there
+GAP_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
+
+
+def require(name: str, value: float, limit: float, kernels: Kernels) -> None:
+    """Raises a `LamerError` if the `value` of a check is over its `limit`."""
+    if not value <= limit:  # NaN fails too.
+        other = "blockwise" if kernels.cache == "plain" else "plain"
+        raise LamerError(
+            f"The check of {name} failed with {kernels}: {value:.2g} is not within {limit:g}. "
+            f"Do not train so. Try --config.model.attention={other}, and report this output."
+        )
 
 
 class Benchmark:
@@ -57,7 +72,7 @@ class Benchmark:
             attention=str(experiment.hardware.kernels),
             lora_rank=experiment.config.model.lora.rank,
             lora_is_forced=lora_is_forced,
-            remat=experiment.config.train.remat,
+            remat=experiment.sizes.longest_microbatch.remat,
         )
         self.check_attention(experiment)
 
@@ -90,13 +105,13 @@ class Benchmark:
     def fitting_experiment(self) -> tuple[Experiment, bool]:
         """Takes LoRA if full training does not fit and no rank is given, and says whether so."""
         settings = self.result["overrides"] | {"model.name": workload.MODELS[self.result["model"]]}
-        experiment, room = self.experiment(self.work.config(settings)), limits.room(self.device)
-        need = max(sum(parts.values()) for parts in memory.estimate(experiment).values())
+        experiment, room = self.experiment(self.work.config(settings)), capacity(self.device)
+        need = max(sum(parts.values()) for parts in experiment.sizes.memory().values())
         most = min(_FULLEST * room, _ON_A_CPU if self.device.platform == "cpu" else room)
         if forced := need > most and "model.lora.rank" not in settings:
             config = self.work.config(settings | {"model.lora.rank": workload.LORA_RANK})
             experiment = self.experiment(config)
-        if (state := memory.device_bytes(experiment.abstract_state())) > _FULLEST * room:
+        if (state := out_of_memory.device_bytes(experiment.abstract_state())) > _FULLEST * room:
             raise LamerError(
                 f"The weights and the optimizer take {state / 2**30:.0f} GiB, and this "
                 f"{self.device.platform.upper()} has {room / 2**30:.0f} GiB for everything. "
@@ -108,7 +123,7 @@ class Benchmark:
         """The model as a server would run it, with prompts so short that the most lanes fit."""
         arch, size, reply = experiment.arch, jnp.dtype(experiment.dtype).itemsize, self.work.reply
         weights = sum(x.size for x in jax.tree.leaves(experiment.abstract_state().model))
-        free = _FULLEST * limits.room(self.device) / size - weights
+        free = _FULLEST * capacity(self.device) / size - weights
         prompt, entries = self.work.prompt, max(workload.LANES) * generation.entries_cached(arch)
         while prompt > reply and (prompt + reply) * entries > free:
             prompt //= 2
@@ -118,8 +133,11 @@ class Benchmark:
         return generation.Generation(served, prompt, self.work.repeats)
 
     def check_attention(self, experiment: Experiment) -> None:
-        kernels, limit = experiment.hardware.kernels, checks.ATTENTION_TOLERANCE[experiment.dtype]
-        for measure in (checks.cache_errors, checks.update_errors):
+        kernels, limit = (
+            experiment.hardware.kernels,
+            kernel_check.ATTENTION_TOLERANCE[experiment.dtype],
+        )
+        for measure in (kernel_check.cache_errors, kernel_check.update_errors):
             try:
                 errors = measure(experiment.arch, experiment.dtype, kernels)
             except (
@@ -142,7 +160,7 @@ class Benchmark:
             "ok": value <= limit,
         }
         self.record(train_report.check, checks=self.result.get("checks", {}) | {name: row})
-        checks.require(name, value, limit, experiment.hardware.kernels)
+        require(name, value, limit, experiment.hardware.kernels)
 
     def compile(self, traces: dict[str, Callable[[], Any]]) -> dict[str, Any]:
         """XLA compiles in other threads while this one traces. Timing waits for all of them."""
@@ -182,16 +200,16 @@ class Benchmark:
             return times | {"seconds": end - start}, jax.device_get((trials, *results))
 
         times, (trials, learned, advantage) = once()
-        gap, limit = float(learned["logprob_gap"]), checks.GAP_TOLERANCE[experiment.dtype]
+        gap, limit = float(learned["logprob_gap"]), GAP_TOLERANCE[experiment.dtype]
         self.check("logprob_gap", gap, limit, experiment)
         if skipped := int(learned["skipped_updates"]):
-            checks.require("gradients that are not finite", skipped, 0, experiment.hardware.kernels)
+            require("gradients that are not finite", skipped, 0, experiment.hardware.kernels)
         for _ in range(self.work.warm_steps):
             times, (trials, learned, advantage) = once()
 
         figures = times | step.work_done(experiment, trials, learned)
-        figures |= {"repeats": 1, "peak_bytes": memory.peak_bytes()}
-        figures["lanes"] = min(experiment.config.rollout.lanes, figures["trials"])
+        figures |= {"repeats": 1, "peak_bytes": out_of_memory.peak_bytes()}
+        figures["lanes"] = experiment.sizes.training.lanes
         figures["shape"] = dataclasses.asdict(dataclasses.replace(experiment.arch, lora=None))
         peak = limits.flops(self.device, experiment.dtype)
         figures["update_flops_per_second"] = figures["update_flops"] / figures["update_seconds"]
@@ -217,6 +235,7 @@ def measure(folder: Path) -> None:
 if __name__ == "__main__":
     # A program from the cache would pass for one that compiles quickly.
     jax.config.update("jax_enable_compilation_cache", False)
+    cuda.preload_nvrtc_builtins()
     os.chdir(sys.argv[1])  # Elsewhere a folder of the model's name might be read in its place.
     try:
         measure(Path.cwd())

@@ -7,8 +7,10 @@ import pydantic
 from pydantic import Field
 
 from lamer_jax.config.section import (
+    BoolOrAuto,
     Code,
     Count,
+    CountOrAuto,
     CountOrZero,
     Fraction,
     Mass,
@@ -263,14 +265,17 @@ class TrainConfig(Section):
         "and stop the run.",
         adjustable=True,
     )
-    microbatch_tokens: Count = setting(
-        8192,
-        "Tokens in a replica's forward and backward pass; raised if one prompt and reply can be "
-        "longer.",
+    microbatch_tokens: CountOrAuto = setting(
+        "auto",
+        "Tokens in a replica's forward and backward pass. A batch gets more if one of its steps is "
+        "longer, and fewer if its minibatches are shorter.",
         adjustable=True,
     )
-    remat: bool = setting(
-        True, "Recompute each layer in the backward pass, to save memory.", adjustable=True
+    remat: BoolOrAuto = setting(
+        "auto",
+        "Recompute each layer in the backward pass, to save memory. `auto` does that only where a "
+        "microbatch would not fit otherwise.",
+        adjustable=True,
     )
     attention: Literal["auto", "blockwise", "fused"] = setting(
         "auto",

@@ -8,6 +8,7 @@ from pydantic import Field
 from lamer_jax.config.learning import SamplingConfig
 from lamer_jax.config.section import (
     Count,
+    CountOrAuto,
     CountOrZero,
     Mass,
     NonNegative,
@@ -19,15 +20,23 @@ from lamer_jax.config.section import (
 
 
 class RolloutConfig(Section):
-    lanes: Count = setting(
-        32,
-        "Sequences that each replica decodes at once. The KV cache grows with it.",
+    lanes: CountOrAuto = setting(
+        "auto",
+        "Sequences that each replica decodes at once. The KV cache grows with it. See "
+        "[sizes](#speed-and-memory).",
         adjustable=True,
     )
-    prefill_lanes: Count = setting(
-        4, "Rows in one prefill pass. A lane that lacks many tokens takes several.", adjustable=True
+    prefill_lanes: CountOrAuto = setting(
+        "auto",
+        "Rows in one prefill pass. A lane that lacks many tokens takes several.",
+        adjustable=True,
     )
-    prefill_tokens: Count = setting(256, "Tokens in each row.", adjustable=True)
+    prefill_tokens: CountOrAuto = setting("auto", "Tokens in each row.", adjustable=True)
+
+    @property
+    def at_once(self) -> int:
+        """The trials that are played side by side where no device decides that, as by a server."""
+        return 32 if self.lanes == "auto" else self.lanes
 
 
 class EvalConfig(Section):

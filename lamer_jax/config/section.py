@@ -1,7 +1,7 @@
 """What the sections of a config are made of."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field
@@ -30,6 +30,24 @@ def one_of(*names: str) -> pydantic.AfterValidator:
 
 
 Code = Annotated[str, one_of()]
+
+
+def _one_message(expected: str) -> pydantic.WrapValidator:
+    """Pydantic would report each member of a union apart."""
+
+    def check(value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except pydantic.ValidationError:
+            raise ValueError(f"should be {expected}") from None
+
+    return pydantic.WrapValidator(check)
+
+
+CountOrAuto = Annotated[
+    Count | Literal["auto"], _one_message(f"auto or a whole number from 1 to {2**24:,}")
+]
+BoolOrAuto = Annotated[bool | Literal["auto"], _one_message("auto, true or false")]
 
 
 class Section(pydantic.BaseModel):

@@ -15,7 +15,7 @@ import threading
 from typing import NamedTuple
 
 from lamer_jax.config import ClusterConfig
-from lamer_jax.distributed import backends
+from lamer_jax.distributed import backends, cuda
 from lamer_jax.errors import LamerError, first_line
 
 RESUME = "Start the same command again on every host: it resumes from the latest checkpoint."
@@ -61,22 +61,13 @@ def _has_tpu() -> bool:
     return bool(chips and wanted and importlib.util.find_spec("libtpu"))
 
 
-def _slurm_gpus() -> list[int] | None:
-    """This task's GPUs. For None JAX takes one, by the task's number on its node."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    count = len(listed.split(",") if listed else glob.glob("/dev/nvidia[0-9]*"))
-    alone = os.environ.get("SLURM_STEP_NUM_NODES") == os.environ["SLURM_NTASKS"]
-    if "JAX_LOCAL_DEVICE_IDS" in os.environ or not (alone or count == 1):
-        return None
-    return list(range(count)) or None
-
-
 def join(config: ClusterConfig, address: Address | None = None) -> bool:
     """Returns whether there is a cluster, once all of its processes have joined.
 
     Every run comes here before it uses JAX, so this also sets what the backends start with.
     """
     backends.add_cpu()
+    cuda.preload_nvrtc_builtins()
     if not _has_tpu():  # These limits are not a TPU's, and libtpu has a parser of its own.
         backends.raise_limits()
     kind = detected(config)
@@ -88,7 +79,10 @@ def join(config: ClusterConfig, address: Address | None = None) -> bool:
         return True
     options: dict = {}
     if kind == "slurm":
-        options = {"cluster_detection_method": "slurm", "local_device_ids": _slurm_gpus()}
+        options = {
+            "cluster_detection_method": "slurm",
+            "local_device_ids": cuda.gpus_of_slurm_task(),
+        }
     if address is not None:
         local = address.coordinator.startswith(("127.", "localhost:", "[::1]:"))
         options = {

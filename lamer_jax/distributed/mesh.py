@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +11,10 @@ from jax.experimental import mesh_utils
 
 from lamer_jax.config import MeshConfig
 from lamer_jax.errors import LamerError
+from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import MESH_AXES, Hardware
 
-# Cutting costs communication, so what is smaller than this on a device is not cut further.
-_SMALL = 2.5 * 2**30
 _AUTO = (jax.sharding.AxisType.Auto,) * len(MESH_AXES)
 _ONE_HOST = 8  # the most imagined devices that are taken to belong to one process
 
@@ -27,10 +25,13 @@ class Imagined:
 
     number: int
     platform: str
+    memory: int = 60 * 2**30  # the bytes that a run may use on each
     compute_capability: str = "9.0"  # of a GPU
 
 
-class _Shape(NamedTuple):
+class Shape(NamedTuple):
+    """The size of each axis of a mesh."""
+
     data: int
     fsdp: int
     tensor: int
@@ -42,18 +43,18 @@ class _Shape(NamedTuple):
 def arrange(
     config: MeshConfig,
     trials: int,
-    model: Decoder,
+    arch: Architecture,
     devices: Sequence[Any] | Imagined,
     kernels: Kernels,
+    cost: Callable[[Shape], Any],
 ) -> Hardware:
-    """Fills in what `config` leaves open, for a batch of `trials`. `model` gives shapes only."""
+    """Fills in what `config` leaves open with the mesh of least `cost`, for a batch of `trials`."""
     if isinstance(devices, Imagined):
-        shape = _choose(config, trials, model, devices.number, fewer=devices.number <= _ONE_HOST)
+        shape = _choose(config, trials, arch, devices.number, devices.number <= _ONE_HOST, cost)
         return Hardware(jax.sharding.AbstractMesh(tuple(shape), MESH_AXES, _AUTO), kernels)
     # Every process has to take part, so only a single one can leave devices idle.
-    shape = _choose(
-        config, trials, model, len(devices), len({d.process_index for d in devices}) == 1
-    )
+    one_process = len({d.process_index for d in devices}) == 1
+    shape = _choose(config, trials, arch, len(devices), one_process, cost)
     used = devices[: math.prod(shape)]
     if len(used) == len(devices):  # Puts the tensor axis on a TPU's closest links.
         grid = mesh_utils.create_device_mesh(shape, used, allow_split_physical_axes=True)
@@ -69,21 +70,26 @@ def describe(hardware: Hardware, available: int) -> str:
     return f"{count} {hardware.platform} devices ({axes})" if available > 1 else hardware.platform
 
 
-def _choose(config: MeshConfig, trials: int, model: Decoder, count: int, fewer: bool) -> _Shape:
+def working_shapes(devices: int, trials: int, arch: Architecture) -> list[Shape]:
+    """Returns the meshes of that many devices that divide both the model and the batch."""
+    return [shape for shape in _shapes(devices) if not _fault(shape, trials, arch)]
+
+
+def _choose(
+    config: MeshConfig,
+    trials: int,
+    arch: Architecture,
+    count: int,
+    fewer: bool,
+    cost: Callable[[Shape], Any],
+) -> Shape:
+    """With `fewer`, the mesh may leave some of the `count` devices idle."""
     given = {axis: size for axis, size in config.model_dump().items() if size}
-    weights, trained = (sum(w.size for w in jax.tree.leaves(m)) for m in (model, model.trained()))
-    copy_bytes = weights * jax.numpy.dtype(model.dtype).itemsize
-    state_bytes = trained * 16  # the weight, its gradient and Adam's two moments
 
-    def preference(shape: _Shape) -> tuple:
-        """FSDP leaves the copy for sampling whole, so only the tensor axis makes that small."""
-        fsdp = -shape.fsdp if state_bytes / shape.tensor > _SMALL else shape.fsdp
-        return max(copy_bytes / shape.tensor, _SMALL), shape.tensor, fsdp
+    def working(devices: int) -> list[Shape]:
+        return working_shapes(devices, trials, arch)
 
-    def working(devices: int) -> list[_Shape]:
-        return sorted((s for s in _shapes(devices) if not _fault(s, trials, model)), key=preference)
-
-    def agrees(shape: _Shape) -> bool:
+    def agrees(shape: Shape) -> bool:
         return given.items() <= shape._asdict().items()
 
     most = next(n for n in range(count, 0, -1) if working(n)) if fewer else count
@@ -91,7 +97,7 @@ def _choose(config: MeshConfig, trials: int, model: Decoder, count: int, fewer: 
     if fewer and len(given) == len(MESH_AXES):
         wanted = min(count, math.prod(given.values()))
     if fitting := list(filter(agrees, working(wanted))):
-        return fitting[0]
+        return fitting[0] if len(fitting) == 1 else min(fitting, key=cost)
 
     if not given:
         raise LamerError(
@@ -99,25 +105,24 @@ def _choose(config: MeshConfig, trials: int, model: Decoder, count: int, fewer: 
             f"Make train.tasks x train.trials_per_task a multiple of {count}."
         )
     asked = ", ".join(f"mesh.{axis} is {size}" for axis, size in given.items())
-    if nearest := sorted(filter(agrees, _shapes(wanted)), key=preference):
-        fault = _fault(nearest[0], trials, model)
+    if nearest := sorted(filter(agrees, _shapes(wanted)), key=lambda shape: shape.tensor):
+        fault = _fault(nearest[0], trials, arch)
     else:
         fault = f"data x fsdp x tensor must be {count}, the number of devices"
-    if options := working(most)[:3]:
+    if options := sorted(working(most), key=cost)[:3]:
         mend = f"Leave mesh unset, or use {'; or '.join(map(str, options))}"
     else:
         mend = f"Make train.tasks x train.trials_per_task a multiple of {count}"
     raise LamerError(f"{asked}, but {fault}. {mend}.")
 
 
-def _shapes(count: int) -> list[_Shape]:
+def _shapes(count: int) -> list[Shape]:
     divisors = [n for n in range(1, count + 1) if count % n == 0]
     pairs = [(fsdp, tensor) for fsdp in divisors for tensor in divisors]
-    return [_Shape(count // (f * t), f, t) for f, t in pairs if count % (f * t) == 0]
+    return [Shape(count // (f * t), f, t) for f, t in pairs if count % (f * t) == 0]
 
 
-def _fault(shape: _Shape, trials: int, model: Decoder) -> str | None:
-    arch = model.arch
+def _fault(shape: Shape, trials: int, arch: Architecture) -> str | None:
     for name, size, whole, what in (
         ("tensor", shape.tensor, arch.kv_heads, f"the model's {arch.kv_heads} key-value heads"),
         ("tensor", shape.tensor, arch.mlp, f"the model's MLP size, {arch.mlp}"),

@@ -12,12 +12,13 @@ from lamer_jax.errors import Diverged
 from lamer_jax.evaluation import exploration, overlap
 from lamer_jax.evaluation.exploration import Scores
 from lamer_jax.evaluation.swapped_memory import MemoryPool
-from lamer_jax.experiment import memory, transcripts
+from lamer_jax.experiment import out_of_memory, transcripts
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout import metrics
 from lamer_jax.rollout.attempts import Attempts
 from lamer_jax.rollout.progress import MemoryOverride
+from lamer_jax.rollout.sizes import RolloutSizes
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.tasks.identities import Tasks
 from lamer_jax.view.transcript import Transcript
@@ -35,10 +36,12 @@ def sampled(model: Decoder) -> Play:
     def play(
         experiment: Experiment, step: int, first: int, overrides: MemoryOverride | None
     ) -> tuple[Trials, Any]:
-        with memory.explained(experiment.config, "rollout"):
+        def run(sizes: RolloutSizes) -> tuple[Trials, Any]:
             if overrides is None:
                 return hosts.fetch(experiment.eval_rollout(model, step, first)), None
             return hosts.fetch(experiment.eval_rollout_with_memory(model, step, first, overrides))
+
+        return out_of_memory.retried(experiment, lambda: experiment.sizes.evaluation, run)
 
     return play
 

@@ -81,7 +81,7 @@ class PolicyPlayer:
                 stop.set()
             return trial.record(failed), trial.now.history.memory
 
-        with ThreadPoolExecutor(config.rollout.lanes, initializer=take_slot) as pool:
+        with ThreadPoolExecutor(config.rollout.at_once, initializer=take_slot) as pool:
             try:
                 played = list(pool.map(play, range(len(numbers))))
             finally:  # After an interrupt, the requests that are under way are still kept.

@@ -43,6 +43,13 @@ class Mix:
     def named(self, name: str | None) -> Experiment:
         return self.experiments[choose(list(self.experiments), name)]
 
+    def describe_sizes(self) -> str:
+        """Returns a sentence with the sizes of each environment that trains."""
+        return " ".join(
+            f"Sizes of {each.name}: {each.sizes}." if each.name else f"Sizes: {each.sizes}."
+            for each in self.trained
+        )
+
     def digests(self) -> dict[str, str]:
         """Of what decides a run's meaning but is not in its config."""
         first = self.first

@@ -16,13 +16,18 @@ from lamer_jax.config.files import validated, with_settings
 from lamer_jax.config.scalars import scalars, with_scalars
 from lamer_jax.distributed import hosts, mesh
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment import hooks, limits
+from lamer_jax.experiment import hooks, jobs, limits
+from lamer_jax.experiment.compiler import Compiler, Program, update_options
 from lamer_jax.experiment.environments import Member, open_dialogue, open_members
 from lamer_jax.experiment.models import find_model
+from lamer_jax.learn import old_policy
 from lamer_jax.learn.advantages import value_targets
-from lamer_jax.learn.gradient import Batch, Setup, microbatch_length
+from lamer_jax.learn.gradient import Batch
+from lamer_jax.learn.microbatch import Microbatching, Setup
 from lamer_jax.learn.objective import Objective, reinforcement
+from lamer_jax.learn.packing import count_microbatches
 from lamer_jax.learn.update import TrainState, update
+from lamer_jax.model import kernel_check
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import ModelFiles
 from lamer_jax.model.kernel_choice import choose_kernels
@@ -30,7 +35,10 @@ from lamer_jax.model.weights import abstract_decoder
 from lamer_jax.rollout import metrics
 from lamer_jax.rollout.loop import Probe, rollout
 from lamer_jax.rollout.progress import MemoryOverride
+from lamer_jax.rollout.sizes import RolloutSizes
 from lamer_jax.rollout.trials import Trials
+from lamer_jax.sizing.choice import BatchShape, Sizes
+from lamer_jax.sizing.job import Job
 from lamer_jax.tasks import failures, seeds
 from lamer_jax.tasks.seeds import eval_tasks_key
 from lamer_jax.text.bridge import name_hash
@@ -38,27 +46,12 @@ from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.prompt import Memory
 
 _MAX_BATCH_TOKENS = 2**30  # indices into a batch's tokens are int32
+# What the environments of a run have in common.
+_OF_THE_MODEL = ("source", "arch", "dtype", "hardware", "compiler", "_shapes", "_job")
 
 
 def shardings(shapes: Any) -> Any:
     return jax.tree.map(lambda x: x.sharding, shapes)
-
-
-class Program:
-    """A jitted function whose first argument is `given`: data, so all values share its code."""
-
-    def __init__(self, jitted: Any, given: Any) -> None:
-        self.jitted, self.given = jitted, given
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.jitted(self.given, *args, **kwargs)
-
-    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
-        """What is compiled from it takes `given` first."""
-        return self.jitted.trace(self.given, *args, **kwargs)
-
-    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
-        return self.jitted.eval_shape(self.given, *args, **kwargs)
 
 
 class Experiment:
@@ -71,13 +64,14 @@ class Experiment:
         shape_only: bool = False,
         layers: int | None = None,
         files: ModelFiles | None = None,
+        memory: int | None = None,
         beside: "tuple[Experiment, Member] | None" = None,
     ) -> None:
-        """`devices` default to all that JAX has.
+        """`devices` default to all that JAX has, and `memory` to the bytes that each of them has.
 
         For `shape_only` and `files` see `find_model`. A model that is only a shape may be cut to
-        its first `layers`, and keeps the mesh of the whole. Of a config with several environments
-        this is the first, and another shares the model of one that it is `beside`.
+        its first `layers`, and keeps the mesh and the sizes of the whole. Of a config with several
+        environments this is the first, and another shares the model of one that it is `beside`.
         """
         if beside:
             self.members: list[Member] = beside[0].members
@@ -92,31 +86,32 @@ class Experiment:
             TrainState.start, keep_reference=config.loss.kl_weight > 0, optimizer=self.optimizer
         )
         if beside:
-            for shared in ("source", "arch", "dtype", "hardware", "_shapes"):
+            for shared in _OF_THE_MODEL:
                 setattr(self, shared, getattr(beside[0], shared))
-        else:
-            model = self._place(devices or jax.devices(), layers)
-            self.warnings += hooks.check_optimizer(self.optimizer, model.trained())
-            self._shapes = jax.eval_shape(start, model).placed(self.hardware)
         self.dialogue = open_dialogue(config, self.environment, self.source.vocabulary)
-
-        replicas = self.hardware.replicas
-        wanted = min(config.eval.trials, max(config.train.trials, config.rollout.lanes * replicas))
-        self.eval_batch = wanted + -wanted % replicas
-        self.largest_batch = max(training.train.trials, self.eval_batch)
-        steps = training.train.minibatch_trials * training.trial.max_steps
-        self.microbatch_length = microbatch_length(config.train, steps, self.dialogue.max_context)
         self._check_sizes()
+        if not beside:
+            self.compiler = Compiler()
+            self._place(devices or jax.devices(), memory, layers, start, runs=not shape_only)
+            self.warnings += hooks.check_optimizer(self.optimizer, self._shapes.model.trained())
+
+        self.sizes = self.sizes_on(mesh.Shape(**self.hardware.mesh.shape))
+        self.eval_batch = self.sizes.job.batches.evaluated
 
         placed, everywhere = shardings(self._shapes), self.hardware.everywhere
         self.start_state = jax.jit(start, out_shardings=placed, donate_argnums=0)
         self.jitted: dict[str, Any] = {  # shared with every experiment that is `varied` from it
-            "train": jax.jit(self._train_rollout, static_argnames="probe"),
-            "eval": jax.jit(self._eval_rollout, static_argnames="size"),
-            "memory": jax.jit(self._eval_rollout_with_memory),
-            "written": jax.jit(self._written_rollout),
+            "train": jax.jit(self._train_rollout, static_argnames=("sizes", "probe")),
+            "eval": jax.jit(self._eval_rollout, static_argnames=("sizes", "size")),
+            "memory": jax.jit(self._eval_rollout_with_memory, static_argnames="sizes"),
+            "written": jax.jit(self._written_rollout, static_argnames="sizes"),
+            "measure": jax.jit(self._measure, static_argnames="lengths", out_shardings=everywhere),
             "learn": jax.jit(
-                self._learn, out_shardings=(placed, everywhere, everywhere), donate_argnums=1
+                self._learn,
+                static_argnames=("microbatching", "old_pass"),
+                out_shardings=(placed, everywhere, everywhere),
+                donate_argnums=1,
+                compiler_options=update_options(self.hardware.platform),
             ),
         }
         self._bind()
@@ -130,14 +125,56 @@ class Experiment:
             jax.eval_shape(self._filter, self.abstract_trials())
 
     def _bind(self) -> None:
-        seed, jitted = np.uint32(self.config.seed), self.jitted
+        """Gives the programs this config's values, and the present sizes."""
+        seed, sizes, config = np.uint32(self.config.seed), self.sizes, self.config
         self.scalars = jax.tree.map(np.float32, scalars(self.training))
-        self.train_rollout = Program(jitted["train"], seed)
-        self.eval_rollout = Program(jitted["eval"], seed)
-        self.eval_rollout_with_memory = Program(jitted["memory"], seed)
-        self.written_rollout = Program(jitted["written"], seed)
-        self.learn = Program(jitted["learn"], self.scalars)
-        self.advantages = jax.jit(hooks.advantage_function(self.config.credit))
+        self.train_rollout = self.program("the rollout", "train", seed, sizes=sizes.training)
+        self.eval_rollout, self.eval_rollout_with_memory, self.written_rollout = (
+            self.program("the evaluation", name, seed, sizes=sizes.evaluation)
+            for name in ("eval", "memory", "written")
+        )
+        minibatches = config.train.epochs * config.train.trials // config.train.minibatch_trials
+        feels_rounding = old_policy.feels_rounding(config.loss, config.sampling, self.dtype)
+        self.learn = self.program(
+            "the update, for {microbatching}",
+            "learn",
+            self.scalars,
+            microbatching=sizes.longest_microbatch,  # which suits any batch
+            old_pass=feels_rounding and minibatches > 1,
+        )
+        self.advantages = jax.jit(hooks.advantage_function(config.credit))
+
+    def program(self, what: str, name: str, given: Any, **static: Any) -> Program:
+        """Returns one of `jitted` as a `Program`."""
+        what = f"{what} of {self.name}" if self.name and "{" not in what else what
+        return Program(what, self.jitted[name], self.compiler, given, **static)
+
+    def resize(self, sizes: Sizes) -> None:
+        """Makes the programs use other sizes from now on."""
+        self.sizes = sizes
+        self._bind()
+
+    def sizes_on(self, shape: mesh.Shape) -> Sizes:
+        """Returns the sizes that this environment gets on a mesh of that shape."""
+        config = self.config
+        job = self._job(
+            lengths=jobs.lengths(self.training, self.dialogue),
+            batches=jobs.batches(config, shape.data * shape.fsdp),
+            **shape._asdict(),
+        )
+        return Sizes(job, config.rollout, config.train)
+
+    def microbatch_for(self, trials: Any) -> Microbatching:
+        """Returns the microbatch that suits the real lengths of a batch.
+
+        `trials` needs only `tokens`, `prompt_length` and `reply_length`.
+        """
+        if not self.sizes.follows_each_batch:
+            return self.sizes.usual_microbatch
+        fields = trials.tokens, trials.prompt_length, trials.reply_length
+        found = self.jitted["measure"](*fields, lengths=self.sizes.microbatch_lengths)
+        longest, microbatches = (np.asarray(x.addressable_data(0)) for x in found)
+        return self.sizes.microbatch_for(BatchShape(int(longest), microbatches))
 
     def varied(self, member: Member, members: list[Member]) -> Self:
         """The same programs, for a config of the same `structure`."""
@@ -160,22 +197,45 @@ class Experiment:
         self.whole = with_settings(config, measured)
         self.members = members if self.whole is config else open_members(self.whole, members)
 
-    def _place(self, devices: Sequence[Any] | mesh.Imagined, layers: int | None) -> Decoder:
-        """Chooses the dtype, the kernels and the mesh. Returns the model's shapes."""
+    def _place(
+        self,
+        devices: Sequence[Any] | mesh.Imagined,
+        memory: int | None,
+        layers: int | None,
+        start: Callable[[Decoder], TrainState],
+        runs: bool,
+    ) -> None:
+        """Chooses the dtype, the kernels and the mesh, and places the state's shapes on that."""
         config, self.arch = self.training, self.source.arch
         device = devices if isinstance(devices, mesh.Imagined) else devices[0]
         self.dtype: str = config.model.dtype
         if self.dtype == "auto":
             self.dtype = "float32" if device.platform == "cpu" else "bfloat16"
-        model = abstract_decoder(self.arch, self.dtype)
         wanted_kernels = config.model.attention, config.train.attention
         kernels = choose_kernels(device, self.arch, self.dtype, *wanted_kernels)
-        self.hardware = mesh.arrange(config.mesh, config.train.trials, model, devices, kernels)
-        if layers is None or layers >= self.arch.layers:
-            return model
-        self.arch = dataclasses.replace(self.arch, layers=layers)
-        self.source = dataclasses.replace(self.source, arch=self.arch)
-        return abstract_decoder(self.arch, self.dtype)
+        if runs:
+            kernels = kernel_check.checked(kernels, self.arch, self.dtype)
+
+        state = jax.eval_shape(start, abstract_decoder(self.arch, self.dtype))
+        self._job: Callable[..., Job] = functools.partial(
+            Job,
+            self.arch,
+            self.dtype,
+            jobs.weights(state),
+            device=jobs.device(device, memory, self.dtype),
+            kernels=kernels,
+        )
+
+        def cost(shape: mesh.Shape) -> tuple[float, float]:
+            return self.sizes_on(shape).cost()
+
+        trials = config.train.trials
+        self.hardware = mesh.arrange(config.mesh, trials, self.arch, devices, kernels, cost)
+        if layers is not None and layers < self.arch.layers:
+            self.arch = dataclasses.replace(self.arch, layers=layers)
+            self.source = dataclasses.replace(self.source, arch=self.arch)
+            state = jax.eval_shape(start, abstract_decoder(self.arch, self.dtype))
+        self._shapes = state.placed(self.hardware)
 
     def close(self) -> None:
         self.dialogue.close()
@@ -208,8 +268,9 @@ class Experiment:
                 report(causes)
                 failures.check(causes, self.config.env, everything=alone and bool(trials.all()))
 
-    def setup(self, objective: Objective) -> Setup:
-        return Setup(objective, self.dialogue.grammar, self.training.train, self.hardware)
+    def setup(self, objective: Objective, microbatching: Microbatching) -> Setup:
+        grammar, train = self.dialogue.grammar, self.training.train
+        return Setup(objective, grammar, train, self.hardware, microbatching)
 
     def initial_model(self) -> Decoder:
         return self.source.initial(self._shapes.model, seeds.key(self.config.seed, seeds.WEIGHTS))
@@ -239,7 +300,13 @@ class Experiment:
         return programs
 
     def _train_rollout(
-        self, seed: jax.Array, model: Decoder, step: jax.Array, probe: Probe | None = None
+        self,
+        seed: jax.Array,
+        model: Decoder,
+        step: jax.Array,
+        *,
+        sizes: RolloutSizes,
+        probe: Probe | None = None,
     ) -> Trials:
         config = self.training
         tasks, trials = np.arange(config.train.tasks), np.arange(config.train.trials_per_task)
@@ -248,7 +315,7 @@ class Experiment:
             seeds.fold(seeds.key(seed, seeds.TRAIN_TRIALS, step), tasks), trials
         )
         play = self._rollout(self.dialogue.shortened(config.trial), "train", config.sampling)
-        return play(model, task_keys, trial_keys, probe=probe)[0]
+        return play(model, task_keys, trial_keys, sizes=sizes, probe=probe)[0]
 
     def _eval_rollout(
         self,
@@ -256,9 +323,11 @@ class Experiment:
         model: Decoder,
         step: jax.Array,
         first: jax.Array,
+        *,
+        sizes: RolloutSizes,
         size: int | None = None,
     ) -> Trials:
-        return self._eval_rollout_with_memory(seed, model, step, first, size=size)[0]
+        return self._eval_rollout_with_memory(seed, model, step, first, sizes=sizes, size=size)[0]
 
     def _eval_rollout_with_memory(
         self,
@@ -267,6 +336,8 @@ class Experiment:
         step: jax.Array,
         first: jax.Array,
         overrides: MemoryOverride | None = None,
+        *,
+        sizes: RolloutSizes,
         size: int | None = None,
     ) -> tuple[Trials, Memory | None]:
         """[size or eval_batch, 1] trials from number `first` on. Any seed has the same tasks."""
@@ -275,10 +346,10 @@ class Experiment:
         task_keys = self.dialogue.task_keys(eval_tasks_key(config), tasks)
         trial_keys = seeds.fold(seeds.key(seed, seeds.EVAL_TRIALS, step), numbers)[:, None]
         play = self._rollout(self.dialogue, config.split, config.sampling)
-        return play(model, task_keys, trial_keys, overrides=overrides)
+        return play(model, task_keys, trial_keys, sizes=sizes, overrides=overrides)
 
     def _written_rollout(
-        self, seed: jax.Array, model: Decoder, step: jax.Array, start: Any
+        self, seed: jax.Array, model: Decoder, step: jax.Array, start: Any, *, sizes: RolloutSizes
     ) -> Trials:
         """[replicas, 1] trials on one task, as `Environment.written` gives it."""
         numbers = np.arange(self.hardware.replicas)
@@ -286,7 +357,7 @@ class Experiment:
         trial_keys = seeds.fold(seeds.key(seed, seeds.EVAL_TRIALS, step), numbers)[:, None]
         config = self.config.eval
         play = self._rollout(self.dialogue.given_starts(), config.split, config.sampling)
-        return play(model, starts, trial_keys)[0]
+        return play(model, starts, trial_keys, sizes=sizes)[0]
 
     def _rollout(self, dialogue: Dialogue, split: Split, sampling: SamplingConfig) -> Callable:
         return functools.partial(
@@ -294,9 +365,23 @@ class Experiment:
             dialogue=dialogue,
             split=split,
             sampling=sampling,
-            config=self.config.rollout,
             hardware=self.hardware,
         )
+
+    def _measure(
+        self,
+        tokens: jax.Array,
+        prompt_length: jax.Array,
+        reply_length: jax.Array,
+        lengths: tuple[int, ...],
+    ) -> tuple[jax.Array, jax.Array]:
+        fields = {"tokens": tokens, "prompt_length": prompt_length, "reply_length": reply_length}
+        fields = jax.lax.with_sharding_constraint(fields, self.hardware.everywhere)
+        steps = self.training.train.minibatch_trials * tokens.shape[2]
+        fields = {name: x.reshape(-1, steps, *x.shape[3:]) for name, x in fields.items()}
+        minibatches = Trials(**dict.fromkeys(Trials._fields) | fields)  # type: ignore[arg-type]
+        count = functools.partial(count_microbatches, lengths=jnp.array(lengths))
+        return (prompt_length + reply_length).max() - 1, jax.lax.map(count, minibatches)
 
     def _learn(
         self,
@@ -305,8 +390,15 @@ class Experiment:
         trials: Trials,
         step: jax.Array,
         advantage: jax.Array | None = None,
+        on_policy: jax.Array | bool = True,
+        *,
+        microbatching: Microbatching,
+        old_pass: bool,
     ) -> tuple[TrainState, dict[str, jax.Array], jax.Array]:
-        """`advantage` replaces the config's. Returns the new state, metrics and the advantage."""
+        """Returns the new state, the metrics and the advantage. See `update`.
+
+        An `advantage` that is given replaces the config's.
+        """
         # Any replica may get any step to train on. Ids are small beside the weights.
         trials = jax.lax.with_sharding_constraint(trials, self.hardware.everywhere)
         config = with_scalars(self.training, given)
@@ -314,21 +406,22 @@ class Experiment:
             advantage = hooks.advantage_function(config.credit)(trials)
         targets = value_targets(trials, config.credit) if self.arch.value_head else None
         loss = hooks.loss_function(config.loss)
-        setup = self.setup(reinforcement(loss, config.loss, config.sampling))
+        setup = self.setup(reinforcement(loss, config.loss, config.sampling), microbatching)
         kept = None if self._filter is None else self._filter(trials)
         batch = Batch(trials, advantage, targets)
         optimizer = self.optimizer._replace(config=config.optim)
-        return *update(state, batch, step, optimizer, setup, kept), advantage
+        return *update(state, batch, step, optimizer, setup, kept, on_policy, old_pass), advantage
 
     def _check_sizes(self) -> None:
-        context, limit = self.dialogue.max_context, self.arch.max_positions
+        context, limit = self.dialogue.max_context, self.source.arch.max_positions
         if limit is not None and context > limit:
             raise LamerError(
                 f"A prompt and its reply can reach {context} tokens, but the model takes {limit}. "
                 "Lower prompt.max_tokens, reply.max_tokens or reply.reflection_tokens."
             )
         trained = self.training.train.trials * self.training.trial.max_steps
-        tokens = max(trained, self.eval_batch * self.config.trial.max_steps) * context
+        evaluated = jobs.batches(self.config, replicas=1).evaluated * self.config.trial.max_steps
+        tokens = max(trained, evaluated) * context
         if tokens > _MAX_BATCH_TOKENS:
             raise LamerError(
                 f"A batch can hold {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. "

@@ -13,10 +13,11 @@ from lamer_jax.config.scalars import structure
 from lamer_jax.distributed import backends, cluster, hosts
 from lamer_jax.distributed.compilation_cache import cached_in
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment import memory
+from lamer_jax.experiment import out_of_memory
 from lamer_jax.experiment.mix import Mix
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.sizing import devices
 from lamer_jax.storage import base_model
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.tasks.table import environment_class
@@ -44,11 +45,11 @@ class Reuse:
     def __init__(self) -> None:
         self._kept: tuple[tuple, Mix] | None = None
 
-    def mix(self, config: Config) -> Mix:
+    def mix(self, config: Config, memory: int | None = None) -> Mix:
         if self._kept and self._kept[0] == structure(config):
             return self._kept[1].varied(config)
         self.close()
-        self._kept = structure(config), Mix(config)
+        self._kept = structure(config), Mix(config, memory=memory)
         return self._kept[1]
 
     def close(self) -> None:
@@ -63,6 +64,8 @@ def prepared(
     config: Config, workdir: Workdir | None = None, reuse: Reuse | None = None, **options: Any
 ) -> Iterator[tuple[Mix, dict[str, str]]]:
     """The experiments and their digests. Each host has read files of its own, which must agree."""
+    # The sizes follow from the memory, and every process has to choose the same ones.
+    memory = min(hosts.gather(devices.capacity(jax.local_devices()[0])))
     with contextlib.ExitStack() as stack:
         with hosts.together():
             for each in environments(config).values():
@@ -70,13 +73,16 @@ def prepared(
             files = stack.enter_context(base_model.kept(workdir, config.model))
             config = workdir.completed(config) if workdir else config
             if reuse and not files:  # A run's own copy of its model's files is for it alone.
-                mix = reuse.mix(config)
+                mix = reuse.mix(config, memory)
             else:
-                mix = stack.enter_context(contextlib.closing(Mix(config, files=files, **options)))
+                mix = Mix(config, files=files, memory=memory, **options)
+                stack.callback(mix.close)
             digests = mix.digests()
         _compare_hosts(mix.first, digests)
         hardware = mix.first.hardware
         notes = [backends.impatience(hardware.platform) if hardware.mesh.size > 1 else None]
+        if hardware.kernels.failed_check:
+            notes.append(f"This run falls back on {hardware.kernels}. It is slower, and as exact.")
         notes.append(base_model.note(files, workdir) if workdir else None)
         notes += dict.fromkeys(text for each in mix.trained for text in each.warnings)
         for note in filter(None, notes):
@@ -89,10 +95,11 @@ def _compare_hosts(experiment: Experiment, digests: dict[str, str]) -> None:
     model = experiment.arch, words.spellings, words.before, words.after, sorted(words.end)
     everything = digests | {"model's config and tokenizer": _digest(repr(model).encode())}
     hosts.check_same({f"The digest of the {name}": value for name, value in everything.items()})
+    hosts.check_same({"The choice of kernels": str(experiment.hardware.kernels)})
 
 
 def initial_model(experiment: Experiment) -> Decoder:
-    with memory.explained(experiment.config, "weights"), hosts.together():
+    with out_of_memory.explained(experiment.config, "weights"), hosts.together():
         model = experiment.initial_model()
     if jax.process_count() > 1 and experiment.source.files is not None:
         with experiment.source.open_weights() as files:

@@ -7,11 +7,20 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from lamer_jax.config import TrainConfig
 from lamer_jax.learn.loss import ReplyTokens
+from lamer_jax.learn.microbatch import (
+    Chunks,
+    Heads,
+    Setup,
+    hidden_states,
+    predictions,
+    reply_log_probs,
+    take_rows,
+)
 from lamer_jax.learn.objective import (
     LossFunction,
     Objective,
+    OldPolicy,
     Predictions,
     blank_tokens,
     needs_whole_replies,
@@ -20,16 +29,8 @@ from lamer_jax.learn.objective import (
 )
 from lamer_jax.learn.packing import Microbatch, pack, read_microbatch
 from lamer_jax.model import sharding
-from lamer_jax.model.blockwise_attention import block_size
 from lamer_jax.model.decoder import Decoder
-from lamer_jax.model.layers import Embedding, ValueHead
-from lamer_jax.model.sharding import Hardware
-from lamer_jax.model.tree_attention import tree_attention
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.text.grammar import Grammar
-
-# Logits exist for this many reply tokens at a time.
-LOGIT_ROWS = {"cpu": 256, "gpu": 1024, "tpu": 256}
 
 Stats = dict[str, jax.Array]  # the loss, and the means of the metrics
 
@@ -40,32 +41,20 @@ class Batch(NamedTuple):
     trials: Trials
     advantage: jax.Array
     value_target: jax.Array | None = None  # for a model with a value head
-
-
-class Setup(NamedTuple):
-    """What stays the same for every minibatch."""
-
-    objective: Objective
-    grammar: Grammar
-    train: TrainConfig
-    hardware: Hardware
-
-
-class _Heads(NamedTuple):
-    tokens: Embedding
-    value: ValueHead | None
-
-
-def microbatch_length(config: TrainConfig, steps: int, max_context: int) -> int:
-    """`train.microbatch_tokens`, but enough for any one step and no more than `steps` fill."""
-    length = min(max(config.microbatch_tokens, max_context), steps * max_context)
-    return length + -length % block_size(max_context)
+    old_log_probs: jax.Array | None = None  # float[..., max_reply], in place of the sampler's
 
 
 def gradient(
-    model: Decoder, minibatch: Batch, reference: Decoder | None, setup: Setup
+    model: Decoder,
+    minibatch: Batch,
+    reference: Decoder | None,
+    setup: Setup,
+    on_policy: jax.Array | bool = False,
 ) -> tuple[Decoder, Stats, jax.Array]:
-    """`reference` holds the trained weights of the KL term's policy.
+    """Differentiates the loss of a minibatch.
+
+    `reference` holds the trained weights of the KL term's policy. `on_policy` says that `model`
+    itself has sampled the minibatch, so that every ratio is exactly 1.
 
     Returns the gradient, shaped like `model.trained()`, the statistics, and the number of tokens
     that went through the model.
@@ -75,9 +64,9 @@ def gradient(
     hardware = setup.hardware
     return hardware.on_each(
         functools.partial(_device_gradient, setup),
-        in_specs=(hardware.specs(model), jax.P(), hardware.specs(reference)),
+        in_specs=(hardware.specs(model), jax.P(), hardware.specs(reference), jax.P()),
         out_specs=(hardware.specs(model.trained()), jax.P(), jax.P()),
-    )(model, minibatch, reference)
+    )(model, minibatch, reference, jnp.asarray(on_policy))
 
 
 def no_stats(objective: Objective, reference: Decoder | None, batch: Batch) -> Stats:
@@ -91,18 +80,19 @@ def no_stats(objective: Objective, reference: Decoder | None, batch: Batch) -> S
 
 
 def _device_gradient(
-    setup: Setup, model: Decoder, minibatch: Batch, reference: Decoder | None
+    setup: Setup, model: Decoder, minibatch: Batch, reference: Decoder | None, on_policy: jax.Array
 ) -> tuple[Decoder, Stats, jax.Array]:
     """Every device packs the whole minibatch alike, and replicas take the microbatches in turn."""
     steps, replicas = minibatch.trials, setup.hardware.replicas
-    length = microbatch_length(setup.train, *steps.tokens.shape)
-    packing = pack(steps, length)
+    length = setup.microbatching.tokens
+    packing = pack(steps, length, replicas)
 
     @jax.named_scope("microbatch")
     def add(turn: jax.Array, totals: tuple[Decoder, Stats]) -> tuple[Decoder, Stats]:
         # A replica with none left reads an empty one: the others need its shards of the weights.
         packed = read_microbatch(steps, packing, turn * replicas + sharding.replica(), length)
-        return _add(totals, _microbatch_gradient(setup, model, minibatch, reference, packed))
+        more = _microbatch_gradient(setup, model, minibatch, reference, packed, on_policy)
+        return _add(totals, more)
 
     nothing = _zeros(model.trained()), no_stats(setup.objective, reference, minibatch)
     grads, stats = jax.lax.fori_loop(0, -(-packing.microbatches // replicas), add, nothing)
@@ -111,56 +101,46 @@ def _device_gradient(
 
 
 def _microbatch_gradient(
-    setup: Setup, model: Decoder, minibatch: Batch, reference: Decoder | None, packed: Microbatch
+    setup: Setup,
+    model: Decoder,
+    minibatch: Batch,
+    reference: Decoder | None,
+    packed: Microbatch,
+    on_policy: jax.Array,
 ) -> tuple[Decoder, Stats]:
     """The number of reply tokens varies, and a loop of varying length has no reverse mode.
 
     So each chunk of them is differentiated on the spot, and the sum goes back through the trunk.
     """
-    length, depth = len(packed.tokens), minibatch.trials.tokens.shape[-1]
-    at_once = min(LOGIT_ROWS[setup.hardware.platform], length // 8)
-    attend = tree_attention(packed.positions, depth, setup.hardware.kernels)
+    steps, objective = minibatch.trials, setup.objective
 
-    def trunk(trained: Decoder) -> tuple[jax.Array, _Heads]:
-        whole, inputs = model.updated(trained), (packed.tokens[None], packed.positions[None])
-        hidden, _ = whole(*inputs, attend, remat=setup.train.remat)
-        heads = _Heads(whole.head, whole.value_head)
-        return hidden[0], sharding.map_weights(sharding.gather, heads)
+    def trunk(trained: Decoder) -> tuple[jax.Array, Heads]:
+        return hidden_states(setup, model.updated(trained), steps, packed)
 
     anchor = None if reference is None else trunk(reference)
     (hidden, heads), backward = jax.vjp(trunk, model.trained())
-    (replies,) = jnp.nonzero(packed.trained, size=length + at_once, fill_value=length)
-    chunks, objective = -(-packed.trained.sum() // at_once), setup.objective
-    tokens = _reply_tokens(minibatch, packed)
-
-    def rows_of(chunk: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(replies, chunk * at_once, at_once)
-
-    @jax.named_scope("logits")
-    def read_chunk(chunk: jax.Array, log_prob: jax.Array) -> jax.Array:
-        some, where = _pick((hidden, packed), rows := rows_of(chunk))
-        found = objective.read(_predictions(setup, minibatch.trials, heads, some, where, None))[0]
-        return log_prob.at[rows].set(found, mode="drop")
+    chunks = Chunks.of(packed, setup.hardware.platform)
+    tokens, old = _reply_tokens(minibatch, packed, on_policy)
 
     linear = None
     if needs_whole_replies(objective.function):  # A reply may span chunks, so read all first.
-        log_prob = jax.lax.fori_loop(0, chunks, read_chunk, tokens.log_prob)
-        linear = _Linear.of(objective.function, tokens._replace(log_prob=log_prob))
+        log_prob = reply_log_probs(setup, steps, heads, hidden, packed)
+        linear = _Linear.of(objective.function, old.applied(tokens._replace(log_prob=log_prob)))
 
     @jax.named_scope("logits")
     def add_chunk(chunk: jax.Array, carry: tuple) -> tuple:
-        (d_hidden, d_heads, stats), rows = carry, rows_of(chunk)
-        own = objective if linear is None else objective._replace(function=_pick(linear, rows))
+        (d_hidden, d_heads, stats), rows = carry, chunks.rows(chunk)
+        own = objective if linear is None else objective._replace(function=take_rows(linear, rows))
         loss = functools.partial(_chunk_loss, setup._replace(objective=own), minibatch)
-        anchored = None if anchor is None else anchor[1].tokens.logits(_pick(anchor[0], rows))
+        anchored = None if anchor is None else anchor[1].tokens.logits(take_rows(anchor[0], rows))
         (g_heads, g_hidden), more = jax.grad(loss, (0, 1), has_aux=True)(
-            heads, *_pick((hidden, packed, tokens), rows), anchored
+            heads, *take_rows((hidden, packed, tokens, old), rows), anchored
         )
         d_heads, stats = _add((d_heads, stats), (g_heads, more))
         return d_hidden.at[rows].set(g_hidden, mode="drop"), d_heads, stats
 
     nothing = *_zeros((hidden, heads)), no_stats(objective, reference, minibatch)
-    d_hidden, d_heads, stats = jax.lax.fori_loop(0, chunks, add_chunk, nothing)
+    d_hidden, d_heads, stats = jax.lax.fori_loop(0, chunks.number, add_chunk, nothing)
     return backward((d_hidden, d_heads))[0], stats
 
 
@@ -187,46 +167,34 @@ class _Linear(NamedTuple):
         return self.loss + self.slope * change, self.metrics
 
 
-def _reply_tokens(minibatch: Batch, packed: Microbatch) -> ReplyTokens:
+def _reply_tokens(
+    minibatch: Batch, packed: Microbatch, on_policy: jax.Array
+) -> tuple[ReplyTokens, OldPolicy]:
     """[length], with 0 for the new log-probabilities. No reply spans two microbatches."""
     step, index, mask = packed.step, packed.reply_index, packed.trained
-    known = minibatch.trials.log_probs[step, index], minibatch.advantage[step]
-    old, advantage = (jnp.where(mask, x, 0) for x in known)
+    sampled = jnp.where(mask, minibatch.trials.log_probs[step, index], 0)
+    old = sampled
+    if minibatch.old_log_probs is not None:
+        old = jnp.where(mask, minibatch.old_log_probs[step, index], 0)
+    advantage = jnp.where(mask, minibatch.advantage[step], 0)
     reply = jnp.maximum(jnp.cumsum(mask & (index == 0)) - 1, 0)
-    return ReplyTokens(jnp.zeros_like(old), old, advantage, mask, reply)
-
-
-def _predictions(
-    setup: Setup,
-    steps: Trials,
-    heads: _Heads,
-    hidden: jax.Array,
-    chunk: Microbatch,
-    reference_logits: jax.Array | None,
-) -> Predictions:
-    step, index = chunk.step, chunk.reply_index
-    masks = steps.grammar_states[step, index], steps.legal[step], steps.limit[step] - index
-    return Predictions(
-        logits=heads.tokens.logits(hidden),
-        reference_logits=reference_logits,
-        allowed=jax.vmap(setup.grammar.allowed)(*masks),
-        sampled=steps.tokens[step, steps.prompt_length[step] + index],
-        reflection=steps.reflection[step],
-    )
+    tokens = ReplyTokens(jnp.zeros_like(sampled), sampled, advantage, mask, reply)
+    return tokens, OldPolicy(old, jnp.broadcast_to(on_policy, mask.shape))
 
 
 def _chunk_loss(
     setup: Setup,
     minibatch: Batch,
-    heads: _Heads,
+    heads: Heads,
     hidden: jax.Array,
     chunk: Microbatch,
     tokens: ReplyTokens,
+    old: OldPolicy,
     reference_logits: jax.Array | None,
 ) -> tuple[jax.Array, Stats]:
     """What the tokens of `hidden`, [tokens, width], add to the minibatch's loss and means."""
     steps, step, objective = minibatch.trials, chunk.step, setup.objective
-    predictions = _predictions(setup, steps, heads, hidden, chunk, reference_logits)
+    predicted = predictions(setup, steps, heads, hidden, chunk, reference_logits)
     # The devices of a replica all compute its loss, so each counts a part of it.
     part = setup.hardware.replicas / setup.hardware.mesh.size
 
@@ -236,7 +204,7 @@ def _chunk_loss(
 
     stats = {
         name: total(x, objective.aggregation if name == "loss" else "token")
-        for name, x in token_loss(predictions, tokens, objective).items()
+        for name, x in token_loss(predicted, tokens, objective, old).items()
     }
     if heads.value and objective.values and minibatch.value_target is not None:
         values = heads.value.estimate(hidden), steps.value[step], minibatch.value_target[step]
@@ -245,10 +213,6 @@ def _chunk_loss(
         stats["value_loss"] = error * (part / jnp.maximum(steps.live.sum(), 1))
         stats["loss"] += objective.value_weight * stats["value_loss"]
     return stats["loss"], stats
-
-
-def _pick(tree: Any, rows: jax.Array) -> Any:
-    return jax.tree.map(lambda x: x.at[rows].get(mode="fill", fill_value=0), tree)
 
 
 def _add(a: Any, b: Any) -> Any:

@@ -18,7 +18,7 @@ class ReplyTokens(NamedTuple):
     """What a loss function sees: some whole replies, laid end to end. Every field is [tokens]."""
 
     log_prob: jax.Array  # of the sampled token, under the weights as they are
-    old_log_prob: jax.Array  # the sampler's
+    old_log_prob: jax.Array  # the same under the weights that sampled it
     advantage: jax.Array  # that of its reply
     mask: jax.Array  # bool: it is a reply's token. Elsewhere the three above are 0.
     reply: jax.Array  # int: which reply it belongs to, from 0

@@ -37,18 +37,38 @@ class Objective(NamedTuple):
     value_weight: float = 0
 
 
-def token_loss(predictions: Predictions, tokens: ReplyTokens, objective: Objective) -> Metrics:
-    """Each token's `loss`, and its metrics. `tokens.log_prob` is replaced. With `clip` it is
+class OldPolicy(NamedTuple):
+    """What the ratio of each token is taken against. Both arrays are [tokens]."""
+
+    log_prob: jax.Array
+    is_current: jax.Array  # bool: no weight has moved, so the new log-probability is the old one
+
+    def applied(self, tokens: ReplyTokens) -> ReplyTokens:
+        """Returns `tokens` with this policy's `old_log_prob`."""
+        new = jax.lax.stop_gradient(tokens.log_prob)
+        return tokens._replace(old_log_prob=jnp.where(self.is_current, new, self.log_prob))
+
+
+def token_loss(
+    predictions: Predictions,
+    tokens: ReplyTokens,
+    objective: Objective,
+    old: OldPolicy | None = None,
+) -> Metrics:
+    """Returns each token's `loss`, and its metrics. With `clip` the loss is
 
     -min(r A, clip(r) A) - entropy_bonus H(pi) + kl_weight KL(pi || reference)
+
+    `tokens.log_prob` is replaced. `tokens.old_log_prob` is the sampler's, which `logprob_gap` is
+    measured against. The ratio r is taken against it too, unless `old` is given.
     """
     chex.assert_rank(predictions.logits, 2)
     chex.assert_equal_shape([predictions.logits, predictions.allowed])
     chex.assert_shape([predictions.sampled, *tokens], predictions.logits.shape[:1])
     log_prob, regulariser, measured = objective.read(predictions)
     tokens = tokens._replace(log_prob=jnp.where(tokens.mask, log_prob, 0))
-    loss, own = objective.function(tokens)
     gap = jnp.abs(tokens.log_prob - tokens.old_log_prob)
+    loss, own = objective.function(tokens if old is None else old.applied(tokens))
     return own | measured | {"loss": loss + regulariser, "logprob_gap": gap}
 
 

@@ -11,6 +11,7 @@ from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.ids import common_prefix
 
 _LEVELS, _SHORTEST_PIECE = 64, 4
+_FILL_LEVELS = 32  # that are tried, to spread a minibatch evenly over the replicas
 
 
 class Packing(NamedTuple):
@@ -45,24 +46,59 @@ def share(steps: Trials) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 @jax.named_scope("pack")
-def pack(steps: Trials, length: int) -> Packing:
-    """Each of [steps] adds to the microbatch what the one before it lacks.
+def pack(steps: Trials, length: int, replicas: int = 1) -> Packing:
+    """Packs [steps] into microbatches of `length` tokens, which must hold the longest step.
 
-    A step that does not fit starts a new microbatch, with its whole context.
+    Each step adds to the microbatch what the step before it lacks. A step that does not fit starts
+    a new microbatch, with its whole context.
+
+    The replicas take the microbatches in turn. If the last turn would leave some of them idle, the
+    microbatches are filled less, so that there is one for each replica as far as there are steps.
     """
     order, shared, end = share(steps)
+    fill: jax.Array | int = length
+    wanted: jax.Array | int = 0
+    if replicas > 1:
+        fills = length * jnp.arange(1, _FILL_LEVELS + 1) // _FILL_LEVELS
+        counts = _counts(shared, end, fills)
+        wanted = -(-counts[-1] // replicas) * replicas
+        fill = fills[jnp.argmax(counts <= wanted)]
+    number, start, shared, count = _place(shared, end, fill, wanted)
+    offset = jnp.where(end > 0, number * length + start, jnp.iinfo(jnp.int32).max)
+    return Packing(order, offset, shared, end, count)
+
+
+def count_microbatches(steps: Trials, lengths: jax.Array) -> jax.Array:
+    """Returns how many microbatches [steps] fill, for each of the int[n] `lengths`."""
+    _, shared, end = share(steps)
+    return _counts(shared, end, lengths)
+
+
+def _counts(shared: jax.Array, end: jax.Array, fills: jax.Array) -> jax.Array:
+    return jax.vmap(lambda fill: _place(shared, end, fill, 0)[-1])(fills)
+
+
+def _place(
+    shared: jax.Array, end: jax.Array, fill: jax.Array | int, wanted: jax.Array | int
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Fills microbatches up to `fill` tokens, and makes at least `wanted` if there are the steps.
+
+    Returns each step's microbatch, its start there and how much it shares, and their number.
+    """
+    steps_left = jnp.cumsum((end > 0)[::-1])[::-1]
 
     def place(carry: tuple, step: tuple) -> tuple[tuple, tuple]:
-        (number, used), (end, shared) = carry, step
-        fits = used + end - shared <= length
-        number, used, shared = number + ~fits, used * fits, shared * fits
-        return (number, used + end - shared), (number * length + used, shared)
+        (number, used), (end, shared, left) = carry, step
+        too_long = used + end - shared > fill
+        needed_elsewhere = left < wanted - number
+        starts_anew = (too_long | needed_elsewhere) & (used > 0) & (end > 0)
+        number += starts_anew
+        used, shared = (jnp.where(starts_anew, 0, x) for x in (used, shared))
+        return (number, used + end - shared), (number, used, shared)
 
-    (number, used), (offset, shared) = jax.lax.scan(
-        place, (jnp.int32(0), jnp.int32(0)), (end, shared)
-    )
-    offset = jnp.where(end > 0, offset, jnp.iinfo(jnp.int32).max)
-    return Packing(order, offset, shared, end, number + (used > 0))
+    empty = jnp.int32(0), jnp.int32(0)
+    (number, used), placed = jax.lax.scan(place, empty, (end, shared, steps_left))
+    return *placed, number + (used > 0)
 
 
 def read_microbatch(steps: Trials, packing: Packing, number: jax.Array, length: int) -> Microbatch:

@@ -1,7 +1,9 @@
 """What all kinds of attention share, and the plain kind."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import chex
@@ -14,9 +16,12 @@ from lamer_jax.model.matmul import einsum
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 HIDDEN = -1e30  # a score; finite, so that a row that sees nothing of a block gives no NaN
-ALIGNMENT = 64  # cuDNN gets a multiple of this many keys
+# cuDNN gets a multiple of this many keys. At other lengths its backward pass is reported to give
+# NaN in the gradient of the queries.
+ALIGNMENT = 128
 
 Kernel = Literal["blockwise", "cudnn", "plain", "pallas"]
+NAMES = {"cudnn": "cuDNN", "pallas": "Pallas"}  # as they are shown
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +33,10 @@ class Kernels:
     update: Kernel = "blockwise"
     reason: str = ""  # why it is not the platform's quickest
     float32: bool = False  # `plain` widens its inputs, as the card has no bfloat16 products
+    failed_check: bool = False  # `plain` stands in for a kernel that has failed at start-up
 
     def __str__(self) -> str:
-        names = {"cudnn": "cuDNN", "pallas": "Pallas"}
-        cache, update = (names.get(kernel, kernel) for kernel in (self.cache, self.update))
+        cache, update = (NAMES.get(kernel, kernel) for kernel in (self.cache, self.update))
         text = f"{cache} attention"
         if self.cache == "pallas":
             text += " in decoding, blockwise in prefill"
@@ -46,19 +51,24 @@ def masked(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    lengths: jax.Array,
-    visible: jax.Array | None,
     kernel: Kernel,
+    *,
+    lengths: jax.Array | None = None,
+    visible: jax.Array | None = None,
 ) -> jax.Array:
-    """The one call to cuDNN. The `plain` kernel is the same call, in XLA and with no loop.
+    """Attends with cuDNN. The `plain` kernel is the same call, computed by XLA with no loop.
 
-    Row b has `lengths[b]` keys, of which its queries see those that are `visible`, bool[B, T, S].
-    Each query has to see at least one.
+    The queries of row b see either its first `lengths[b]` keys, or the keys that are `visible`,
+    bool[B, T, S]. Each query has to see at least one key. cuDNN is never given both arguments,
+    because JAX's own tests hardly cover that combination.
     """
-    chex.assert_shape(lengths, q.shape[:1])
-    if visible is not None:
+    if visible is None:
+        chex.assert_shape(lengths, q.shape[:1])
+    else:
+        assert lengths is None
         chex.assert_shape(visible, (*q.shape[:2], k.shape[1]))
-    with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
+    precision = "highest" if q.dtype == jnp.float32 else "default"
+    with jax.default_matmul_precision(precision), _no_gradient_for_the_mask():
         return jax.nn.dot_product_attention(
             q,
             k,
@@ -67,6 +77,25 @@ def masked(
             key_value_seq_lengths=lengths,
             implementation="cudnn" if kernel == "cudnn" else "xla",
         )
+
+
+@contextlib.contextmanager
+def _no_gradient_for_the_mask() -> Iterator[None]:
+    """Keeps JAX 0.10 from asking cuDNN for the gradient of the bias that it makes of a mask.
+
+    That gradient is as large as the scores, and JAX 0.10 has no public switch for it. JAX 0.11.1
+    and later leave it out by themselves.
+    """
+    if not jax.__version__.startswith("0.10."):
+        yield
+        return
+    cudnn: Any = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+    original = cudnn.should_export_dbias
+    cudnn.should_export_dbias = lambda *shapes: False
+    try:
+        yield
+    finally:
+        cudnn.should_export_dbias = original
 
 
 def causal(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:

@@ -1,7 +1,7 @@
 """The KV cache of a rollout's lanes, and attention to it."""
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -18,8 +18,20 @@ LayerCache = tuple[jax.Array, jax.Array]
 Cache = tuple[LayerCache, ...]  # separate arrays, which XLA updates in place
 
 # The blockwise and the paged kernel read this many positions at a time, as far as they are filled.
-KEYS_AT_ONCE = {"cpu": 128, "gpu": 512, "tpu": 512}
+KEYS_AT_ONCE = {"cpu": 64, "gpu": 512, "tpu": 512}
+_COPIED_ON_A_CPU = 256  # positions at a time, from one lane to another
 _MASKED = ("cudnn", "plain")
+
+
+class SharedPrefix(NamedTuple):
+    """Says that the lanes form equal groups of neighbours, and that each group starts alike.
+
+    Decoding on a CPU spends much of its time reading the cache. With this it reads the start of one
+    lane in each group, and not of every lane.
+    """
+
+    lanes: jax.Array  # int[groups]: the one that is read for each group
+    length: jax.Array  # int[]: how many positions every group has in common
 
 
 def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str, kernels: Kernels) -> Cache:
@@ -35,23 +47,49 @@ def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str, kernels
     return tuple((jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(arch.layers))
 
 
-def copy_lane(cache: Cache, source: jax.Array, target: jax.Array) -> Cache:
-    def one(part: jax.Array) -> jax.Array:
-        # Fused with the write, the read would keep XLA from updating the array in place.
-        row = jax.lax.optimization_barrier(jax.lax.dynamic_index_in_dim(part, source))
-        return jax.lax.dynamic_update_index_in_dim(part, row, target, 0)
+def copy_length(cache: Cache, kernels: Kernels) -> int:
+    """Returns how many positions `copy_positions` copies at a time.
 
-    return jax.tree.map(one, cache)
+    An accelerator copies a whole lane in less time than it takes to ask the host whether to go on.
+    """
+    length = cache[0][0].shape[_position_axis(kernels)]
+    return min(_COPIED_ON_A_CPU, length) if kernels.platform == "cpu" else length
+
+
+def copy_positions(
+    cache: Cache, source: jax.Array, target: jax.Array, start: jax.Array, kernels: Kernels
+) -> Cache:
+    """Copies `copy_length` positions between lanes: those from `start` on, or the last ones."""
+    axis, count = _position_axis(kernels), copy_length(cache, kernels)
+
+    def copy(array: jax.Array) -> jax.Array:
+        shape, corner = [1, *array.shape[1:]], [jnp.int32(0)] * 3
+        shape[axis], corner[axis - 1] = count, start
+        piece = jax.lax.dynamic_slice(array, (source, *corner), shape)
+        # Fused with the write, the read would keep XLA from updating the array in place.
+        piece = jax.lax.optimization_barrier(piece)
+        return jax.lax.dynamic_update_slice(array, piece, (target, *corner))
+
+    return jax.tree.map(copy, cache)
+
+
+def _position_axis(kernels: Kernels) -> int:
+    return 1 if kernels.cache in _MASKED else 2
 
 
 def cached(
-    positions: jax.Array, live: jax.Array, lanes: jax.Array | None, kernels: Kernels
+    positions: jax.Array,
+    live: jax.Array,
+    lanes: jax.Array | None,
+    kernels: Kernels,
+    shared: SharedPrefix | None = None,
 ) -> Attend:
     """Writes the live tokens, [B, T], to the cache at their positions, and attends to the cache.
 
     Row b belongs to lane `lanes[b]`; without `lanes` there is one row for every lane. Rows may
-    share a lane. Whatever lies past a token's position is stale and hidden, so a context is cut by
-    writing over it. The output for a token that is not live is finite, and means nothing.
+    share a lane. A row's live tokens come first, at consecutive positions. Whatever lies past a
+    token's position is stale and hidden, so a context is cut by writing over it. The output for a
+    token that is not live is finite, and means nothing.
     """
     chex.assert_rank(positions, 2)
     chex.assert_equal_shape([positions, live])
@@ -61,27 +99,71 @@ def cached(
     single = positions.shape[1] == 1
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-        length = cache[0].shape[1 if kernels.cache in _MASKED else 2]
-        slots = jnp.where(live, positions, length)
-        where: tuple = (rows[:, None], slots)
-        if kernels.cache not in _MASKED:
-            where = (rows[:, None, None], jnp.arange(k.shape[2]), slots[..., None])
+        write = _write_slices if kernels.platform == "tpu" and not single else _scatter
         cache = tuple(
-            old.at[where].set(new.astype(old.dtype), mode="drop")
+            write(old, new.astype(old.dtype), rows, positions, live, _position_axis(kernels))
             for old, new in zip(cache, (k, v), strict=True)
         )
         queries = q.astype(cache[0].dtype)
         if kernels.cache in _MASKED:
             keys, values = cache if lanes is None else (part[lanes] for part in cache)
-            visible = None if single else jnp.arange(length) <= positions[..., None]
-            out = masked(queries, keys, values, lengths, visible, kernels.cache)
+            if single:
+                out = masked(queries, keys, values, kernels.cache, lengths=lengths)
+            else:
+                visible = jnp.arange(keys.shape[1]) <= positions[..., None]
+                out = masked(queries, keys, values, kernels.cache, visible=visible)
         elif kernels.cache == "pallas" and single and lanes is None:
             out = _paged(queries, cache, lengths, kernels.platform)
         else:
-            out = _blockwise(queries, cache, positions, lanes, lengths.max(), kernels.platform)
+            out = _blockwise(
+                queries, cache, positions, lanes, lengths.max(), kernels.platform, shared
+            )
         return out.astype(q.dtype), cache
 
     return attend
+
+
+def _scatter(
+    old: jax.Array,
+    new: jax.Array,
+    lanes: jax.Array,
+    positions: jax.Array,
+    live: jax.Array,
+    axis: int,
+) -> jax.Array:
+    """Writes `new`, [B, T, kv_heads, head_size], to a cache whose positions run along `axis`."""
+    slots = jnp.where(live, positions, old.shape[axis])
+    if axis == 1:
+        return old.at[lanes[:, None], slots].set(new, mode="drop")
+    heads = jnp.arange(new.shape[2])
+    return old.at[lanes[:, None, None], heads, slots[..., None]].set(new, mode="drop")
+
+
+def _write_slices(
+    old: jax.Array,
+    new: jax.Array,
+    lanes: jax.Array,
+    positions: jax.Array,
+    live: jax.Array,
+    axis: int,
+) -> jax.Array:
+    """Does the same as `_scatter` with one slice for each row. A TPU scatters token by token."""
+    tokens = new.shape[1]
+
+    def write_row(cache: jax.Array, row: tuple) -> tuple[jax.Array, None]:
+        lane, first, values, is_live = row
+        # A slice cannot reach past the cache's end, so there it starts early, and the row shifts.
+        start = jnp.minimum(first, cache.shape[axis] - tokens)
+        values, is_live = (
+            jnp.moveaxis(jnp.roll(x, first - start, axis=0)[None], 1, axis)
+            for x in (values, is_live[:, None, None])
+        )
+        corner = [lane, jnp.int32(0), jnp.int32(0), jnp.int32(0)]
+        corner[axis] = start
+        before = jax.lax.dynamic_slice(cache, corner, values.shape)
+        return jax.lax.dynamic_update_slice(cache, jnp.where(is_live, values, before), corner), None
+
+    return jax.lax.scan(write_row, old, (lanes, positions[:, 0], new, live))[0]
 
 
 def _blockwise(
@@ -91,31 +173,60 @@ def _blockwise(
     lanes: jax.Array | None,
     filled: jax.Array,
     platform: str,
+    shared: SharedPrefix | None,
 ) -> jax.Array:
     """Reads every row as far as the longest is `filled`, in a loop."""
     _, kv_heads, length, size = cache[0].shape
-    block = min(KEYS_AT_ONCE[platform], length)
+    block = KEYS_AT_ONCE[platform]
+    if length <= 2 * block:  # A loop would save too little.
+        block, shared = length, None
     grouped = q.reshape(*q.shape[:2], kv_heads, -1, size).transpose(0, 2, 3, 1, 4)
-
-    def read(part: jax.Array, start: jax.Array) -> jax.Array:
-        def of_lane(lane: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_slice(part, (lane, 0, start, 0), (1, kv_heads, block, size))
-
-        if lanes is None:
-            return jax.lax.dynamic_slice_in_dim(part, start, block, axis=2)
-        return jax.vmap(of_lane)(lanes)[:, 0]
 
     def add_block(number: Any, sums: Softmax) -> Softmax:
         start = jnp.minimum(number * block, length - block)  # The last overlaps.
-        keys, values = (read(part, start) for part in cache)
+        keys, values = (_read_block(part, lanes, start, block) for part in cache)
         index = start + jnp.arange(block)
         visible = (index >= number * block) & (index <= positions[..., None])
-        scores = einsum("bkgtd,bksd->bkgts", grouped, keys, out=jnp.float32) * size**-0.5
-        return sums.add(jnp.where(visible[:, None, None], scores, HIDDEN), values)
+        return sums.add(jnp.where(visible[:, None, None], _scores(grouped, keys), HIDDEN), values)
 
-    blocks = 1 if block == length else -(-filled // block)
-    sums = jax.lax.fori_loop(0, blocks, add_block, Softmax.start(grouped.shape))
+    first, sums = jnp.int32(0), Softmax.start(grouped.shape)
+    if shared is not None:
+        first = shared.length // block
+        sums = _attend_to_shared(grouped, cache, shared.lanes, first, block)
+    if block == length:
+        sums = add_block(0, sums)
+    else:
+        sums = jax.lax.fori_loop(first, -(-filled // block), add_block, sums)
     return sums.mean.transpose(0, 3, 1, 2, 4).reshape(q.shape)
+
+
+def _attend_to_shared(
+    q: jax.Array, cache: LayerCache, lanes: jax.Array, blocks: jax.Array, block: int
+) -> Softmax:
+    """Attends to the first `blocks` of `lanes`, each with the queries of its whole group.
+
+    `q` is [lanes, kv_heads, group, 1, D], with one token for each lane.
+    """
+    queries = q.reshape(len(lanes), -1, *q.shape[1:3], q.shape[-1]).transpose(0, 2, 3, 1, 4)
+
+    def add_block(number: jax.Array, sums: Softmax) -> Softmax:
+        keys, values = (_read_block(part, lanes, number * block, block) for part in cache)
+        return sums.add(_scores(queries, keys), values)
+
+    sums = jax.lax.fori_loop(0, blocks, add_block, Softmax.start(queries.shape))
+    return Softmax(*(x.transpose(0, 3, 1, 2, 4).reshape(*q.shape[:-1], -1) for x in sums))
+
+
+def _read_block(part: jax.Array, lanes: jax.Array | None, start: Any, block: int) -> jax.Array:
+    """Returns `block` positions of the keys or the values of `lanes`, or else of every lane."""
+    if lanes is None:
+        return jax.lax.dynamic_slice_in_dim(part, start, block, axis=2)
+    shape = (1, part.shape[1], block, part.shape[3])
+    return jax.vmap(lambda lane: jax.lax.dynamic_slice(part, (lane, 0, start, 0), shape)[0])(lanes)
+
+
+def _scores(q: jax.Array, keys: jax.Array) -> jax.Array:
+    return einsum("bkgtd,bksd->bkgts", q, keys, out=jnp.float32) * q.shape[-1] ** -0.5
 
 
 def _paged(q: jax.Array, cache: LayerCache, lengths: jax.Array, platform: str) -> jax.Array:

@@ -9,7 +9,16 @@ from flax import nnx
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Attend, causal
 from lamer_jax.model.cache import Cache, LayerCache
-from lamer_jax.model.layers import Embedding, Linear, RMSNorm, ValueHead, rotate, rotation
+from lamer_jax.model.layers import (
+    Embedding,
+    JoinedLora,
+    Linear,
+    RMSNorm,
+    ValueHead,
+    apply_all,
+    rotate,
+    rotation,
+)
 from lamer_jax.model.sharding import gather, map_weights
 
 Rotation = tuple[jax.Array, jax.Array]
@@ -31,18 +40,25 @@ class SelfAttention(nnx.Module):
         self.o_proj = linear(embed=width, heads=heads)
         self.q_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else None
         self.k_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else None
+        self.joined_in: JoinedLora | None = nnx.data(None)  # see `Decoder.for_sampling`
+        self.joined_out: JoinedLora | None = nnx.data(None)
+
+    @property
+    def input_projections(self) -> tuple[Linear, ...]:
+        return self.q_proj, self.k_proj, self.v_proj
 
     def __call__(
         self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
         q, k, v = (
-            project(x).reshape(*x.shape[:-1], -1, self.head_size)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+            projected.reshape(*x.shape[:-1], -1, self.head_size)
+            for projected in apply_all(x, self.input_projections, self.joined_in)
         )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         y, cache = attend(rotate(q, *rope), rotate(k, *rope), v, cache)
-        return self.o_proj(y.reshape(*x.shape[:-1], -1)), cache
+        (y,) = apply_all(y.reshape(*x.shape[:-1], -1), [self.o_proj], self.joined_out)
+        return y, cache
 
 
 class SwiGLU(nnx.Module):
@@ -51,9 +67,17 @@ class SwiGLU(nnx.Module):
         self.gate_proj = linear(mlp=arch.mlp, embed=arch.width)
         self.up_proj = linear(mlp=arch.mlp, embed=arch.width)
         self.down_proj = linear(embed=arch.width, mlp=arch.mlp, gain=_MLP_GAIN)
+        self.joined_in: JoinedLora | None = nnx.data(None)  # see `Decoder.for_sampling`
+        self.joined_out: JoinedLora | None = nnx.data(None)
+
+    @property
+    def input_projections(self) -> tuple[Linear, ...]:
+        return self.gate_proj, self.up_proj
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = apply_all(x, self.input_projections, self.joined_in)
+        (y,) = apply_all(jax.nn.silu(gate) * up, [self.down_proj], self.joined_out)
+        return y
 
 
 class Layer(nnx.Module):
@@ -117,12 +141,21 @@ class Decoder(nnx.Module):
         """The layer that holds the output embedding."""
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
-    def for_sampling(self) -> "Decoder":
-        """A copy that gives the same results, and leaves a decoding step nothing to prepare.
-
-        Its matrices are in the compute dtype, and cut along the tensor axis alone.
-        """
+    def in_compute_dtype(self) -> "Decoder":
+        """Returns a copy whose matrices are in the compute dtype, with their FSDP shards joined."""
         return map_weights(lambda w: gather(w, self.dtype if w[...].ndim == 2 else None), self)
+
+    def for_sampling(self) -> "Decoder":
+        """Returns a copy that gives the same results, and leaves decoding nothing to prepare."""
+        model = self.in_compute_dtype()
+        if self.arch.lora is not None:
+            for layer in model.layers:
+                attention, mlp = layer.self_attn, layer.mlp
+                attention.joined_in = JoinedLora(attention.input_projections)
+                attention.joined_out = JoinedLora([attention.o_proj])
+                mlp.joined_in = JoinedLora(mlp.input_projections)
+                mlp.joined_out = JoinedLora([mlp.down_proj])
+        return model
 
     def trained(self) -> "Decoder":
         """The same tree with None in place of each frozen weight."""

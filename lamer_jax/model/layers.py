@@ -1,5 +1,7 @@
 """The decoder's building blocks."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from flax import nnx
 
 from lamer_jax.fusion import settled
 from lamer_jax.model.architecture import Architecture, Lora
-from lamer_jax.model.matmul import project
+from lamer_jax.model.matmul import project, project_each
 from lamer_jax.model.sharding import TENSOR, gather, is_cut
 
 
@@ -40,15 +42,45 @@ class Linear(nnx.Module):
             self.lora_b = parameter(jnp.zeros((out_size, lora.rank)), out_axis, "rank")
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Maps [..., in] to [..., out]."""
+
         def times(x: jax.Array, matrix: nnx.Param) -> jax.Array:
             return project(x, gather(matrix, x.dtype))
 
-        y = times(x, self.weight)
-        if self.lora is not None:
-            y += times(times(x, self.lora_a) * self.lora.scale, self.lora_b)
+        low_rank = None if self.lora is None else times(times(x, self.lora_a), self.lora_b)
+        return self.finish(x, times(x, self.weight), low_rank)
+
+    def finish(self, x: jax.Array, y: jax.Array, low_rank: jax.Array | None) -> jax.Array:
+        """Returns the layer's output for x, from this device's W x and LoRA's B A x."""
+        if self.lora is not None and low_rank is not None:
+            y += self.lora.scale * low_rank
         if x.shape[-1] < self.weight.whole_shape[1]:  # Each device has summed over its inputs.
             y = jax.lax.psum(y, TENSOR)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class JoinedLora(nnx.Module):
+    """For sampling: the LoRA factors of matrices that have the same input, joined into one pair.
+
+    A decoding step on a GPU then takes two products for all of these matrices, and not three for
+    each. Adding B A to the weights would take one, but bfloat16 would round small updates away.
+    """
+
+    def __init__(self, linears: Sequence[Linear]) -> None:
+        self.a = nnx.data(jnp.concatenate([each.lora_a[...] for each in linears]))
+        self.b = nnx.data(jax.scipy.linalg.block_diag(*(each.lora_b[...] for each in linears)))
+
+
+def apply_all(x: jax.Array, linears: Sequence[Linear], lora: JoinedLora | None) -> list[jax.Array]:
+    """Applies each of `linears` to x. `lora` holds their factors, if those have been joined."""
+    if lora is None:
+        return [linear(x) for linear in linears]
+    *products, reduced = project_each(x, [*(linear.weight[...] for linear in linears), lora.a])
+    ends = np.cumsum([y.shape[-1] for y in products])
+    low_rank = jnp.split(project(reduced, lora.b), ends[:-1], axis=-1)
+    return [
+        each.finish(x, *parts) for each, *parts in zip(linears, products, low_rank, strict=True)
+    ]
 
 
 class Embedding(Linear):

@@ -1,6 +1,7 @@
 """Matrix products, in the forms that are quick."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -32,6 +33,20 @@ def project(x: jax.Array, matrix: jax.Array, out: Any = None) -> jax.Array:
     """[..., in] times [out, in] gives [..., out]."""
     rows, matrix = x.reshape(-1, x.shape[-1]), matrix.astype(x.dtype)
     return _project(rows, matrix, out).reshape(*x.shape[:-1], len(matrix))
+
+
+@jax.jit
+def project_each(x: jax.Array, matrices: list[jax.Array]) -> list[jax.Array]:
+    """Returns `project(x, matrix)` for each of `matrices`."""
+
+    def in_one_product() -> list[jax.Array]:
+        """XLA's kernel for a GPU reads the matrices where they lie, and makes no joined copy."""
+        ends = list(itertools.accumulate(map(len, matrices)))
+        return jnp.split(project(x, jnp.concatenate(matrices)), ends[:-1], axis=-1)
+
+    return jax.lax.platform_dependent(
+        cuda=in_one_product, default=lambda: [project(x, matrix) for matrix in matrices]
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

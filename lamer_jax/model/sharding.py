@@ -135,6 +135,11 @@ def total(tree: T) -> T:
     return jax.lax.psum(tree, _spread(MESH_AXES))
 
 
+def total_of_replicas(array: jax.Array) -> jax.Array:
+    """Sums an array over the replicas. The devices of one replica must hold the same values."""
+    return jax.lax.psum(array, _spread(TABLE["trials"]))
+
+
 def total_gradient(grads: T) -> T:
     """Finishes the gradient of the sum of all devices' losses.
 

@@ -34,10 +34,10 @@ def call_shape(length: int, depth: int) -> tuple[int, int, int]:
 
 
 def _in_one_call(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
-    """Each block of queries is a row of the batch, with its own keys and their number.
+    """Each block of queries is a row of the batch, with its own keys.
 
-    cuDNN skips nothing for a mask, but it does skip the keys past a row's length. So a query costs
-    one block and its context, and not the whole microbatch.
+    cuDNN skips nothing for a mask. This way a query costs one block and one context, and not the
+    whole microbatch.
     """
     length = len(positions)
     blocks, block, count = call_shape(length, depth)
@@ -45,7 +45,7 @@ def _in_one_call(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
     position = jnp.pad(positions, (0, padding)).reshape(blocks, block)
     keys, visible, used = stack_view(position, depth + -depth % ALIGNMENT)
     keys, visible = keys[:, :count], visible[..., :count]
-    # Out of bounds, so that whatever a kernel leaves as the gradient of a skipped key is dropped.
+    # The keys that no query sees are out of bounds, so they read as 0 and get no gradient.
     keys = jnp.where(jnp.arange(count) < used[:, None], keys, length)
 
     def gathered(x: jax.Array, dtype: Any) -> jax.Array:
@@ -56,7 +56,7 @@ def _in_one_call(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
         rows = jnp.pad(q[0], ((0, padding), (0, 0), (0, 0))).reshape(blocks, block, *q.shape[2:])
         dtype = jnp.float32 if kernels.float32 else q.dtype
         arrays = rows.astype(dtype), gathered(k, dtype), gathered(v, dtype)
-        out = masked(*arrays, used, visible, kernels.update).astype(q.dtype)
+        out = masked(*arrays, kernels.update, visible=visible).astype(q.dtype)
         return out.reshape(1, -1, *q.shape[2:])[:, :length], cache
 
     return attend

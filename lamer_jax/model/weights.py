@@ -35,7 +35,7 @@ def abstract_decoder(arch: Architecture, dtype: str) -> Decoder:
 
     def build() -> Decoder:
         model = Decoder(arch, nnx.Rngs(0), dtype)
-        return model.for_sampling().updated(model.trained())
+        return model.in_compute_dtype().updated(model.trained())
 
     return jax.eval_shape(build)
 

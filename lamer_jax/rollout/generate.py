@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from lamer_jax.config import SamplingConfig
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.cache import Cache, cached
+from lamer_jax.model.cache import Cache, SharedPrefix, cached
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.policy import draw, entropy, log_policy
 from lamer_jax.rollout.progress import select
@@ -81,6 +81,17 @@ def finished(grammar: Grammar, context: Context) -> jax.Array:
     return ended | (context.reply.length >= context.limit)
 
 
+def shared_prefix(context: Context, active: jax.Array, group: int) -> SharedPrefix:
+    """Finds how far the active lanes agree in their caches, within each `group` neighbours."""
+    first_active = active.reshape(-1, group).argmax(-1)
+    leaders = first_active + group * jnp.arange(len(first_active))
+    leader = leaders.repeat(group)
+    common = jnp.minimum(common_prefix(context.tokens, context.tokens[leader]), context.filled)
+    # A leader counts too, so no lane reads past what its leader has filled.
+    longest = context.filled.max()
+    return SharedPrefix(leaders, jnp.where(active, common, longest).min())
+
+
 def decode(
     model: Decoder,
     grammar: Grammar,
@@ -91,11 +102,14 @@ def decode(
     active: jax.Array,
     quorum: int = 1,
     given: jax.Array | None = None,
+    group: int = 1,
 ) -> tuple[Context, Cache]:
     """Samples a token in every lane, again and again, until `quorum` active ones have replied.
 
     A reply that is `given`, int[max_reply], is taken in place of the samples, and so scored.
+    Each `group` neighbouring lanes are likely to start with the same tokens.
     """
+    shared = shared_prefix(context, active, group) if group > 1 else None
 
     def sample(lane: Context, lane_logits: jax.Array) -> Context:
         index, state = lane.reply.length, lane.grammar_state
@@ -120,7 +134,7 @@ def decode(
         busy = active if quorum == 1 else active & ~finished(grammar, context)
         positions = jnp.where(busy, context.filled, 0)[:, None]
         tokens = jnp.take_along_axis(context.tokens, positions, axis=1)
-        attend = cached(positions, busy[:, None], None, kernels)
+        attend = cached(positions, busy[:, None], None, kernels, shared)
         hidden, cache = model(tokens, positions, attend, cache)
         counted = context._replace(lane_passes=context.lane_passes + len(busy) / busy.sum())
         if model.value_head is not None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from envs_jax import Split
-from lamer_jax.config import RolloutConfig, SamplingConfig
+from lamer_jax.config import SamplingConfig
 from lamer_jax.model.attention import Kernels
 from lamer_jax.model.cache import Cache, empty_cache
 from lamer_jax.model.decoder import Decoder
@@ -18,15 +18,12 @@ from lamer_jax.rollout import generate, progress
 from lamer_jax.rollout.generate import Context
 from lamer_jax.rollout.prefill import prefill
 from lamer_jax.rollout.progress import MemoryOverride, Progress, select
+from lamer_jax.rollout.sizes import RolloutSizes, replies_awaited
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.game import INVALID
 from lamer_jax.text.ids import Ids
 from lamer_jax.text.prompt import Memory
-
-# Between replies an accelerator waits for the host several times, and reads all weights for a
-# prefill however short. So it decodes until one lane in this many has replied.
-_LANES_FOR_EACH_REPLY = 16
 
 
 class Probe(NamedTuple):
@@ -55,7 +52,7 @@ def rollout(
     dialogue: Dialogue,
     split: Split,
     sampling: SamplingConfig,
-    config: RolloutConfig,
+    sizes: RolloutSizes,
     hardware: Hardware,
     probe: Probe | None = None,
     overrides: MemoryOverride | None = None,
@@ -73,7 +70,7 @@ def rollout(
     task_keys = jax.tree.map(lambda x: jnp.repeat(x, per_task // together, 0), task_keys)
     keys = task_keys, trial_keys.reshape(-1, together)
     play = functools.partial(
-        _play, dialogue, split, sampling, config, hardware.kernels, probe or Probe()
+        _play, dialogue, split, sampling, sizes, hardware.kernels, probe or Probe()
     )
     shared_out = jax.P(TABLE["trials"])
     specs = hardware.specs(model), shared_out, shared_out, shared_out
@@ -86,7 +83,7 @@ def _play(
     dialogue: Dialogue,
     split: Split,
     sampling: SamplingConfig,
-    config: RolloutConfig,
+    sizes: RolloutSizes,
     kernels: Kernels,
     probe: Probe,
     model: Decoder,
@@ -97,10 +94,11 @@ def _play(
     """One replica's [trials, steps]. Lanes advance on their own, and a free one takes the next."""
     model = model.for_sampling()
     count, per_task = trial_keys.size, trial_keys.shape[1]
-    lanes = min(config.lanes, count)
+    lanes = min(sizes.lanes, count)
     prepared = dialogue.prepare(task_keys, split)
-    gathered = 1 if kernels.platform == "cpu" else lanes // _LANES_FOR_EACH_REPLY
-    quorum = max(min(dialogue.quorum, lanes // 2), gathered, 1)
+    quorum = max(min(dialogue.quorum, lanes // 2), replies_awaited(kernels.platform, lanes))
+    # A task's trials start in neighbouring lanes. Trials of different tasks share the rules.
+    group = math.gcd(lanes, per_task) if math.gcd(lanes, per_task) > 1 else lanes
 
     @jax.named_scope("reset")
     def begin(trial: jax.Array, wanted: jax.Array) -> Progress:
@@ -135,7 +133,7 @@ def _play(
     def iterate(loop: _Loop) -> _Loop:
         active, context = loop.trial < count, mark("game", loop.context)
         context, cache = prefill(
-            model, config, kernels, context, loop.cache, active, donors(loop.trial)
+            model, sizes, kernels, context, loop.cache, active, donors(loop.trial)
         )
         context, cache = generate.decode(
             model,
@@ -146,6 +144,7 @@ def _play(
             cache,
             active,
             quorum,
+            group=group,
         )
         context = mark("decode", context)
 
@@ -172,7 +171,7 @@ def _play(
         lambda x: jnp.zeros((count, dialogue.trial.max_steps, *x.shape[1:]), x.dtype),
         jax.eval_shape(close_contexts, first, context, served)[1],
     )
-    cache = empty_cache(model.arch, lanes, dialogue.max_context, model.dtype, kernels)
+    cache = empty_cache(model.arch, lanes, dialogue.longest_context, model.dtype, kernels)
     loop = _Loop(trial, first, context, cache, record, overrides and overrides.memory)
     *_, record, memories = jax.lax.while_loop(lambda x: (x.trial < count).any(), iterate, loop)
     if not dialogue.can_fail:

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lamer_jax.config import RolloutConfig, SamplingConfig
+from lamer_jax.config import SamplingConfig
 from lamer_jax.model.cache import Cache, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import Hardware
 from lamer_jax.rollout.generate import Context, decode, reusable
 from lamer_jax.rollout.prefill import prefill
+from lamer_jax.rollout.sizes import RolloutSizes
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.ids import Ids
 
@@ -23,7 +24,7 @@ class OneLane:
         model: Decoder,
         dialogue: Dialogue,
         sampling: SamplingConfig,
-        config: RolloutConfig,
+        sizes: RolloutSizes,
         hardware: Hardware,
     ) -> None:
         kernels, length, whole = hardware.kernels, dialogue.max_context, jax.P()
@@ -34,7 +35,7 @@ class OneLane:
             kept = reusable(context.tokens, context.prompt_length, known)
             lanes = jax.tree.map(lambda x: x[None], context._replace(filled=kept))
             active, donor = jnp.ones(1, bool), jnp.zeros(1, jnp.int32)
-            lanes, cache = prefill(model, config, kernels, lanes, cache, active, donor)
+            lanes, cache = prefill(model, sizes, kernels, lanes, cache, active, donor)
             policy = sampling if given is None else SamplingConfig()
             lanes, cache = decode(
                 model, dialogue.grammar, policy, kernels, lanes, cache, active, given=given

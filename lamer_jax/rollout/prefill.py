@@ -3,25 +3,19 @@
 import jax
 import jax.numpy as jnp
 
-from lamer_jax.config import RolloutConfig
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.cache import Cache, cached, copy_lane
+from lamer_jax.model.cache import Cache, cached, copy_length, copy_positions
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.generate import Context
+from lamer_jax.rollout.sizes import RolloutSizes
 from lamer_jax.text.ids import common_prefix
 
 _Carry = tuple[jax.Array, jax.Array, Cache]  # `filled` and `reused` of each lane, and the cache
 
 
-def prefill_shape(config: RolloutConfig, lanes: int, length: int) -> tuple[int, int]:
-    """The rows of a pass, and the tokens in each, for contexts of up to `length`."""
-    chunk = min(config.prefill_tokens, length)
-    return min(config.prefill_lanes, lanes * -(-length // chunk)), chunk
-
-
 def prefill(
     model: Decoder,
-    config: RolloutConfig,
+    sizes: RolloutSizes,
     kernels: Kernels,
     context: Context,
     cache: Cache,
@@ -35,7 +29,8 @@ def prefill(
     have several in a pass, so that a pass is full however few lanes lack tokens.
     """
     lanes, length = context.tokens.shape
-    rows, chunk = prefill_shape(config, lanes, length)
+    chunk = min(sizes.prefill_tokens, length)
+    rows = min(sizes.prefill_lanes, lanes * -(-length // chunk))
     goal = jnp.where(active, context.prompt_length - 1, 0)
     common = jnp.minimum(common_prefix(context.tokens, context.tokens[donor]), goal)
     common = jnp.minimum(common, jnp.maximum(goal, context.filled)[donor])
@@ -47,8 +42,9 @@ def prefill(
     @jax.named_scope("copy_lane")
     def copy(carry: _Carry) -> _Carry:
         (filled, reused, cache), lane = carry, can_copy(carry).argmax()
-        filled, reused = (x.at[lane].set(common[lane]) for x in (filled, reused))
-        return filled, reused, copy_lane(cache, donor[lane], lane)
+        cache = copy_positions(cache, donor[lane], lane, filled[lane], kernels)
+        end = jnp.minimum(filled[lane] + copy_length(cache, kernels), common[lane])
+        return filled.at[lane].set(end), reused.at[lane].set(end), cache
 
     def copy_all(carry: _Carry) -> _Carry:
         return jax.lax.while_loop(lambda carry: can_copy(carry).any(), copy, carry)

@@ -66,6 +66,9 @@ class Dialogue(abc.ABC):
         self.cut_remark = RemarkCutter(grammar, words, prompt.remark_tokens)
         self.max_reply = grammar.longest
         self.max_context = self.prompt.capacity + self.max_reply
+        # The arrays have room for a reflection even in a trial that writes none.
+        longest_reply = self.max_reply if trial.reflects else grammar.turn_limit
+        self.longest_context = self.prompt.capacity + longest_reply
 
     def shortened(self, trial: TrialConfig) -> Self:
         """The same tables and workers, for trials of no more attempts."""

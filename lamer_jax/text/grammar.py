@@ -48,6 +48,7 @@ class Grammar:
         self._thought_end = vocabulary.thought_end
         self._thinking = 0 if self._thought_end is None else config.thinking_tokens + 1
         self.longest = config.longest + self._thinking
+        self.turn_limit = config.max_tokens + self._thinking
         remark = actions
         masked = config.mask != "none"
         kinds = [Tagged(ACTION_TAG, syntax), Tagged(REMARK_TAG, _AnyText(remark))]

@@ -114,6 +114,7 @@ class Prompter:
                 f"that, or {mend}."
             )
         self.least, self.capacity = least, min(longest, config.max_tokens)
+        self.first, self.added = self._typical_lengths({k: len(v[0]) for k, v in encoded.items()})
 
     def new_history(self, opening: Ids, page: Page | None = None) -> History:
         return History(opening if page is None else page.text, *self.new_memory(), page)
@@ -218,6 +219,23 @@ class Prompter:
         ]
         starts, lengths, shown, ages = _concatenate(parts)
         return jnp.concatenate(pools), starts, jnp.where(shown, lengths, 0), ages
+
+    def _typical_lengths(self, texts: dict[str, int]) -> tuple[int, int]:
+        """Returns the rough length of a trial's first prompt, and of what is new in a later one.
+
+        `texts` has the length of each fixed text. What is new is the latest action, the request,
+        and the observations in the window, as those shift with each turn.
+        """
+        sizes = self._sizes
+        page, menu = sizes.page or (sizes.observation, 0)
+        request = menu + texts["act"] + texts["after"]
+        opening = (
+            texts["before"] + texts["rules"] + page + texts["this_attempt"] + texts["no_turns"]
+        )
+        window = min(self._config.history_window, self._trial.turns - 1)
+        observations = page + (window - 1) * sizes.observation if window else 0
+        added = texts["turn"] + sizes.action + observations + request
+        return min(opening + request, self.capacity), min(added, self.capacity)
 
     def _worst_case(self) -> tuple[jax.Array, jax.Array]:
         """The most tokens that any prompt can have: in all, and with all history dropped."""

@@ -14,7 +14,7 @@ from lamer_jax.evaluation import overlap
 from lamer_jax.evaluation.exploration import Scores
 from lamer_jax.evaluation.held_out import sampled
 from lamer_jax.evaluation.suites import evaluate_all
-from lamer_jax.experiment import memory, startup
+from lamer_jax.experiment import out_of_memory, startup
 from lamer_jax.experiment.environments import environment_notes
 from lamer_jax.experiment.mix import Mix
 from lamer_jax.model.decoder import Decoder
@@ -73,6 +73,7 @@ def evaluated(
     keeper = keeper or Keeper()
     with loaded(config, workdir, step, progress, reuse=reuse) as (mix, model, step):
         progress = progress and hosts.leads()
+        mix.first.compiler.announces = progress
         for note in [*environment_notes(mix.first.members), *mix.first.limit_notes] * progress:
             console.say(note)
         trained = overlap.training_tasks(mix.first, None if workdir is None else Workdir(workdir))
@@ -139,6 +140,6 @@ def _restore(
     if not differences(run.config(), mix.config, only=("env.",), but=ADJUSTABLE):
         for warning in digests_of.warnings(changed, run.path):
             hosts.say(warning)
-    with memory.explained(experiment.config, "weights"):
+    with out_of_memory.explained(experiment.config, "weights"):
         chosen, trained = store.restore_model(run, step, experiment.abstract_state().model)
     return startup.completed(experiment, trained), chosen

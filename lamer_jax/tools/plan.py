@@ -2,6 +2,7 @@
 
 import re
 import sys
+import textwrap
 import time
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,13 @@ import numpy as np
 from lamer_jax.config import Config
 from lamer_jax.distributed import mesh
 from lamer_jax.errors import LamerError, exhausted, first_line
-from lamer_jax.experiment import memory
+from lamer_jax.experiment import out_of_memory
 from lamer_jax.experiment.mix import Mix
 from lamer_jax.experiment.programs import Experiment
-from lamer_jax.rollout.prefill import prefill_shape
-from lamer_jax.tools import hlo, topologies
-from lamer_jax.tools.cards import CARDS, Card
+from lamer_jax.sizing.devices import CARDS, JAX_SHARE, Card
+from lamer_jax.tools import forecast, hlo, topologies
 
 _GIB = 2**30
-_GPU_SHARE = 0.75  # of a GPU's memory, what JAX takes unless it is told otherwise
 _HEADING = (
     f"{'one':34}{'memory':>11}{'kernels':>9}{'loops':>7}{'branches':>10}{'collectives':>13}"
     f"{'GB':>9}{'TFLOP':>9}{'bound':>12}"
@@ -37,7 +36,7 @@ def plan(config: Config, topology: str, layers: int | None = None, dump: str | N
 
     `layers` shortens the model, and `dump` is a folder for the optimised HLO.
     """
-    devices, count, capacity = _devices(topology)
+    devices, count = _devices(topology)
     compiles = not isinstance(devices, mesh.Imagined)
     if dump is not None:
         if not compiles:
@@ -46,19 +45,19 @@ def plan(config: Config, topology: str, layers: int | None = None, dump: str | N
     mix = Mix(config, devices=devices, shape_only=True, layers=layers)
     for name, experiment in mix.experiments.items():
         print(f"# {name}\n" * bool(name), end="")
-        if faults := _plan_one(experiment, count, capacity, compiles, dump):
-            advice = (memory.advice(experiment.config, stage) for stage in faults)
+        if faults := _plan_one(experiment, count, compiles, dump):
+            advice = (out_of_memory.advice(experiment.config, stage) for stage in faults)
             mends = (f"No room for the {s}. {a}" for s, a in zip(faults, advice, strict=True))
             raise LamerError(f"The run does not fit {topology}. {' '.join(mends)}")
+    print(textwrap.fill(forecast.hours(mix), 100), end="\n\n")
     run = "run" if layers is None else f"run with {mix.first.arch.layers} layer(s)"
     print(f"The {run} fits." if compiles else f"By this estimate the {run} fits.")
 
 
-def _plan_one(
-    experiment: Experiment, count: int, capacity: float, compiles: bool, dump: str | None
-) -> list[str]:
+def _plan_one(experiment: Experiment, count: int, compiles: bool, dump: str | None) -> list[str]:
     """Of one environment. Returns the stages that do not fit."""
-    config = experiment.config
+    config, sizes = experiment.config, experiment.sizes
+    capacity = sizes.job.device.memory
     hardware, on_gpus = experiment.hardware, experiment.hardware.platform == "gpu"
     if on_gpus:
         experiment.dialogue.without_host()
@@ -67,15 +66,21 @@ def _plan_one(
         f"{mesh.describe(hardware, count)}: {experiment.training.train.trials} trials a batch, "
         f"contexts of up to {experiment.dialogue.max_context} tokens, {experiment.dtype}, "
         f"{hardware.kernels}.\nEach device has {capacity / _GIB:.2f} GiB"
-        + (f", the {_GPU_SHARE:.0%} that JAX takes by default." if on_gpus else "."),
+        + (f", the {JAX_SHARE:.0%} that JAX takes by default." if on_gpus else "."),
         flush=True,
     )
-    estimate = memory.estimate(experiment)
+    if experiment.trains:
+        print(f"Sizes: {sizes}.", forecast.use_of_replicas(sizes), sep="\n")
+    table = [*forecast.meshes(experiment)] if experiment.name == experiment.members[0].name else []
+    if table:
+        print("", *table, "", sep="\n")
+    estimate = sizes.memory()
     faults: list[str] = []
     rows: list[str] = []
     state = estimate["update"]["weights"] + estimate["update"]["optimizer"]
-    for stage in estimate if experiment.trains else ["rollout"]:
-        parts = estimate[stage]
+    for stage, parts in estimate.items():
+        if stage == "update" and not experiment.trains:
+            continue
         need: float = sum(parts.values())
         listed = ", ".join(f"{name} {size / _GIB:.2f}" for name, size in parts.items())
         print(f"{stage:8}estimated {need / _GIB:6.2f} GiB: {listed}", flush=True)
@@ -98,15 +103,17 @@ def _plan_one(
     return faults
 
 
-def _devices(topology: str) -> tuple[list[Any] | mesh.Imagined, int, float]:
-    """Also their number, and the bytes that each has for a run."""
-    if gpus := re.fullmatch(r"gpu:([1-9]\d{0,3})x([1-9]\d{0,3})GB", topology, re.IGNORECASE):
-        return mesh.Imagined(int(gpus[1]), "gpu"), int(gpus[1]), int(gpus[2]) * _GIB * _GPU_SHARE
+def _devices(topology: str) -> tuple[list[Any] | mesh.Imagined, int]:
+    """Returns the devices of a topology, and their number."""
+    gpus = re.fullmatch(r"gpu:([1-9]\d{0,3})x([1-9]\d{0,3})GB", topology, re.IGNORECASE)
+    if gpus:
+        count, memory = int(gpus[1]), int(int(gpus[2]) * _GIB * JAX_SHARE)
+        return mesh.Imagined(count, "gpu", memory), count
     if topology.lower().startswith("h100"):
         devices = topologies.gpu_devices(topology)
-        return devices, len(devices), CARDS["h100"].memory * _GPU_SHARE
-    devices = topologies.tpu_devices(topology)
-    return devices, len(devices), devices[0].device_memory_bytes_limit
+    else:
+        devices = topologies.tpu_devices(topology)
+    return devices, len(devices)
 
 
 def _compiled(experiment: Experiment, stage: str, optimizer: int) -> tuple[float, str]:
@@ -137,15 +144,16 @@ def _compiled(experiment: Experiment, stage: str, optimizer: int) -> tuple[float
 
 def _passes(experiment: Experiment) -> dict[str, dict[str, str]]:
     """For each program, the scopes of its main loops and what a pass of each is."""
-    config, context = experiment.training, experiment.dialogue.max_context
-    lanes = min(config.rollout.lanes, config.train.trials // experiment.hardware.replicas)
-    rows, tokens = prefill_shape(config.rollout, lanes, context)
+    (lanes, rows, tokens), microbatch = (
+        experiment.sizes.training,
+        experiment.sizes.longest_microbatch,
+    )
     return {
         "rollout": {
             "decode": f"decoding step, {lanes} lanes",
             "prefill": f"prefill, {rows * tokens:,} tokens",
         },
-        "update": {"microbatch": f"microbatch, {experiment.microbatch_length:,} tokens"},
+        "update": {"microbatch": f"microbatch, {microbatch.tokens:,} tokens"},
     }
 
 

@@ -11,7 +11,7 @@ from lamer_jax.config import Config
 from lamer_jax.config.files import with_settings
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment import limits, memory, transcripts
+from lamer_jax.experiment import limits, out_of_memory, transcripts
 from lamer_jax.experiment.environments import open_dialogue, open_members
 from lamer_jax.experiment.mix import choose
 from lamer_jax.experiment.models import find_model
@@ -50,13 +50,13 @@ def by_model(
     check_task(config, task, start)
     if start is not None:
         written = experiment.environment.written(start)
-        with memory.explained(config, "rollout"):
+        with out_of_memory.explained(config, "rollout"):
             trials = hosts.fetch(experiment.written_rollout(model, step, written))
         experiment.review_failures(trials.failed[:1], failures.show)
         steps = transcripts.steps_of(experiment, trials, (0, 0))
         return Transcript(config.env.name, "own", step, 0, 1, steps, experiment.name)
     first, size = (int(task) - 1) * config.eval.trials_per_task, experiment.hardware.replicas
-    with memory.explained(config, "rollout"):
+    with out_of_memory.explained(config, "rollout"):
         trials = hosts.fetch(experiment.eval_rollout(model, step, first, size=size))
     experiment.review_failures(trials.failed[:1], failures.show)
     return transcripts.of_evaluation(experiment, trials, step, 1, first)[0]

@@ -34,7 +34,7 @@ def _played(member: Member, name: str) -> exploration.Scores:
     _, config, environment, tasks, _ = member
     settings = config.eval
     keys = tasks.eval_keys(np.arange(settings.trials) // settings.trials_per_task)
-    batch = max(config.train.trials, config.rollout.lanes)
+    batch = max(config.train.trials, config.rollout.at_once)
     attempts = environment.play(name, keys, config.seed, batch)
 
     played = attempts.path[:, 0] != 0

@@ -9,11 +9,10 @@ import numpy as np
 from jax.experimental import topologies
 
 from lamer_jax.errors import LamerError, first_line
-from lamer_jax.tools.cards import CARDS
+from lamer_jax.sizing.devices import CARDS, GPUS_IN_A_HOST
 
 USAGE = "Write it like h100:8, v5e:4x4, v5p:2x2x1 or gpu:8x80GB."
 _MAX_DEVICES = 16_384
-_GPUS_IN_A_HOST = 8
 _CUDA = 'In a clone, run `pip install ".[cuda13]"` with Python 3.12. It needs no GPU.'
 _H100 = {
     "core_count": 132,
@@ -43,7 +42,7 @@ def gpu_devices(topology: str) -> list[Any]:
     """For `h100:N`."""
     match = re.fullmatch(r"h100:([1-9]\d{0,3})", topology, re.IGNORECASE)
     count = int(match[1]) if match else 0
-    if not count or count % min(count, _GPUS_IN_A_HOST):
+    if not count or count % min(count, GPUS_IN_A_HOST):
         raise LamerError(f"--topology={topology} must have 1 to 8 cards, or hosts of 8. {USAGE}")
     if not any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)):
         raise LamerError(
@@ -55,7 +54,7 @@ def gpu_devices(topology: str) -> list[Any]:
         f'gpu_device_info {{{fields}}} platform_name: "CUDA" '
         f'dnn_version_info {{major: 9 minor: 10}} device_description_str: "{CARDS["h100"].name}"'
     )
-    shape = f"1x{-(-count // _GPUS_IN_A_HOST)}x{min(count, _GPUS_IN_A_HOST)}"
+    shape = f"1x{-(-count // GPUS_IN_A_HOST)}x{min(count, GPUS_IN_A_HOST)}"
     try:
         return topologies.get_topology_desc(
             platform="cuda", target_config=card, topology=shape

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment import memory, startup
+from lamer_jax.experiment import out_of_memory, startup
 from lamer_jax.experiment.environments import open_members
 from lamer_jax.experiment.models import ModelSource, find_model
 from lamer_jax.experiment.programs import Experiment
@@ -29,7 +29,7 @@ def initial_model(experiment: Experiment) -> tuple[Decoder, dict[str, float]]:
         source = _source(experiment, run)
         like = experiment.hardware.placed(abstract_decoder(source.arch, experiment.dtype))
         wanted = config.train.init_step
-        with memory.explained(config, "weights"):
+        with out_of_memory.explained(config, "weights"):
             step, trained = store.restore_model(
                 run, int(wanted) if wanted and wanted != "best" else wanted, like
             )

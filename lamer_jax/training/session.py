@@ -1,9 +1,8 @@
 """A run's weights in memory, kept in step with its workdir."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -14,7 +13,7 @@ from lamer_jax.distributed.signals import Interrupted, deferred_signals
 from lamer_jax.errors import Diverged, Halt, LamerError
 from lamer_jax.evaluation.held_out import sampled
 from lamer_jax.evaluation.suites import evaluate_all
-from lamer_jax.experiment import memory, startup
+from lamer_jax.experiment import out_of_memory, startup
 from lamer_jax.experiment.environments import environment_notes
 from lamer_jax.experiment.mix import Mix
 from lamer_jax.learn.update import TrainState
@@ -26,12 +25,15 @@ from lamer_jax.training.health import Health
 from lamer_jax.view.caveats import caveats
 from lamer_jax.view.metric_names import of_environment
 
+T = TypeVar("T")
+
 _RECALLED = 100  # rows, from which a resumed run knows for how long it has learned nothing
 
 
 class Rollout(NamedTuple):
     trials: Trials
     seconds: float
+    on_policy: bool = True  # The weights have not changed since they sampled it.
 
 
 class Session:
@@ -48,6 +50,8 @@ class Session:
         """One that is `pinned` to a checkpoint stays at that, and never writes."""
         self.mix, self.config, self._pinned = mix, mix.config, pinned
         self.progress = progress and hosts.leads()
+        self.compiler = mix.first.compiler
+        self.compiler.announces = self.progress
         self.store = RunStore(workdir, self.config.log, digests, mix.first.source.files)
         self.health = Health(self.config.last_step)
         self.step = self._saved = 0
@@ -73,14 +77,14 @@ class Session:
             return
         self.forget()  # There may be no room for two.
         experiment, self._origin = self.mix.first, {}
-        with memory.explained(self.config, "weights"):
+        with out_of_memory.explained(self.config, "weights"):
             found = self.store.restore(self.config, experiment.abstract_state(), self._pinned)
         if found:
             self.step, state = found
             self.state = state._replace(model=startup.completed(experiment, state.model))
         else:
             model, self._origin = warm_start.first_model(self.mix, self.progress)
-            with memory.explained(self.config, "weights"):
+            with out_of_memory.explained(self.config, "weights"):
                 self.step, self.state = 0, jax.block_until_ready(experiment.start_state(model))
         saving = self.config.checkpoint
         worth_saving = not found and (self._origin or saving.best or saving.keeps(0))
@@ -147,7 +151,7 @@ class Session:
     def start_rollout(self) -> None:
         """Returns at once. It does nothing after a signal."""
         if not self.interrupted():
-            self._playing = self._start()
+            self._playing = self._with_room(self._start)
 
     @property
     def playing(self) -> bool:
@@ -155,9 +159,13 @@ class Session:
 
     def rollout(self) -> Rollout:
         """The next step's batch."""
-        (trials, start), self._playing = self._playing or self._start(), None
-        with memory.explained(self.config, "rollout"):
-            return Rollout(jax.block_until_ready(trials), time.perf_counter() - start)
+
+        def finish() -> Rollout:
+            started, self._playing = self._playing, None
+            trials, start = started or self._start()
+            return Rollout(jax.block_until_ready(trials), self.compiler.clock() - start)
+
+        return self._with_room(finish)
 
     def watch(self, row: dict[str, Any]) -> None:
         """Says what a step's metrics call for, or raises `Diverged`."""
@@ -170,7 +178,7 @@ class Session:
         return bool(every and (self.step % every == 0 or self.step == self.config.last_step))
 
     def evaluate(self) -> dict[str, Any]:
-        step, start = self.step, time.perf_counter()
+        step, start = self.step, self.compiler.clock()
         report = self.failure_log(f"evaluation at step {step}")
         (row, outcomes), some = evaluate_all(
             self.mix, sampled(self.state.model), step, self.progress, report
@@ -188,7 +196,7 @@ class Session:
             if caveat not in self._caveats:
                 self._caveats.add(caveat)
                 hosts.say(f"step {step}: {caveat}")
-        return row | {"time/eval": time.perf_counter() - start}
+        return row | {"time/eval": self.compiler.clock() - start}
 
     def failure_log(self, when: str) -> Callable[[list[str]], None]:
         def report(causes: list[str]) -> None:
@@ -204,9 +212,14 @@ class Session:
             hosts.say(text)
 
     def _start(self) -> tuple[Trials, float]:
-        start = time.perf_counter()
-        with memory.explained(self.config, "rollout"):
-            return self.mix.at(self.step + 1).train_rollout(self.state.model, self.step + 1), start
+        start, step = self.compiler.clock(), self.step + 1
+        return self.mix.at(step).train_rollout(self.state.model, step), start
+
+    def _with_room(self, play: Callable[[], T]) -> T:
+        experiment = self.mix.at(self.step + 1)
+        return out_of_memory.retried(
+            experiment, lambda: experiment.sizes.training, lambda _: play()
+        )
 
     def _begin(self) -> None:
         """Says where the run stands, and makes up for an evaluation that is missing there."""
@@ -218,7 +231,7 @@ class Session:
             f"{'Resuming at' if rows or step else 'Starting from'} step {step} of "
             f"{config.last_step} in {store.workdir.path}, on "
             f"{mesh.describe(experiment.hardware, jax.device_count())} in {experiment.dtype}, with "
-            f"{experiment.hardware.kernels}."
+            f"{experiment.hardware.kernels}. {self.mix.describe_sizes()}"
         )
         for note in (*method_notes(config), *environment_notes(experiment.members)):
             self.say(note)
@@ -228,7 +241,8 @@ class Session:
             hosts.say(warning)
         due = self.evaluation_is_due
         if (due or not step) and (not rows or rows[-1]["step"] != step):
-            store.log({"step": step} | self._origin | (self.evaluate() if due else {}))
+            row = {"step": step} | self._origin | (self.evaluate() if due else {})
+            store.log(row | {"time/compile": self.compiler.take_seconds()})
             store.report(final=False)
         elif due and "eval/pass@1" not in rows[-1]:
             store.amend(step, self.evaluate())

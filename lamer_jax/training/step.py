@@ -1,6 +1,5 @@
 """One training step. The command line and `Run` both take it."""
 
-import time
 from typing import Any
 
 import jax
@@ -8,8 +7,9 @@ import numpy as np
 
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment import memory, transcripts
+from lamer_jax.experiment import out_of_memory, transcripts
 from lamer_jax.experiment.programs import Experiment
+from lamer_jax.learn.microbatch import Microbatching
 from lamer_jax.rollout import metrics
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.training.callback import STOP, Callback, call
@@ -37,25 +37,33 @@ def train_step(
     config, step = run.config, run.step + 1
     experiment = run.mix.at(step)
 
-    trials, rollout_seconds = given or run.rollout()
+    trials, rollout_seconds, on_policy = given or run.rollout()
     if given is None:
         if run.interrupted():
             return None
         experiment.review_failures(trials.failed, run.failure_log(f"step {step}"))
 
-    # The advantages and the update are one compiled program.
-    start = time.perf_counter()
-    with memory.explained(config, "update"):
-        run.state, *results = experiment.learn(run.state, trials, step, advantage)
-        run.step = step
-        trials, learned, credit = hosts.fetch((trials, *results))
-    row = _row(
-        experiment, step, trials, learned, credit, rollout_seconds, time.perf_counter() - start
+    def learn(microbatching: Microbatching) -> list:
+        """The advantages and the update are one compiled program."""
+        inputs = run.state, trials, step, advantage, on_policy
+        run.state, *results = jax.block_until_ready(
+            experiment.learn(*inputs, microbatching=microbatching)
+        )
+        return results
+
+    start = run.compiler.clock()
+    results = out_of_memory.retried(
+        experiment, lambda: experiment.microbatch_for(trials), learn, donated=run.state
     )
+    run.step = step
+    trials, learned, credit = hosts.fetch((trials, *results))
+    update_seconds = run.compiler.clock() - start
+    row = _row(experiment, step, trials, learned, credit, rollout_seconds, update_seconds)
 
     try:
         run.watch(row)
         row |= run.evaluate() if run.evaluation_is_due else {}
+        row["time/compile"] = run.compiler.take_seconds()
         row |= call(callback, row, trials) if callback else {}
         if row.get(STOP) and config.eval.every and not run.evaluation_is_due:
             row |= run.evaluate()
@@ -94,4 +102,4 @@ def _row(
     row = metrics.of_step(totals, learned, *seconds)
     common = {k: v for k, v in row.items() if k.startswith("time/") or k[6:] in _OF_THE_WEIGHTS}
     named = prefixed(row, experiment.name) | common
-    return {"step": step} | named | {"time/peak_bytes": memory.peak_bytes()}
+    return {"step": step} | named | {"time/peak_bytes": out_of_memory.peak_bytes()}

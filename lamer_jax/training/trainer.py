@@ -10,6 +10,7 @@ from lamer_jax.config import Config
 from lamer_jax.config.notes import check_best
 from lamer_jax.distributed import hosts
 from lamer_jax.experiment import startup
+from lamer_jax.experiment.out_of_memory import WeightsLost
 from lamer_jax.storage import store
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.training.callback import STOP, Callback, checked
@@ -54,7 +55,15 @@ def trained(
 
 
 def train_until(run: Session, config: Config, last: int, callback: Callback | None) -> None:
-    """`config` is the experiment's, but for `train.steps`."""
+    """Trains up to step `last`. `config` is the experiment's, but for `train.steps`."""
+    while True:
+        try:
+            return _train_until(run, config, last, callback)
+        except WeightsLost:  # The sizes are smaller now, so this cannot go on for ever.
+            hosts.say("The weights were lost with that update, and are read again.")
+
+
+def _train_until(run: Session, config: Config, last: int, callback: Callback | None) -> None:
     shown, profiled = f"pass@{run.mix.first.training.trial.attempts}", config.log.profile_step
     rates: dict[str, str] = {}
     with (

@@ -1,6 +1,5 @@
 """Supervised training before step 0, on a scripted player's trials or on saved ones."""
 
-import time
 from collections.abc import Callable
 from typing import cast
 
@@ -10,10 +9,12 @@ import jax.numpy as jnp
 from lamer_jax import console
 from lamer_jax.config.scalars import with_scalars
 from lamer_jax.distributed import hosts
-from lamer_jax.experiment import memory
+from lamer_jax.experiment import out_of_memory
+from lamer_jax.experiment.compiler import update_options
 from lamer_jax.experiment.mix import Mix
-from lamer_jax.experiment.programs import Experiment, Program, shardings
+from lamer_jax.experiment.programs import Experiment, shardings
 from lamer_jax.learn.gradient import Batch
+from lamer_jax.learn.microbatch import Microbatching
 from lamer_jax.learn.objective import IMITATION
 from lamer_jax.learn.update import TrainState, update
 from lamer_jax.model.decoder import Decoder
@@ -29,11 +30,11 @@ def first_model(mix: Mix, progress: bool) -> tuple[Decoder, dict[str, float]]:
     config, experiment = mix.config, mix.first
     if not (steps := config.warm_steps):
         return earlier_run.initial_model(experiment)
-    start, parts = time.perf_counter(), dict.fromkeys(map(mix.at, range(1, steps + 1)))
+    start, parts = experiment.compiler.clock(), dict.fromkeys(map(mix.at, range(1, steps + 1)))
     batches = {each: _batches(each) for each in parts}  # Their faults come before weights.
     model, origin = earlier_run.initial_model(experiment)
     with (
-        memory.explained(config, "update"),
+        out_of_memory.explained(config, "update"),
         console.progress_bar(progress, total=steps, desc="warm start", unit="step") as bar,
     ):
         imitate, skipped = {each: _imitation(each) for each in parts}, 0
@@ -49,7 +50,7 @@ def first_model(mix: Mix, progress: bool) -> tuple[Decoder, dict[str, float]]:
     return state.model, origin | {
         "warm_start/loss": float(learned["loss"]),
         "warm_start/skipped_updates": skipped,
-        "time/warm_start": time.perf_counter() - start,
+        "time/warm_start": experiment.compiler.clock() - start,
     }
 
 
@@ -88,10 +89,16 @@ def _imitation(experiment: Experiment) -> Callable:
     """The update of training, with the cross-entropy for its loss and a decay of its own."""
     config, hardware = experiment.training, experiment.hardware
     settings, like = config.train.warm_start, experiment.abstract_trials()
-    setup = experiment.setup(IMITATION)
-    setup = setup._replace(train=setup.train.model_copy(update={"epochs": 1}))
 
-    def imitate(given: dict, state: TrainState, examples: Examples, step: jax.Array) -> tuple:
+    def imitate(
+        given: dict,
+        state: TrainState,
+        examples: Examples,
+        step: jax.Array,
+        microbatching: Microbatching,
+    ) -> tuple:
+        setup = experiment.setup(IMITATION, microbatching)
+        setup = setup._replace(train=setup.train.model_copy(update={"epochs": 1}))
         optim = with_scalars(config, given).optim
         rate = settings.learning_rate or optim.learning_rate
         own = {"learning_rate": rate, "warmup_steps": 0, "decay_steps": settings.steps}
@@ -103,5 +110,26 @@ def _imitation(experiment: Experiment) -> Callable:
         return update(state, batch, step, optimizer, setup)
 
     placed = shardings(experiment.abstract_state()._replace(reference=None))
-    jitted = jax.jit(imitate, out_shardings=(placed, hardware.everywhere), donate_argnums=1)
-    return Program(experiment.jitted.setdefault("imitate", jitted), experiment.scalars)
+    jitted = jax.jit(
+        imitate,
+        static_argnames="microbatching",
+        out_shardings=(placed, hardware.everywhere),
+        donate_argnums=1,
+        compiler_options=update_options(hardware.platform),
+    )
+    experiment.jitted.setdefault("imitate", jitted)
+    program = experiment.program(
+        "the warm start, for {microbatching}", "imitate", experiment.scalars
+    )
+
+    def one_step(state: TrainState, examples: Examples, step: int) -> tuple:
+        return out_of_memory.retried(
+            experiment,
+            lambda: experiment.microbatch_for(examples),
+            lambda sizes: jax.block_until_ready(
+                program(state, examples, step, microbatching=sizes)
+            ),
+            donated=state,
+        )
+
+    return one_step

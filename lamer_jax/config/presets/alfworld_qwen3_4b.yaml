@@ -9,5 +9,4 @@ prompt:  # Every observation of every attempt is shown, and whole.
   observation_tokens: 768
   summary_tokens: 768
   menu_tokens: 1536
-rollout: {lanes: 16}
 train: {steps: 150, tasks: 8, minibatch_trials: 2}

@@ -5,15 +5,12 @@ trial: {attempts: 3, turns: 7, memory: both}
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 prompt: {history_window: 1, memory_window: 0, reflect_window: 1, remark_tokens: 32}
 reply: {max_tokens: 24, reflection_tokens: 40, reasoning: true, mask: legal}
-rollout: {lanes: 4, prefill_lanes: 1, prefill_tokens: 64}
 optim: {learning_rate: 1e-5}
 train:
   steps: 10
   tasks: 1
   trials_per_task: 4
   minibatch_trials: 4
-  microbatch_tokens: 2048
-  remat: false
 eval: {every: 10, tasks: 16}
 checkpoint: {every: 2, keep: 1}
 log: {trials_every: 1}

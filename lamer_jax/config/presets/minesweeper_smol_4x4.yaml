@@ -16,7 +16,6 @@ prompt:
     act: (row, column)?
     reflect: What must you avoid next time?
 reply: {max_tokens: 11, reflection_tokens: 20, reasoning: false}
-rollout: {lanes: 16, prefill_lanes: 4, prefill_tokens: 24}
 optim: {learning_rate: 1e-4}
-train: {steps: 36, tasks: 4, trials_per_task: 4, minibatch_trials: 8, microbatch_tokens: 768}
+train: {steps: 36, tasks: 4, trials_per_task: 4, minibatch_trials: 8}
 eval: {every: 12, tasks: 128}

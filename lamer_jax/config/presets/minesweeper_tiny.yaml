@@ -6,7 +6,6 @@ model:
   scratch: {layers: 1, width: 64, heads: 4, mlp: 64}
 prompt: {history_window: 1, memory_window: 0, reflect_window: 0, remark_tokens: 1}
 reply: {max_tokens: 1, reflection_tokens: 3, reasoning: false, mask: legal}
-rollout: {lanes: 32, prefill_lanes: 8, prefill_tokens: 24}
 loss: {entropy_bonus: 0.01}
 optim: {learning_rate: 1e-3, decay_steps: 400}
 train:
@@ -14,8 +13,6 @@ train:
   tasks: 16
   trials_per_task: 8
   minibatch_trials: 16
-  microbatch_tokens: 512
-  remat: false
 eval: {every: 50, tasks: 2048, top_k: null, top_p: 1}
 checkpoint: {every: 50}
 log: {trials_every: 50}

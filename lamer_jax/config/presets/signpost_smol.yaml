@@ -21,7 +21,6 @@ prompt:
     act: ""
     reflect: Your note?
 reply: {max_tokens: 1, reflection_tokens: 10, reasoning: false, mask: legal, force_tags: true}
-rollout: {lanes: 64, prefill_lanes: 16, prefill_tokens: 12}
 credit: {gamma_traj: 0.9}
 loss: {entropy_bonus: 1}
 optim: {learning_rate: 3e-4}
@@ -30,8 +29,6 @@ train:
   tasks: 16
   trials_per_task: 4
   minibatch_trials: 32
-  microbatch_tokens: 384
-  remat: false
   # The model would never choose the sign. This teaches it every legal action alike, and no more.
   warm_start: {steps: 4, player: RandomPlayer, learning_rate: 1e-3}
 eval: {every: 20, tasks: 128, top_k: null, top_p: 1}

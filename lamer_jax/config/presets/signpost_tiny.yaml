@@ -3,11 +3,10 @@
 extends: minesweeper_tiny
 env: {name: signpost}
 trial: {turns: 1, memory: trajectories}
-rollout: {lanes: 128, prefill_lanes: 64, prefill_tokens: 4}
 credit: {gamma_traj: 0.9}
 loss: {entropy_bonus: 0.5}
 optim: {learning_rate: 2e-3, decay_steps: 400}
-train: {steps: 200, tasks: 64, trials_per_task: 4, minibatch_trials: 128, microbatch_tokens: 256}
+train: {steps: 200, tasks: 64, trials_per_task: 4, minibatch_trials: 128}
 eval: {every: 2000}
 checkpoint: {every: 500}
 log: {trials_every: 500}

@@ -5,7 +5,6 @@ model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 16, alpha: 32}}
 prompt: {remark_tokens: 32, feedback_tokens: 64}
 # Left alone, this model hardly ever writes the tags.
 reply: {max_tokens: 24, reflection_tokens: 32, reasoning: false, mask: grammar}
-rollout: {lanes: 8, prefill_lanes: 2, prefill_tokens: 64}
 credit: {invalid_penalty: 0.05}  # for wins of 1
 optim: {learning_rate: 1e-4}
 train:
@@ -13,8 +12,6 @@ train:
   tasks: 2
   trials_per_task: 4
   minibatch_trials: 4
-  microbatch_tokens: 1024
-  remat: false
 eval: {every: 10, tasks: 32}
 checkpoint: {every: 5}
 log: {trials_every: 5}

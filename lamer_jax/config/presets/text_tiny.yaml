@@ -6,7 +6,6 @@ model:
   scratch: {layers: 2, width: 64, heads: 4, mlp: 64}
 prompt: {remark_tokens: 8, feedback_tokens: 32}
 reply: {max_tokens: 24, reflection_tokens: 8, reasoning: false, mask: legal}
-rollout: {lanes: 64, prefill_lanes: 16, prefill_tokens: 24}
 credit: {invalid_penalty: 0.05}  # for wins of 1
 loss: {entropy_bonus: 0.01}
 optim: {learning_rate: 1e-3}
@@ -15,8 +14,6 @@ train:
   tasks: 16
   trials_per_task: 4
   minibatch_trials: 16
-  microbatch_tokens: 512
-  remat: false
 eval: {every: 50, tasks: 256, top_k: null, top_p: 1}
 checkpoint: {every: 50}
 log: {trials_every: 50}

@@ -9,5 +9,4 @@ prompt:
   observation_tokens: 2048
   summary_tokens: 512
   menu_tokens: 2048
-rollout: {lanes: 16}
 train: {steps: 150, tasks: 8, minibatch_trials: 2}

@@ -14,7 +14,6 @@ prompt:
   menu_tokens: 0
   action_tokens: 3
 reply: {max_tokens: 3, reflection_tokens: 3, reasoning: false, mask: legal, trie_tokens: 24}
-rollout: {lanes: 64, prefill_lanes: 16, prefill_tokens: 24}
 loss: {entropy_bonus: 0.03}
 optim: {learning_rate: 1e-3, decay_steps: 700}
 train:
@@ -22,8 +21,6 @@ train:
   tasks: 8
   trials_per_task: 8
   minibatch_trials: 16
-  microbatch_tokens: 512
-  remat: false
 eval: {every: 100, tasks: 512, top_k: null, top_p: 1}
 checkpoint: {every: 50}
 log: {trials_every: 50}

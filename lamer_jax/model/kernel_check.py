@@ -3,21 +3,22 @@
 An error is that of the worst token, so that one wrong lane or row cannot hide among the others.
 """
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lamer_jax.errors import LamerError
+from lamer_jax.errors import exhausted, first_line
 from lamer_jax.model.architecture import Architecture
-from lamer_jax.model.attention import Kernels
+from lamer_jax.model.attention import NAMES, Kernels
 from lamer_jax.model.cache import cached, empty_cache
 from lamer_jax.model.tree_attention import tree_attention
 
 ATTENTION_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.04}
-GAP_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
 
 # Each is long enough for several blocks of every kernel.
 _CACHE, _CHUNK, _LOG, _DEPTH = 1100, 256, 2048, 700
@@ -27,13 +28,46 @@ _DECODED = np.array([0, 1, 63, 128, 511, 512, 777, _CACHE - 1])
 _ROWS = np.array([(6, 400, _CHUNK), (6, 400 + _CHUNK, 101), (3, 0, 77), (7, 0, 0)])
 
 
-def require(name: str, value: float, limit: float, kernels: Kernels) -> None:
-    if not value <= limit:  # NaN fails too.
-        other = "blockwise" if kernels.cache == "plain" else "plain"
-        raise LamerError(
-            f"The check of {name} failed with {kernels}: {value:.2g} is not within {limit:g}. "
-            f"Do not train so. Try --config.model.attention={other}, and report this output."
-        )
+def checked(kernels: Kernels, arch: Architecture, dtype: str) -> Kernels:
+    """Returns `kernels`, with plain attention in place of each that fails or gives other results.
+
+    The plain kernel and a CPU's are ordinary XLA operations, which the tests cover. Only those
+    that depend on an accelerator and its libraries are tried here, on a small case.
+    """
+    if kernels.platform == "cpu":
+        return kernels
+    kv_heads = min(arch.kv_heads, 2)
+    small = dataclasses.replace(
+        arch, kv_heads=kv_heads, heads=arch.heads // arch.kv_heads * kv_heads
+    )
+    for use, stage, measure in (
+        ("cache", "rollout", cache_errors),
+        ("update", "update", update_errors),
+    ):
+        name = getattr(kernels, use)
+        fault = None if name == "plain" else _fault(measure, small, dtype, kernels)
+        if fault:
+            reason = f"{NAMES.get(name, name)} failed its check for the {stage}: {fault}"
+            reason = "; ".join(filter(None, [kernels.reason, reason]))
+            changes: dict[str, Any] = {use: "plain", "reason": reason, "failed_check": True}
+            kernels = dataclasses.replace(kernels, **changes)
+    return kernels
+
+
+def _fault(
+    measure: Callable[..., dict[str, float]], arch: Architecture, dtype: str, kernels: Kernels
+) -> str | None:
+    """Returns what is wrong with the kernel that `measure` tries, if anything."""
+    try:
+        errors = measure(arch, dtype, kernels)
+    except Exception as error:  # cuDNN, Pallas and their compilers raise many kinds.
+        if exhausted(error):
+            raise
+        return first_line(error)[:200]
+    for name, value in errors.items():
+        if not value <= ATTENTION_TOLERANCE[dtype]:  # NaN fails too.
+            return f"the relative error of {name} is {value:.2g}"
+    return None
 
 
 def cache_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, float]:

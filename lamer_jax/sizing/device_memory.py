@@ -1,0 +1,85 @@
+"""Estimates the bytes of a program's large arrays on one device. No compiler is asked."""
+
+from lamer_jax.learn.microbatch import Microbatching, logit_rows
+from lamer_jax.model.blockwise_attention import SCORES_AT_ONCE
+from lamer_jax.model.tree_attention import call_shape
+from lamer_jax.rollout.sizes import RolloutSizes
+from lamer_jax.sizing.job import Job
+
+Parts = dict[str, int]  # bytes, by what they hold
+
+_SIZED = ("KV cache", "activations")
+
+
+def sized_bytes(parts: Parts) -> int:
+    """Returns the bytes that smaller sizes would lower."""
+    return sum(parts.get(name, 0) for name in _SIZED)
+
+
+def fixed_bytes(parts: Parts) -> int:
+    """Returns the bytes that no size changes much."""
+    return sum(parts.values()) - sized_bytes(parts)
+
+
+def state(job: Job) -> Parts:
+    """Returns what stays on a device between the programs."""
+    weights = job.weights
+    return {
+        "weights": weights.model_bytes // job.shards,
+        "optimizer": weights.optimizer_bytes // job.shards,
+    }
+
+
+def rollout(job: Job, sizes: RolloutSizes, trials: int) -> Parts:
+    """Returns what a device holds while a batch of `trials` is played."""
+    arch, context = job.arch, job.lengths.longest_context
+    if job.fsdp > 1:
+        copied = job.weights.total
+    elif job.dtype != "float32":
+        copied = job.weights.trained
+    else:
+        copied = 0
+    prefilled = sizes.prefill_lanes * sizes.prefill_tokens
+    if job.kernels.cache == "plain":
+        scores = 3 * 4 * prefilled * context * arch.heads // job.tensor
+    else:
+        scores = prefilled * context * job.itemsize  # the mask
+    rows = sizes.prefill_lanes * context * job.cache_bytes // arch.layers
+    logits = 3 * 4 * sizes.lanes * arch.vocab
+    return state(job) | {
+        "sampling copy": copied * job.itemsize // job.tensor,
+        "KV cache": sizes.lanes * context * job.cache_bytes,
+        "activations": prefilled * job.activation_bytes + scores + rows + logits,
+        "trials": 2 * job.lengths.record_bytes * trials // job.replicas,
+    }
+
+
+def update(job: Job, microbatching: Microbatching) -> Parts:
+    """Returns what a device holds during the update."""
+    arch, (tokens, remat) = job.arch, microbatching
+    kept_by_attention, passing = _attention(job, tokens)
+    layer = tokens * job.activation_bytes + kept_by_attention
+    kept = tokens * arch.width * job.itemsize if remat else layer
+    head = job.head_weights // job.tensor
+    return state(job) | {
+        # The sum so far, and one microbatch's.
+        "gradients": 2 * 4 * job.weights.trained // job.shards,
+        "activations": arch.layers * kept + 2 * layer + passing,
+        "logits": 4 * 4 * arch.vocab * logit_rows(tokens, job.device.platform)
+        + 4 * head * (1 if arch.lora else 3),
+        "trials": 2 * job.lengths.record_bytes * job.batches.trials,
+    }
+
+
+def _attention(job: Job, tokens: int) -> tuple[int, int]:
+    """Returns what one layer's attention keeps for its backward pass, and what it needs beside."""
+    kernel, heads = job.kernels.update, job.arch.heads // job.tensor
+    if kernel not in ("plain", "cudnn"):
+        return 0, 4 * 4 * SCORES_AT_ONCE[job.device.platform]
+    blocks, queries, keys = call_shape(tokens, min(job.lengths.longest_context, tokens))
+    gathered = blocks * keys * job.cache_bytes // job.arch.layers
+    if kernel == "plain":
+        scores = 4 * blocks * queries * keys * heads
+        return gathered + 2 * scores, scores
+    mask = blocks * queries * keys * job.itemsize
+    return gathered, mask + 4 * blocks * keys * heads * job.arch.head_size * job.itemsize

@@ -1,0 +1,118 @@
+"""All that the estimates know of a run: its model, its batches, their lengths and its devices."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from lamer_jax.model.architecture import Architecture
+from lamer_jax.model.attention import Kernels
+from lamer_jax.sizing.devices import Device
+
+_SHORT_REPLY = 64  # A limit of up to this many tokens is taken to be what replies have.
+
+
+class Weights(NamedTuple):
+    """The sizes of the training state, over all devices."""
+
+    total: int  # how many weights there are
+    trained: int  # how many of them are trained; those are float32
+    model_bytes: int
+    optimizer_bytes: int  # with the KL term's copy of the trained weights
+
+
+class Lengths(NamedTuple):
+    """The tokens of a trial, as far as they are known before any has been played."""
+
+    first_prompt: int
+    added: int  # what a later prompt has that the lane's cache lacks
+    prompt: int  # a typical one
+    reply: float  # a typical one
+    steps: float  # turns and reflections in a typical trial
+    longest_context: int  # a prompt and its reply
+    record_bytes: int  # of one trial in `Trials`
+
+
+class Batches(NamedTuple):
+    """The trials of a step, over all devices."""
+
+    trials: int
+    trials_per_task: int
+    minibatch_trials: int
+    epochs: int
+    evaluated: int  # in one batch of an evaluation
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One environment's training, on a mesh of `data` x `fsdp` x `tensor` devices."""
+
+    arch: Architecture
+    dtype: str
+    weights: Weights
+    lengths: Lengths
+    batches: Batches
+    device: Device
+    kernels: Kernels
+    data: int = 1
+    fsdp: int = 1
+    tensor: int = 1
+
+    @property
+    def replicas(self) -> int:
+        return self.data * self.fsdp
+
+    @property
+    def shards(self) -> int:
+        """Into how many parts the weights and the optimizer's state are cut."""
+        return self.fsdp * self.tensor
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of a number in the compute dtype."""
+        return jnp.dtype(self.dtype).itemsize
+
+    @property
+    def layer_weights(self) -> int:
+        """How many weights the matrices of all layers have."""
+        arch = self.arch
+        attention = 2 * (arch.heads + arch.kv_heads) * arch.head_size
+        return arch.layers * arch.width * (attention + 3 * arch.mlp)
+
+    @property
+    def head_weights(self) -> int:
+        return self.arch.vocab * self.arch.width
+
+    @property
+    def cache_bytes(self) -> int:
+        """What one token adds to the KV cache on one device."""
+        wide = self.kernels.platform == "cpu" or self.kernels.float32
+        entries = 2 * self.arch.layers * self.arch.kv_heads * self.arch.head_size
+        return entries * (4 if wide else self.itemsize) // self.tensor
+
+    @property
+    def activation_bytes(self) -> int:
+        """What one layer computes for one token on one device, without attention's scores."""
+        arch = self.arch
+        cut = 4 * arch.mlp + 4 * arch.heads * arch.head_size
+        itemsize = 4 if self.kernels.platform == "cpu" else self.itemsize
+        return (cut // self.tensor + 4 * arch.width) * itemsize
+
+    @property
+    def prefilled_tokens(self) -> float:
+        """The prompt tokens that one trial computes. A task's trials share their first prompt."""
+        lengths = self.lengths
+        first = lengths.first_prompt / self.batches.trials_per_task
+        return first + (lengths.steps - 1) * lengths.added
+
+    @property
+    def minibatch_tokens(self) -> float:
+        """The tokens of a minibatch, if each shared one counts once."""
+        replies = self.lengths.steps * self.lengths.reply
+        return self.batches.minibatch_trials * (self.prefilled_tokens + replies)
+
+
+def typical_reply(limit: int) -> float:
+    """Returns the length that a reply is assumed to have. A long limit is seldom reached."""
+    return min(limit, math.sqrt(_SHORT_REPLY * limit))
