@@ -1,6 +1,7 @@
 """Compiles each program before its first run, says so, and checks that there is room for it."""
 
 import ctypes
+import gc
 import time
 from typing import Any
 
@@ -35,6 +36,18 @@ class Compiler:
         seconds, self._reported = self.seconds - self._reported, self.seconds
         return seconds
 
+    def forget_others(self, jitted: Any, static: dict[str, Any]) -> None:
+        """Frees the programs of `jitted` for other static arguments than these.
+
+        One that is needed again is traced again, and comes from the compilation cache.
+        """
+        own = {key for key in self._ready if key[0] is jitted}
+        if any(key[2:] != tuple(sorted(static.items())) for key in own):
+            self._ready -= own
+            jitted.clear_cache()
+            gc.collect()
+            _return_freed_memory()
+
     def prepare(self, what: str, jitted: Any, args: tuple, static: dict[str, Any]) -> None:
         """Makes a call of `jitted` ready to run, or raises `NoRoom`. JAX keeps the program."""
         key = jitted, jax.tree.structure(args), *sorted(static.items())
@@ -63,6 +76,8 @@ class Program:
     arguments are static, and those of a call override the ones given here.
     """
 
+    keeps_one = False  # whether only the program for the latest static arguments stays in memory
+
     def __init__(
         self, what: str, jitted: Any, compiler: Compiler, given: Any, **static: Any
     ) -> None:
@@ -73,6 +88,8 @@ class Program:
     def __call__(self, *args: Any, **static: Any) -> Any:
         args, static = (self.given, *args), self._static | static
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
+            if self.keeps_one:
+                self._compiler.forget_others(self.jitted, static)
             self._compiler.prepare(self._what.format(**static), self.jitted, args, static)
         return self.jitted(*args, **static)
 

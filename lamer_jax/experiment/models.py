@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,12 +61,16 @@ class ModelSource:
         if self.files is not None and self.arch.lora is None:
             return load_decoder(like, self.files.weights())
         placed, tree = jax.tree.flatten(jax.tree.map(lambda x: x.sharding, like.trained()))
-        model = like.updated(_random_weights(self.arch, like.dtype, tree, tuple(placed))(key))
-        return model if self.files is None else load_decoder(model, self.files.weights())
+        draw = _random_weights(self.arch, like.dtype, tree, tuple(placed))
+        model = like.updated(draw(key))
+        if self.files is None:
+            return model
+        draw.clear_cache()  # For a deep model, its code takes hundreds of megabytes.
+        return load_decoder(model, self.files.weights())
 
 
 @functools.lru_cache(1)
-def _random_weights(arch: Architecture, dtype: Any, tree: Any, placed: tuple) -> Callable:
+def _random_weights(arch: Architecture, dtype: Any, tree: Any, placed: tuple) -> Any:
     def draw(key: jax.Array) -> Decoder:
         return Decoder(arch, nnx.Rngs(key), dtype).trained()
 

@@ -46,6 +46,7 @@ from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.prompt import Memory
 
 _MAX_BATCH_TOKENS = 2**30  # indices into a batch's tokens are int32
+_FEW_LAYERS = 8
 # What the environments of a run have in common.
 _OF_THE_MODEL = ("source", "arch", "dtype", "hardware", "compiler", "_shapes", "_job")
 
@@ -142,6 +143,8 @@ class Experiment:
             microbatching=sizes.longest_microbatch,  # which suits any batch
             old_pass=feels_rounding and minibatches > 1,
         )
+        # Each layer's code takes 15 MB, and on a CPU that competes with the arrays.
+        self.learn.keeps_one = self.hardware.platform == "cpu" and self.arch.layers > _FEW_LAYERS
         self.advantages = jax.jit(hooks.advantage_function(config.credit))
 
     def program(self, what: str, name: str, given: Any, **static: Any) -> Program:

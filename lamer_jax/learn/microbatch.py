@@ -77,8 +77,14 @@ def hidden_states(
     """Returns float[length, width] for a microbatch of [steps], and the heads that read it."""
     depth = min(steps.tokens.shape[-1], len(packed.tokens))
     attend = tree_attention(packed.positions, depth, setup.hardware.kernels)
-    remat = setup.microbatching.remat
-    hidden, _ = model(packed.tokens[None], packed.positions[None], attend, remat=remat)
+    hidden, _ = model(
+        packed.tokens[None],
+        packed.positions[None],
+        attend,
+        remat=setup.microbatching.remat,
+        # A CPU's compiler would keep them all, which is a quarter of the update's memory.
+        remat_elementwise=setup.hardware.platform == "cpu" and model.arch.layers > 2,
+    )
     heads = Heads(model.head, model.value_head)
     return hidden[0], sharding.map_weights(sharding.gather, heads)
 

@@ -1,6 +1,7 @@
 """The decoder. Its attributes carry the names that weights have in Hugging Face files."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,10 +23,19 @@ from lamer_jax.model.layers import (
 from lamer_jax.model.sharding import gather, map_weights
 
 Rotation = tuple[jax.Array, jax.Array]
+Run = Callable[..., jax.Array]  # (a function, *its arguments) -> its result
 
 # A model from scratch starts with nearly even attention, quiet MLPs and small embeddings, so that
 # every token of the prompt reaches the logits. With all gains 1 it learns to use its memory late.
 _QK_GAIN, _MLP_GAIN, _EMBED_GAIN, _HEAD_GAIN = 0.3, 0.05, 0.16, 0.5
+
+
+def _plainly(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    return function(*args)
+
+
+def _with_remat(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    return jax.checkpoint(function)(*args)
 
 
 class SelfAttention(nnx.Module):
@@ -74,8 +84,11 @@ class SwiGLU(nnx.Module):
     def input_projections(self) -> tuple[Linear, ...]:
         return self.gate_proj, self.up_proj
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, run: Run = _plainly) -> jax.Array:
         gate, up = apply_all(x, self.input_projections, self.joined_in)
+        return run(SwiGLU._output, self, gate, up)
+
+    def _output(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         (y,) = apply_all(jax.nn.silu(gate) * up, [self.down_proj], self.joined_out)
         return y
 
@@ -89,11 +102,14 @@ class Layer(nnx.Module):
 
     @jax.named_scope("layer")
     def __call__(
-        self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
+        self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None, run: Run
     ) -> tuple[jax.Array, LayerCache | None]:
-        y, cache = self.self_attn(self.input_layernorm(x), rope, attend, cache)
+        """`run` calls the parts that are cheap to compute again."""
+        y, cache = self.self_attn(
+            run(RMSNorm.__call__, self.input_layernorm, x), rope, attend, cache
+        )
         x = x + y
-        return x + self.mlp(self.post_attention_layernorm(x)), cache
+        return x + self.mlp(run(RMSNorm.__call__, self.post_attention_layernorm, x), run), cache
 
 
 class Decoder(nnx.Module):
@@ -116,17 +132,20 @@ class Decoder(nnx.Module):
         attend: Attend = causal,
         cache: Cache | None = None,
         remat: bool = False,
+        remat_elementwise: bool = False,
     ) -> tuple[jax.Array, Any]:
         """Maps int[B, T] tokens to hidden states [B, T, width], and returns the new cache too.
 
         `attend` decides what each token sees. With `remat` only each layer's input is kept for
-        the backward pass.
+        the backward pass. With `remat_elementwise` the results of the norms and of the MLP's
+        activation are not kept.
         """
         x = self.embed_tokens.look_up(tokens, self.dtype)
         rope = rotation(positions, self.arch)
+        run = _with_remat if remat_elementwise and not remat else _plainly
 
         def apply(layer: Layer, x: jax.Array, layer_cache: LayerCache | None) -> Any:
-            return layer(x, rope, attend, layer_cache)
+            return layer(x, rope, attend, layer_cache, run)
 
         caches = []
         for index, layer in enumerate(self.layers):

@@ -22,7 +22,7 @@ Stage = Literal["rollout", "update"]
 _FULLEST = 0.85  # of an accelerator's memory, as the estimates leave out the compiler's own needs
 # A CPU's memory is shared with all else on the machine. So the sizes take no more than a multiple
 # of what the weights and the optimizer do, or a fixed amount for a small model.
-_FULLEST_CPU, _TIMES_THE_STATE, _ALWAYS_ALLOWED = 0.6, 2.5, 2**30
+_FULLEST_CPU, _TIMES_THE_STATE, _ALWAYS_ALLOWED = 0.6, 2.0, 2**30
 _LESS_ROOM = 0.6  # of what has just failed
 _SHORTEST_MICROBATCH = 64
 _NEARLY_AS_FAST = 1.03  # A smaller size is preferred if it is estimated at most this much slower.
