@@ -15,6 +15,7 @@ _EFFICIENCY = 0.6  # the share of a device's FLOP/s that large products reach
 _KERNELS_IN_A_LAYER = 16  # in a forward pass
 _KERNELS_BESIDE_THE_LAYERS = 40
 _KERNELS_BETWEEN_REPLIES = 150  # for the game and the next prompt
+_PROMPT_BYTES = 600  # that joining and recording a prompt move for each place in its array
 _NETWORK = 50e9  # bytes a second from one GPU to other hosts
 _OPTIMIZER_BYTES = 32  # that are read and written for each trained weight
 
@@ -27,6 +28,7 @@ def decoding(job: Job, lanes: int, trials: int) -> float:
     one_pass = _pass(job, job.layer_weights + job.head_weights, lanes)
     one_pass += lanes * _mean_context(job) * job.cache_bytes / job.device.bandwidth
     between_replies = _KERNELS_BETWEEN_REPLIES * job.device.launch
+    between_replies += lanes * lengths.longest_context * _PROMPT_BYTES / job.device.bandwidth
     return rounds * lengths.steps * (lengths.reply * one_pass + between_replies)
 
 
