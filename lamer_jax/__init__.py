@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lamer_jax.config import Config
-from lamer_jax.config.files import load_config, presets
+from lamer_jax.config.files import presets
+from lamer_jax.config.loading import load_config
 from lamer_jax.errors import LamerError
 from lamer_jax.view.step import Step
 from lamer_jax.view.transcript import Transcript

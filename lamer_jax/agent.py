@@ -10,8 +10,7 @@ import numpy as np
 import scipy.special
 
 from envs_jax.host import Observation
-from lamer_jax import console
-from lamer_jax.config.files import check_for_evaluation
+from lamer_jax.config.loading import check_for_evaluation
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.decoder import Decoder
@@ -36,6 +35,7 @@ class Agent:
         self.config, self._dialogue = experiment.config, experiment.dialogue
         self._stepper, self._environment = Stepper(self._dialogue), experiment.environment
         settings = self.config.eval.sampling, experiment.sizes.rollout_of(1), experiment.hardware
+        self._check_limits = experiment.check_limits
         self._sample = OneLane(model, self._dialogue, *settings)
         self._key = seeds.key(self.config.seed, seeds.EVAL_TRIALS)
         self.reset()
@@ -47,10 +47,15 @@ class Agent:
         step: int | str | None = None,
         overrides: Mapping[str, Any] | None = None,
         environment: str | None = None,
+        trust_remote_code: bool = False,
     ) -> Self:
-        """A checkpoint, on one device. It samples as `eval` says, which `overrides` can change."""
+        """A checkpoint, on one device. It samples as `eval` says, which `overrides` can change.
+
+        For `trust_remote_code` see `evaluate`.
+        """
         check_for_evaluation(overrides or {}, restored=True, credited=False)
-        config, devices = Workdir(workdir).config_here(overrides), jax.local_devices()[:1]
+        config = Workdir(workdir).config_here(overrides, trust_remote_code)
+        devices = jax.local_devices()[:1]
         with loaded(config, workdir, step, False, devices=devices) as (mix, model, _):
             return cls(mix.named(environment), model)
 
@@ -111,6 +116,7 @@ class Agent:
         """A copy of the trial that has seen it."""
         state, limits = self._dialogue.told(observation, self._action), self.config.trial
         trial = copy.copy(self._trial) or Trial(self._stepper, state)
+        self._check_limits(trial.so_far())
         if trial.now.done:
             raise LamerError(
                 f"The trial is won, or has had its {limits.attempts} attempts (trial.attempts). "
@@ -136,9 +142,11 @@ class Agent:
         if (trial := self._trial) is None or self._action is None:
             raise LamerError("There is no attempt to reflect on. Call act() first.")
         if observation is None and self.game is None:
-            console.say_once("reflect() has no last observation, so prompts will show it empty.")
+            if self.config.trial.memory != "none" and self.config.trial.attempts > 1:
+                raise LamerError("Later prompts show the attempt's last observation. Give it here.")
             observation = Observation("", done=True)
         served = None if observation is None else self._dialogue.told(observation, self._action)
+        self._check_limits(trial.so_far())
         trial.advance(served, last=True)
         self._action = None
         if not trial.now.reflection:
@@ -149,6 +157,7 @@ class Agent:
         return self._dialogue.vocabulary.decode(tokens[:length])
 
     def _reply(self, trial: Trial, given: str | None) -> list[int]:
+        self._check_limits(trial.so_far())
         if given is None:
             self._key, key = jax.random.split(self._key)
             trial.reply(self._sample(trial.context, key))

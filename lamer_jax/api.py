@@ -3,27 +3,25 @@
 import contextlib
 import math
 import os
-import tempfile
+import threading
+import time
+import uuid
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, TypeVar
 
 import jax
 
-from lamer_jax.config import PROMPTING_METHODS, Config
-from lamer_jax.config.files import (
-    check_for_evaluation,
-    flatten,
-    load_config,
-    warn_of_idle,
-    with_overrides,
-)
+from lamer_jax.config import PROMPTING_METHODS, Config, trust
+from lamer_jax.config.files import flatten, with_overrides
+from lamer_jax.config.loading import check_for_evaluation, load_config, refuse_idle
 from lamer_jax.config.notes import check_best
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
 from lamer_jax.evaluation.held_out import sampled
 from lamer_jax.evaluation.suites import evaluate_all
 from lamer_jax.experiment import hooks, startup, transcripts
+from lamer_jax.experiment.limits import Outgrown
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.storage import store
@@ -38,12 +36,37 @@ from lamer_jax.training.step import train_step
 from lamer_jax.training.trainer import train_until
 from lamer_jax.view.transcript import Transcript
 
+T = TypeVar("T")
+
+_RUNS = "runs"  # the folder for runs that are given no workdir
+
+
+def _new_workdir(config: Config) -> str:
+    """Returns a folder that no run has. It is made when something is written."""
+    return f"{_RUNS}/{config.env.name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
+def _before_exit(call: Callable[[], Any]) -> None:
+    """`atexit` is too late: by then Python has stopped the threads that write checkpoints."""
+    owner = os.getpid()  # A forked child runs these calls too.
+    threading._register_atexit(lambda: os.getpid() == owner and call())  # type: ignore[attr-defined]
+
+
+def _save(session: Session) -> None:
+    """Writes a checkpoint, if there have been updates since the last one."""
+    if session.has_updates:
+        with startup.running(session.config):
+            if session.unsaved:
+                with session.writing(session.config):
+                    session.save(final=True)
+
 
 class Run:
     """An experiment with its weights and compiled programs, which stay between calls.
 
     `config` may also be a preset or a file. The run resumes what `workdir` holds, and locks it only
-    during a call. Without a workdir it uses a temporary one, which goes when the run does.
+    during a call. Without a workdir it trains in a new folder under `runs/`. Updates are saved when
+    the run is closed or deleted, and when Python exits.
 
     With a `step`, or "best", it is that checkpoint, which can do everything but train.
     """
@@ -57,24 +80,12 @@ class Run:
     ) -> None:
         config = config if isinstance(config, Config) else load_config(config)
         check_best(config)
-        with contextlib.ExitStack() as stack:
-            if workdir is None:
-                workdir = stack.enter_context(tempfile.TemporaryDirectory(prefix="lamer-"))
-            self._workdir = Workdir(Workdir(workdir).absolute)
+        if workdir is None:
             with startup.running(config):
-                store.check(self._workdir, config, {})
-                self._callback = checked(config.train.callback)
-                self._mix, digests = stack.enter_context(startup.prepared(config, self._workdir))
-                store.check(self._workdir, config, digests)
-            self._session = Session(self._mix, digests, self._workdir, progress, step)
-            stack.callback(self._session.close)
-            if step is not None:  # Now, before the run that trains there replaces it.
-                with startup.running(config):
-                    self._session.refresh()
-            self._release = weakref.finalize(self, stack.pop_all().close)
-        # By the id of a batch's tokens, while they exist: its environment, seconds and step.
-        self._rolled_out: dict[int, tuple[Experiment, float, int]] = {}
-        self._latest: tuple[int, jax.Array] | None = None  # a batch's step and `log_probs`
+                workdir = hosts.gather(_new_workdir(config))[0]
+        self._workdir = Workdir(Workdir(workdir).absolute)
+        self._progress, self._pinned = progress, step
+        self._open(config)
 
     @classmethod
     def load(
@@ -83,9 +94,44 @@ class Run:
         overrides: Mapping[str, Any] | None = None,
         progress: bool = True,
         step: int | str | None = None,
+        trust_remote_code: bool = False,
     ) -> Self:
-        """The run in `workdir`, on this machine's devices. It may be training elsewhere."""
-        return cls(Workdir(workdir).config_here(overrides), workdir, progress, step)
+        """The run in `workdir`, on this machine's devices. It may be training elsewhere.
+
+        For `trust_remote_code` see `evaluate`.
+        """
+        config = Workdir(workdir).config_here(overrides, trust_remote_code, trust.OF_TRAINING)
+        return cls(config, workdir, progress, step)
+
+    def _open(self, config: Config) -> None:
+        with contextlib.ExitStack() as stack:
+            with startup.running(config):
+                store.check(self._workdir, config, {})
+                self._callback = checked(config.train.callback)
+                self._mix, digests = stack.enter_context(startup.prepared(config, self._workdir))
+                store.check(self._workdir, config, digests)
+            self._session = Session(self._mix, digests, self._workdir, self._progress, self._pinned)
+            stack.callback(self._session.close)
+            if self._pinned is not None:  # Now, before the run that trains there replaces it.
+                with startup.running(config):
+                    self._session.refresh()
+            stack.callback(_save, self._session)
+            self._release = weakref.finalize(self, stack.pop_all().close)
+        _before_exit(self._release)
+        # By the id of a batch's tokens, while they exist: its environment, seconds and step.
+        self._rolled_out: dict[int, tuple[Experiment, float, int]] = {}
+        self._latest: tuple[int, jax.Array] | None = None  # a batch's step and `log_probs`
+
+    def _growing(self, call: Callable[[], T]) -> T:
+        """Returns `call()`. If a text outgrows a limit, the run opens again with a larger one."""
+        while True:
+            try:
+                with self._current():
+                    return call()
+            except Outgrown as error:
+                config = error.grown(self.config)
+            self.close()
+            self._open(config)
 
     @property
     def config(self) -> Config:
@@ -130,19 +176,21 @@ class Run:
             type(steps) is bool or not hasattr(steps, "__index__") or steps < 0
         ):
             raise LamerError(f"Cannot train for {steps!r} steps. Give a whole number from 0.")
-        with self._current():
-            now = self._session.step
-            until = max(self.config.last_step, now) if steps is None else now + int(steps)
-            train_until(
-                self._session, self._reaching(until), until, checked(callback) or self._callback
-            )
+        now = self.step
+        until = max(self.config.last_step, now) if steps is None else now + int(steps)
+        hook = checked(callback) or self._callback
+        self._growing(lambda: train_until(self._session, self._reaching(until), until, hook))
         return self
 
     def rollout(self) -> Trials:
         """Plays the batch of the next step. It is the same batch until the next update."""
-        with self._current():
-            trials, seconds, _ = self._session.rollout()
-            self._experiment.review_failures(trials.failed, failures.show)
+
+        def play() -> Rollout:
+            batch = self._session.rollout()
+            self._experiment.review(batch.trials, failures.show)
+            return batch
+
+        trials, seconds, _ = self._growing(play)
         self._rolled_out[id(trials.tokens)] = self._experiment, seconds, self._session.step + 1
         self._latest = self._session.step + 1, trials.log_probs
         weakref.finalize(trials.tokens, self._rolled_out.pop, id(trials.tokens), None)
@@ -168,9 +216,17 @@ class Run:
             if advantage is not None:
                 advantage = hooks.as_advantage(advantage, trials, "The advantage")
             batch = Rollout(trials, seconds, self._is_on_policy(trials))
-            with self._session.writing(self._reaching(self._session.step + 1)):
-                row = train_step(self._session, batch, advantage, callback=self._callback)
-        assert row is not None  # A signal ends only a step that plays its own batch.
+            step = self._session.step + 1
+            try:
+                with self._session.writing(self._reaching(step)):
+                    row = train_step(self._session, batch, advantage, callback=self._callback)
+            except Outgrown as error:  # in the evaluation, which `train` then makes up for
+                config = error.grown(self.config)
+                self.close()
+                self._open(config)
+                row = self.train(0).metrics[-1] if self.step == step else None
+        if row is None:
+            raise LamerError("The token limits have grown. Call rollout() again.")
         return row
 
     def read(self, trials: Trials, advantage: Any = None) -> list[Transcript]:
@@ -188,19 +244,25 @@ class Run:
         """The held-out metrics of the weights as they are. They are not logged.
 
         With `overrides`, such as `{"trial.attempts": 6}`, it saves first, and compiles anew. `out`
-        is a Parquet file for all trials.
+        is a new Parquet file for all trials.
         """
+        keeper = Keeper(out)
+
+        def as_it_is() -> dict[str, Any]:
+            now, report = self._session, failures.show
+            keeper.start()
+            inputs = sampled(now.state.model), now.step, now.progress, report, now.trained_tasks()
+            scores, _ = evaluate_all(self._mix, *inputs, keeper.keep)
+            keeper.finish(self._mix, scores.metrics)
+            return {"step": now.step} | evaluation.with_caveats(scores.metrics)
+
+        if not overrides:
+            return self._growing(as_it_is)
         with self._current():
             now, progress = self._session, self._session.progress
-            if not overrides:
-                player, keeper = sampled(now.state.model), Keeper(out)
-                scores, _ = evaluate_all(
-                    self._mix, player, now.step, progress, failures.show, keep=keeper.keep
-                )
-                keeper.finish(self._mix, scores.metrics)
-                return {"step": now.step} | evaluation.with_caveats(scores).metrics
             check_for_evaluation(overrides, restored=True, credited=out is not None)
-            warn_of_idle(config := with_overrides(self.config, overrides), overrides)
+            config = with_overrides(self.config, overrides)
+            refuse_idle(config, overrides)
             self.save()
         if not now.step and not self.config.starts_trained:
             return evaluation.evaluate(config, progress=progress, out=out)
@@ -213,25 +275,24 @@ class Run:
         task or its id, or a dataset's row. `environment` is a name of `train.mix` or `eval.suites`;
         by default the first that trains.
         """
-        with self._current():
+
+        def by_model() -> Transcript:
             now, experiment = self._session, self._mix.named(environment)
             return play.by_model(experiment, now.state.model, now.step, task, start)
+
+        return self._growing(by_model)
 
     def save(self) -> None:
         """Writes a checkpoint, if there have been updates since the last one."""
         with self._running():
-            if self._session.unsaved:
-                with self._session.writing(self.config):
-                    self._session.save(final=True)
+            _save(self._session)
 
     def close(self) -> None:
         """Saves, and ends the loggers and a text environment's workers."""
-        if self._release.alive:
-            try:
-                self.save()
-            finally:
-                self._release()
-                self._session.forget()
+        try:
+            self._release()
+        finally:
+            self._session.forget()
 
     def __enter__(self) -> Self:
         return self

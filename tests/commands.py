@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 
 _MAIN = "import sys; from lamer_jax.cli.main import main; sys.exit(main())"
 _OF_THE_LANES = ("/cache_reuse", "/useful_lanes", "/tokens_per_trained_token")
+_OF_THE_LANES += ("/update_tokens",)  # Each replica passes a shared prefix itself.
 
 
 def start(*args, settings=None, devices=1, env=None, first=""):

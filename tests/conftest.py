@@ -2,12 +2,14 @@ import os
 import tempfile
 from pathlib import Path
 
+import huggingface_hub.constants
 import jax
 import pytest
 from qwen import write_qwen_tokenizer
 from small_model import write_small_model
 
 from envs_jax.host.webshop import index
+from lamer_jax import api
 from lamer_jax.distributed import backends
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,6 +35,8 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="lamer-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+        os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
+        os.environ["XDG_CACHE_HOME"] = cache.name  # for the notes on the user's own code
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         jax.config.update("jax_compilation_cache_dir", cache.name)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -49,6 +53,12 @@ def pytest_runtest_setup(item):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(quick))
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("downloads a model, needs an extra or takes long: pass --slow")
+
+
+@pytest.fixture(autouse=True)
+def own_runs_folder(tmp_path_factory, monkeypatch):
+    """Keeps the runs that have no workdir out of the current folder."""
+    monkeypatch.setattr(api, "_RUNS", tmp_path_factory.getbasetemp() / "runs")
 
 
 @pytest.fixture

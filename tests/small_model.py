@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
-from lamer_jax import load_config
+from lamer_jax.config.files import read_config
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -114,4 +114,4 @@ def english_config(name, overrides=None):
     }
     if "env.entry" in (overrides := overrides or {}):
         del settings["env.size"], settings["env.mines"]
-    return load_config("minesweeper_smol", settings | overrides)
+    return read_config("minesweeper_smol", settings | overrides)

@@ -5,6 +5,7 @@ import pytest
 from small_model import english_config
 from text_envs import COUNTER, Counter
 
+from envs_jax.host import Observation
 from lamer_jax import Agent, LamerError, Run, load_config
 from lamer_jax.tasks.seeds import eval_tasks_key
 
@@ -75,7 +76,9 @@ def test_a_text_environment(tmp_path):
     seen = env.step(agent.act(seen))
     with pytest.raises(LamerError, match=r"to reflect\(\)"):
         agent.act(seen)
-    assert isinstance(agent.reflect(), str)
+    with pytest.raises(LamerError, match="last observation"):
+        agent.reflect()
+    assert isinstance(agent.reflect(Observation(" a", done=True)), str)
     with pytest.raises(LamerError, match="another start"):
         agent.act(env.reset(5))
     assert agent.act(env.reset(4)) in "ab" and agent.reflect(env.step("a")) is None

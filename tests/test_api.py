@@ -12,7 +12,7 @@ from test_run import CONFIG, SETTINGS, STEPS, contents
 
 import lamer_jax
 from lamer_jax import LamerError, Run, load_config, train
-from lamer_jax.config.files import with_overrides
+from lamer_jax.config.files import read_config, with_overrides
 from lamer_jax.storage.workdir import Workdir
 
 
@@ -104,18 +104,18 @@ def test_update_uses_the_advantage_that_it_is_given(whole):
         assert run.metrics[-1]["time/rollout"] is None
         longer = run.evaluate({"trial.attempts": 4})
         assert (longer["step"], longer["eval/pass@3"]) == (2, run.evaluate()["eval/pass@3"])
-    assert not os.path.exists(run.workdir)
+    assert os.path.exists(run.workdir)
 
 
 def test_a_method_that_only_prompts_is_not_trained():
     run = Run(load_config("minesweeper_tiny", SETTINGS | {"method": "zero_shot"}))
     with pytest.raises(LamerError, match="zero_shot does not train"):
         run.train(1)
-    assert not list(Path(run.workdir).iterdir())
+    assert not Path(run.workdir).exists()
 
 
 @pytest.mark.parametrize("name", lamer_jax.presets())
 def test_overrides_act_on_a_config_as_on_its_file(name):
     base = {"method": "gigpo", "prompt.wording.turn": "", "prompt.wording.act": " null\n"}
     for changes in ({}, {"optim.learning_rate": 1e-7}, {"env.name": "alfworld", "env.data": None}):
-        assert with_overrides(load_config(name, base), changes) == load_config(name, base | changes)
+        assert with_overrides(read_config(name, base), changes) == read_config(name, base | changes)

@@ -7,6 +7,7 @@ import pytest
 
 from envs_jax import MineSweeper, Sokoban
 from lamer_jax import Agent, LamerError, Run, load_config
+from lamer_jax.config.files import read_config
 from lamer_jax.experiment.environments import open_environment
 from lamer_jax.tasks import boards
 
@@ -58,7 +59,7 @@ def test_the_probabilities_are_those_that_the_rollout_draws_from(
     if pretrained:  # Each action then has one spelling, of several tokens.
         settings |= {"model.name": small_folder, "reply.force_tags": True, "reply.max_tokens": 24}
         settings |= {"reply.reflection_tokens": 24}
-    with Run(load_config("minesweeper_tiny", settings), tmp_path, progress=False) as run:
+    with Run(read_config("minesweeper_tiny", settings), tmp_path, progress=False) as run:
         trial = run.train().play(BOARD)
         assert trial.steps[0].before == SEEN and run.play(start=BOARD.split("\n")) == trial
     agent = Agent.load(tmp_path)

@@ -88,14 +88,20 @@ def counter(**arguments):
 
 
 @pytest.mark.slow
-def test_a_failed_trial_is_left_out_and_the_others_are_unchanged():
+def test_a_failed_trial_is_lost_or_left_out_and_the_others_are_unchanged():
     played = []
-    for faults in ({}, {"1": "raise"}):
+    for faults in ({}, {"1": "raise"}, {"1": "offline"}):
         config = load_config("minesweeper_tiny", counter(faults=faults))
         with closing(Experiment(config)) as experiment:
             model = experiment.initial_model()
             played.append(jax.device_get(experiment.train_rollout(model, 1)))
-    healthy, faulty = played
+    healthy, raising, faulty = played
+    raised = raising.raised.any(-1)
+    assert raised.sum() == 4 and not raising.failed.any() and not raising.won[raised].any()
+    assert raising.live[raised].sum(-1).tolist() == [2] * 4
+    sums = experiment.totals(raising, 2)
+    assert [sums[n] for n in ("failed_trials", "even/trials", "odd/trials")] == [4, 8, 8]
+
     lost = faulty.failed.any(-1)
     assert sorted(lost.sum(1)) == [0, 0, 0, 4] and not faulty.live[lost].any()
     np.testing.assert_array_equal(faulty.reward[~lost], healthy.reward[~lost])

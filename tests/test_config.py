@@ -41,7 +41,7 @@ def test_any_value_survives_the_round_trip(tmp_path):
 
 def test_the_papers_settings():
     config = load_config("minesweeper_qwen3_4b")
-    assert config == Config(cluster={"auto_detect": True})
+    assert config == Config(cluster={"auto_detect": True}, unset=config.unset)
     paper = {"model.name": "Qwen/Qwen3-4B", "env.size": 6, "env.mines": 3, "env.reward": "sparse"}
     paper |= {"trial.attempts": 3, "trial.turns": 7, "trial.memory": "both", "reply.mask": "none"}
     paper |= {"train.steps": 300, "train.tasks": 16, "train.trials_per_task": 8, "eval.tasks": 128}

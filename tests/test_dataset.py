@@ -11,6 +11,7 @@ import lamer_jax
 from envs_jax.host import Dataset, Reply, rows
 from lamer_jax import LamerError, Run, load_config
 from lamer_jax.cli.main import main
+from lamer_jax.config.files import read_config
 
 GRADER = f"{__name__}:grade"
 
@@ -54,7 +55,7 @@ def test_a_file_as_people_save_it_has_the_same_tasks_and_is_read_once(tmp_path, 
     splits = [a.tasks(split) for split in ("train", "validation", "test")]
     assert sorted(sum(splits, [])) == [*range(64)] and all(splits)  # noqa: RUF017
     assert a.digest() == b.digest() and a.tasks("test") == b.tasks("test")
-    monkeypatch.setattr(rows, "_lines", None)
+    monkeypatch.setattr(rows.row_files, "of_file", None)
     assert Dataset(GRADER, str(clean)).task_id(5) == "q5"
 
 
@@ -123,7 +124,7 @@ def test_the_defaults_suit_wins_of_one():
     for preset in (None, "minesweeper_qwen3_4b", "text_smol"):
         assert load_config(preset, settings).credit.invalid_penalty == 0.05
     assert load_config(None, settings | {"credit.invalid_penalty": 1}).credit.invalid_penalty == 1
-    assert load_config(None, settings | {"eval.suites": [{"env.name": "sokoban"}]}).trial.turns == 7
+    assert load_config(None, settings | {"eval.suites": [{"env.name": "sokoban"}]}).trial.turns == 1
 
 
 @pytest.mark.parametrize("memory", ["both", "trajectories", "reflections", "none"])
@@ -142,7 +143,7 @@ def test_feedback_reaches_later_attempts_under_every_memory_that_shows_the_past(
         return "Hm. <action>E</action>"
 
     metrics = lamer_jax.evaluate(
-        load_config("text_smol", settings | {"model.lora.rank": 0}), policy=policy
+        read_config("text_smol", settings | {"model.lora.rank": 0}), policy=policy
     )
     answer = made[prompts[0].split("The start:\n")[1].split("\n")[0]]["answer"]
     told = [[n for n in (1, 2) if f"attempt {n}:\n~{answer}{n}\n" in text] for text in prompts]

@@ -14,6 +14,7 @@ import lamer_jax
 from lamer_jax import Config, load_config
 from lamer_jax.cli.main import main
 from lamer_jax.config import keys
+from lamer_jax.config.files import read_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,7 +29,7 @@ def test_the_tables_of_keys_are_those_of_the_types(capsys):
     page = (ROOT / "docs" / "configuration.md").read_text()
     assert page.endswith(capsys.readouterr().out), "Replace its tables with those of `lamer keys`."
     listed = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]+)` \|", page, re.MULTILINE))
-    assert listed.keys() == keys.KEYS.keys() and load_config("minesweeper_tiny", listed) == Config()
+    assert listed.keys() == keys.KEYS.keys() and read_config("minesweeper_tiny", listed) == Config()
 
 
 def test_the_reference_is_made_from_the_docstrings_of_all_public_names():

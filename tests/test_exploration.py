@@ -70,7 +70,7 @@ def evaluated():
 
         experiment.config = load_config("minesweeper_tiny", SMALL | {"eval.memory": memory})
         experiment.totals = spy
-        return evaluation.held_out(experiment, evaluation.sampled(model), 0, False, print)[
+        return evaluation.held_out(experiment, evaluation.sampled(model), 0, False, print, [])[
             0
         ].metrics, played
 

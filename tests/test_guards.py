@@ -18,7 +18,7 @@ from lamer_jax.experiment.environments import open_environment
 from lamer_jax.experiment.mix import Mix
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model import files
-from lamer_jax.storage import base_model, checkpoints, digests
+from lamer_jax.storage import base_model, checkpoints
 from lamer_jax.storage.checksums import checksums
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.training import health
@@ -87,9 +87,14 @@ def test_which_edits_of_an_environment_are_noticed(tmp_path, monkeypatch, old, n
     sys.modules["mine"].Mine().reset(0)  # What a game counts as it plays is no edit.
     assert not workdir.changed(open_environment(config).digests())
     now = digested(SOURCE.replace(old, new), tmp_path / "b")
-    assert workdir.changed(now) == changed
-    workdir.check_content(config, now)  # A mended environment resumes, with a warning.
-    assert len(list(digests.warnings(changed, "run"))) == bool(changed)
+    assert workdir.changed(now) - {"env.entry values"} == changed
+    if changed:
+        with pytest.raises(
+            LamerError, match=r"If it does the same, delete .* from .*digests\.json"
+        ):
+            workdir.check_content(config, now)
+    else:
+        workdir.check_content(config, now)
 
 
 def test_a_moved_project_finds_its_levels_and_still_checks_them(tmp_path):

@@ -67,8 +67,8 @@ def test_a_level_in_unknown_symbols_is_not_dropped_in_silence(tmp_path, middle, 
     if not warns:
         assert read_levels(path) == LEVELS
         return
-    with pytest.warns(UserWarning, match="line 6: what looks like a level in unknown symbols"):
-        assert read_levels(path) == LEVELS
+    with pytest.raises(ValueError, match="line 6: this looks like a level in unknown symbols"):
+        read_levels(path)
 
 
 def bomb(leaf, depth):

@@ -37,7 +37,9 @@ def test_one_flag_gives_a_methods_set_up(
         gamma,
         reasoning,
     )
-    assert Config(method=method, env=config.env, cluster=config.cluster) == config
+    assert (
+        Config(method=method, env=config.env, cluster=config.cluster, unset=config.unset) == config
+    )
 
 
 def test_any_methods_resolved_config_becomes_any_others(tmp_path):

@@ -146,7 +146,8 @@ def test_a_batch_stays_with_its_environment(monkeypatch):
 
 
 def test_a_key_that_an_entry_hides_is_named(tmp_path, capsys):
-    load_config("mix_tiny", {"env.size": 7})
+    with pytest.raises(LamerError, match="every environment has its own"):
+        load_config("mix_tiny", {"env.size": 7})
     assert "set train.mix.sokoban.env.size" in capsys.readouterr().err
     flags = ["--config=mix_tiny", "--config.train.mix.sokoban.eval.split=test", f"--out={tmp_path}"]
     assert main(["study", "tune", *flags]) == 2

@@ -77,7 +77,8 @@ def test_our_samplers_replies_get_our_samplers_metrics(small_folder, tmp_path, s
         for step in t.steps
     }
     row = evaluate(workdir=tmp_path, policy=lambda messages: said[messages[0]["content"]])
-    other = ("eval/cache_reuse", "eval/useful_lanes", "eval/reply_tokens", "time/eval")
+    other = ("eval/cache_reuse", "eval/useful_lanes", "eval/reply_tokens", "time/")
+    other += ("eval/cut_replies",)  # A reply's text may have other tokens than were sampled.
     assert ours["eval/entropy@1"] == 0 and row["eval/entropy@1"] is None
     other += ("eval/entropy@",)
     assert {k: v for k, v in ours.items() if not k.startswith(other)}.items() <= row.items()
@@ -157,26 +158,32 @@ def test_the_command_asks_side_by_side_retries_and_keeps_no_key(
         flags = [f"--endpoint={server.url}", "--served-model=../a b", '--request={"top_k": null}']
         assert main(["eval", "--config=doors.yaml", *flags]) == 0
     out, err = capfd.readouterr()
-    assert json.loads(out) == evaluate(doors, policy=scripted) and "counts 1 tokens" in err
-    request = {key: value for key, value in server.requests[0].items() if key != "messages"}
-    assert request == {
-        **{"model": "../a b", "max_tokens": 40, "temperature": 0.7, "top_p": 0.8},
-        "chat_template_kwargs": {"enable_thinking": False},
-    }
+    thinking = evaluate(doors, policy=lambda m: f"<think><action>9</action></think>{scripted(m)}")
+    assert json.loads(out) == thinking | {"eval/cut_replies": 0} and "counts 1 tokens" in err
+    assert thinking["eval/pass@3"] == evaluate(doors, policy=scripted)["eval/pass@3"]
+    request = server.requests[0]
+    assert request["model"] == "../a b" and request["max_tokens"] == 40 and "top_k" not in request
+    assert request["chat_template_kwargs"]["enable_thinking"] is False
     (folder,) = (tmp_path / "evals").iterdir()
     assert re.fullmatch(r"a-b-\w{8}", folder.name) and not (folder / "replies.jsonl").exists()
     assert not any(b"sk-secret" in p.read_bytes() for p in folder.rglob("*") if p.is_file())
 
 
 def test_a_failed_request_is_no_loss_and_only_it_is_asked_again(doors, tmp_path, capfd):
-    whole = evaluate(doors, policy=scripted)
-    with Server(lambda number: 400 if number == 2 else None) as server:
+    def fault(number):
+        """The first question fails in each of its three tries."""
+        seeds = [request["seed"] for request in server.requests[:number]]
+        return 400 if seeds[-1] == seeds[0] and seeds.count(seeds[0]) <= 3 else None
+
+    with Server() as healthy:
+        whole = evaluate(doors, policy=Endpoint(healthy.url, "m"))
+    with Server(fault) as server:
         first = evaluate(doors, policy=Endpoint(server.url, "m"), log=tmp_path)
-        assert (first["eval/trials"], first["eval/failed_trials"]) == (5, 1)
+        assert (first["eval/pass@1"], first["eval/failed_trials"]) == (None, 1)
         err = capfd.readouterr().err
-        assert "Bad key" in err and "sk-secret" not in err and "1 of 6 trials" in err
+        assert "Bad key" in err and "sk-secret" not in err and "1 of the evaluation's 6" in err
         assert evaluate(doors, policy=Endpoint(server.url, "m"), log=tmp_path) == whole
-        assert len(server.requests) == 1 + 6 * (whole["eval/turns"] + whole["eval/reflections"])
+        assert len(server.requests) == 3 + 8 + len(healthy.requests)  # 8 show that it is the same
         with pytest.raises(LamerError, match="another policy"):
             evaluate(doors, policy=Endpoint(server.url, "other"), log=tmp_path)
     with Server(lambda number: 401) as server, pytest.raises(LamerError, match="policy failed"):
@@ -196,7 +203,7 @@ def test_an_interrupt_keeps_what_was_answered(small_folder, tmp_path):
         evaluate(config, policy=interrupted, log=tmp_path)
     with open(tmp_path / "replies.jsonl", "a") as file:
         file.write('\n["cut sh')
-    row = evaluate(config, policy=interrupted, log=tmp_path)
+    row = evaluate(config, policy=interrupted, log=tmp_path, same_policy=True)
     assert row == evaluate(config, policy=scripted)
     assert len(calls) == 1 + round(6 * (row["eval/turns"] + row["eval/reflections"]))
 

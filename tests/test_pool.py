@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from envs_jax.host.pool import Pool
-from envs_jax.host.serving import Request
+from envs_jax.host.serving import Failure, Request
 
 
 def alive(pid):
@@ -37,13 +37,16 @@ def test_a_fault_ends_one_game_and_its_neighbour_goes_on(tmp_path, fault, worker
     with closing(Pool("text_envs:Counter", arguments, workers, timeout)) as pool:
         first = pool.play([Request(0, 1, ["a"]), Request(1, 2, ["b"])])
         requests = [Request(0, 1, ["a", "a"]), Request(1, 2, ["b", "b"]), Request(0, 3, [])]
-        failed, won, new = pool.play(requests, lambda _, cause: causes.append(cause))
+        failed, won, new = pool.play(requests, lambda _, cause: causes.append(cause.cause))
     assert [seen.text for seen in first] == [" a", " b"]
-    assert failed is None and (won.text, won.won, won.done, new.text) == (" bb", True, True, " 3")
+    assert failed.on_action == (fault in ("raise", "exit", "nan", "tuple"))
+    assert (won.text, won.won, won.done, new.text) == (" bb", True, True, " 3")
     assert len(causes) == 1 and all(word in causes[0] for word in words), causes
     pids = {int(path.name) for path in tmp_path.iterdir()}
     assert not any(map(alive, pids)) if workers else pids == {os.getpid()}
-    assert pool.play(requests) == [None] * 3  # A rollout may outlast its run.
+    assert all(
+        isinstance(x, Failure) for x in pool.play(requests)
+    )  # A rollout may outlast its run.
 
 
 def test_text_environments_need_no_jax():

@@ -6,10 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
+from released import dataset_run
 from released.record import RUNS, public
 
 from lamer_jax import Run, load_config, report, train
 from lamer_jax.cli.main import main
+from lamer_jax.storage.workdir import Workdir
 
 RELEASE = Path(__file__).parent / "released" / "0.1.0"
 FLAGS = {
@@ -45,8 +48,30 @@ def test_a_released_workdir_opens_and_resumes_to_the_same_metrics(tmp_path):
     assert "may be too narrow" in report(workdir, tmp_path / "a.html").read_text()
     with Run.load(workdir, progress=False) as run:
         assert run.step == 10 and run.transcripts()[0].steps
-        assert run.config == load_config("minesweeper_tiny", SIZES | RUNS["game"])
+        expected = load_config("minesweeper_tiny", SIZES | RUNS["game"])
+        assert run.config == expected.model_copy(update={"unset": run.config.unset})
         assert_same_metrics(run.train().metrics, "game")
+
+
+def test_a_released_run_on_a_dataset_keeps_its_split(tmp_path):
+    """That release split by id, so its held-out rows repeat questions of training rows."""
+    folder = shutil.copytree(RELEASE.with_name("0.2.0"), tmp_path / "project")
+    workdir = Workdir(folder / "workdir")
+    before = [trial.task_id for trial in workdir.transcripts(1) if trial.split == "test"]
+    settings = dataset_run.SETTINGS | {"env.data": folder / "questions.jsonl", "train.steps": 2}
+    row = train(load_config("text_tiny", settings), workdir.path, progress=False)[-1]
+    assert [trial.task_id for trial in workdir.transcripts(2) if trial.split == "test"] == before
+    assert len(before) == 6 and row["step"] == 2 and row["eval/trained_tasks"] > 0
+    assert workdir.config_here().env.version == 1  # Its code is now known to be the user's.
+
+
+def test_a_secret_that_a_release_has_stored_is_dropped(tmp_path):
+    workdir = Workdir(shutil.copytree(RELEASE.with_name("0.2.0") / "workdir", tmp_path / "run"))
+    tree = yaml.safe_load(workdir.config_file.read_text())
+    tree["env"] |= {"data": None, "id": "a/b", "args": '{"name": "main", "token": "madeUpValue1"}'}
+    workdir.config_file.write_text(yaml.safe_dump(tree))
+    assert workdir.config().env.args == '{"name": "main"}'
+    assert "madeUpValue1" not in report(workdir.path, tmp_path / "a.html").read_text()
 
 
 @pytest.mark.slow

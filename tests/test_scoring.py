@@ -19,7 +19,6 @@ from lamer_jax.evaluation import overlap
 from lamer_jax.experiment.environments import list_tasks, open_environment
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.storage.workdir import Workdir
-from lamer_jax.tasks.host import ids
 from lamer_jax.tools.scripted import evaluate_player
 
 
@@ -96,7 +95,10 @@ def test_a_key_in_a_state_makes_no_new_task_unless_the_game_says_so(game, distin
     config = load_config("minesweeper_tiny", settings)
     tasks = list_tasks(config, open_environment(config))
     every = np.unique(tasks.evaluated)
-    assert (len(every), overlap.count(every, tasks, [tasks], 4)) == (distinct, trained)
+    assert (len(every), overlap.count(every, tasks, [overlap.Trained(tasks)], 4)) == (
+        distinct,
+        trained,
+    )
 
 
 def test_failures_are_counted_alike_for_a_player_and_a_model(capfd):
@@ -104,8 +106,10 @@ def test_failures_are_counted_alike_for_a_player_and_a_model(capfd):
     nine = {"eval.tasks": 9, "train.tasks": 1}
     config = doors(nine, tests=9)
     every = list_tasks(config, open_environment(config)).evaluated
-    last = 1000 + ids(range(1000, 1009)).tolist().index(every[-1])
-    flags = [f"--config.{key}={value}" for key, value in (DOORS | nine).items()]
+    last = 1000 + open_environment(config).ids(range(1000, 1009)).tolist().index(every[-1])
+    settings = DOORS | nine
+    del settings["train.microbatch_tokens"]
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
     flags.append(f"--config.env.args={{tests: 9, broken: [{last}]}}")
     for who in ([], ["--player=RandomPlayer"]):
         assert main(["eval", "--config=minesweeper_tiny", *flags, *who]) == 0
@@ -113,8 +117,8 @@ def test_failures_are_counted_alike_for_a_player_and_a_model(capfd):
         counts = [
             json.loads(out)[f"eval/{n}"] for n in ("trials", "failed_trials", "distinct_tasks")
         ]
-        assert counts == [8, 1, 8] and "A new game!" in err and "The hinge broke" in err
-        assert "failed in 1 of 9 trials" in err and "only 8 distinct task(s)" in err
+        assert counts == [9, 1, 9] and "A new game!" in err and "The hinge broke" in err
+        assert "raised in 1 of 9 trials" in err and "only 9 distinct task(s)" in err
 
 
 @pytest.mark.slow
@@ -166,7 +170,7 @@ def test_the_tasks_that_are_listed_again_are_those_that_were_played():
     tasks = experiment.tasks
     assert len(set(zip(mines, tasks.trained(2), strict=True))) == len(set(mines)) < 8
     every = np.unique(tasks.evaluated)
-    counts = [overlap.count(every, tasks, [tasks], step) for step in (0, 1, 2)]
+    counts = [overlap.count(every, tasks, [overlap.Trained(tasks)], step) for step in (0, 1, 2)]
     assert len(every) == 16 and counts == [0, len(set(mines[:4])), len(set(mines))]
 
 

@@ -82,7 +82,7 @@ def test_the_files_plan_the_runs_that_the_studies_in_code_did(case):
     assert [[a, c, run and run.folder, test] for a, c, run, test in found] == case[1]
 
 
-def test_a_file_as_people_write_it_gives_the_grid(tmp_path, capsys):
+def test_a_file_as_people_write_it_gives_the_grid(tmp_path):
     text = """# Mine
 config: base.yaml
 
@@ -100,7 +100,8 @@ vary:
         itertools.product(("lamer", "memory_rl"), (1e-4, 2e-3), (2, 3))
     )
     assert {(c.seed, c.train.steps) for c in found} == {(7, 5)}
-    assert "loss.value_clip has no effect on any run" in capsys.readouterr().err
+    with pytest.raises(LamerError, match=r"loss\.value_clip has no effect"):
+        lamer_jax.study(file, out=tmp_path / "out")
     for bad, message in [
         ("seed: 1", "Did you mean seeds"),
         ("vary: {trial.turns: [1], trial.turns: [2]}", "twice"),

@@ -26,7 +26,9 @@ IDS = [(Gem, f"game:{name}-v0-easy") for name in Gem.games] + [
     (Gem, "game:GuessTheNumber-v0-random")
 ]
 IDS += [
-    (TextArena, f"{name}-v0") for name in TextArena.games if name not in ("2048", "Minesweeper")
+    (TextArena, f"{name}-v0")
+    for name in TextArena.games
+    if name not in ("2048", "Minesweeper", "PegJump")
 ]
 IDS += [(TextArena, "2048-v0-ultra-easy"), (TextArena, "Minesweeper-v0-small")]
 WORDS = ["".join(each) for size in (3, 5) for each in itertools.product("abet", repeat=size)][::9]
@@ -130,6 +132,14 @@ def test_rewards_and_wins_are_the_packages_in_1_lane_and_in_16(suite, id):
                     assert not re.search(r"boxed|brackets(?! \[ \])", seen.text)
         pool.close()
     assert random.random() == random.Random(7).random()
+
+
+def test_tasks_that_cannot_be_won_are_left_out():
+    assert len(Gem("game:FifteenPuzzle-v0-easy").tasks("all")) == 11
+    assert len(Gem("game:FifteenPuzzle-v0-easy", version=1).tasks("all")) == 24
+    for suite, id in ((Gem, "game:FifteenPuzzle-v0-hard"), (TextArena, "PegJump-v0")):
+        with pytest.raises(ValueError, match="none of its tasks is known to have a win"):
+            suite(id).tasks("test")
 
 
 @pytest.mark.parametrize(

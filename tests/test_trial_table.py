@@ -113,7 +113,7 @@ def test_compare_evaluates_workdirs_and_keeps_suites_and_arms_apart(tmp_path, mo
     for name, own in {"a/0": {}, "a/1": {"seed": 1}, "b": {"train.steps": 1}}.items():
         config = fakes.config({"train.steps": 4, "eval.suites": [{"trial.attempts": 2}]} | own)
         logged[name] = lamer_jax.train(config, tmp_path / name, progress=False)[-1]
-    rows = lamer_jax.compare(tmp_path / "a", tmp_path / "b", {"train.steps": 0}, progress=False)
+    rows = lamer_jax.compare(tmp_path / "a", tmp_path / "b", {"eval.task_seed": 0}, progress=False)
     passes = {(r["environment"], r["metric"]): r for r in rows if r["metric"].startswith("pass")}
     assert len(passes) == 3 + 2
     for (name, metric), row in passes.items():
@@ -180,16 +180,16 @@ def test_every_nth_checkpoint_stays_and_opens_but_does_not_train(tmp_path, monke
         ({"model.scratch.width": 32, "model.name": "a/b"}, True),
     ],
 )
-def test_an_override_with_no_effect_is_warned_of(settings, idle, capsys):
-    lamer_jax.console.say_once.cache_clear()
-    load_config("minesweeper_tiny", settings)
-    assert (f"{next(iter(settings))} has no effect" in capsys.readouterr().err) == idle
+def test_an_override_with_no_effect_is_refused(settings, idle):
+    if idle:
+        with pytest.raises(LamerError, match=f"{next(iter(settings))} has no effect"):
+            load_config("minesweeper_tiny", settings)
+    else:
+        load_config("minesweeper_tiny", settings)
 
 
-def test_log_trials_in_an_evaluation_points_to_out(monkeypatch, capsys):
+def test_log_trials_in_an_evaluation_points_to_out(monkeypatch):
     fakes.install(monkeypatch)
-    lamer_jax.console.say_once.cache_clear()
-    with Run(fakes.config(), progress=False) as run:
+    run = Run(fakes.config(), progress=False)
+    with run, pytest.raises(LamerError, match=r"log\.trials has no effect.*out="):
         run.evaluate({"log.trials": 256, "eval.tasks": 32})
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "log.trials has no effect" in line and "out=" in line

@@ -110,7 +110,7 @@ def test_step_0_is_the_warm_start_and_the_anchor(tmp_path):
     assert evaluate(config, progress=False) == evaluate(None, whole, 0, False) == scores
 
     with Run(config, pieces, progress=False) as run:
-        assert run.evaluate({"log.trials": 1}) == scores
+        assert run.evaluate({"eval.task_seed": 0}) == scores
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(warm_start, "first_model")  # It is not done again.
         train(config, pieces, progress=False)

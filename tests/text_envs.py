@@ -80,6 +80,8 @@ class Counter(TextEnv):
             match self.faults.get(str(self.task)):
                 case "raise":
                     raise KeyError("no such thing")
+                case "offline":
+                    raise ConnectionRefusedError
                 case "exit":
                     raise SystemExit(1)
                 case "hang":

@@ -1,11 +1,12 @@
 """A dataset and a grader as an environment: each row is a task, and each attempt one answer."""
 
 import copy
-import heapq
 import inspect
+import json
 import numbers
+import random
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +28,13 @@ class Grade(NamedTuple):
 
 
 class Dataset(TextEnv):
-    """The rows of a JSONL file, `data`, or of `datasets.load_dataset(id, **options)`.
+    """The rows of the file `data`, or of `datasets.load_dataset(id, **options)`.
 
     `grader` names a function from a row and a `Reply` to a `Grade`, as `module:function`. The agent
     is shown the row's field `question`. A row may also have `id`, `kind`, `split` and `choices`.
+
+    Rows with the same question, or else the same value of the field `group_by`, share a split.
+    `version` 1 reads and splits the rows as lamer-jax 0.2.0 did, for the runs that it has stored.
     """
 
     rules = "Answer the question. If you are wrong, you may get feedback and try again."
@@ -44,6 +48,8 @@ class Dataset(TextEnv):
         data: str | None = None,
         id: str | None = None,
         question: str = "question",
+        group_by: str | None = None,
+        version: int = 2,
         **options: Any,
     ) -> None:
         self._name, self._grader, self._question = grader, find(grader), question
@@ -51,7 +57,8 @@ class Dataset(TextEnv):
             inspect.signature(self._grader).bind(None, None)
         except TypeError:
             raise ValueError(f"The grader {grader} must be a function of (row, reply).") from None
-        self._rows, self._splits, self.kinds, self._digest = rows.load(data, id, question, options)
+        source = rows.Source(data, id, json.dumps(options), question, group_by, version)
+        self._rows, self._splits, self.groups, self.kinds, self._digest = rows.load(source)
 
     def tasks(self, split: Split) -> Sequence[int]:
         return self._splits[split]
@@ -82,10 +89,13 @@ class Dataset(TextEnv):
     def task_id(self, task: int) -> str:
         return self._rows[task].id
 
-    def longest_tasks(self) -> Sequence[int]:
-        places = range(len(self._rows))
-        by_text = heapq.nlargest(8, places, lambda task: len(self._text(self._rows[task])))
-        return [*by_text, max(places, key=lambda task: len(str(_choices(self._rows[task]))))]
+    def openings(self) -> Iterator[Observation]:
+        """Yields what `reset` shows for each row."""
+        return (Observation(self._text(row), _choices(row)) for row in self._rows)
+
+    def random_action(self, seen: Observation, rng: random.Random) -> str:
+        """A digit is the answer that the most graders can read."""
+        return rng.choice(seen.actions or string.digits)
 
     def symbols(self) -> Sequence[str]:
         letters = {letter for row in self._rows for letter in self._text(row)}
@@ -95,13 +105,8 @@ class Dataset(TextEnv):
     def digest(self) -> str:
         return self._digest
 
-    def shared_questions(self, split: Split) -> int:
-        """How many rows of a split have the question of a training row."""
-        asked = {self._text(self._rows[task]) for task in self.tasks("train")}
-        return sum(self._text(self._rows[task]) in asked for task in self.tasks(split))
-
     def _text(self, row: rows.Row) -> str:
-        return str(row.fields[self._question])
+        return rows.question_text(row.fields[self._question])
 
 
 def _choices(row: rows.Row) -> list[str]:
@@ -112,5 +117,8 @@ def _grade(given: Any) -> Grade:
     if isinstance(given, numbers.Real | np.bool_):
         return Grade(float(given), float(given) >= 1)
     if isinstance(given, tuple) and 2 <= len(given) <= len(Grade._fields):
+        reward, won, *_ = given
+        if isinstance(reward, bool | np.bool_) and isinstance(won, float | np.floating):
+            raise TypeError(f"it must return the reward first and then the win, not {given!r:.60}")
         return Grade(*given)
     raise TypeError(f"it must return (reward, won, feedback) or a reward, not {given!r:.60}")

@@ -15,10 +15,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from envs_jax.host import alarms
 from envs_jax.host.protocol import Observation
-from envs_jax.host.serving import Request, Server
+from envs_jax.host.serving import Failure, Request, Server
 
 _START_SECONDS = 300  # for a process to import this package, on a busy network disk
+TRIES = 3  # of a request, each after the first with a new instance of the environment
+NEEDS_PROCESS = Failure(
+    "The environment uses an alarm signal, as math-verify does, which works only in a worker "
+    "process. Workers cannot import from a script or a notebook: move the class or the grader to "
+    "a module, and set env.workers to 1."
+)
 
 
 class _Thread:
@@ -26,14 +33,16 @@ class _Thread:
 
     def __init__(self, entry: str, arguments: dict[str, Any]) -> None:
         self._requests = queue.SimpleQueue[Request | None]()
-        self.replies = queue.SimpleQueue[Observation | str | None]()
+        self.replies = queue.SimpleQueue[Observation | Failure | None]()
         server = Server(entry, arguments)
+        alarms.watch()
         self._thread = threading.Thread(target=self._serve, args=[server], daemon=True)
         self._thread.start()
 
     def _serve(self, server: Server) -> None:
         while request := self._requests.get():
-            self.replies.put(server(request))
+            reply = server(request)
+            self.replies.put(NEEDS_PROCESS if alarms.wanted() else reply)
 
     def send(self, request: Request) -> None:
         self._requests.put(request)
@@ -64,7 +73,7 @@ class _Process:
             start_new_session=True,  # Out of Ctrl-C's reach, and one group with its children.
         )
         os.close(lifeline)
-        self.replies = queue.SimpleQueue[Observation | str | None]()
+        self.replies = queue.SimpleQueue[Observation | Failure | None]()
         threading.Thread(target=self._listen, daemon=True).start()
         self.send((entry, arguments))
         with contextlib.suppress(queue.Empty):
@@ -75,7 +84,8 @@ class _Process:
         assert self._process.stdout
         with self._process.stdout as lines, contextlib.suppress(ValueError):
             for reply in map(json.loads, lines):
-                self.replies.put(reply if isinstance(reply, str) else Observation(*reply))
+                is_failure = isinstance(reply, dict)
+                self.replies.put(Failure(**reply) if is_failure else Observation(*reply))
         self.replies.put(None)
 
     def send(self, message: tuple) -> None:
@@ -105,51 +115,70 @@ class Pool:
     """With no `workers`, one thread of this process serves all slots, one call at a time.
 
     Workers start when they are first needed, and again after a failure. The games that were in a
-    lost worker go on, since a request holds all of its actions.
+    lost worker go on, since a request holds all of its actions. An environment that turns out to
+    need a main thread is moved to a worker process.
     """
 
     def __init__(self, entry: str, arguments: dict[str, Any], workers: int, timeout: float) -> None:
-        self._start = lambda: (_Process if workers else _Thread)(entry, arguments)
+        self._entry, self._arguments = entry, arguments
+        self._kind: type[_Process | _Thread] = _Process if workers else _Thread
         self._timeout, self._closed = timeout, False
         self._running: list[_Process | _Thread | None] = [None] * max(workers, 1)
         self._keepers = [ThreadPoolExecutor(1) for _ in self._running]
 
     def play(
-        self, requests: Sequence[Request], failed: Callable[[Request, str], bool] = lambda *_: False
-    ) -> list[Observation | None]:
-        """None where a request has failed. `failed` is told why, and says whether to give up."""
-        stop = threading.Event()
+        self,
+        requests: Sequence[Request],
+        failed: Callable[[Request, Failure], bool] = lambda *_: False,
+    ) -> list[Observation | Failure]:
+        """Answers each request. `failed` is told of a failure, and returns whether to give up."""
+        stop, given_up = threading.Event(), Failure("The request was not played.")
 
-        def one(request: Request) -> Observation | None:
-            if stop.is_set() or self._closed:
-                return None
-            reply = self._ask(request.slot % len(self._running), request)
-            if isinstance(reply, str) and failed(request, reply):
+        def one(request: Request) -> Observation | Failure:
+            for _ in range(TRIES):
+                if stop.is_set() or self._closed:
+                    return given_up
+                reply = self._ask(request.slot % len(self._running), request)
+                if isinstance(reply, Observation):
+                    return reply
+                failure = reply
+            if failed(request, failure):
                 stop.set()
-            return None if isinstance(reply, str) else reply
+            return failure
 
         try:
             jobs = [self._keepers[r.slot % len(self._keepers)].submit(one, r) for r in requests]
         except RuntimeError:  # The pool is closed, or Python is exiting, under a running rollout.
-            return [None] * len(requests)
+            return [given_up] * len(requests)
         return [job.result() for job in jobs]
 
-    def _ask(self, number: int, request: Request) -> Observation | str:
+    def _ask(self, number: int, request: Request) -> Observation | Failure:
         try:
-            worker = self._running[number] = self._running[number] or self._start()
+            worker = self._running[number] or self._kind(self._entry, self._arguments)
         except OSError as error:
-            return f"A worker process cannot be started: {error}"
+            return Failure(f"A worker process cannot be started: {error}")
+        self._running[number] = worker
         worker.send(request)
         try:
-            if (reply := worker.replies.get(timeout=self._timeout)) is not None:
-                return reply
-            fault = f"The worker process has died, with status {worker.stop()}."
+            reply = worker.replies.get(timeout=self._timeout)
         except queue.Empty:
-            fault = f"The environment did not answer within {self._timeout:g} seconds."
-            fault = worker.stack() + fault
-            worker.stop()
+            late = f"The environment did not answer within {self._timeout:g} seconds."
+            reply = Failure(worker.stack() + late)
+        else:
+            if reply is None:
+                reply = Failure(f"The worker process has died, with status {worker.stop()}.")
+            elif reply is not NEEDS_PROCESS:
+                return reply
+            elif not self._is_in_a_script():
+                self._kind = _Process
+        worker.stop()
         self._running[number] = None
-        return fault
+        return reply
+
+    def _is_in_a_script(self) -> bool:
+        """Returns whether the class, or a function among its arguments, is in `__main__`."""
+        names = self._entry, *self._arguments.values()
+        return any(isinstance(name, str) and name.startswith("__main__:") for name in names)
 
     def close(self) -> None:
         self._closed = True

@@ -1,19 +1,35 @@
-"""Reads a dataset, once in each process, and splits its rows."""
+"""Checks a dataset's rows, once in each process, and splits them."""
 
 import functools
 import hashlib
 import json
+import math
 import os
 import re
-from collections.abc import Iterator
+import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from envs_jax import splits
+from envs_jax.host import row_files
+from envs_jax.host.row_files import SPLITS
 
-MAX_ROWS, MAX_BYTES, MAX_KINDS = 2**22, 2**31, 64
-_SPLITS = ("train", "validation", "test")
+MAX_ROWS, MAX_KINDS = 2**22, 64
+
+
+class Source(NamedTuple):
+    """Where the rows are, and how they are read. See `Dataset`."""
+
+    data: str | None
+    name: str | None
+    options: str  # for `load_dataset`, as JSON
+    question: str
+    group_by: str | None
+    version: int
+
+    def __str__(self) -> str:
+        return str(self.data or self.name)
 
 
 class Row(NamedTuple):
@@ -25,23 +41,31 @@ class Row(NamedTuple):
 class Rows(NamedTuple):
     rows: list[Row]
     splits: dict[Any, list[int]]  # the places of each one's rows
+    groups: np.ndarray  # uint64[rows]: equal for rows that are the same task, in any dataset
     kinds: list[str]
     digest: str
 
 
-def load(data: str | None, name: str | None, question: str, options: dict[str, Any]) -> Rows:
-    """The JSONL file `data`, or what `datasets.load_dataset(name, **options)` gives."""
+def load(source: Source) -> Rows:
+    """Returns the rows. A file is read again only if it has changed."""
     try:
-        version = data and (os.stat(data).st_size, os.stat(data).st_mtime_ns)
-        return _load(data, name, question, json.dumps(options), version)
+        status = os.stat(source.data) if source.data else None
+        return _load(source, status and (status.st_size, status.st_mtime_ns))
     except OSError as error:
-        raise ValueError(f"Cannot read {data}: {error.strerror}. Give a JSONL file.") from None
+        raise ValueError(
+            f"Cannot read {source}: {error.strerror or error}. Give a JSONL, CSV or Parquet file."
+        ) from None
 
 
 def check(fields: Any, question: str, origin: str) -> None:
+    """Raises a `ValueError` that names `origin` unless `fields` is a row."""
     if not isinstance(fields, dict):
         raise ValueError(f"{origin} is no row. Write one JSON object on each line.")
-    if type(fields.get(question)) not in (str, int, float) or not str(fields[question]).strip():
+    try:
+        shown = question_text(fields.get(question))
+    except ValueError as error:
+        raise ValueError(f"{origin}: under {question!r}, {error}") from None
+    if not shown.strip():
         raise ValueError(
             f"{origin} has no text under {question!r}. Add it, or set env.question to one of its "
             f"fields: {', '.join(fields)}."
@@ -53,91 +77,117 @@ def check(fields: Any, question: str, origin: str) -> None:
         raise ValueError(f"{origin}: choices must be a list of the legal answers. Mend it.")
     if kind is not None and not re.fullmatch(r"[^/@\n]{1,60}", str(kind)):
         raise ValueError(f"{origin}: a kind has 1 to 60 characters, and no / or @. Rename it.")
-    if fields.get("split") not in (None, *_SPLITS):
+    if fields.get("split") not in (None, *SPLITS):
         raise ValueError(
-            f"{origin} has the split {fields['split']!r:.40}. Use {', '.join(_SPLITS)}."
+            f"{origin} has the split {fields['split']!r:.40}. Use {', '.join(SPLITS)}."
         )
+
+
+def question_text(value: Any) -> str:
+    """Returns what the agent is shown of a text, a number or a list of chat messages.
+
+    Any other value gives an empty text.
+    """
+    if type(value) is float and not math.isfinite(value):
+        raise ValueError(f"it has {value}, which is no question. Fix or remove that row.")
+    if type(value) in (str, int, float):
+        return str(value)
+    if not isinstance(value, list):
+        return ""
+    messages = [_message(each) for each in value]
+    if all(role in ("system", "user") for role, _ in messages):
+        return "\n\n".join(content for _, content in messages)
+    return "\n\n".join(f"{role.capitalize()}: {content}" for role, content in messages)
 
 
 def kind(fields: dict[str, Any]) -> str:
     return "other" if fields.get("kind") is None else str(fields["kind"])
 
 
+def _message(message: Any) -> tuple[str, str]:
+    """Returns the role and the text of a chat message, whose content may be a list of parts."""
+    role = content = None
+    if isinstance(message, dict):
+        role, content = message.get("role"), message.get("content")
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        content = None if None in parts else "\n".join(map(str, parts))
+    if not (isinstance(role, str) and isinstance(content, str)):
+        raise ValueError("a list must hold chat messages, each with a role and text as content.")
+    return role, content
+
+
 @functools.lru_cache(32)
-def _load(data: str | None, name: str | None, question: str, options: str, version: Any) -> Rows:
-    rows, hashes, origins, content = list[Row](), [], dict[str, str](), hashlib.sha256()
-    for fields, origin, place in _lines(data) if data else _loaded(str(name), json.loads(options)):
+def _load(source: Source, file_status: Any) -> Rows:
+    if source.data:
+        found = row_files.of_file(source.data, source.question)
+    else:
+        found = row_files.of_hugging_face(str(source), json.loads(source.options), source.version)
+    rows, origins, content = list[Row](), dict[str, str](), hashlib.sha256()
+    for fields, origin, place in found:
         if len(rows) == MAX_ROWS:
-            raise ValueError(f"{data or name} has over {MAX_ROWS:,} rows. Use a part of it.")
-        check(fields, question, origin)
-        own = fields.get("id")
-        rows.append(row := Row(fields, origin, place if own is None else str(own)))
+            raise ValueError(f"{source} has over {MAX_ROWS:,} rows. Use a part of it.")
+        check(fields, source.question, origin)
+        row = Row(fields, origin, place if fields.get("id") is None else str(fields["id"]))
         if origins.setdefault(row.id, origin) != origin:
             raise ValueError(
                 f"{origin} has the id {row.id!r:.60}, as has {origins[row.id]}. Mend it."
             )
-        content.update(text := json.dumps(fields, sort_keys=True, default=str).encode())
-        key = text if own is None else json.dumps(row.id).encode()
-        hashes.append(int.from_bytes(hashlib.sha256(key).digest()[:4]))
+        rows.append(row)
+        content.update(_as_json(fields))
     if not rows:
-        raise ValueError(f"{data or name} holds no row. Write one JSON object on each line.")
+        raise ValueError(f"{source} holds no row. Give a file with at least one.")
     has_kinds = any(row.fields.get("kind") is not None for row in rows)
-    if len(kinds := sorted({kind(row.fields) for row in rows} if has_kinds else ())) > MAX_KINDS:
-        raise ValueError(f"{data or name} has over {MAX_KINDS} values of kind. Rename that field.")
-    return Rows(rows, _split(rows, np.array(hashes, np.uint32)), kinds, content.hexdigest())
+    kinds = sorted({kind(row.fields) for row in rows}) if has_kinds else []
+    if len(kinds) > MAX_KINDS:
+        raise ValueError(f"{source} has over {MAX_KINDS} values of kind. Rename that field.")
+    groups = np.array([_hash(_group(row, source)) for row in rows], np.uint64)
+    return Rows(rows, _split(rows, groups, source.version), groups, kinds, content.hexdigest())
 
 
-def _split(rows: list[Row], hashes: np.ndarray) -> dict[Any, list[int]]:
-    """A held-out split that no row names is taken from the training rows, by their hashes."""
+def _group(row: Row, source: Source) -> bytes:
+    """Returns what rows that are the same task have in common."""
+    if source.group_by is None:
+        text = question_text(row.fields[source.question])
+        return _as_json(" ".join(unicodedata.normalize("NFC", text).casefold().split()))
+    if row.fields.get(source.group_by) is None:
+        raise ValueError(f"{row.origin} lacks {source.group_by!r}. Add it, or change env.group_by.")
+    return _as_json(row.fields[source.group_by])
+
+
+def _split(rows: list[Row], groups: np.ndarray, version: int) -> dict[Any, list[int]]:
+    """A held-out split that no row names is taken from the training rows, by their groups.
+
+    A training row whose group is also held out is in no split but `all`.
+    """
     named = [row.fields.get("split") for row in rows]
     if any(named) and not all(named):
         raise ValueError(f"{rows[named.index(None)].origin} has no split, as others have. Add one.")
     labels = np.array([name or "train" for name in named], object)
+    if version == 1:
+        keys = (row.fields if row.fields.get("id") is None else row.id for row in rows)
+        groups = np.array([_hash(_as_json(key)) for key in keys], np.uint64)
+    else:
+        for name, before in (("train", "test"), ("train", "validation"), ("validation", "test")):
+            labels[(labels == name) & np.isin(groups, groups[labels == before])] = "unused"
     train = np.flatnonzero(labels == "train")
-    for name, members in splits.partition(hashes[train]).items() if len(train) else ():
-        if name in _SPLITS[1:] and name not in named:
-            labels[train[members]] = name
-    found = {name: np.flatnonzero(labels == name).tolist() for name in _SPLITS}
+    if len(train):
+        hashes = (groups[train] >> np.uint64(32)).astype(np.uint32)
+        for name, members in splits.partition(hashes).items():
+            if name in SPLITS[1:] and name not in named:
+                labels[train[members]] = name
+    found = {name: np.flatnonzero(labels == name).tolist() for name in SPLITS}
     return found | {"all": list(range(len(rows)))}
 
 
-def _lines(path: str) -> Iterator[tuple[Any, str, str]]:
-    """Each row, where it stands, and its id unless it has one."""
-    if os.path.getsize(path) > MAX_BYTES:
-        raise ValueError(f"{path} is over 2 GiB, the limit for a dataset. Use a part of it.")
-    with open(path, encoding="utf-8-sig") as lines:
-        try:
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield json.loads(line), f"{path}, line {number}", str(number)
-        except UnicodeDecodeError:
-            raise ValueError(f"{path} is not UTF-8. Save it as that.") from None
-        except (ValueError, RecursionError) as error:
-            raise ValueError(
-                f"{path}, line {number}, is not JSON: {getattr(error, 'msg', error)}. Write one "
-                "object on each line."
-            ) from None
+def _as_json(value: Any) -> bytes:
+    """The same in every process. An object such as an image would print its address."""
+
+    def as_text(other: Any) -> str:
+        return re.sub(" at 0x[0-9A-Fa-f]+", "", str(other))
+
+    return json.dumps(value, sort_keys=True, default=as_text).encode()
 
 
-def _loaded(name: str, options: dict[str, Any]) -> Iterator[tuple[Any, str, str]]:
-    try:
-        import datasets
-    except ImportError:
-        raise ValueError("A Hugging Face dataset needs the extra `datasets`. Install it.") from None
-    try:
-        found = datasets.load_dataset(name, **options)
-    except Exception as error:  # The hub's and the formats' libraries raise many kinds.
-        cause = " ".join(str(error).split())[:300]
-        raise ValueError(f"Cannot load {name}: {cause} Check env.id and env.args.") from None
-    parts = dict(found) if isinstance(found, dict) else {"train": found}
-    if len(parts) > 1 and (others := sorted(parts.keys() - {*_SPLITS})):
-        raise ValueError(
-            f"{name} has the split {others[0]!r}. Choose which to use in env.args, like "
-            f"{{split: {{train: train, test: {others[0]}}}}}."
-        )
-    for split, part in parts.items():
-        for number, fields in enumerate(part):
-            own = {"split": split} if len(parts) > 1 else {}
-            if own and fields.get("id") is not None:  # Each split may count from 0.
-                own["id"] = f"{split}/{fields['id']}"
-            yield fields | own, f"{name}, row {number} of {split}", f"{split}/{number}"
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])

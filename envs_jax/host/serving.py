@@ -1,9 +1,12 @@
 """Plays games on request, in whichever thread or process it is put. Messages are plain JSON."""
 
+import numbers
 import re
 import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from envs_jax.entries import find
 from envs_jax.host.protocol import MAX_METRICS, Observation, Reply, TextEnv
@@ -20,6 +23,15 @@ class Request(NamedTuple):
 
     def failure(self, cause: str) -> str:
         return f"Task {self.task}, after the actions {self.actions!r}:\n{cause.rstrip()}"
+
+
+class Failure(NamedTuple):
+    """Why a request has no observation."""
+
+    cause: str  # a traceback, or a sentence
+    # The environment raised on the latest action, so the agent has lost. Any other failure says
+    # nothing about the agent.
+    on_action: bool = False
 
 
 def find_class(entry: str) -> type[TextEnv]:
@@ -41,30 +53,40 @@ class Server:
         self._entry, self._arguments = entry, arguments
         self._games: dict[int, _Game] = {}
 
-    def __call__(self, request: Request) -> Observation | str:
-        """Returns the observation, or a traceback. An environment that has raised is dropped."""
+    def __call__(self, request: Request) -> Observation | Failure:
+        """Plays what is new in a request. An environment that has raised is dropped."""
+        slot, task, actions, replies, attempt = request
+        game, on_action = self._games.pop(slot, None), False
         try:
-            return self._play(*request)
-        except BaseException:  # Even `sys.exit` in an environment ends only its trial.
-            return traceback.format_exc()
-
-    def _play(
-        self, slot: int, task: int, actions: list[str], replies: Sequence[str], attempt: int
-    ) -> Observation:
-        game = self._games.pop(slot, None)
-        if game and game.task == task and game.actions == actions[: len(game.actions)]:
-            env, seen, played = game.env, game.seen, len(game.actions)
-        else:
-            env = game.env if game else find_class(self._entry)(**self._arguments)
-            seen, played = checked(env.reset(task)), 0
-        for turn, action in enumerate(actions[played:], played):
-            if env.sees_replies:
-                action = Reply(action, replies[turn] if replies else None, attempt)
-            seen = checked(env.step(action))
-            if seen.feedback and not env.gives_feedback:
-                raise ValueError("No prompt would show this feedback. Set gives_feedback = True.")
+            if game and game.task == task and game.actions == actions[: len(game.actions)]:
+                env, seen, played = game.env, game.seen, len(game.actions)
+            else:
+                env = game.env if game else find_class(self._entry)(**self._arguments)
+                seen, played = checked(env.reset(task)), 0
+            for turn, action in enumerate(actions[played:], played):
+                on_action = turn + 1 == len(actions)
+                if env.sees_replies:
+                    action = Reply(action, replies[turn] if replies else None, attempt)
+                seen = checked(env.step(action))
+                if seen.feedback and not env.gives_feedback:
+                    raise ValueError(
+                        "No prompt would show this feedback. Set gives_feedback = True."
+                    )
+        except BaseException as error:  # Even `sys.exit` in an environment ends only its trial.
+            return Failure(traceback.format_exc(), on_action and not _is_connection_error(error))
         self._games[slot] = _Game(env, task, actions, seen)
         return seen
+
+
+def _is_connection_error(error: BaseException | None) -> bool:
+    """Returns whether a service that the environment calls, such as a judge, is out of reach."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, ConnectionError):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def checked(seen: Any) -> Observation:
@@ -100,8 +122,17 @@ def _metrics(given: Any) -> dict[str, float]:
 
 
 def _truth(name: str, value: Any) -> bool:
-    """Python takes "False", (False,), NaN and a method that was not called for true."""
-    wrapped = isinstance(value, list | tuple) and not any(value)
-    if value and (isinstance(value, str | bytes) or callable(value) or wrapped or value != value):
+    """Python would take "False", 0.3, [False] and a method that was not called for true."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, numbers.Number | np.bool_):
+        is_clear = value in (0, 1)
+    else:  # What `action and ...` and `re.match(...)` give.
+        is_clear = value is None or isinstance(value, re.Match) or _is_empty_text(value)
+    if not is_clear:
         raise TypeError(f"An Observation's {name} must be True or False, not {value!r:.60}")
     return bool(value)
+
+
+def _is_empty_text(value: Any) -> bool:
+    return isinstance(value, str) and not value

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 
-from envs_jax.host.serving import Request, Server
+from envs_jax.host.serving import Failure, Request, Server
 
 # When the run's end of the lifeline closes, this kills the worker and all that it has started. It
 # is a process, because an environment may hang in code that holds Python's lock.
@@ -24,9 +24,11 @@ def main(lifeline: int, stacks: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     server = Server(*json.loads(requests.readline()))
-    print(json.dumps("ready"), file=replies, flush=True)
+    print(json.dumps({"cause": "ready"}), file=replies, flush=True)
     for line in requests:
-        print(json.dumps(server(Request(*json.loads(line)))), file=replies, flush=True)
+        reply = server(Request(*json.loads(line)))
+        message = reply._asdict() if isinstance(reply, Failure) else reply
+        print(json.dumps(message), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 import textwrap
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -89,12 +88,10 @@ def _from_lines(lines: list[tuple[int, str]], path: str | os.PathLike) -> list[L
             beside = lines[stop : stop + 1] + lines[max(first - 1, 0) : first]
             number, cause = next(_strays(beside), (numbers[row], cause))
             raise ValueError(f"{path}, line {number}: {cause}") from None
-    if foreign := [lines[first][0] for first in _foreign_boards(rest)]:
-        warnings.warn(
-            f"{path}, line {foreign[0]}: what looks like a level in unknown symbols is left out"
-            f"{f', as are {len(foreign) - 1} more' * (len(foreign) > 1)}. Use # @ + $ * . and a "
-            "space, or make it a comment with ;",
-            stacklevel=2,
+    for first in _foreign_boards(rest):
+        raise ValueError(
+            f"{path}, line {lines[first][0]}: this looks like a level in unknown symbols. Use "
+            "# @ + $ * . and a space or, if it is no level, make it a comment with ;"
         )
     return levels
 

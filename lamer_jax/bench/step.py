@@ -20,7 +20,7 @@ from jax.experimental import io_callback
 
 from lamer_jax.bench.limits import matmul_rate
 from lamer_jax.bench.step_report import quickest
-from lamer_jax.config.files import load_config
+from lamer_jax.config.loading import load_config
 from lamer_jax.distributed import cuda
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment import out_of_memory

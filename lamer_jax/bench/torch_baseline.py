@@ -23,7 +23,7 @@ from lamer_jax.bench.step_report import quickest
 from lamer_jax.bench.torch_matmul import use_quickest
 from lamer_jax.bench.torch_model import load_model
 from lamer_jax.config import Config
-from lamer_jax.config.files import load_config
+from lamer_jax.config.loading import load_config
 from lamer_jax.model.architecture import Architecture
 
 _MOST_PADDING = 0.1  # of a sequence in a batch

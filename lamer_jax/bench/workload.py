@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from lamer_jax.config import Config
-from lamer_jax.config.files import load_config
+from lamer_jax.config.loading import load_config
 
 MODELS = {"qwen3-0.6b": "Qwen/Qwen3-0.6B", "qwen3-4b": "Qwen/Qwen3-4B", "qwen3-8b": "Qwen/Qwen3-8B"}
 LANES = (8, 32, 128)

@@ -7,12 +7,12 @@ from absl import flags
 
 import lamer_jax
 from lamer_jax import console
-from lamer_jax.config.flags import flag_names, overrides_of, parse_flags
+from lamer_jax.config.flags import flag_names, overrides_of, parse_flags, with_trust
 from lamer_jax.errors import LamerError, printable
 
 
 def run(args: Sequence[str]) -> None:
-    options = flags.FlagValues()
+    options = with_trust(flags.FlagValues())
     flags.DEFINE_bool("json", False, "A JSON object for each metric.", flag_values=options)
     overridden = [name for name in flag_names(args) if name.startswith("config.")]
     sides = parse_flags(args, options, dict.fromkeys(overridden, ""), most_arguments=2)
@@ -20,7 +20,9 @@ def run(args: Sequence[str]) -> None:
         raise LamerError("Name two workdirs or Parquet files, as in `lamer compare runs/a runs/b`.")
     overrides = overrides_of(options, overridden)
     with console.output_diverted():
-        rows = lamer_jax.compare(sides[0], sides[1], overrides)
+        rows = lamer_jax.compare(
+            sides[0], sides[1], overrides, trust_remote_code=options.trust_remote_code
+        )
     if options.json:
         print(*map(json.dumps, rows), sep="\n")
         return

@@ -26,8 +26,9 @@ _SERVER = {
 
 def run(args: Sequence[str]) -> None:
     options, player = with_step(), "A scripted player, in place of a model."
-    args = [re.sub("^--served-model", "--served_model", arg) for arg in args]
-    own = {"workdir": RUN, "out": "A Parquet file for all trials.", "player": player}
+    same = "Use the replies in --log without checking that the server repeats them."
+    flags.DEFINE_bool("same_policy", False, same, flag_values=options)
+    own = {"workdir": RUN, "out": "A new Parquet file for all trials.", "player": player}
     overrides = parse_with_config(args, options, **own, **_SERVER, **ADDRESS)
     config = config_or_run(options, overrides, credited=options.out is not None)
     served = any(getattr(options, name) is not None for name in _SERVER)
@@ -37,6 +38,8 @@ def run(args: Sequence[str]) -> None:
         with console.output_diverted():
             row = (_served if served else _scripted)(config, options)
         print(json.dumps(row))
+        if row["eval/pass@1"] is None:
+            raise LamerError("There is no score. The same command asks for the missing replies.")
         return
     join(config, options)
     with console.output_diverted():
@@ -69,5 +72,11 @@ def _served(config: Config, options: flags.FlagValues) -> dict[str, Any]:
     log = options.log or f"evals/{name}-{hashlib.sha256(what.encode()).hexdigest()[:8]}"
     console.say(f"Replies, trials and metrics go to {log}.")
     return lamer_jax.evaluate(
-        config, options.workdir, options.step, policy=policy, log=log, out=options.out
+        config,
+        options.workdir,
+        options.step,
+        policy=policy,
+        log=log,
+        out=options.out,
+        same_policy=options.same_policy,
     )

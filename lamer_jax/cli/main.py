@@ -14,8 +14,9 @@ import lamer_jax
 from lamer_jax.cli.options import given_config, join, with_step
 from lamer_jax.cli.quiet import hide_repeated_failures
 from lamer_jax.config import keys
-from lamer_jax.config.files import load_config, preset_text, presets, to_yaml
-from lamer_jax.config.flags import ADDRESS, HelpWanted, parse_flags, parse_with_config
+from lamer_jax.config.files import preset_text, presets, to_yaml
+from lamer_jax.config.flags import ADDRESS, HelpWanted, parse_flags, parse_with_config, with_trust
+from lamer_jax.config.loading import load_config
 from lamer_jax.distributed import cluster
 from lamer_jax.distributed.signals import Interrupted
 from lamer_jax.errors import LamerError, printable
@@ -77,7 +78,7 @@ def _fail(message: str, status: int, at_once: bool = False) -> int:
 
 def _train(args: Sequence[str]) -> None:
     """Trains, or resumes what the workdir holds."""
-    options = flags.FlagValues()
+    options = with_trust(flags.FlagValues())
     overrides = parse_with_config(
         args, options, workdir="By default runs/ and the config's name.", **ADDRESS
     )
@@ -122,13 +123,20 @@ def _export(args: Sequence[str]) -> None:
         raise LamerError("Give --workdir, the run, and --out, a new folder.")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The accelerators may be training.
     dtype = options.dtype or "float32"
-    step = lamer_jax.export(options.workdir, options.out, options.step, dtype, options.adapter)
+    step = lamer_jax.export(
+        options.workdir,
+        options.out,
+        options.step,
+        dtype,
+        options.adapter,
+        options.trust_remote_code,
+    )
     print(f"Wrote step {step} to {options.out}.", file=sys.stderr)
 
 
 def _plan(args: Sequence[str]) -> None:
     """Says whether a run fits H100s or a TPU slice (compiled), or other GPUs (estimated)."""
-    options = flags.FlagValues()
+    options = with_trust(flags.FlagValues())
     flags.DEFINE_integer(
         "layers", None, "Keep only so many layers.", lower_bound=1, flag_values=options
     )

@@ -3,8 +3,9 @@
 from absl import flags
 
 from lamer_jax.config import Config
-from lamer_jax.config.files import check_for_evaluation, load_config, presets
-from lamer_jax.config.flags import ADDRESS
+from lamer_jax.config.files import presets
+from lamer_jax.config.flags import ADDRESS, with_trust
+from lamer_jax.config.loading import check_for_evaluation, load_config
 from lamer_jax.distributed import cluster
 from lamer_jax.errors import LamerError
 from lamer_jax.storage.workdir import Workdir
@@ -18,7 +19,7 @@ class _StepParser(flags.ArgumentParser):
 
 
 def with_step() -> flags.FlagValues:
-    options = flags.FlagValues()
+    options = with_trust(flags.FlagValues())
     meaning = "A checkpoint's step, or best; by default the latest."
     flags.DEFINE(_StepParser(), "step", None, meaning, options)
     return options
@@ -28,7 +29,8 @@ def given_config(options: flags.FlagValues, overrides: dict[str, str]) -> Config
     """Flags that name an environment need no file: all else is then as in the paper."""
     if not options.config and not _names_environment(overrides):
         raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
-    return load_config(options.config or None, overrides)
+    trusted = "trust_remote_code" in options and options.trust_remote_code
+    return load_config(options.config or None, overrides, trusted)
 
 
 def _names_environment(overrides: dict[str, str]) -> bool:
@@ -43,7 +45,7 @@ def config_or_run(
         raise LamerError("Give --workdir for a run, or --config for a preset or a YAML file.")
     check_for_evaluation(overrides, bool(options.workdir), credited)
     if options.workdir and not options.config:
-        return Workdir(options.workdir).config_here(overrides)
+        return Workdir(options.workdir).config_here(overrides, options.trust_remote_code)
     if options.workdir:
         Workdir(options.workdir).config()
     return given_config(options, overrides)

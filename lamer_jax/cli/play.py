@@ -80,11 +80,15 @@ def _watch(
     name: str,
     start: str | None,
 ) -> Transcript:
+    from lamer_jax.experiment.limits import growing
     from lamer_jax.tools.evaluate import loaded
     from lamer_jax.tools.play import by_model
 
-    with loaded(config, workdir, step, progress=True) as (mix, model, step):
-        trial = by_model(mix.named(name), model, step, task, start)
+    def play(config: Config) -> Transcript:
+        with loaded(config, workdir, step, progress=True) as (mix, model, found):
+            return by_model(mix.named(name), model, found, task, start)
+
+    trial = growing(config, play)
     for each in trial.steps:
         _show_prompt(each.attempt, each.turn, each.prompt)
         print("Reply:", quote(each.reply), sep="\n")

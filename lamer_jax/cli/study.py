@@ -8,7 +8,7 @@ import yaml
 from absl import flags
 
 from lamer_jax.cli.options import join
-from lamer_jax.config.flags import ADDRESS, HelpWanted, parse_with_config
+from lamer_jax.config.flags import ADDRESS, HelpWanted, parse_with_config, with_trust
 from lamer_jax.config.yaml_text import composed, plain
 from lamer_jax.errors import LamerError
 from lamer_jax.studies.design import BUILT_IN
@@ -24,7 +24,10 @@ _FLAGS = {
 
 
 def run(args: Sequence[str]) -> None:
-    source, options = args[0] if args and args[0][:1] != "-" else None, flags.FlagValues()
+    source, options = (
+        args[0] if args and args[0][:1] != "-" else None,
+        with_trust(flags.FlagValues()),
+    )
     flags.DEFINE_bool("list", False, "Only say what is left.", flag_values=options)
     meaning = "KEY=A,B: an arm for each value. Repeat it for a grid."
     flags.DEFINE_multi_string("vary", [], meaning, flag_values=options)
@@ -54,6 +57,7 @@ def run(args: Sequence[str]) -> None:
         options.out,
         options.tuned,
         (int(shard[1]), int(shard[2])),
+        options.trust_remote_code,
     )
     join(request.config, options)
     from lamer_jax.studies.runner import run_study

@@ -6,7 +6,7 @@ a string and `010` an eight.
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +15,22 @@ import yaml
 from etils import epath
 
 from lamer_jax import console
-from lamer_jax.config import METHODS, Config, mix
+from lamer_jax.config import METHODS, Config, mix, secrets, stored
 from lamer_jax.config.games import GAMES
-from lamer_jax.config.idle import idle_in_evaluation, why_idle
-from lamer_jax.config.keys import suggest
+from lamer_jax.config.keys import KEYS, suggest
 from lamer_jax.config.layers import resolve
 from lamer_jax.config.reading import Settings, of_node, of_overrides
-from lamer_jax.config.task import MEASURED
+from lamer_jax.config.task import ADAPTED, MEASURED
 from lamer_jax.config.yaml_text import read_mapping
 from lamer_jax.errors import LamerError, first_line
 
-_PRESETS = Path(__file__).parent / "presets"
+PRESETS = Path(__file__).parent / "presets"
 _ARGUMENT = "env.args."
 
 
 def presets() -> list[str]:
     """The names of the configs that come with the package."""
-    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
 def flatten(config: Config) -> dict[str, Any]:
@@ -47,35 +46,36 @@ def flatten(config: Config) -> dict[str, Any]:
     return dict(walk(config.model_dump(), ""))
 
 
-def load_config(
-    source: str | os.PathLike | None, overrides: Mapping[str, Any] | None = None
-) -> Config:
-    """Reads a preset or a YAML file, and applies overrides such as `{"train.steps": 50}`.
-
-    Without a source, it begins with the defaults.
-    """
-    config = read_config(source, overrides or {})
-    warn_of_idle(config, overrides or {})
-    return config
-
-
 def read_config(source: str | os.PathLike | None, overrides: Mapping[str, Any]) -> Config:
-    """`load_config`, without its warnings."""
-    layers = [] if source is None else _read(_find(str(source), Path()), ())
+    """Returns what `load_config` does, but allows idle keys and any code."""
+    return with_game_defaults([settings for _, settings in read_files(source)], overrides)
+
+
+def with_game_defaults(layers: list[Settings], overrides: Mapping[str, Any]) -> Config:
+    """Resolves the layers over the defaults of the games that they name.
+
+    The whole config gets those that all training games share, so a suite changes nothing in it. An
+    entry of a list gets its own game's where those differ.
+    """
     config = _resolve(layers, overrides)
-    games = [GAMES[each.env.name] for each in environments(config).values()]
-    if not any(game.sampled for game in games):
+    games = {name: GAMES[each.env.name] for name, each in environments(config).items()}
+    if not any(game.sampled for game in games.values()):
         return config
-    shared = {k: v for k, v in games[0].defaults.items() if all(k in g.defaults for g in games)}
-    defaults = {**dict.fromkeys(MEASURED), **shared}
-    return _resolve([{k: (v, "the defaults") for k, v in defaults.items()}, *layers], overrides)
-
-
-def warn_of_idle(config: Config, keys: Iterable[str]) -> None:
-    configs = environments(config).values()
-    for key in keys:
-        if reason := why_idle(configs, key):
-            console.say_once(f"Warning: {key} has no effect, as {reason}.")
+    trained = [entry.name for entry in entries(config, mix.MIX)] or [""]
+    first, *others = (games[name] for name in trained)
+    shared = {k: v for k, v in first.defaults.items() if all(k in g.defaults for g in others)}
+    defaults = {**dict.fromkeys(MEASURED), **shared, "unset": " ".join(ADAPTED)}
+    layers = [{k: (v, "the defaults") for k, v in defaults.items()}, *layers]
+    given = {*overrides, *(key for layer in layers[1:] for key in layer)}
+    own = {}
+    for listed in mix.LISTS:
+        for name, _, settings in entries(config, listed):
+            wanted = {key: str(KEYS[key].default) for key in shared} | dict(games[name].defaults)
+            for key, value in wanted.items():
+                applies = listed == mix.MIX or not key.startswith("credit.")
+                if applies and value != shared.get(key) and key not in {*given, *settings}:
+                    own[f"{listed}.{name}.{key}"] = value
+    return _resolve(layers, {**overrides, **own})
 
 
 def with_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -93,6 +93,15 @@ def with_settings(config: Config, settings: Mapping[str, Mapping[str, Any]]) -> 
         for key, value in own.items()
     }
     return with_overrides(config, overrides) if overrides else config
+
+
+def with_chosen(config: Config, settings: Mapping[str, Mapping[str, Any]]) -> Config:
+    """Like `with_settings`, for values that the run has chosen. Their keys stay `unset`."""
+    configs = {"": config} | environments(config)
+    marked = {
+        name: {"unset": configs[name].unset} | dict(own) for name, own in settings.items() if own
+    }
+    return with_settings(config, marked)
 
 
 def unmeasured(config: Config) -> list[str]:
@@ -140,6 +149,9 @@ def _resolve(layers: list[Settings], overrides: Mapping[str, Any]) -> Config:
         config = resolve(layers)
     if config.train.mix or config.eval.suites:
         config = resolve([*layers, _typed_lists(config)])
+    for own in environments(config).values():
+        places = {"args": json.loads(own.env.args), "id": own.env.id, "data": own.env.data}
+        secrets.refuse(places, "env")
     overlays = [layer["overlay"][0] for layer in layers if "overlay" in layer]
     for name, _, settings in entries(config, mix.MIX):
         for key in sorted(settings.keys() & overrides.keys()):
@@ -186,21 +198,12 @@ def _typed_lists(config: Config) -> Settings:
     return {key: (mix.write(listed), "the config") for key, listed in lists.items()}
 
 
-def check_for_evaluation(overrides: Mapping[str, Any], restored: bool, credited: bool) -> None:
-    """Whether the weights are `restored` from a checkpoint, and the steps get their returns."""
-    for key in overrides:
-        if key.startswith("sampling."):
-            raise LamerError(f"{key} is for training. Use {key.replace('sampling', 'eval')}.")
-        if reason := idle_in_evaluation(key, restored, credited):
-            console.say_once(f"Warning: {key} has no effect here. {reason}")
-
-
 def preset_text(name: str) -> str:
     if name not in presets():
         raise LamerError(
             f"There is no preset {name!r}.{suggest(name, presets())} See `lamer presets`."
         )
-    return (_PRESETS / f"{name}.yaml").read_text(encoding="utf-8")
+    return (PRESETS / f"{name}.yaml").read_text(encoding="utf-8")
 
 
 def validated(config: Config) -> Config:
@@ -262,7 +265,7 @@ def bucket_path(path: str | os.PathLike) -> epath.Path | None:
 def _find(source: str, folder: Any) -> Any:
     """A path of `pathlib` or, in a bucket, of `epath`."""
     if source in presets():
-        return _PRESETS / f"{source}.yaml"
+        return PRESETS / f"{source}.yaml"
     path = bucket_path(source) or folder / Path(source).expanduser()
     if not path.exists() or path.is_dir():
         raise LamerError(
@@ -272,11 +275,23 @@ def _find(source: str, folder: Any) -> Any:
     return path
 
 
-def _read(path: Path, chain: tuple[Path, ...]) -> list[Settings]:
-    """The settings of what the file extends, and then its own."""
+def read_files(source: str | os.PathLike | None) -> list[tuple[Path, Settings]]:
+    """Returns the files that make up a config, each before those that extend it."""
+    return [] if source is None else _read(_find(str(source), Path()), ())
+
+
+def _read(path: Path, chain: tuple[Path, ...]) -> list[tuple[Path, Settings]]:
+    """Returns each file that this one extends, and then this one, with their settings."""
     if path.resolve() in chain:
         raise LamerError(f"{path} extends itself. Remove one `extends`.")
     settings = of_node(read_mapping(path), path)
+    if is_in_a_workdir(path):
+        settings = stored.migrated(settings)
     base, _ = settings.pop("extends", (None, ""))
     inherited = _read(_find(base, path.parent), (*chain, path.resolve())) if base else []
-    return [*inherited, settings]
+    return [*inherited, (path, settings)]
+
+
+def is_in_a_workdir(path: Path) -> bool:
+    """Returns whether a config file is a run's own."""
+    return (path.parent / "format.json").exists()

@@ -21,6 +21,13 @@ class HelpWanted(Exception):
     """Holds absl's description of a command's flags."""
 
 
+def with_trust(options: flags.FlagValues) -> flags.FlagValues:
+    """Adds the flag for a command that can import the code that a workdir names."""
+    meaning = "Run the code that a workdir's config names, although you have never run it here."
+    flags.DEFINE_bool("trust_remote_code", False, meaning, flag_values=options)
+    return options
+
+
 def flag_names(args: Sequence[str]) -> list[str]:
     """Refuses a repeated flag, of which absl would quietly keep the last."""
     names = [arg[2:].partition("=")[0] for arg in args if arg.startswith("--")]
@@ -39,6 +46,7 @@ def parse_flags(
     most_arguments: int = 0,
 ) -> list[str]:
     """Adds a flag for each name and help in `strings`, and fills `options`. Returns the rest."""
+    args = [_with_underscores(arg) for arg in args]
     flag_names(args)
     try:
         for name, meaning in strings.items():
@@ -55,6 +63,14 @@ def parse_flags(
     if surplus := extra[most_arguments:]:
         raise LamerError(f"Unexpected argument {surplus[0]!r}. Flags look like --NAME=VALUE.")
     return extra
+
+
+def _with_underscores(arg: str) -> str:
+    """absl wants `--served_model` for `--served-model`."""
+    name, equals, value = arg.partition("=")
+    if not name.startswith("--") or name.startswith("--config."):
+        return arg
+    return f"--{name[2:].replace('-', '_')}{equals}{value}"
 
 
 def parse_with_config(

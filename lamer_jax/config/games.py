@@ -46,10 +46,10 @@ GAMES = {
     "sokoban": Game(
         "envs_jax:Sokoban",
         arguments=("size", "boxes", "reward", "max_moves", "min_solution", "max_solution"),
-        settings=("moves_per_turn",),
+        settings=("moves_per_turn", "version"),
         environment="lamer_jax.tasks.sokoban:SokobanEnvironment",
         board="lamer_jax.tasks.boards:sokoban",
-        with_levels=("levels", "size", "reward", "max_moves", "moves_per_turn"),
+        with_levels=("levels", "size", "reward", "max_moves", "moves_per_turn", "version"),
         players=("RandomPlayer", "OptimalPlayer"),
         harder="boxes",
         tiles="envs_jax.tiles:sokoban",
@@ -72,7 +72,7 @@ GAMES = {
     **{
         name: Game(
             f"envs_jax.host.suites:{rules}",
-            ("id",),
+            ("id", "version"),
             (*HOST_KEYS, "args"),
             sampled=True,
             defaults=_PAYS_ONE,
@@ -81,11 +81,11 @@ GAMES = {
     },
     "dataset": Game(
         "envs_jax.host:Dataset",
-        arguments=("grader", "data", "id", "question"),
+        arguments=("grader", "data", "id", "question", "group_by", "version"),
         settings=(*HOST_KEYS, "args"),
         environment="lamer_jax.tasks.dataset:DatasetEnvironment",
         sampled=True,
         defaults=_PAYS_ONE | {"trial.turns": "1"},
     ),
-    "custom": Game(None, settings=(*HOST_KEYS, "entry", "args"), sampled=True),
+    "custom": Game(None, settings=(*HOST_KEYS, "entry", "args"), sampled=True, defaults=_PAYS_ONE),
 }

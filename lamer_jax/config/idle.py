@@ -1,4 +1,4 @@
-"""Which keys can have no effect. A preset may hold those, but an override is warned of."""
+"""Which keys can have no effect. A preset may hold those, but a user's own are refused."""
 
 from collections.abc import Iterable, Iterator
 
@@ -66,6 +66,18 @@ def _rules(config: Config) -> Iterator[tuple[bool, tuple[str, ...], str]]:
         config.optim.decay_steps is None and not config.warm_steps,
         ("optim.final_fraction",),
         "optim.decay_steps is null",
+    )
+    yield not config.model.thinking, ("reply.thinking_tokens",), "model.thinking is false"
+    yield (
+        not config.train.warm_start.steps,
+        tuple(f"train.warm_start.{key}" for key in ("player", "trials", "won_only", "learning")),
+        "train.warm_start.steps is 0",
+    )
+    sparse = config.env.reward == "sparse" and not GAMES[config.env.name].sampled
+    yield (
+        sparse or config.for_training().trial.attempts == 1,
+        ("credit.attempt_reward",),
+        "it needs several attempts in training, and a reward for those that fail",
     )
     yield not config.checkpoint.best, ("checkpoint.best_mode",), "checkpoint.best is null"
     yield not config.log.trials, ("log.trials_every",), "log.trials is 0"

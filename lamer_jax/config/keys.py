@@ -49,7 +49,8 @@ def suggest(word: str, known: list[str], cutoff: float = 0.6) -> str:
 def markdown() -> str:
     """A table for each section."""
     tables = []
-    for section, keys in itertools.groupby(KEYS, lambda key: key.split(".")[0] * ("." in key)):
+    top_first = sorted(KEYS, key=lambda key: "." in key)
+    for section, keys in itertools.groupby(top_first, lambda key: key.split(".")[0] * ("." in key)):
         rows = [
             f"| `{key}` | `{_shown(KEYS[key].default)}` | "
             f"{'† ' * (key in ADJUSTABLE)}{KEYS[key].description} |"

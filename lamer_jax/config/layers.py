@@ -12,7 +12,7 @@ from lamer_jax.config.games import GAMES
 from lamer_jax.config.keys import KEYS
 from lamer_jax.config.learning import usual_loss
 from lamer_jax.config.reading import PATHS, Settings
-from lamer_jax.config.task import applies
+from lamer_jax.config.task import ADAPTED, applies
 from lamer_jax.errors import LamerError
 
 # Where the authors' scripts differ from their paper in every game.
@@ -86,7 +86,16 @@ def _layered(inherited: Settings, own: Settings) -> Settings:
             for key, value in inherited.items()
             if not key.startswith("env.") or applies(key.removeprefix("env."), game)
         }
-    return inherited | own
+    return inherited | own | _still_unset(inherited, own)
+
+
+def _still_unset(inherited: Settings, own: Settings) -> Settings:
+    """Returns the key `unset` after a layer. A null asks for a value to be chosen."""
+    if "unset" in own:
+        return {"unset": (own["unset"][0] or "", own["unset"][1])}
+    before = str(inherited.get("unset", (" ".join(ADAPTED),))[0]).split()
+    keys = [key for key in ADAPTED if (own[key][0] is None if key in own else key in before)]
+    return {"unset": (" ".join(keys), "the config")}
 
 
 def _is(text: str | None, value: Any) -> bool:

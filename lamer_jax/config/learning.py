@@ -23,12 +23,14 @@ from lamer_jax.config.section import (
     setting,
 )
 
+MAX_LAYERS = 256  # Each is traced and compiled by itself.
+
 
 class ScratchConfig(Section):
-    layers: Count = setting(
+    layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)] = setting(
         1,
-        "The shape of a model from scratch. Its vocabulary is tied to the game, and to "
-        "MineSweeper's size; Sokoban boards up to 10×10 share one.",
+        "At most 256. This section is the shape of a model from scratch. Its vocabulary is tied to "
+        "the game, and to MineSweeper's size; Sokoban boards up to 10×10 share one.",
     )
     width: Count = setting(64, "A multiple of 2 × heads.")
     heads: Count = setting(4, "Attention heads.")
@@ -118,7 +120,11 @@ class CreditConfig(Section):
     )
     gamma_step: Fraction = setting(0.95, "The discount within an attempt.")
     gamma_traj: Fraction = setting(0.6, "The discount across attempts.")
-    invalid_penalty: NonNegative = setting(0.5, "For a reply with no well-formed action or remark.")
+    invalid_penalty: NonNegative = setting(
+        0.5,
+        "For a reply with no well-formed action or remark. The default is for wins of 10. For "
+        "datasets and suites it is 0.05, and for your own environment a twentieth of a win.",
+    )
     step_weight: NonNegative = setting(1.0, "The weight of GiGPO's step term.")
     divide_by_std: bool = setting(False, "Divide each GiGPO term by its standard deviation.")
     gae_lambda: Fraction = setting(1.0, "PPO: GAE's λ.")

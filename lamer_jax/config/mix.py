@@ -16,7 +16,7 @@ from lamer_jax.errors import LamerError
 
 LISTS = MIX, SUITES = "train.mix", "eval.suites"
 MOST_ENTRIES = 32
-_SECTIONS = ("env.", "trial.", "prompt.", "reply.", "rollout.", "eval.")
+_SECTIONS = ("env.", "trial.", "prompt.", "reply.", "rollout.", "eval.", "unset")
 _OF_TRAINING = (
     *("credit.gamma_step", "credit.gamma_traj", "credit.invalid_penalty"),
     *("train.microbatch_tokens", "train.warm_start.player", "train.warm_start.trials"),

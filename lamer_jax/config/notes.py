@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config, ReplyConfig, mix
+from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config, mix
 from lamer_jax.config.files import entries, environments
-from lamer_jax.config.games import GAMES
 from lamer_jax.errors import LamerError
 
 
@@ -20,20 +19,12 @@ def method_notes(config: Config) -> Iterator[str]:
     warm = config.train.warm_start
     if (warm.player or warm.trials) and not warm.steps:
         yield "There is no warm start, as train.warm_start.steps is 0."
-    if not config.model.thinking and config.reply.thinking_tokens != ReplyConfig().thinking_tokens:
-        yield "reply.thinking_tokens changes nothing, as model.thinking is false."
     custom = config.env.name == "custom"
     remembers = config.trial.memory in ("both", "trajectories") and config.trial.attempts > 1
     if custom and remembers and not config.prompt.memory_window:
         yield (
             "prompt.memory_window is 0, so later attempts see the earlier actions, and none of "
             "the observations that followed. Raise it if those hold hints."
-        )
-    sparse = config.env.reward == "sparse" and not GAMES[config.env.name].sampled
-    if config.credit.attempt_reward == "improvement" and (sparse or config.method in RL_METHODS):
-        yield (
-            "credit.attempt_reward changes nothing here: it needs several attempts in training, "
-            "and a reward for those that fail (env.reward: shaped)."
         )
 
 

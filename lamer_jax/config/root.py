@@ -21,7 +21,7 @@ from lamer_jax.config.running import (
     RolloutConfig,
 )
 from lamer_jax.config.section import Section, Seed, setting
-from lamer_jax.config.task import EnvConfig, PromptConfig, ReplyConfig, TrialConfig
+from lamer_jax.config.task import ADAPTED, EnvConfig, PromptConfig, ReplyConfig, TrialConfig
 
 Method = Literal[
     "lamer", "gigpo", "grpo", "rloo", "ppo", "memory_rl", "zero_shot", "react", "reflexion"
@@ -68,6 +68,12 @@ class Config(Section):
     log: LogConfig = LogConfig()
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()
+    unset: str = setting(
+        " ".join(ADAPTED),
+        "Filled in for you: the token limits and other keys that nobody has set, and whose values "
+        "the run may therefore choose.",
+        adjustable=True,
+    )
 
     @property
     def last_step(self) -> int:
@@ -83,6 +89,10 @@ class Config(Section):
     def starts_trained(self) -> bool:
         """Whether the model of step 0 is other than `model.name`."""
         return bool(self.warm_steps or self.train.init_from)
+
+    def is_unset(self, key: str) -> bool:
+        """Returns whether the run may choose the value of a key, as nobody has set it."""
+        return key in self.unset.split()
 
     def for_training(self) -> Self:
         """An RL baseline spends each trial's attempts as that many trials of one attempt."""

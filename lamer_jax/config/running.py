@@ -47,8 +47,8 @@ class EvalConfig(Section):
     )
     tasks: Count = setting(
         128,
-        "Drawn with replacement from the split; in a text environment, without until all have "
-        "come.",
+        "How many tasks to evaluate. A generated game draws them at random. If the split is a list "
+        "of fewer tasks, the number is rounded down to a multiple of those, so all count alike.",
     )
     trials_per_task: Count = setting(1, "Above 1, `eval/diversity` is reported.")
     memory: Literal["own", "blank", "swapped"] = setting(

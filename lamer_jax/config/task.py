@@ -14,6 +14,10 @@ MEASURED = (
     *(f"prompt.{key}_tokens" for key in ("max", "observation", "summary", "menu", "action")),
     "reply.trie_tokens",
 )
+# The limits that can cut a text. Those that nobody has set grow instead.
+LIMITS = (*MEASURED, "prompt.feedback_tokens", "prompt.remark_tokens")
+# The keys whose values a run may choose, as long as nobody has set them.
+ADAPTED = (*LIMITS, "credit.invalid_penalty", "env.version")
 if TYPE_CHECKING:
     Limit = int
     LimitOrZero = int
@@ -63,7 +67,8 @@ class EnvConfig(Section):
 
     data: Text | None = setting(
         None,
-        "WebShop's or ALFWorld's files, or a dataset's JSONL file. Looked for like `env.levels`.",
+        "WebShop's or ALFWorld's files, or a dataset's JSONL, CSV or Parquet file. Looked for like "
+        "`env.levels`.",
     )
     goals: Literal["synthetic", "human"] = setting("synthetic", "WebShop: `synthetic` or `human`.")
     nouns: Literal["spacy", "rule"] | None = setting(
@@ -87,6 +92,16 @@ class EnvConfig(Section):
         None, "`dataset`: the grader, as `module:function`. Setting it sets `env.name` too."
     )
     question: Text = setting("question", "`dataset`: the field of a row that the agent is shown.")
+    group_by: Text | None = setting(
+        None,
+        "`dataset`: rows with the same value in this field are one task, and share a split. `null` "
+        "groups rows that ask the same question.",
+    )
+    version: Annotated[int, Field(ge=1, le=2)] = setting(
+        2,
+        "Datasets, suites and level files: 1 gives the tasks and splits of lamer-jax 0.2.0. The "
+        "runs that it has stored keep those.",
+    )
     entry: Text | None = setting(
         None, "`custom`: the class, as `module:Class`. Setting it sets `env.name` too."
     )
@@ -123,7 +138,7 @@ class EnvConfig(Section):
                 raise ValueError("dataset needs a grader: set env.grader to module:function")
             if (self.data is None) == (self.id is None):
                 raise ValueError(
-                    "dataset needs its rows: set either env.data to a JSONL file, or env.id to a "
+                    "dataset needs its rows: set either env.data to a file, or env.id to a "
                     "Hugging Face dataset"
                 )
             if self.data and self.args != "{}":
@@ -191,9 +206,9 @@ class WordingConfig(Section):
 class PromptConfig(Section):
     max_tokens: Limit = setting(
         2048,
-        "A longer prompt loses its oldest history. The rules, the opening, the latest turn and "
-        "the request must always fit. This and the limits for text environments may be "
-        "[measured](text-environments.md#token-limits).",
+        "If you set it, a longer prompt loses its oldest history. The rules, the opening, the "
+        "latest turn and the request must always fit. Any limit of this section that nobody has "
+        "set [grows](text-environments.md#token-limits) instead of cutting.",
     )
     history_window: Count = setting(
         2, "How many of this attempt's latest observations are shown. Every action is."
@@ -202,7 +217,7 @@ class PromptConfig(Section):
     reflect_window: CountOrZero | None = setting(
         None, "The same for the attempt being reflected on; `null` shows all."
     )
-    remark_tokens: Count = setting(512, "A longer remark is cut, at a character boundary.")
+    remark_tokens: Count = setting(512, "For a remark. A cut falls between two characters.")
     observation_tokens: Limit = setting(
         512, "Text environments: the limit for the opening and for the newest observation."
     )

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from lamer_jax.rollout.attempts import Attempts
 from lamer_jax.rollout.progress import MemoryOverride
 from lamer_jax.rollout.sizes import RolloutSizes
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.tasks.identities import Tasks
+from lamer_jax.tasks.failures import NoScore
 from lamer_jax.view.transcript import Transcript
 
 # (experiment, step, the first trial's number, overrides) -> a batch's [trials, 1] on the host and,
@@ -52,12 +52,12 @@ def held_out(
     step: int,
     progress: bool,
     report: Callable[[list[str]], Any],
-    trained: Sequence[Tasks] | Literal["own"] | None = "own",
+    trained: Sequence[overlap.Trained] | None,
     keep: Keep | None = None,
 ) -> tuple[Scores, list[Transcript]]:
     """Plays `eval.trials_per_task` trials on each task. Returns the scores and some trials.
 
-    `trained` are the tasks of the model's run: the experiment's own, or None if they are unknown.
+    `trained` are the tasks of the model's run, or None if they are unknown.
     """
     config, batch = experiment.config, experiment.eval_batch
     settings, attempts = config.eval, config.trial.attempts
@@ -66,7 +66,7 @@ def held_out(
     def play(
         overrides: Callable[[int], MemoryOverride] | None,
     ) -> Iterator[tuple[int, Trials, Any]]:
-        none_left = True
+        none_left, unplayed = True, 0
         for first in range(0, settings.trials, batch):
             trials, memories = player(
                 experiment, step, first, overrides(first) if overrides else None
@@ -74,8 +74,9 @@ def held_out(
             # A short last batch is played in full, so that one program serves, and then cut.
             trials = Trials._make(field[: settings.trials - first] for field in trials)
             last = first + batch >= settings.trials
-            experiment.review_failures(trials.failed, report, alone=last and none_left)
-            none_left &= bool(trials.failed.any(-1).all())
+            experiment.review(trials, report, alone=last and none_left)
+            none_left &= bool((trials.failed | trials.raised).any(-1).all())
+            unplayed += int(trials.failed.any(-1).sum())
             if not np.isfinite(trials.log_probs).all():
                 raise Diverged(
                     f"The model of step {step} gives probabilities that are not finite, so it has "
@@ -83,6 +84,8 @@ def held_out(
                 )
             bar.update(len(trials.failed))
             yield first, trials, memories
+        if unplayed:
+            raise NoScore(unplayed, settings.trials)
 
     sums: collections.Counter = collections.Counter()
     pool, records, short = MemoryPool(experiment), [], 0
@@ -94,8 +97,7 @@ def held_out(
         for _, trials, memories in play(lambda _: pool.unused()) if swapped else ():
             pool.add(trials, memories)
         for first, trials, _ in play(None if settings.memory == "own" else pool.overrides):
-            failed = {"failed_trials": trials.failed.any(-1).sum()} if trials.failed.any() else {}
-            sums.update(failed | experiment.totals(trials, attempts))
+            sums.update(experiment.totals(trials, attempts))
             records.append(Attempts.of(trials, attempts))
             if keep:
                 keep(experiment, trials, step, first)
@@ -105,6 +107,5 @@ def held_out(
     record = Attempts(*map(np.concatenate, zip(*records, strict=True)))
     row = metrics.summarise(dict(sums)) | ({"short_swaps": short} if swapped else {})
     scores = exploration.scores(row, record, experiment.tasks.evaluated, settings)
-    known = overlap.training_tasks(experiment, None) if isinstance(trained, str) else trained
-    count = overlap.count(scores.outcomes.tasks, experiment.tasks, known, step)
+    count = overlap.count(scores.outcomes.tasks, experiment.tasks, trained, step)
     return scores._replace(metrics=scores.metrics | {"eval/trained_tasks": count}), some

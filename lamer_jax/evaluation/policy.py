@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -10,15 +11,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from envs_jax.host.pool import TRIES
 from lamer_jax.config import Config, EvalConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout.progress import MemoryOverride
-from lamer_jax.rollout.stepwise import Stepper, Trial
+from lamer_jax.rollout.stepwise import Stepper, Trial, stacked
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.storage.replies import Replies
+from lamer_jax.storage.replies import Answer, Replies
 from lamer_jax.tasks import failures
-from lamer_jax.tasks.seeds import eval_tasks_key
 
 Messages = list[dict[str, str]]
 
@@ -29,13 +30,21 @@ class Question(NamedTuple):
     prompt_tokens: int  # with the chat template, by the tokenizer of `model.name`
     sampling: EvalConfig
     thinking: bool | None  # None if the chat template has no switch for it
+    seed: int = 0  # the same whenever this step of this evaluation is asked for
+
+
+class RequestFailed(Exception):
+    """A request has failed, and has been tried again already."""
 
 
 class PolicyPlayer:
     """A `Play`. Each of `rollout.lanes` threads plays one trial at a time."""
 
     def __init__(
-        self, ask: Callable[[Question], str], replies: Replies, report: Callable[[list[str]], Any]
+        self,
+        ask: Callable[[Question], Answer],
+        replies: Replies,
+        report: Callable[[list[str]], Any],
     ) -> None:
         self._ask, self._replies, self._report = ask, replies, report
         self._stepper = functools.cache(Stepper)
@@ -47,10 +56,7 @@ class PolicyPlayer:
         config, dialogue = experiment.config, experiment.dialogue
         numbers = np.arange(first, min(first + experiment.eval_batch, config.eval.trials))
         tasks = numbers // config.eval.trials_per_task
-        keys, stepper = (
-            dialogue.task_keys(eval_tasks_key(config.eval), tasks),
-            self._stepper(dialogue),
-        )
+        keys, stepper = experiment.tasks.eval_keys(tasks), self._stepper(dialogue)
         slots, lane, stop, causes = (
             itertools.count(),
             threading.local(),
@@ -69,13 +75,16 @@ class PolicyPlayer:
             failed = bool(dialogue.info(trial.now.state).failed)
             while not (failed or trial.now.done or stop.is_set()):
                 place = experiment.name, first + row, len(trial.steps)
+                if trial.context.dropped and config.is_unset("prompt.max_tokens"):
+                    stop.set()  # No request is spent on a prompt that will be made again.
+                    experiment.check_limits(trial.so_far())
                 try:
-                    reply = self._reply(place, _question(config, trial))
+                    reply, was_cut = self._answer(place, _question(config, trial, place))
                 except _NoReply as error:
                     causes.append(f"Trial {first + row + 1}:\n{error}")
                     failed = True
                     break
-                trial.reply(stepper.encode(reply, bool(trial.now.reflection)))
+                trial.reply(stepper.encode(reply, bool(trial.now.reflection)), was_cut)
                 trial.advance(trial.serve(lane.slot))
             if len(causes) >= config.env.max_failures:
                 stop.set()
@@ -86,7 +95,7 @@ class PolicyPlayer:
                 played = list(pool.map(play, range(len(numbers))))
             finally:  # After an interrupt, the requests that are under way are still kept.
                 stop.set()
-        trials, memories = jax.tree.map(lambda *each: np.stack(each), *played)
+        trials, memories = stacked(played)
         if not trials.failed.any(-1).all():
             self._scored.add(experiment.name)
         if causes:
@@ -98,24 +107,36 @@ class PolicyPlayer:
                 )
         return jax.tree.map(lambda x: x[:, None], trials), memories
 
-    def _reply(self, place: tuple, question: Question) -> str:
+    def _answer(self, place: tuple, question: Question) -> Answer:
         key = *place, question.messages
-        if (reply := self._replies.get(key)) is None:
+        stored = self._replies.get(key)
+        if stored is not None and not self._replies.wants_proof():
+            return stored
+        answer = self._asked(question)
+        self._replies.keep(key, answer)
+        return answer
+
+    def _asked(self, question: Question) -> Answer:
+        for _ in range(TRIES):
             try:
-                reply = self._ask(question)
+                answer = self._ask(question)
+            except RequestFailed as error:
+                raise _NoReply(" ".join(str(error).split())) from error
             except Exception as error:  # A user's function can raise anything.
-                raise _NoReply(f"{type(error).__name__}: {' '.join(str(error).split())}") from error
-            if not isinstance(reply, str):
-                raise _NoReply(f"A policy returns its reply as a str, not a {type(reply).__name__}")
-            self._replies.keep(key, reply)
-        return reply
+                cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+                continue
+            if not isinstance(answer.text, str):
+                kind = type(answer.text).__name__
+                raise _NoReply(f"A policy returns its reply as a str, not a {kind}")
+            return answer
+        raise _NoReply(cause)
 
 
 class _NoReply(Exception):
     """The trial has failed."""
 
 
-def _question(config: Config, trial: Trial) -> Question:
+def _question(config: Config, trial: Trial, place: tuple) -> Question:
     words, system = trial.dialogue.vocabulary, config.prompt.system
     text = words.decode(trial.prompt[len(words.before) : -len(words.after)])
     messages = [{"role": "system", "content": system.strip()}] if system else []
@@ -127,4 +148,5 @@ def _question(config: Config, trial: Trial) -> Question:
         tokens,
         config.eval,
         config.model.thinking if switched else None,
+        zlib.crc32(repr((config.seed, *place)).encode()) >> 1,
     )

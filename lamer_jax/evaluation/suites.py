@@ -1,7 +1,7 @@
 """An evaluation on each environment of a run, as one row of metrics."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from lamer_jax.errors import LamerError
 from lamer_jax.evaluation.exploration import Scores, with_intervals
 from lamer_jax.evaluation.held_out import Keep, Play, held_out
 from lamer_jax.evaluation.intervals import Outcomes
+from lamer_jax.evaluation.overlap import Trained
 from lamer_jax.experiment.environments import Member
 from lamer_jax.experiment.mix import Mix
-from lamer_jax.tasks.identities import Tasks
 from lamer_jax.view.metric_names import prefixed
 from lamer_jax.view.transcript import Transcript
 
@@ -22,7 +22,7 @@ def evaluate_all(
     step: int,
     progress: bool,
     report: Callable[[list[str]], Any],
-    trained: Sequence[Tasks] | Literal["own"] | None = "own",
+    trained: Sequence[Trained] | None,
     keep: Keep | None = None,
 ) -> tuple[Scores, list[Transcript]]:
     """`held_out` for each."""

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from lamer_jax.experiment import credit, hooks
 from lamer_jax.experiment.programs import Experiment
 from lamer_jax.rollout import metrics
+from lamer_jax.rollout.stepwise import stacked
 from lamer_jax.rollout.trials import Trials
 
 
@@ -25,7 +26,7 @@ class TrialTable:
         size = experiment.config.eval.trials_per_task
         if self._waiting is not None:
             first -= len(self._waiting.failed)
-            trials = jax.tree.map(lambda *each: np.concatenate(each), self._waiting, trials)
+            trials = jax.tree.map(_joined, self._waiting, trials)
         whole = len(trials.failed) // size * size
         rest = jax.tree.map(lambda x: x[whole:], trials)
         self._waiting = rest if len(rest.failed) else None
@@ -35,6 +36,11 @@ class TrialTable:
 
     def whole(self) -> pa.Table:
         return pa.concat_tables(self._parts, promote_options="default")
+
+
+def _joined(*arrays: np.ndarray) -> np.ndarray:
+    """A policy's batches can differ in the room for their replies."""
+    return stacked([row for array in arrays for row in array])
 
 
 def _rows(experiment: Experiment, trials: Trials, step: int, first: int) -> pa.Table:
@@ -108,7 +114,7 @@ def _texts(experiment: Experiment, trials: Trials, live: np.ndarray) -> tuple[pa
     index = np.arange(int(length.max(initial=0)))
     steps = np.flatnonzero(live)[:, None]
     tokens = trials.tokens.reshape(live.size, -1)[
-        steps, trials.prompt_length[live][:, None] + index
+        steps, np.minimum(trials.prompt_length[live][:, None] + index, trials.tokens.shape[-1] - 1)
     ]
     keys = np.column_stack([trials.choice[live], length, tokens * (index < length[:, None])])
     rows = np.ascontiguousarray(keys).view(f"V{keys.shape[1] * keys.itemsize}").ravel()

@@ -1,5 +1,6 @@
 """Opens the environments of a run, and hands each the sections of the config that it uses."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -36,6 +37,22 @@ def open_members(config: Config, known: Iterable[Member] = ()) -> list[Member]:
     return members
 
 
+def playable(member: Member) -> Member:
+    """Reads and checks an environment's data. Returns the member with whole rounds of its tasks.
+
+    With 100 tasks in the split and `eval.tasks` at 128, 28 of them would count twice.
+    """
+    config, environment = member.config, member.environment
+    environment.check_data(config.prompt)
+    count = environment.count_tasks(config.eval.split)
+    if not count or config.eval.tasks <= count:
+        return member
+    settings = config.eval.model_copy(update={"tasks": config.eval.tasks // count * count})
+    tasks = copy.copy(member.tasks)
+    tasks.eval = settings
+    return member._replace(config=config.model_copy(update={"eval": settings}), tasks=tasks)
+
+
 def open_environment(config: Config) -> Environment:
     """The game that `config.env` names, in the wording that suits the model."""
     wording = config.prompt.wording.model_dump(exclude_none=True)
@@ -44,7 +61,9 @@ def open_environment(config: Config) -> Environment:
 
 def open_dialogue(config: Config, environment: Environment, words: Vocabulary) -> Dialogue:
     words = words.with_system(config.prompt.system)
-    return environment.dialogue(words, config.prompt, config.reply, config.eval.tasks)
+    dialogue = environment.dialogue(words, config.prompt, config.reply, config.eval.tasks)
+    dialogue.let_grow(config.unset.split())
+    return dialogue
 
 
 def list_tasks(

@@ -183,12 +183,14 @@ def optimizer(config: OptimConfig) -> Optimizer:
     return Optimizer(config, checked)
 
 
-def check_optimizer(optimizer: Optimizer, weights: Decoder) -> Iterator[str]:
-    """Traces it on the shapes of `weights`, and runs it on small ones. Yields what to say."""
-    if (entry := optimizer.config.function) == "adamw":
-        return
-    if _takes(find(entry), 1):
-        yield f"{entry} has its own weight decay and betas, and not those of the config."
+def check_optimizer(optimizer: Optimizer, weights: Decoder) -> bool:
+    """Traces it on the shapes of `weights`, and runs it on small ones.
+
+    Returns whether it follows the rate that it is given at each step.
+    """
+    entry = optimizer.config.function
+    if entry == "adamw":
+        return True
     rate = jnp.float32(optimizer.config.learning_rate or 1e-3)
 
     def two_updates(weights: Any, rate: jax.Array) -> jax.Array:
@@ -221,11 +223,7 @@ def check_optimizer(optimizer: Optimizer, weights: Decoder) -> Iterator[str]:
             f"optim.function: {entry} makes weights that are not finite, from a gradient of 0 or "
             "a small one. Guard its divisions."
         )
-    if (moved == further).all():
-        yield (
-            f"Warning: {entry} does not follow the rate that it is given at each step. So warm-up "
-            "and decay have no effect, and train/learning_rate is not its rate."
-        )
+    return bool((moved != further).any())
 
 
 def _some_replies() -> ReplyTokens:

@@ -60,6 +60,7 @@ def lengths(config: Config, dialogue: Dialogue, longest: bool = False) -> Length
         steps=steps,
         longest_context=dialogue.longest_context,
         record_bytes=4 * trial.max_steps * record,
+        calls_host=dialogue.can_fail,
     )
 
 

@@ -4,9 +4,14 @@ import copy
 from typing import Any, Self
 
 from lamer_jax.config import Config, mix
-from lamer_jax.config.files import entries, with_settings
+from lamer_jax.config.files import entries, with_chosen
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment.environments import code_digests, environment_digests, open_members
+from lamer_jax.experiment.environments import (
+    code_digests,
+    environment_digests,
+    open_members,
+    playable,
+)
 from lamer_jax.experiment.programs import Experiment
 
 
@@ -25,8 +30,8 @@ class Mix:
     def varied(self, config: Config) -> Self:
         """The same environments and programs, for a config of the same `structure`."""
         other = copy.copy(self)
-        other.config = with_settings(config, self.first.measured)
-        members = open_members(other.config, known=self.first.members)
+        other.config = with_chosen(config, self.first.measured)
+        members = [playable(m) for m in open_members(other.config, known=self.first.members)]
         other.experiments = {m.name: self.experiments[m.name].varied(m, members) for m in members}
         other.first, other.trained = other.named(None), [other.named(e.name) for e in self.trained]
         return other

@@ -16,6 +16,7 @@ from flax import nnx
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment.environments import Member
+from lamer_jax.model import adapter
 from lamer_jax.model.architecture import Architecture, Lora, read_architecture, read_end_tokens
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import ModelFiles
@@ -47,6 +48,14 @@ class ModelSource:
             with contextlib.suppress(LamerError):  # A run with a checkpoint needs them no more.
                 found["weights"] = self._weights_digest()
         return found
+
+    def with_adapter_apart(self) -> "ModelSource":
+        """Returns the model with room for its adapter's factors, if it is a PEFT folder."""
+        folder = self.files.adapter_folder() if self.files else None
+        if folder is None:
+            return self
+        arch = dataclasses.replace(self.arch, adapter_rank=adapter.largest_rank(folder))
+        return dataclasses.replace(self, arch=arch)
 
     def _weights_digest(self) -> str:
         with self.open_weights() as weights:

@@ -12,13 +12,13 @@ import numpy as np
 
 from envs_jax import Split
 from lamer_jax.config import Config, SamplingConfig
-from lamer_jax.config.files import validated, with_settings
+from lamer_jax.config.files import validated, with_chosen
 from lamer_jax.config.scalars import scalars, with_scalars
 from lamer_jax.distributed import hosts, mesh
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment import hooks, jobs, limits
 from lamer_jax.experiment.compiler import Compiler, Program, update_options
-from lamer_jax.experiment.environments import Member, open_dialogue, open_members
+from lamer_jax.experiment.environments import Member, open_dialogue, open_members, playable
 from lamer_jax.experiment.models import find_model
 from lamer_jax.learn import old_policy
 from lamer_jax.learn.advantages import value_targets
@@ -40,7 +40,6 @@ from lamer_jax.rollout.trials import Trials
 from lamer_jax.sizing.choice import BatchShape, Sizes
 from lamer_jax.sizing.job import Job
 from lamer_jax.tasks import failures, seeds
-from lamer_jax.tasks.seeds import eval_tasks_key
 from lamer_jax.text.bridge import name_hash
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.prompt import Memory
@@ -48,11 +47,25 @@ from lamer_jax.text.prompt import Memory
 _MAX_BATCH_TOKENS = 2**30  # indices into a batch's tokens are int32
 _FEW_LAYERS = 8
 # What the environments of a run have in common.
-_OF_THE_MODEL = ("source", "arch", "dtype", "hardware", "compiler", "_shapes", "_job")
+_OF_THE_MODEL = (
+    "source",
+    "arch",
+    "dtype",
+    "hardware",
+    "compiler",
+    "follows_rate",
+    "_shapes",
+    "_job",
+)
 
 
 def shardings(shapes: Any) -> Any:
     return jax.tree.map(lambda x: x.sharding, shapes)
+
+
+def _on_host(arrays: Any) -> Any:
+    is_there = all(isinstance(x, np.ndarray | np.generic) for x in jax.tree.leaves(arrays))
+    return arrays if is_there else hosts.fetch(arrays)
 
 
 class Experiment:
@@ -94,7 +107,12 @@ class Experiment:
         if not beside:
             self.compiler = Compiler()
             self._place(devices or jax.devices(), memory, layers, start, runs=not shape_only)
-            self.warnings += hooks.check_optimizer(self.optimizer, self._shapes.model.trained())
+            self.follows_rate = hooks.check_optimizer(self.optimizer, self._shapes.model.trained())
+            if not self.follows_rate:
+                self.warnings.append(
+                    f"{config.optim.function} does not follow the rate that it is given at each "
+                    "step. So it has no warm-up or decay, and train/learning_rate is null."
+                )
 
         self.sizes = self.sizes_on(mesh.Shape(**self.hardware.mesh.shape))
         self.eval_batch = self.sizes.job.batches.evaluated
@@ -192,13 +210,16 @@ class Experiment:
         """Finds the environments and the model. `whole` is the config with its limits measured."""
         members = open_members(config)
         hooks.check_loss(config.loss)
-        for each in () if shape_only else members:
-            each.environment.check_data(each.config.prompt)
+        if not shape_only:
+            members = [playable(member) for member in members]
         self.source = find_model(members[0].config, members, shape_only, files)
         self.measured = measured = {m.name: limits.measure(m, self.source) for m in members}
         self.limit_notes = [n for each in members for n in limits.notes(each, measured[each.name])]
-        self.whole = with_settings(config, measured)
-        self.members = members if self.whole is config else open_members(self.whole, members)
+        self.whole = with_chosen(config, measured)
+        if self.whole is not config:
+            members = open_members(self.whole, members)
+            members = members if shape_only else [playable(member) for member in members]
+        self.members = members
 
     def _place(
         self,
@@ -214,6 +235,9 @@ class Experiment:
         self.dtype: str = config.model.dtype
         if self.dtype == "auto":
             self.dtype = "float32" if device.platform == "cpu" else "bfloat16"
+        if self.dtype != "float32":
+            self.source = self.source.with_adapter_apart()
+            self.arch = self.source.arch
         wanted_kernels = config.model.attention, config.train.attention
         kernels = choose_kernels(device, self.arch, self.dtype, *wanted_kernels)
         if runs:
@@ -255,21 +279,45 @@ class Experiment:
         met = hosts.gather(self.dialogue.metric_names())
         return metrics.named(trials, {name_hash(name): name for each in met for name in each})
 
-    def review_failures(
-        self, failed: Any, report: Callable[[list[str]], Any], alone: bool = True
+    def review(
+        self, trials: Trials, report: Callable[[list[str]], Any], alone: bool = True
     ) -> None:
-        """Takes `Trials.failed` of a whole batch, and has every process `report` all the causes.
+        """Checks a batch before it is used. Every process calls this alike.
 
-        The batch is not `alone` if others of the same evaluation have trials, or may yet have.
+        It raises `Outgrown` if a limit that nobody has set has cut a text. It has `report` say why
+        trials have failed, and stops the run if many have. The batch is not `alone` if others of
+        the same evaluation have trials that did not fail, or may yet have.
         """
+        causes = self.dialogue.take_failures()
+        self.check_limits(trials)
         if not self.dialogue.can_fail:
             return
-        trials = (failed if isinstance(failed, np.ndarray) else hosts.fetch(failed)).any(-1)
-        if trials.any():
-            causes = [c for each in hosts.gather(self.dialogue.take_failures()) for c in each]
-            if causes:  # If not, a policy has failed.
-                report(causes)
-                failures.check(causes, self.config.env, everything=alone and bool(trials.all()))
+        failed = _on_host(trials.failed | trials.raised).any(-1)
+        causes = [cause for each in hosts.gather(causes) for cause in each] if failed.any() else []
+        if causes:  # If there are none, a policy has failed.
+            report(causes)
+            failures.check(causes, self.config.env, everything=alone and bool(failed.all()))
+
+    def check_limits(self, trials: Trials) -> None:
+        """Raises `Outgrown` if a limit that nobody has set was too small for these trials."""
+        config, needed = self.config, dict[str, int]()
+        if self.dialogue.can_fail:
+            for key, tokens in (
+                x for each in hosts.gather(self.dialogue.take_needs()) for x in each
+            ):
+                needed[key] = max(tokens, needed.get(key, 0))
+        can_drop = self.dialogue.prompt.capacity == config.prompt.max_tokens
+        if can_drop and config.is_unset("prompt.max_tokens"):
+            dropped, kept = _on_host((trials.dropped_tokens, trials.prompt_length))
+            if dropped.any():
+                needed["prompt.max_tokens"] = int((dropped + kept).max())
+        if config.trial.reflects and config.is_unset("prompt.remark_tokens"):
+            cut, reflection = _on_host((trials.cut_history, trials.reflection))
+            if (cut & reflection).any():
+                needed["prompt.remark_tokens"] = config.prompt.remark_tokens + 1
+        if needed:
+            member = next(member for member in self.members if member.name == self.name)
+            raise limits.outgrown(member, self.source, needed)
 
     def setup(self, objective: Objective, microbatching: Microbatching) -> Setup:
         grammar, train = self.dialogue.grammar, self.training.train
@@ -346,7 +394,7 @@ class Experiment:
         """[size or eval_batch, 1] trials from number `first` on. Any seed has the same tasks."""
         config, numbers = self.config.eval, first + np.arange(size or self.eval_batch)
         tasks = numbers // config.trials_per_task
-        task_keys = self.dialogue.task_keys(eval_tasks_key(config), tasks)
+        task_keys = self.tasks.eval_keys(tasks)
         trial_keys = seeds.fold(seeds.key(seed, seeds.EVAL_TRIALS, step), numbers)[:, None]
         play = self._rollout(self.dialogue, config.split, config.sampling)
         return play(model, task_keys, trial_keys, sizes=sizes, overrides=overrides)

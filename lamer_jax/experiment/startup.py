@@ -109,7 +109,8 @@ def initial_model(experiment: Experiment) -> Decoder:
 
 def completed(experiment: Experiment, trained: Decoder) -> Decoder:
     """The model of a checkpoint, which holds no frozen weights."""
-    return trained if experiment.arch.lora is None else initial_model(experiment).updated(trained)
+    has_frozen = experiment.arch.lora is not None or experiment.arch.adapter_rank
+    return initial_model(experiment).updated(trained) if has_frozen else trained
 
 
 def _digest(content: bytes) -> str:

@@ -55,13 +55,22 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def largest_rank(folder: Path) -> int:
+    """Returns the largest rank of an adapter's factors, as its config gives them."""
+    config = read_config(folder)
+    ranks: list[Any] = [config.get("r"), *(config.get("rank_pattern") or {}).values()]
+    if not all(type(rank) is int and 0 < rank <= 4096 for rank in ranks):
+        raise LamerError(f"{folder / CONFIG} has no rank from 1 to 4,096 for r. Copy it again.")
+    return max(ranks)
+
+
 class Adapter:
     """What an adapter adds to each matrix of its base model."""
 
     def __init__(self, folder: Path, file: Any, shapes: dict[str, tuple[int, ...]]) -> None:
         """`file` is its open safetensors file, and `shapes` are those of the decoder's weights."""
         config, unused = read_config(folder), set(file.keys())
-        self._factors: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self.factors: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # scale B, and A
         for name, shape in shapes.items():
             module = re.fullmatch(rf"(.*\.({'|'.join(MATRICES)}))\.weight", name)
             names = {file_name(f"{module[1]}.lora_{x}") for x in "ab"} if module else {""}
@@ -73,17 +82,22 @@ class Adapter:
                         f"right one as base_model_name_or_path in {CONFIG}."
                     )
                 rank = len(a) ** (0.5 if config.get("use_rslora") else 1)
-                self._factors[name] = np.float32(config["lora_alpha"] / rank) * b, a
+                self.factors[name] = np.float32(config["lora_alpha"] / rank) * b, a
                 unused -= names
         if unused:
             raise LamerError(
                 f"The adapter in {folder} has {min(unused)}, which is no LoRA factor of a layer "
                 f"of its base model. {_MERGE}"
             )
+        if not any(b.any() and a.any() for b, a in self.factors.values()):
+            raise LamerError(
+                f"The adapter in {folder} changes nothing: it has no factors, they are 0, or "
+                "its lora_alpha is. Save it again, or give its base model as model.name."
+            )
 
     def added(self, name: str, index: Any, weight: np.ndarray) -> np.ndarray:
         """`weight` is that slice of the base model's matrix."""
-        if name not in self._factors:
+        if name not in self.factors:
             return weight
-        (b, a), (rows, columns) = self._factors[name], (*np.index_exp[index], slice(None))[:2]
+        (b, a), (rows, columns) = self.factors[name], (*np.index_exp[index], slice(None))[:2]
         return weight.astype(np.float32) + b[rows] @ a[:, columns]

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from lamer_jax.config.learning import MAX_LAYERS
 from lamer_jax.errors import LamerError, first_line
 
 FAMILIES = ("llama", "qwen2", "qwen3")
@@ -48,6 +49,7 @@ class Architecture:
     max_positions: int | None = None
     lora: Lora | None = None
     value_head: bool = False  # for PPO
+    adapter_rank: int = 0  # of frozen factors that are kept apart: see `Linear`
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -75,6 +77,9 @@ def read_architecture(folder: Path) -> Architecture:
             f"{path} describes the unsupported architecture {family!r}. "
             f"Set model.name to a model of one of these types: {', '.join(FAMILIES)}."
         )
+    layers = raw.get("num_hidden_layers")
+    if isinstance(layers, int) and not 1 <= layers <= MAX_LAYERS:
+        raise LamerError(f"{path} has {layers:,} layers. Use a model with 1 to {MAX_LAYERS}.")
     try:
         config = transformers.AutoConfig.for_model(family, **raw)
     except Exception as error:  # The library raises many kinds.

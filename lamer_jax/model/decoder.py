@@ -42,7 +42,7 @@ class SelfAttention(nnx.Module):
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
         heads, kv_heads = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
         width, bias = arch.width, arch.qkv_bias
-        linear = functools.partial(Linear, rngs, arch.lora)
+        linear = functools.partial(Linear, rngs, arch.lora, arch.adapter_rank)
         self.head_size = arch.head_size
         self.q_proj = linear(heads=heads, embed=width, bias=bias, gain=_QK_GAIN)
         self.k_proj = linear(kv_heads=kv_heads, embed=width, bias=bias, gain=_QK_GAIN)
@@ -73,7 +73,7 @@ class SelfAttention(nnx.Module):
 
 class SwiGLU(nnx.Module):
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(Linear, rngs, arch.lora)
+        linear = functools.partial(Linear, rngs, arch.lora, arch.adapter_rank)
         self.gate_proj = linear(mlp=arch.mlp, embed=arch.width)
         self.up_proj = linear(mlp=arch.mlp, embed=arch.width)
         self.down_proj = linear(embed=arch.width, mlp=arch.mlp, gain=_MLP_GAIN)
@@ -162,7 +162,11 @@ class Decoder(nnx.Module):
 
     def in_compute_dtype(self) -> "Decoder":
         """Returns a copy whose matrices are in the compute dtype, with their FSDP shards joined."""
-        return map_weights(lambda w: gather(w, self.dtype if w[...].ndim == 2 else None), self)
+        model = jax.tree.map(lambda x: x, self)  # a copy
+        for _, linear in nnx.iter_graph(model) if self.arch.adapter_rank else ():
+            if isinstance(linear, Linear):
+                linear.weight = linear.without_adapter()
+        return map_weights(lambda w: gather(w, self.dtype if w[...].ndim == 2 else None), model)
 
     def for_sampling(self) -> "Decoder":
         """Returns a copy that gives the same results, and leaves decoding nothing to prepare."""
@@ -178,8 +182,12 @@ class Decoder(nnx.Module):
 
     def trained(self) -> "Decoder":
         """The same tree with None in place of each frozen weight."""
-        if self.arch.lora is None:
+        if self.arch.lora is None and not self.arch.adapter_rank:
             return self
+        if self.arch.lora is None:
+            return map_weights(
+                lambda w: None if "adapter" in w.logical_axes else w.get_value(), self
+            )
         added = {"rank", "value"}
         return map_weights(lambda w: w.get_value() if added & {*w.logical_axes} else None, self)
 

@@ -72,6 +72,16 @@ class ModelFiles:
             return self.adapter
         return self.folder
 
+    def adapter_folder(self) -> Path | None:
+        """Returns the PEFT folder, also if these are a run's copies of the small files."""
+        folder = self.adapter or Path(self.name).expanduser()
+        if self.revision and not self.adapter:
+            cached = huggingface_hub.try_to_load_from_cache(
+                self.name, adapter.CONFIG, revision=self.revision
+            )
+            folder = Path(cached).parent if isinstance(cached, str) else self.folder
+        return folder if (folder / adapter.CONFIG).exists() else None
+
     def small(self) -> dict[str, bytes]:
         """The config, the tokenizer and the chat template, by file name."""
         folders = dict.fromkeys(SMALL_FILES, self.tokenizer) | dict.fromkeys(_CONFIGS, self.folder)

@@ -19,12 +19,18 @@ def parameter(value: jax.Array, *axes: str) -> nnx.Param:
 
 
 class Linear(nnx.Module):
-    """`weight` is [out, in], as in Hugging Face files."""
+    """`weight` is [out, in], as in Hugging Face files.
+
+    Rounding to bfloat16 would lose much of a small adapter that is merged into `weight`. So such a
+    model also has the adapter's frozen factors, and applies them apart. A `weight` in float32
+    includes the adapter all the same, as checkpoints and exports do, and one in bfloat16 does not.
+    """
 
     def __init__(
         self,
         rngs: nnx.Rngs,
         lora: Lora | None = None,
+        adapter_rank: int = 0,
         *,
         bias: bool = False,
         gain: float = 1,
@@ -40,6 +46,18 @@ class Linear(nnx.Module):
             a = jax.random.uniform(rngs.params(), (lora.rank, in_size), minval=-1) * in_size**-0.5
             self.lora_a = parameter(a, "rank", in_axis)
             self.lora_b = parameter(jnp.zeros((out_size, lora.rank)), out_axis, "rank")
+        self.has_adapter = adapter_rank > 0
+        if self.has_adapter:
+            self.adapter_a = parameter(jnp.zeros((adapter_rank, in_size)), "adapter", in_axis)
+            self.adapter_b = parameter(jnp.zeros((out_size, adapter_rank)), out_axis, "adapter")
+
+    def without_adapter(self) -> nnx.Param:
+        """Returns this device's part of `weight`, less the adapter if it includes one."""
+        if not self.has_adapter or self.weight[...].dtype != jnp.float32:
+            return self.weight
+        b, a = (factor[...].astype(jnp.float32) for factor in (self.adapter_b, self.adapter_a))
+        change = jnp.matmul(b, a, precision="highest")
+        return jax.tree.map(lambda weight: weight - change, self.weight)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps [..., in] to [..., out]."""
@@ -48,12 +66,15 @@ class Linear(nnx.Module):
             return project(x, gather(matrix, x.dtype))
 
         low_rank = None if self.lora is None else times(times(x, self.lora_a), self.lora_b)
-        return self.finish(x, times(x, self.weight), low_rank)
+        return self.finish(x, times(x, self.without_adapter()), low_rank)
 
     def finish(self, x: jax.Array, y: jax.Array, low_rank: jax.Array | None) -> jax.Array:
         """Returns the layer's output for x, from this device's W x and LoRA's B A x."""
         if self.lora is not None and low_rank is not None:
             y += self.lora.scale * low_rank
+        if self.has_adapter:
+            reduced = project(x, gather(self.adapter_a, x.dtype))
+            y += project(reduced, gather(self.adapter_b, x.dtype))
         if x.shape[-1] < self.weight.whole_shape[1]:  # Each device has summed over its inputs.
             y = jax.lax.psum(y, TENSOR)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)

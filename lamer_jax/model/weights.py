@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +48,13 @@ def file_name(name: str) -> str:
 class WeightFiles(contextlib.ExitStack):
     """Checks every file's header against `arch`, and then reads weights or parts of them.
 
-    An adapter among the `paths` is merged into what is read.
+    An adapter among the `paths` is merged into what is read, unless that is asked for without it.
     """
 
     def __init__(self, arch: Architecture, paths: Sequence[Path]) -> None:
         super().__init__()
-        base = abstract_decoder(dataclasses.replace(arch, lora=None, value_head=False), "float32")
+        plain = dataclasses.replace(arch, lora=None, value_head=False, adapter_rank=0)
+        base = abstract_decoder(plain, "float32")
         self.shapes = {name: leaf.shape for name, leaf in named_leaves(base).items()}
         self._files: dict[str, Any] = {}
         self._adapters: list[adapter.Adapter] = []
@@ -81,15 +82,33 @@ class WeightFiles(contextlib.ExitStack):
             np.array_equal(head[part], embedding[part]) for part in parts
         )
 
-    def read(self, name: str, index: Any = slice(None), dtype: Any = np.float32) -> np.ndarray:
+    def read(
+        self, name: str, index: Any = slice(None), dtype: Any = np.float32, merged: bool = True
+    ) -> np.ndarray:
         stored = file_name(name)
         weight = self._files[stored].get_slice(stored)[index]
-        for each in self._adapters:
+        for each in self._adapters if merged else ():
             weight = each.added(name, index, weight)
         weight = weight.astype(dtype, copy=False)
         if not np.isfinite(weight).all():
             raise LamerError(f"The weight {stored} holds NaN or infinity. Use undamaged files.")
         return weight
+
+    def factor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Returns a factor such as `layers.0.mlp.up_proj.adapter_a`, filled up with 0."""
+        module, _, kind = name.rpartition(".")
+        whole = np.zeros(shape, np.float32)
+        for each in self._adapters:
+            if f"{module}.weight" in each.factors:
+                b, a = each.factors[f"{module}.weight"]
+                found = a if kind == "adapter_a" else b
+                if len(a) > shape[0 if kind == "adapter_a" else 1]:
+                    raise LamerError(
+                        f"The adapter's {module} has a larger rank than {adapter.CONFIG} gives. "
+                        "Copy both files again."
+                    )
+                whole[: found.shape[0], : found.shape[1]] = found
+        return whole
 
     def fingerprint(self) -> bytes:
         """The first row of every weight: enough to tell one fine-tuned model from another."""
@@ -104,23 +123,21 @@ def load_decoder(like: Decoder, paths: Sequence[Path]) -> Decoder:
     default = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     with WeightFiles(like.arch, paths) as files:
 
-        def load(name: str, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-            read = functools.partial(files.read, name, dtype=leaf.dtype)
+        def load(name: str, leaf: Any) -> jax.Array:
+            read: Callable[[Any], np.ndarray]
+            if name not in files.shapes and isinstance(leaf, jax.Array):
+                return leaf
+            if name in files.shapes:
+                merged = leaf.dtype == np.float32 or not like.arch.adapter_rank  # See `Linear`.
+                read = functools.partial(files.read, name, dtype=leaf.dtype, merged=merged)
+            elif ".adapter_" in name:
+                read = files.factor(name, leaf.shape).astype(leaf.dtype).__getitem__
+            else:
+                read = np.zeros(leaf.shape, leaf.dtype).__getitem__
             array = jax.make_array_from_callback(leaf.shape, leaf.sharding or default, read)
             return array.block_until_ready()  # or copies would queue up in the host's memory
 
-        def added(leaf: Any) -> jax.Array:
-            if isinstance(leaf, jax.Array):
-                return leaf
-            zeros = np.zeros(leaf.shape, leaf.dtype)
-            return jax.make_array_from_callback(
-                leaf.shape, leaf.sharding or default, zeros.__getitem__
-            )
-
-        weights = [
-            load(name, leaf) if name in files.shapes else added(leaf)
-            for name, leaf in named_leaves(like).items()
-        ]
+        weights = [load(name, leaf) for name, leaf in named_leaves(like).items()]
     return jax.tree.unflatten(jax.tree.structure(like), weights)
 
 

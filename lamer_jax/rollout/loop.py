@@ -219,5 +219,8 @@ def close_context(
         entropy=context.entropy,
         choice=result.choice,
         done=result.done,
+        cut_reply=dialogue.grammar.reached_limit(
+            context.reply.length, context.limit, context.grammar_states
+        ),
         **result.info._asdict(),
     )

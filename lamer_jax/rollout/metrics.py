@@ -39,6 +39,8 @@ def totals(trials: Trials, attempts: int) -> dict[str, float]:
         "lane_passes": trials.lane_passes,
         "truncated_prompts": trials.dropped_tokens > 0,
         "dropped_tokens": trials.dropped_tokens,
+        "cut_history": _or_none(trials.cut_history),
+        "cut_reply": _or_none(trials.cut_reply),
     } | {f"pass@{k + 1}": count for k, count in enumerate(wins)}
     again = repeated(trials)
     for k in range(1, attempts + 1):
@@ -47,6 +49,11 @@ def totals(trials: Trials, attempts: int) -> dict[str, float]:
         summed |= {f"reward@{k}": trials.reward * own, f"entropy@{k}": trials.entropy * own}
         summed |= {f"repeated_actions@{k}": again & own} if k > 1 else {}
     return {name: float(np.asarray(x).sum(dtype=np.float64)) for name, x in summed.items()}
+
+
+def _or_none(flags: Any) -> Any:
+    """`Trials` that are built by hand may lack a field."""
+    return False if flags is None else flags
 
 
 def repeated(trials: Trials) -> np.ndarray:
@@ -78,7 +85,7 @@ def host_totals(
 ) -> dict[str, float]:
     """More sums, for a text environment."""
     played, wins = trials.live[..., 0], won_within(trials, attempts)
-    summed: dict[str, Any] = {"failed_trials": trials.failed.any(-1)}
+    summed: dict[str, Any] = {"failed_trials": (trials.failed | _or_none(trials.raised)).any(-1)}
     summed |= {"trimmed_pages": trials.trimmed, "cut_feedback": trials.cut_feedback}
     # An attempt's score is that of its last turn.
     turns = trials.live & ~trials.reflection
@@ -137,6 +144,8 @@ def summarise(sums: dict[str, float]) -> dict[str, float | None]:
             "useful_lanes": mean("reply_tokens", sums["lane_passes"]),
             "truncated_prompts": int(sums["truncated_prompts"]),
             "dropped_tokens": int(sums["dropped_tokens"]),
+            "cut_history": int(sums["cut_history"]),
+            "cut_replies": mean("cut_reply", steps),
         }
     )
 

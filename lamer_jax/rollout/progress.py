@@ -95,11 +95,12 @@ def advance(
     A turn that is the `last` ends its attempt, whatever the game says.
     """
     after, result = _play(dialogue, progress, dialogue.act(progress.state, outcome, served), last)
-    if dialogue.trial.reflects:
-        after = select(
-            progress.reflection, _reflect(dialogue, progress, reply, states, outcome), after
-        )
     result = select(progress.reflection, jax.tree.map(jnp.zeros_like, result), result)
+    if dialogue.trial.reflects:
+        reflected, cut = _reflect(dialogue, progress, reply, states, outcome)
+        after = select(progress.reflection, reflected, after)
+        cut = result.info.cut_history | (cut & progress.reflection)
+        result = result._replace(info=result.info._replace(cut_history=cut))
     return after._replace(step=progress.step + 1), result
 
 
@@ -119,8 +120,8 @@ def _play(
 ) -> tuple[Progress, Result]:
     trial, history, attempt = dialogue.trial, progress.history, progress.attempt
     state, info, turn = played.state, dialogue.info(played.state), history.turns[attempt]
-    before = dialogue.board(progress.state)
-    ended, done = endings(trial, attempt, turn, state.done | last, state.won, info.failed)
+    before, broken = dialogue.board(progress.state), info.failed | info.raised
+    ended, done = endings(trial, attempt, turn, state.done | last, state.won, broken)
     following = select(ended, progress.start, state)
     history = history._replace(
         actions=history.actions.put((attempt, turn), played.action),
@@ -149,9 +150,10 @@ def _play(
 
 def _reflect(
     dialogue: Dialogue, progress: Progress, reply: Ids, states: jax.Array, outcome: jax.Array
-) -> Progress:
-    remark = dialogue.cut_remark(reply, states)
+) -> tuple[Progress, jax.Array]:
+    """Returns the progress after a reflection, and whether its remark was cut."""
+    remark, cut = dialogue.cut_remark.with_cut(reply, states)
     remark = select(outcome >= 0, remark, Ids.empty(len(remark.tokens)))
     remarks = progress.history.remarks.put((progress.attempt - 1,), remark)
     history = progress.history._replace(remarks=remarks)
-    return progress._replace(history=history, reflection=jnp.array(False))
+    return progress._replace(history=history, reflection=jnp.array(False)), cut & (outcome >= 0)

@@ -39,13 +39,16 @@ class Trials(NamedTuple):
     score: jax.Array  # its side value after a turn
     kind: jax.Array  # of the task, as an index into its `kinds`
     trimmed: jax.Array  # this turn's pages or legal actions that did not fit
-    failed: jax.Array  # bool: it failed here. All other fields of the trial are then 0.
+    failed: jax.Array  # bool: it could not be played. All other fields of the trial are then 0.
     # A rollout fills these too. They have defaults for `Trials` that are built by hand.
     entropy: Any = None  # of the distributions that the reply's tokens were drawn from, summed
     choice: Any = None  # uint32: 1 + a game's action, or a hash of a text action; 0 for none
     done: Any = None  # bool: the game itself has ended with this turn
     cut_feedback: Any = None  # bool: this turn's feedback did not fit
     metrics: Any = None  # uint32[..., slots, 2]: a hash of a name, or 0, and a float32's bits
+    raised: Any = None  # bool: the environment raised on this reply, which lost the trial
+    cut_history: Any = None  # bool: later prompts show only part of this summary, action or remark
+    cut_reply: Any = None  # bool: the reply, or its thinking, reached its limit
 
     @property
     def live(self) -> jax.Array:

@@ -32,6 +32,7 @@ class Lengths(NamedTuple):
     steps: float  # turns and reflections in a typical trial
     longest_context: int  # a prompt and its reply
     record_bytes: int  # of one trial in `Trials`
+    calls_host: bool = False  # whether a text environment answers between the replies
 
 
 class Batches(NamedTuple):

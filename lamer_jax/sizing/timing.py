@@ -16,6 +16,7 @@ _KERNELS_IN_A_LAYER = 16  # in a forward pass
 _KERNELS_BESIDE_THE_LAYERS = 40
 _KERNELS_BETWEEN_REPLIES = 150  # for the game and the next prompt
 _PROMPT_BYTES = 600  # that joining and recording a prompt move for each place in its array
+_HOST_CALL_SECONDS = 3e-3  # beside the environment's own work
 _NETWORK = 50e9  # bytes a second from one GPU to other hosts
 _OPTIMIZER_BYTES = 32  # that are read and written for each trained weight
 
@@ -29,6 +30,8 @@ def decoding(job: Job, lanes: int, trials: int) -> float:
     one_pass += lanes * _mean_context(job) * job.cache_bytes / job.device.bandwidth
     between_replies = _KERNELS_BETWEEN_REPLIES * job.device.launch
     between_replies += lanes * lengths.longest_context * _PROMPT_BYTES / job.device.bandwidth
+    if lengths.calls_host:
+        between_replies += _HOST_CALL_SECONDS
     return rounds * lengths.steps * (lengths.reply * one_pass + between_replies)
 
 

@@ -35,15 +35,26 @@ class _Unreadable(LamerError):
 
 @dataclasses.dataclass
 class _Kept:
-    """Orbax's `PreservationPolicy`: the latest, the best, and those that are kept for good."""
+    """Orbax's `PreservationPolicy`: the latest, the best, and those that are kept for good.
+
+    Weights show that they have diverged only in the step after them. So the latest checkpoint that
+    is known to be sound stays too.
+    """
 
     config: CheckpointConfig
     best: Best
+    sound: int = -1  # the last step whose weights have given a finite gradient
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
-        kept = {*sorted(steps)[-self.config.keep :], self.best.among(steps)}
-        return [step in kept or self.config.keeps(step) for step in steps]
+        surplus = self.surplus(steps)
+        return [step not in surplus for step in steps]
+
+    def surplus(self, steps: Sequence[int]) -> list[int]:
+        """Returns those of the checkpoints that need not be kept."""
+        sound = max((step for step in steps if step <= self.sound), default=min(steps, default=0))
+        kept = {*sorted(steps)[-self.config.keep :], self.best.among(list(steps)), sound}
+        return [step for step in steps if step not in kept and not self.config.keeps(step)]
 
 
 class Checkpoints:
@@ -57,8 +68,9 @@ class Checkpoints:
     ) -> None:
         self._folder = epath.Path(folder if "://" in str(folder) else os.path.abspath(folder))
         self._timeout = (saving or CheckpointConfig()).timeout
+        self._kept = _Kept(saving, best or Best(saving)) if saving else None
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=_Kept(saving, best or Best(saving)) if saving else None,
+            preservation_policy=self._kept,
             create=saving is not None,
             cleanup_tmp_directories=saving is not None,
             # For the writes, and for each barrier at which the hosts meet around them.
@@ -99,6 +111,16 @@ class Checkpoints:
         args = ocp.args.Composite(**{name: ocp.args.StandardSave(x) for name, x in items.items()})
         with self._writing():
             self._manager.save(step, args=args, force=True, custom_metadata={"checksums": sums})
+
+    def confirm(self, step: int) -> None:
+        """Takes note that the weights up to `step` are sound, and deletes what is surplus then."""
+        assert self._kept is not None
+        self._kept.sound = step
+        if self._kept.surplus(self.steps()):
+            self.wait()  # for the checkpoint that takes their place
+            with self._writing():
+                for surplus in self._kept.surplus(self.steps()):
+                    self._manager.delete(surplus)
 
     def prepare(self, state: TrainState) -> None:
         """Compiles what a save needs, so that no later step has to."""

@@ -13,23 +13,24 @@ USED_BY = {
     "train.filter": "filter",
     "env.grader": "grader",
 }
-# What each digest is of. Those of `_REFUSED` end a resumed run, and the others warn. That of one
-# environment among several is called KIND:NAME.
+# What each digest is of. That of one environment among several is called KIND:NAME.
 MEANINGS = {
     "levels": "the levels of env.levels",
     "tasks": "the environment's data or training tasks",
-    "splits": "the tasks of the environment's splits",
+    "splits": "a split of the environment's tasks",
     "env.entry": "the code of env.entry",
     "environment": "the code of env.entry, or code that it uses",
     **{key: f"the code of {key}" for key in USED_BY},
     **{name: f"the code of {key}, or code that it uses" for key, name in USED_BY.items()},
+    **{f"{key} values": f"a value or a module that {key} uses" for key in ("env.entry", *USED_BY)},
     "vocabulary": "the symbols of the model",
     "base": "the weights of model.name",
     "weights": "the weights of model.name",
     "revision": "the model's revision on the hub",
     "tokenizer": "the model's config, tokenizer or chat template",
 }
-_REFUSED = ("levels", "tasks", "env.entry", *USED_BY)
+# A resumed run has its own copy of these, or needs them no more. Any other change ends it.
+_KEPT_BY_THE_RUN = ("weights", "revision", "tokenizer")
 
 
 def changed(stored: dict[str, str], found: dict[str, str]) -> set[str]:
@@ -71,11 +72,13 @@ def check_resumable(
             "back, or choose another --workdir."
         )
     check_model(changed, model, run)
-    for key in sorted(key for key in changed if key.partition(":")[0] in _REFUSED):
-        what = describe([key])
+    refused = sorted(key for key in changed if key.partition(":")[0] not in _KEPT_BY_THE_RUN)
+    if refused:
+        what = describe(refused).partition("; ")[0]  # The digests of one piece of code overlap.
         raise LamerError(
-            f"{what[0].upper()}{what[1:]} has changed since the run in {run} began. Choose another "
-            f"--workdir or, if it does the same, delete {key} from {file}."
+            f"{what[0].upper()}{what[1:]} has changed since the run in {run} began. Put it back, "
+            f"or choose another --workdir. If it does the same, delete {' and '.join(refused)} "
+            f"from {file}."
         )
 
 

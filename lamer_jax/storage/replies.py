@@ -5,38 +5,72 @@ import hashlib
 import json
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from lamer_jax.config import Config
+from lamer_jax.config import Config, trust
+from lamer_jax.config.files import environments
 from lamer_jax.errors import LamerError
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.view.transcript import Transcript
 
 POLICY, _REPLIES = "policy.json", "replies.jsonl"
+_PROOFS = 8  # how many stored replies a policy has to repeat
+
+
+class Answer(NamedTuple):
+    """A policy's reply."""
+
+    text: str
+    was_cut: bool | None = None  # by a server, at its limit; None if the policy does not say
 
 
 class Replies:
-    """By what was asked. With a workdir, each is on the disk before it is played."""
+    """What a policy has answered, by what was asked. With a workdir, it is also on the disk.
 
-    def __init__(self, workdir: Workdir | None) -> None:
+    A name or an address does not tell one model from another. So before the replies of an earlier
+    call are used, the policy has to give some of them again, unless it is known to be the `same`.
+    """
+
+    def __init__(self, workdir: Workdir | None, same: bool = False) -> None:
         self._workdir, self._lock = workdir, threading.Lock()
-        self._known: dict[str, str] = {}
-        if workdir and (path := workdir.path / _REPLIES).exists():
-            for line in path.read_bytes().splitlines():
+        self._known: dict[str, Answer] = {}
+        if workdir and (workdir.path / _REPLIES).exists():
+            for line in (workdir.path / _REPLIES).read_bytes().splitlines():
                 with contextlib.suppress(ValueError, TypeError):  # A kill may have cut one short.
-                    self._known.update([json.loads(line)])
+                    key, *answer = json.loads(line)
+                    self._known[key] = Answer(*answer)
+        self._to_ask = self._unproven = 0 if same else min(len(self._known), _PROOFS)
+        self._waiting: list[str] = []  # new replies, which are not written before the proof
 
     def __len__(self) -> int:
         return len(self._known)
 
-    def get(self, asked: Any) -> str | None:
+    def get(self, asked: Any) -> Answer | None:
         return self._known.get(_digest(asked))
 
-    def keep(self, asked: Any, reply: str) -> None:
+    def wants_proof(self) -> bool:
+        """Returns whether a known reply should be asked for again, and given to `keep`."""
         with self._lock:
-            self._known[key := _digest(asked)] = reply
-            if self._workdir:
-                self._workdir.append(_REPLIES, f"\n{json.dumps([key, reply])}".encode())
+            self._to_ask -= 1
+            return self._to_ask >= 0
+
+    def keep(self, asked: Any, answer: Answer) -> None:
+        key = _digest(asked)
+        with self._lock:
+            if key not in self._known:
+                self._known[key] = answer
+                self._waiting.append(json.dumps([key, *answer]))
+            elif self._known[key].text == answer.text:
+                self._unproven -= 1
+            elif self._workdir:
+                raise LamerError(
+                    f"{self._workdir.path} holds the replies of an unfinished evaluation, and this "
+                    "policy does not repeat them. If it is another model, choose another --log. If "
+                    "it is the same one, give --same-policy, or in Python same_policy=True."
+                )
+            if self._workdir and self._waiting and self._unproven <= 0:
+                self._workdir.append(_REPLIES, "".join(f"\n{x}" for x in self._waiting).encode())
+                self._waiting.clear()
 
 
 @contextlib.contextmanager
@@ -47,18 +81,28 @@ def claimed(workdir: Workdir, config: Config, policy: dict[str, Any]) -> Iterato
         raise LamerError(f"{workdir.path} holds a run, or another policy. Choose another --log.")
     with workdir.claim(config, {}):
         workdir.write(path, description)
+        workdir.write_config(config)  # Its limits may have grown.
+        trust.remember(environments(config).values())
         yield
 
 
 def finish(
-    workdir: Workdir, row: dict[str, Any], outcomes: dict[str, Any], trials: Sequence[Transcript]
+    workdir: Workdir,
+    row: dict[str, Any],
+    outcomes: dict[str, Any] | None,
+    trials: Sequence[Transcript],
 ) -> None:
-    """Once no trial is missing the replies go, as the policy may be another the next time."""
+    """Writes an evaluation's results. One without a score has no `outcomes`, and keeps its replies.
+
+    The results of an earlier evaluation in this folder move to a folder within it.
+    """
+    if any(earlier.get("eval/pass@1") is not None for earlier in workdir.rows()):
+        workdir.set_aside(["metrics.jsonl", "outcomes.json", "trials"])
     workdir.rewind(-1)
-    workdir.write_trials(row["step"], "eval", trials)
-    workdir.write_outcomes(row["step"], outcomes)
     workdir.log(row)
-    if not any(count for name, count in row.items() if name.endswith("/failed_trials")):
+    if outcomes is not None:
+        workdir.write_trials(row["step"], "eval", trials)
+        workdir.write_outcomes(row["step"], outcomes)
         (workdir.path / _REPLIES).unlink(missing_ok=True)
 
 

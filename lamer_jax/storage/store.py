@@ -154,7 +154,17 @@ class RunStore:
         """From that step on."""
         self.best = Best(config, self._scores(config.best, step) if config.best else ())
         with Checkpoints(self.workdir.checkpoints, config, self.best) as self.checkpoints:
+            self.checkpoints.confirm(self._last_sound(step))
             yield
+
+    @on_leader
+    def _last_sound(self, last: int) -> int:
+        """Returns the last step before `last` whose weights have given a finite gradient."""
+        steps = self.checkpoints.steps()
+        if len(steps) <= 1:  # There is nothing to decide, and the metrics may be long.
+            return -1
+        rows = (row for row in self.workdir.rows() if row.get("train/grad_norm") is not None)
+        return max((row["step"] - 1 for row in rows if row["step"] <= last), default=-1)
 
     def is_best(self, step: int) -> bool:
         """Whether its evaluation beats that of every checkpoint."""

@@ -54,6 +54,8 @@ def check_out(out: str | os.PathLike) -> None:
     path = Workdir(out).path
     if path.suffix.lower() != ".parquet" or path.is_dir():
         raise LamerError(f"Cannot keep the trials in {out}. Name a file that ends in .parquet.")
+    if path.exists():
+        raise LamerError(f"{out} exists already. Name a new file, or delete that one first.")
     folder = next(each for each in (*path.parents, path.parent) if each.exists())
     if "://" not in str(folder) and not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise LamerError(f"Cannot write {out}, as {folder} takes no files. Choose another place.")

@@ -6,6 +6,7 @@ import dataclasses
 import errno
 import fcntl
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -17,22 +18,23 @@ from typing import Any
 import pydantic
 from etils import epath
 
-from lamer_jax.config import Config, MeshConfig
+from lamer_jax.config import Config, MeshConfig, trust
 from lamer_jax.config.files import (
     bucket_path,
     entries,
     environments,
     flatten,
-    load_config,
+    read_config,
     to_yaml,
     unmeasured,
-    warn_of_idle,
+    with_chosen,
     with_overrides,
-    with_settings,
 )
 from lamer_jax.config.keys import ADJUSTABLE, KEYS
+from lamer_jax.config.loading import check_trust, refuse_idle
 from lamer_jax.config.mix import LISTS
 from lamer_jax.config.reading import PLACES
+from lamer_jax.config.task import LIMITS
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.storage import digests as digests_of
 from lamer_jax.view.transcript import Transcript
@@ -46,8 +48,13 @@ _LEFTOVERS = {".lock", ".partial", "format.json", "digests.json"}
 
 def essentials(config: Config) -> dict[str, Any]:
     """What makes an experiment what it is. Without defaults, so that a new key changes nothing."""
-    settings, left_out = flatten(config).items(), (*ADJUSTABLE, *unmeasured(config))
+    settings, left_out = flatten(config).items(), (*ADJUSTABLE, *_growing(config))
     return {k: value for k, value in settings if k not in left_out and value != KEYS[k].default}
+
+
+def _growing(config: Config) -> list[str]:
+    """Returns the limits that never cut, and whose values therefore decide nothing."""
+    return [key for key in LIMITS if config.is_unset(key)]
 
 
 def arm_of(config: Config) -> tuple[dict[str, Any], int]:
@@ -83,6 +90,19 @@ def _moved(key: str, old: Any, new: Any) -> bool:
     if key not in PLACES or not (old and new and os.path.isabs(old) and os.path.isabs(new)):
         return False
     return os.path.basename(old) == os.path.basename(new) and not os.path.exists(old)
+
+
+def _chosen_before(config: Config, stored: Config, known: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `known` settings of a `stored` run that take the place of unset ones."""
+    ours, chosen = flatten(config), {}
+    for key in config.unset.split():
+        if known.get(key) is None:
+            continue
+        if ours[key] is None or key == "env.version":
+            chosen[key] = known[key]
+        elif stored.is_unset(key):  # A limit may have grown since.
+            chosen[key] = max(ours[key], flatten(stored)[key]) if key in LIMITS else known[key]
+    return chosen
 
 
 def read_transcripts(path: os.PathLike) -> Iterator[Transcript]:
@@ -132,27 +152,38 @@ class Workdir:
                 f"{self.path} has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade lamer-jax."
             )
-        return load_config(self.config_file)
+        return read_config(self.config_file, {})
 
-    def config_here(self, overrides: Mapping[str, Any] | None = None) -> Config:
-        """The same less its mesh, which is for the run's devices, and with overrides."""
+    def config_here(
+        self,
+        overrides: Mapping[str, Any] | None = None,
+        trust_remote_code: bool = False,
+        code: Sequence[str] = trust.OF_EVALUATION,
+    ) -> Config:
+        """Returns the run's config with overrides, and without the mesh of the run's devices.
+
+        The user's code under the keys `code` is about to be imported, and so must be trusted.
+        """
+        overrides = overrides or {}
         chosen = {f"mesh.{axis}": None for axis in MeshConfig.model_fields}
-        config = with_overrides(self.config(), {**chosen, **(overrides or {})})
-        warn_of_idle(config, overrides or ())
+        config = with_overrides(self.config(), {**chosen, **overrides})
+        refuse_idle(config, overrides)
+        check_trust(config, self.absolute, overrides, trust_remote_code, code)
         return config
 
     def completed(self, config: Config) -> Config:
-        """With the limits that this run has, in place of those that are still to be measured."""
+        """Returns `config` with the values that this run has chosen for keys that are unset."""
         if not self.config_file.exists():
             return config
         stored = self.config()
-        theirs, limits = {"": stored} | environments(stored), {}
-        given = {e.name: e.settings for key in LISTS for e in entries(stored, key)}
+        theirs, chosen = {"": stored} | environments(stored), {}
+        of_entries = {e.name: e.settings for key in LISTS for e in entries(stored, key)}
         for name, own in ({"": config} | environments(config)).items():
-            if name in theirs and not differences(theirs[name], own, ("env.",), ADJUSTABLE):
-                known = given[name] if name else flatten(stored)
-                limits[name] = {k: known[k] for k in unmeasured(own) if known.get(k) is not None}
-        return with_settings(config, limits)
+            ignored = (*ADJUSTABLE, "env.version")
+            if name in theirs and not differences(theirs[name], own, ("env.",), ignored):
+                known = of_entries[name] if name else flatten(stored)
+                chosen[name] = _chosen_before(own, theirs[name], known)
+        return with_chosen(config, chosen)
 
     def check(self, config: Config, digests: dict[str, str] | None = None) -> None:
         """Refuses a folder that holds anything but this experiment, or that is in use."""
@@ -170,7 +201,8 @@ class Workdir:
         if not self.path.exists() or {p.name for p in self.path.iterdir()} <= harmless:
             return
         stored, config = self.config(), self.completed(config)
-        ignored = (*ADJUSTABLE, *unmeasured(config))  # They are open if the game is another.
+        growing = [key for own in environments(stored).values() for key in _growing(own)]
+        ignored = (*ADJUSTABLE, *growing, *unmeasured(config))
         if different := differences(self.pinned(stored), self.pinned(config), but=ignored):
             raise LamerError(
                 f"{self.path} holds a different experiment ({different}). Choose another "
@@ -282,6 +314,17 @@ class Workdir:
         *rows, last = self.rows()
         self.write(self._metrics, "".join(map(_line, [*rows, last | figures])))
 
+    def set_aside(self, names: Sequence[str]) -> None:
+        """Moves those files and folders to a new folder `earlier-N`, beside a copy of the rest."""
+        folders = (self.path / f"earlier-{n}" for n in itertools.count(1))
+        folder = next(each for each in folders if not each.exists())
+        folder.mkdir()
+        for path in self.path.iterdir():
+            if path.name in names:
+                path.rename(folder / path.name)
+            elif path.suffix in (".json", ".yaml"):
+                (folder / path.name).write_bytes(path.read_bytes())
+
     def log(self, row: dict[str, Any]) -> None:
         self.append(self._metrics.name, _line(row).encode())
 
@@ -290,7 +333,8 @@ class Workdir:
         tail = b""
         if self._metrics.exists():
             with self._metrics.open("rb") as file:
-                file.seek(max(self._metrics.stat().length - 4096, 0))
+                # Not by `stat`, with which epath fails for a file whose owner has no name.
+                file.seek(max(file.seek(0, os.SEEK_END) - 4096, 0))
                 tail = file.read()
         saved = [p.name for p in self.checkpoints.iterdir()] if self.checkpoints.exists() else []
         return f"{hashlib.sha256(tail).hexdigest()} {sorted(filter(str.isdecimal, saved))}"

@@ -37,6 +37,8 @@ def arms_of(design: Design, config: Config, agents: Sequence[str]) -> list[Arm]:
     """`config` is what relative values refer to."""
     _check_needs(design, config, agents)
     common = _dotted(design.set, config)
+    if design.tunes:
+        common = {"eval.split": "validation"} | common
     for key in (key for key, value in common.items() if isinstance(value, list)):
         if key not in ("train.mix", "eval.suites"):
             raise LamerError(f"Under set, {key} takes a single value. Move a list to vary.")

@@ -33,8 +33,8 @@ class Training:
         """The evaluated rows of its metrics, or None while it is not finished."""
         workdir = Workdir(self.folder)
         store.check(workdir, self.config, {})
-        run = results.of_run(workdir)
-        if run["digests"] and (changed := digests.changed(run["digests"], _digests(self.config))):
+        run, config = results.of_run(workdir), workdir.completed(self.config)
+        if run["digests"] and (changed := digests.changed(run["digests"], _digests(config))):
             commit = run["digests"].get("revision") if "revision" in changed else None
             undo = f"Give --config.model.revision={commit}" if commit else "Put that back"
             raise LamerError(

@@ -14,7 +14,7 @@ from lamer_jax.errors import LamerError, printable
 from lamer_jax.storage.report_page import MAX_RUNS, page
 from lamer_jax.storage.results import write
 from lamer_jax.storage.workdir import Workdir
-from lamer_jax.studies import exploration, tables
+from lamer_jax.studies import exploration, parts, tables
 from lamer_jax.studies.arms import Arm
 from lamer_jax.studies.jobs import Training
 from lamer_jax.studies.plan import Cell
@@ -23,13 +23,14 @@ from lamer_jax.training.callback import STOP
 from lamer_jax.view.caveats import caveats
 
 
-def write_results(
-    request: Request, arms: Sequence[Arm], cells: Sequence[Cell]
-) -> list[dict[str, Any]]:
+def write_results(request: Request, cells: Sequence[Cell]) -> list[dict[str, Any]]:
     from lamer_jax.studies.figures import figure
 
     name, design, out = request.name, request.design, epath.Path(request.out)
-    every = [_result(arm, [cell for cell in cells if cell.arm is arm], out) for arm in arms]
+    by_arm: dict[tuple[str, str], list[Cell]] = {}
+    for cell in cells:
+        by_arm.setdefault((cell.arm.agent, cell.arm.condition), []).append(cell)
+    every = [_result(own[0].arm, own, out) for own in by_arm.values()]
     results = [result for result in every if not result.finals[0].get("left_out")]
     notes = [
         *_sizes([cell.source.config for cell in cells], design.columns),
@@ -40,20 +41,21 @@ def write_results(
             notes.append(f"No evaluation has a value for eval/{column}.")
 
     title = f"{design.title or name}: {Path(str(design.config)).stem}"
-    parts = [f"# {title}\n", tables.markdown(results, design.columns), *notes, ""]
+    sections = [f"# {title}\n", tables.markdown(results, design.columns), *notes, ""]
     optima = exploration.Optima(request.config) if design.figure == "optima" else None
     solved = exploration.markdown(results, optima) if optima else ""
     text, lines = (
-        printable("\n".join(parts) + solved + tables.differences(results)),
+        printable("\n".join(sections) + solved + tables.differences(results)),
         tables.lines(results),
     )
     files = {f"{name}.md": text, f"{name}.csv": tables.as_csv(lines)}
     if design.tunes:
         files["tuned.yaml"] = yaml.safe_dump(tables.best(results), sort_keys=False)
     picture = figure(design.figure, title, results, design.columns, optima)
-    write(
-        out, {file: content.encode() for file, content in files.items()} | {f"{name}.png": picture}
-    )
+    if earlier := parts.set_aside(request, lines):
+        hosts.say(f"The earlier table has results of another experiment. It is kept in {earlier}.")
+    contents = {file: content.encode() for file, content in files.items()}
+    write(out, contents | {f"{name}.png": picture} | parts.record(request))
     hosts.show(text)
     hosts.say(f"Wrote {name}.md, {name}.csv and {name}.png to {out}.")
     runs = dict.fromkeys(cell.source.folder for cell in cells if isinstance(cell.source, Training))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from lamer_jax.config import METHODS, Config
 from lamer_jax.config.files import load_by_method, presets, read_config
+from lamer_jax.config.loading import check_stored_code
 from lamer_jax.errors import LamerError
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.studies.design import Design, read_design
@@ -33,13 +34,17 @@ def requested(
     out: str | os.PathLike | None,
     tuned: str | os.PathLike | None,
     shard: tuple[int, int],
+    trust_remote_code: bool = False,
 ) -> Request:
     design, overrides = Design() if source is None else read_design(source), dict(overrides or {})
     for key in overrides.keys() & {"seed", "method"}:
         raise LamerError(f"A study sets {key} itself. Use --{key}s.")
     if not isinstance(config := config or design.config, str | os.PathLike):
         raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
+    if design.tunes and overrides.get("eval.split", "validation") != "validation":
+        raise LamerError("A study that tunes chooses on the validation split. Remove eval.split.")
     base = read_config(config, overrides)
+    check_stored_code(config, base, overrides, trust_remote_code)
     if base.method != "lamer" and (design.methods or methods):
         raise LamerError(f"{config} sets method. Remove that, and use --methods.")
     if not base.eval.every:

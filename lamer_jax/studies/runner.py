@@ -5,14 +5,17 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lamer_jax.config.files import environments
+from lamer_jax.config.files import entries, environments
 from lamer_jax.config.games import GAMES
-from lamer_jax.config.idle import why_idle
+from lamer_jax.config.loading import refuse_idle_in_all, refuse_idle_in_files
+from lamer_jax.config.mix import MIX
 from lamer_jax.config.scalars import structure
 from lamer_jax.distributed import backends, cluster, hosts
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment.startup import Reuse
+from lamer_jax.studies import parts
 from lamer_jax.studies.arms import Arm, arms_of
+from lamer_jax.studies.design import BUILT_IN
 from lamer_jax.studies.jobs import Source, Test, describe, forget_digests, perform
 from lamer_jax.studies.outputs import write_results
 from lamer_jax.studies.plan import Cell, Setup
@@ -30,13 +33,17 @@ def study(
     out: str | os.PathLike | None = None,
     tuned: str | os.PathLike | None = None,
     shard: tuple[int, int] = (0, 1),
+    trust_remote_code: bool = False,
 ) -> list[dict[str, Any]]:
     """Runs what is left of a study: a built-in one, a file, or with no `source` a plain sweep.
 
     `config` is a preset or a file, and `vary` has the values of each key to sweep. Returns the
     lines of the study's CSV, one for each arm and seed; or none while other shards have work left.
+    For `trust_remote_code` see `load_config`.
     """
-    request = requested(source, config, vary, methods, seeds, overrides, out, tuned, shard)
+    request = requested(
+        source, config, vary, methods, seeds, overrides, out, tuned, shard, trust_remote_code
+    )
     return run_study(request)
 
 
@@ -44,7 +51,8 @@ def run_study(request: Request, only_list: bool = False) -> list[dict[str, Any]]
     """With several processes, each calls this alike."""
     cluster.join(request.config.cluster)
     backends.start()
-    arms, cells = planned(request)
+    _, cells = planned(request)
+    _check(request, cells)
     forget_digests()
     sources = [cell.source for cell in cells]
     tested = [source.run for source in sources if isinstance(source, Test) and source.run]
@@ -64,7 +72,7 @@ def run_study(request: Request, only_list: bool = False) -> list[dict[str, Any]]
     if waiting := sum(source.scores() is None for source in needed if source not in mine):
         hosts.say(f"Other shards have {waiting} left. The last to finish writes the results.")
         return []
-    return write_results(request, arms, cells)
+    return write_results(request, parts.joined(request, cells, planned))
 
 
 def planned(request: Request) -> tuple[list[Arm], list[Cell]]:
@@ -78,12 +86,27 @@ def planned(request: Request) -> tuple[list[Arm], list[Cell]]:
             raise LamerError(
                 f"The study {request.name} varies {key} itself. Remove --config.{key}."
             )
-    cells = setup.cells(arms, design.seeds)
-    configs = [own for cell in cells for own in environments(cell.source.config).values()]
-    for key in dict.fromkeys([*request.overrides, *(k for a in arms for k in a.train | a.test)]):
-        if reason := why_idle(configs, key):
-            hosts.say(f"Warning: {key} has no effect on any run of this study, as {reason}.")
-    return arms, cells
+    return arms, setup.cells(arms, design.seeds)
+
+
+def _check(request: Request, cells: Sequence[Cell]) -> None:
+    """Refuses a key that has no effect on any arm, and tuning on any split but validation."""
+    configs = list(dict.fromkeys(cell.source.config for cell in cells))
+    own_keys = (key for cell in cells for key in cell.arm.train | cell.arm.test)
+    is_built_in = request.name.partition("-")[0] in BUILT_IN
+    for key in dict.fromkeys(
+        [*request.overrides, *(request.design.vary if is_built_in else own_keys)]
+    ):
+        refuse_idle_in_all(configs, key)
+    refuse_idle_in_files(request.design.config, configs)
+    for config in configs if request.design.tunes else ():
+        trained = [entry.name for entry in entries(config, MIX)] or [""]
+        for name, own in environments(config).items():
+            if name in trained and own.eval.split != "validation":
+                raise LamerError(
+                    f"This study would choose settings on the split {own.eval.split}, whose score "
+                    "would then be too high. Remove eval.split, or set it to validation."
+                )
 
 
 def shard_of(needed: Sequence[Source], number: int, shards: int) -> list[Source]:

@@ -83,8 +83,12 @@ def differences(results: Sequence[Result]) -> str:
 
 
 def _gap(first: Result, second: Result, k: int) -> str:
-    ours, theirs = ([one for one in result.outcomes if one] for result in (first, second))
-    known = (len(ours), len(theirs)) == (len(first.curves), len(second.curves))
+    sides = [dict(zip(each.curves, each.outcomes, strict=False)) for each in (first, second)]
+    seeds = [seed for seed in sides[0] if seed in sides[1]]
+    if min(map(len, sides)) > 1:  # A study that was run in parts may have other seeds for each.
+        sides = [{seed: side[seed] for seed in seeds} for side in sides]
+    ours, theirs = ([one for one in side.values() if one] for side in sides)
+    known = ours and theirs and [len(ours), len(theirs)] == [len(side) for side in sides]
     found = (
         difference(ours, theirs, k) if known and k <= min(first.attempts, second.attempts) else None
     )
@@ -131,9 +135,15 @@ def as_csv(rows: Sequence[dict[str, Any]]) -> str:
     text = io.StringIO()
     names = list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(text, names, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    writer.writerow({name: as_cell(name) for name in names})
+    writer.writerows({name: as_cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
+
+
+def as_cell(value: Any) -> Any:
+    """Puts an apostrophe before a text that a spreadsheet would take for a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
 
 
 def best(results: Sequence[Result]) -> dict[str, dict[str, Any]]:

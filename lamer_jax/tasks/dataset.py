@@ -1,13 +1,19 @@
 """A dataset with a grader."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from envs_jax.host import Dataset
+import numpy as np
+
+from envs_jax import Split
+from envs_jax.host import Dataset, Observation
 from lamer_jax.errors import LamerError
 from lamer_jax.tasks import plugins
+from lamer_jax.tasks.environment import Environment
 from lamer_jax.tasks.host import HostEnvironment
+
+_SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 
 class DatasetEnvironment(HostEnvironment):
@@ -20,13 +26,52 @@ class DatasetEnvironment(HostEnvironment):
                 f"Worker processes cannot import {self.config.grader}. Move the function to a "
                 "module, or set env.workers to 0."
             )
+        if not self.count_tasks(self.style.split):
+            raise self._too_few(self.style.split)
         super().check_data(prompt)
 
+    def check_trainable(self) -> None:
+        if not self.count_tasks("train"):
+            raise self._too_few("train")
+
+    @property
+    def splits_are_apart(self) -> bool:  # type: ignore[override]
+        return self.config.version > 1
+
+    def known_openings(self) -> Iterable[Observation]:
+        return self._dataset.openings()
+
+    def ids(self, tasks: Sequence[int]) -> np.ndarray:
+        """Rows that ask the same question are one task, also in different files."""
+        return self._dataset.groups[list(tasks)]
+
+    def shares_ids(self, other: Environment) -> bool:
+        if self.config.group_by != other.config.group_by:
+            return False
+        return self.config.group_by is None or super().shares_ids(other)
+
     def notes(self) -> list[str]:
-        found, split = super().notes(), self.style.split
-        if split != "all" and (shared := cast(Dataset, self.text.env).shared_questions(split)):
-            found.append(f"{shared:,} {split} rows ask a question that a training row asks too.")
-        return found
+        used = sum(self.count_tasks(split) for split in _SPLITS)
+        unused = self.count_tasks("all") - used
+        if not unused:
+            return super().notes()
+        return [
+            *super().notes(),
+            f"{unused:,} rows are unused, as a held-out row is the same task.",
+        ]
+
+    @property
+    def _dataset(self) -> Dataset:
+        return cast(Dataset, self.text.env)
+
+    def _too_few(self, split: str) -> LamerError:
+        sizes = ", ".join(f"{self.count_tasks(s):,} {s}" for s in _SPLITS)
+        return LamerError(
+            f"{self.config.data or self.config.id} has no {split} task: its rows are {sizes}. A "
+            "dataset that is only a held-out split can be evaluated, but not trained on. Rows that "
+            "ask the same question stay together: if they are different tasks, set env.group_by "
+            "to a field that tells them apart, such as id."
+        )
 
     def own_task(self, start: Any) -> Any:
         """Also a row of one's own, as a mapping or as JSON."""

@@ -38,6 +38,7 @@ class Environment(abc.ABC):
     moves_per_turn = 1
     splits_are_apart = True  # If not, only a sample has shown that they share no task.
     scored = False  # whether `Trials.score` means anything
+    raised_on_player = 0  # in how many trials of the latest `play` it has raised on an action
     has_splits = True  # A game with few tasks may say that it has none.
 
     def __init__(self, config: EnvConfig, style: Style) -> None:
@@ -52,7 +53,7 @@ class Environment(abc.ABC):
     def arguments(self) -> dict[str, Any]:
         """For the class of its rules."""
         config = self.config
-        return config.model_dump(include=set(self.row.arguments)) | json.loads(config.args)
+        return json.loads(config.args) | config.model_dump(include=set(self.row.arguments))
 
     @abc.abstractmethod
     def symbols(self) -> Sequence[str]:
@@ -71,6 +72,22 @@ class Environment(abc.ABC):
     def check_backends() -> None:
         """Refuses a JAX that could not run its rollouts."""
         return
+
+    def check_trainable(self) -> None:
+        """Refuses an environment that has only held-out tasks."""
+        return
+
+    def count_tasks(self, split: Split) -> int | None:
+        """Returns how many tasks a split has, if they are a list and not generated."""
+        return None
+
+    def eval_numbers(self, key: jax.Array, tasks: int) -> np.ndarray | None:
+        """Returns an evaluation's numbers for `task_keys`, unless those count from 0."""
+        return None
+
+    def largest_win(self) -> float | None:
+        """Returns the most that a won attempt has earned in random play at start-up."""
+        return None
 
     def digests(self) -> dict[str, str]:
         """Of its data and of a user's code. See `storage/digests.py`."""

@@ -9,6 +9,18 @@ class RepeatedFailures(Halt):
     """So many trials of one batch have failed that the run stops."""
 
 
+class NoScore(Halt):
+    """Some trials of an evaluation could not be played. The rest would give a wrong score."""
+
+    def __init__(self, failed: int, trials: int) -> None:
+        super().__init__(
+            f"{failed} of the evaluation's {trials} trials could not be played, even when they "
+            "were tried again, so there is no score. Fix the cause that is reported above, or "
+            "raise env.timeout, and run the same command."
+        )
+        self.failed, self.trials = failed, trials
+
+
 def check(causes: list[str], env: EnvConfig, everything: bool) -> None:
     """Takes the causes of one batch's failures, and whether no trial at all is left."""
     if len(causes) >= env.max_failures or everything:

@@ -21,7 +21,10 @@ from lamer_jax.text.custom import CustomText, is_key
 _SAMPLE = 256  # tasks of each split that are played at random
 
 
-def checked_text(entry: str, arguments: dict[str, Any], env: EnvConfig, style: Style) -> CustomText:
+def checked_text(
+    entry: str, arguments: dict[str, Any], env: EnvConfig, style: Style
+) -> tuple[CustomText, float | None]:
+    """Returns the game in words, and the most that a random attempt has earned with a win."""
     for key in HOST_KEYS:
         if getattr(env, key) != EnvConfig.model_fields[key].default:
             raise LamerError(f"env.{key} has no effect on a game in JAX. Remove it.")
@@ -39,7 +42,7 @@ def checked_text(entry: str, arguments: dict[str, Any], env: EnvConfig, style: S
         _check_shapes(game, state, stepped, seen, legal)
         rows, cols = [1, 1, *seen.shape][-2:]
         text = CustomText(game, (rows, cols), style.reasoning, style.symbolic)
-        _check_play(game, entry, style)
+        largest_win = _check_play(game, entry, style)
     except ValueError as error:
         raise LamerError(f"In {entry}, {error}.") from None
     if any(map(is_key, jax.tree.leaves(state))) and not hasattr(game, "task_features"):
@@ -47,7 +50,7 @@ def checked_text(entry: str, arguments: dict[str, Any], env: EnvConfig, style: S
             f"The state of {entry} has a random key, which does not count as part of the task. If "
             "it decides the task, give the game task_features(state)."
         )
-    return text
+    return text, largest_win
 
 
 def _check_shapes(game: Any, state: Any, stepped: Any, seen: Any, legal: Any) -> None:
@@ -66,8 +69,8 @@ def _check_shapes(game: Any, state: Any, stepped: Any, seen: Any, legal: Any) ->
         raise ValueError(f"legal_actions must give bool[{game.num_actions}], not {form(legal)}")
 
 
-def _check_play(game: Any, entry: str, style: Style) -> None:
-    """Looks for what would give wrong figures without an error."""
+def _check_play(game: Any, entry: str, style: Style) -> float | None:
+    """Looks for what would give wrong figures without an error. Returns the largest win."""
     player = RandomPlayer(game, legal_only=False)
 
     def turn(state: Any, key: jax.Array) -> tuple[Any, tuple]:
@@ -77,6 +80,7 @@ def _check_play(game: Any, entry: str, style: Style) -> None:
             game.observe(after),
             jnp.where(state.done, 0, reward),
             after.won > after.done,
+            after.won,
         )
 
     def attempt(split: Split, key: jax.Array) -> tuple:
@@ -84,12 +88,13 @@ def _check_play(game: Any, entry: str, style: Style) -> None:
         keys = jax.random.split(jax.random.fold_in(key, 1), style.trial.turns)
         return start, game.observe(start), *jax.lax.scan(turn, start, keys)[1]
 
-    starts = {}
+    starts, wins = {}, list[float]()
     for split in ("train", style.split):
         with blamed(entry):
             keys = jax.random.split(jax.random.key(0), _SAMPLE)
             start, *played = jax.jit(jax.vmap(functools.partial(attempt, split)))(keys)
-        opening, seen, reward, unfinished_win = jax.device_get(played)
+        opening, seen, reward, unfinished_win, won = jax.device_get(played)
+        wins += reward.sum(-1)[won.any(-1)].tolist()
         values = np.append(opening, seen).astype(int)
         if values.min() < 0 or values.max() >= len(game.marks):
             raise ValueError(
@@ -111,6 +116,7 @@ def _check_play(game: Any, entry: str, style: Style) -> None:
             f"some {style.split} tasks are training tasks too. Make reset keep the splits "
             "apart, or give the game has_splits = False, which reports scores as not held out"
         )
+    return max(wins, default=None)
 
 
 def _plain(leaf: jax.Array) -> jax.Array:

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import hashlib
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from envs_jax import Split
+from envs_jax.host import Observation
 from envs_jax.players import Player
 from lamer_jax.config import EnvConfig, PromptConfig, ReplyConfig
 from lamer_jax.distributed import backends
@@ -68,9 +69,23 @@ class HostEnvironment(Environment):
         if self.row.sampled:
             self.sample  # noqa: B018
 
+    def check_trainable(self) -> None:
+        self.text.tasks("train")
+
+    def count_tasks(self, split: Split) -> int:
+        return len(self.text.listed(split))
+
+    def known_openings(self) -> Iterable[Observation]:
+        """Returns the first observation of every task, if those are known without playing."""
+        return ()
+
+    @property
+    def _sampled_split(self) -> Split:
+        return "train" if self.count_tasks("train") else self.style.split
+
     @functools.cached_property
     def sample(self) -> Sample:
-        sample = Sample(self.text, self.config, self.style.trial.turns)
+        sample = Sample(self.text, self.config, self.style.trial.turns, self._sampled_split)
         sample.play()
         return sample
 
@@ -91,14 +106,13 @@ class HostEnvironment(Environment):
         }
 
     def notes(self) -> list[str]:
-        train, held_out = (len(self.text.tasks(split)) for split in ("train", self.style.split))
+        train, held_out = (self.count_tasks(split) for split in ("train", self.style.split))
         name = self.config.entry or self.config.id or self.config.name
         if not self.has_splits:
             return [f"{name}: {train:,} tasks, of which none is held out."]
         return [f"{name}: {train:,} train and {held_out:,} {self.style.split} tasks."]
 
     def largest_win(self) -> float | None:
-        """The most that an attempt of the sample has earned with a win."""
         played = self.sample.attempts if "sample" in vars(self) else []
         won = (sum(seen.reward for seen in each.seen) for each in played if each.seen[-1].won)
         return max(won, default=None)
@@ -110,7 +124,12 @@ class HostEnvironment(Environment):
         return host_dialogue.task_keys(key, numbers)
 
     def task_ids(self, keys: jax.Array, split: Split) -> np.ndarray:
-        return ids([self.text.task(split, key) for key in np.asarray(keys)])
+        return self.ids([self.text.task(split, key) for key in np.asarray(keys)])
+
+    def ids(self, tasks: Sequence[int]) -> np.ndarray:
+        """Returns uint64[tasks]. A task's number may be negative, or too large."""
+        hashes = (hashlib.blake2b(b"%d" % task, digest_size=8).digest() for task in tasks)
+        return np.array([*map(int.from_bytes, hashes)], np.uint64)
 
     def own_ids(self, keys: jax.Array, split: Split) -> list[str]:
         with blamed(self.entry):
@@ -129,7 +148,7 @@ class HostEnvironment(Environment):
         if isinstance(start, int | np.integer):
             return int(start)
         if isinstance(start, str):
-            tasks = [self.text.tasks(split) for split in ("train", self.style.split)]
+            tasks = [self.text.listed(split) for split in ("train", self.style.split)]
             with contextlib.suppress(LamerError):
                 tasks.append(self.text.tasks("all"))
             with blamed(self.entry):
@@ -139,7 +158,7 @@ class HostEnvironment(Environment):
         raise LamerError(f"{self.entry} has no task {start!r:.80}. Give a task's number or its id.")
 
     def training_split(self) -> np.ndarray | None:
-        return ids(tasks) if len(tasks := self.text.tasks("train")) <= _MOST_LISTED else None
+        return self.ids(tasks) if len(tasks := self.text.listed("train")) <= _MOST_LISTED else None
 
     def shares_ids(self, other: Environment) -> bool:
         """A task is a number, which means another in other data."""
@@ -156,10 +175,6 @@ class HostEnvironment(Environment):
         self.check_player(name)
         tasks = [self.text.task(self.style.split, key) for key in np.asarray(keys)]
         player = RandomTextPlayer(self.text, self.config, self.style.trial, seed, query)
-        return player.play(tasks, batch)
-
-
-def ids(tasks: Sequence[int]) -> np.ndarray:
-    """A task's number may be negative, or too large."""
-    hashes = (hashlib.blake2b(b"%d" % task, digest_size=8).digest() for task in tasks)
-    return np.array([*map(int.from_bytes, hashes)], np.uint64)
+        attempts = player.play(tasks, batch)
+        self.raised_on_player = player.raised
+        return attempts

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from lamer_jax.config import EvalConfig, TrainConfig
@@ -28,9 +30,16 @@ class Tasks:
         self.environment, self.seed, self.train, self.eval = environment, seed, train, held_out
         self._trains_at, self._batches = trains_at, dict[int, np.ndarray]()
 
-    def eval_keys(self, numbers: np.ndarray) -> jax.Array:
-        """Of those tasks of an evaluation."""
+    def eval_keys(self, numbers: Any) -> jax.Array:
+        """Returns the keys of those tasks of an evaluation. The numbers may be traced."""
+        if self._eval_numbers is not None:
+            numbers = jnp.asarray(self._eval_numbers)[numbers % len(self._eval_numbers)]
         return self.environment.task_keys(seeds.eval_tasks_key(self.eval), numbers)
+
+    @functools.cached_property
+    def _eval_numbers(self) -> np.ndarray | None:
+        with jax.ensure_compile_time_eval():
+            return self.environment.eval_numbers(seeds.eval_tasks_key(self.eval), self.eval.tasks)
 
     @functools.cached_property
     def evaluated(self) -> np.ndarray:
@@ -60,7 +69,8 @@ class Tasks:
         """Those of the batches up to `step`, and of a scripted player's warm start."""
         steps = list(filter(self._trains_at, range(1, step + 1)))
         # Also step 1's, so that step 0 compiles all that later steps need.
-        for number in {1, *steps} - self._batches.keys():
+        first = [1] if self.environment.count_tasks("train") != 0 else []
+        for number in {*first, *steps} - self._batches.keys():
             self._batches[number] = self.environment.task_ids(self._keys_at(number), "train")
         return np.concatenate([self._demonstrated, *map(self._batches.__getitem__, steps)])
 

@@ -28,13 +28,15 @@ _SALTS = np.array([[0x9E3779B9], [0x7F4A7C15]], np.uint32)
 
 class JaxEnvironment(Environment):
     text: TextGame
+    _largest_win: float | None = None
 
     def __init__(self, config: EnvConfig, style: Style) -> None:
         super().__init__(config, style)
         self._layout_hashes = jax.jit(self._hash_layouts, static_argnums=1)
         self.splits_are_apart = self.row.rules is not None
         if self.row.wording is None and self.row.environment is None:
-            self.text = game_checks.checked_text(self.entry, self.arguments(), config, style)
+            checked = game_checks.checked_text(self.entry, self.arguments(), config, style)
+            self.text, self._largest_win = checked
             self.has_splits = getattr(self.text.game, "has_splits", True)
             return
         try:
@@ -44,6 +46,9 @@ class JaxEnvironment(Environment):
         except ValueError as error:
             raise LamerError(f"In {'env.levels' if config.levels else 'env'}: {error}") from None
         self.text = self.worded(game, style.trial.turns, style.reasoning, style.symbolic)
+
+    def largest_win(self) -> float | None:
+        return self._largest_win
 
     def rules(self) -> Any:
         return find(self.entry)(**self.arguments())

@@ -28,7 +28,8 @@ def environment_digests(entry: str) -> dict[str, str]:
     """See `storage/digests.py`."""
     rules = find_rules(entry)
     own = "" if issubclass(rules, TextEnv) else sources.members(rules)
-    return _hashed({"environment": sources.reachable(rules), "env.entry": own})
+    texts = {"environment": sources.reachable(rules), "env.entry": own}
+    return _hashed(texts | {"env.entry values": sources.with_values(entry)})
 
 
 def function_digests(entries: Mapping[str, str | None]) -> dict[str, str]:
@@ -39,6 +40,7 @@ def function_digests(entries: Mapping[str, str | None]) -> dict[str, str]:
             with blamed(entry, key):
                 function = find(entry)
             texts |= {USED_BY[key]: sources.reachable(function), key: sources.members(function)}
+            texts[f"{key} values"] = sources.with_values(entry)
     return _hashed(texts)
 
 

@@ -6,8 +6,9 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from envs_jax import Split
 from envs_jax.host import Observation
-from envs_jax.host.pool import Pool
+from envs_jax.host.pool import NEEDS_PROCESS, Pool
 from envs_jax.host.serving import Request
 from lamer_jax.config import EnvConfig
 from lamer_jax.errors import LamerError, blamed
@@ -26,8 +27,8 @@ class Attempt(NamedTuple):
 class Sample:
     """It passes over a failed game, which is for the run to count when it meets that."""
 
-    def __init__(self, game: HostGame, env: EnvConfig, turns: int) -> None:
-        self._game, self._env, self._turns = game, env, turns
+    def __init__(self, game: HostGame, env: EnvConfig, turns: int, split: Split = "train") -> None:
+        self._game, self._env, self._turns, self._split = game, env, turns, split
         self._failures: list[str] = []
         self.attempts: list[Attempt] = []
 
@@ -69,7 +70,7 @@ class Sample:
         )
 
     def _attempt(self, pool: Pool, number: int, turns: int) -> Attempt:
-        task, rng = self._game.draw("train", 0, number), random.Random(number)
+        task, rng = self._game.draw(self._split, 0, number), random.Random(number)
         actions, seen = list[str](), [self._ask(pool, Request(0, task, []))]
         while len(actions) < turns and not seen[-1].done:
             with blamed(self._game.entry):
@@ -94,12 +95,11 @@ class Sample:
                     )
 
     def _ask(self, pool: Pool, request: Request) -> Observation:
-        def note(request: Request, cause: str) -> bool:
-            self._failures.append(request.failure(cause))
-            return True
-
-        (seen,) = pool.play([request], note)
-        if seen is None:
+        (seen,) = pool.play([request])
+        if seen is NEEDS_PROCESS:
+            raise LamerError(seen.cause)
+        if not isinstance(seen, Observation):
+            self._failures.append(request.failure(seen.cause))
             raise _Failed
         return seen
 

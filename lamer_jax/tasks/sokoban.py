@@ -1,11 +1,12 @@
 """Sokoban, on generated levels or on those of a file."""
 
 import hashlib
-import warnings
 from typing import Any
 
-from envs_jax import SokobanLevels
-from lamer_jax import console
+import jax
+import numpy as np
+
+from envs_jax import SokobanLevels, Split
 from lamer_jax.tasks.jax_game import JaxEnvironment
 from lamer_jax.text.sokoban import SokobanText
 
@@ -15,15 +16,32 @@ class SokobanEnvironment(JaxEnvironment):
         config = self.config
         if config.levels is None:
             return super().rules()
-        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
-            game = SokobanLevels(config.levels, config.reward, config.max_moves, config.size)
-        for warning in raised:
-            console.say(f"Warning: {warning.message}")
-        return game
+        return SokobanLevels(config.levels, config.reward, config.max_moves, config.size)
 
     def worded(self, game: Any, turns: int, reasoning: bool, symbolic: bool) -> SokobanText:
         self.game, self.moves_per_turn = game, self.config.moves_per_turn
         return SokobanText(game, self.moves_per_turn, turns, reasoning, symbolic)
+
+    def count_tasks(self, split: Split) -> int | None:
+        if self.config.levels is None or self.config.version == 1:
+            return None
+        return len(self.game.indices(split))
+
+    def eval_numbers(self, key: jax.Array, tasks: int) -> np.ndarray | None:
+        """A level is drawn at random, so the draws of a level that has come are passed over."""
+        count = self.count_tasks(self.style.split)
+        if count is None:
+            return None
+        levels = self.game.indices(self.style.split)
+        draw = jax.jit(jax.vmap(lambda task_key: jax.random.choice(task_key, levels)))
+        first_draws: dict[int, int] = {}
+        start, size = 0, max(4 * min(count, tasks), 256)
+        while len(first_draws) < min(count, tasks):
+            drawn = draw(self.task_keys(key, start + np.arange(size)))
+            for number, level in enumerate(drawn.tolist(), start):
+                first_draws.setdefault(level, number)
+            start += size
+        return np.resize(list(first_draws.values()), tasks)
 
     def digests(self) -> dict[str, str]:
         if self.config.levels is None:

@@ -13,6 +13,7 @@ from lamer_jax.text.game import INVALID, Syntax
 
 RUNNING = -2  # the outcome of a state in which the reply goes on
 FAILED = 0  # the state of a reply that has ended without an action
+THINK, THINK_END = "<think>", "</think>"
 
 
 class Tagged(NamedTuple):
@@ -48,6 +49,7 @@ class State(NamedTuple):
     kind: int = 0  # which `Tagged`
     pending: str = ""  # the latest characters, if they may be the start of a tag
     body: Hashable | None = None  # the syntax's state, or None outside a well-formed body
+    thinking: bool = False  # within a block that the model has opened by itself
 
 
 def byte_automaton(
@@ -58,8 +60,10 @@ def byte_automaton(
     A reply ends at its first closing tag, and the last opening tag before that counts. If
     `strict`, the first opening tag must be the one, and without `reasoning` it must come first.
     If that tag is `opened` by the prompt, the reply also ends at an action that cannot go on.
+
+    Outside a body, tags between `<think>` and `</think>` are only weighed, and do not count.
     """
-    failed = State(INVALID)
+    failed, may_think = State(INVALID), reasoning or not strict
 
     def advance(state: State, char: str) -> State:
         if state.outcome != RUNNING and state.body is not None:  # "red" is no part of "redo".
@@ -68,6 +72,13 @@ def byte_automaton(
             return state
         tag, syntax = kinds[state.kind]
         text, body = state.pending + char, state.body
+        if state.thinking:
+            if text == THINK_END:
+                return state._replace(pending="", thinking=False)
+            return state._replace(pending=text if THINK_END.startswith(text) else _restart(char))
+        if may_think and body is None and THINK.startswith(text) and len(text) > 1:
+            opens = text == THINK
+            return state._replace(pending="" if opens else text, thinking=opens)
         if text == f"<{tag}>":
             reopened = strict and body is not None
             return failed if reopened else state._replace(pending="", body=syntax.start)
@@ -89,7 +100,7 @@ def byte_automaton(
         return state._replace(pending=pending, body=body)
 
     known = "".join(f"</{tag}>{syntax.alphabet}{syntax.alphabet.upper()}" for tag, syntax in kinds)
-    chars = sorted({*known, *string.whitespace, "\0"})
+    chars = sorted({*known, *THINK_END, *string.whitespace, "\0"})
     bodies = [syntax.start if opened else None for _, syntax in kinds]
     states = [failed, *(State(RUNNING, kind, body=body) for kind, body in enumerate(bodies))]
     numbers = {state: i for i, state in enumerate(states)}
@@ -102,6 +113,10 @@ def byte_automaton(
         rows.append([numbers[following] for following in row])
     columns = [chars.index(chr(b)) if chr(b) in chars else 0 for b in range(256)]
     return states, np.array(rows, np.int32)[:, columns]
+
+
+def _restart(char: str) -> str:
+    return char if char == "<" else ""
 
 
 def _complete(syntax: Syntax, body: Any) -> bool:

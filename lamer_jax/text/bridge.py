@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 import threading
 import traceback
 import zlib
@@ -16,18 +17,22 @@ from envs_jax import Split
 from envs_jax.host import Observation
 from envs_jax.host.pool import Pool
 from envs_jax.host.protocol import MAX_METRICS
-from envs_jax.host.serving import Request
+from envs_jax.host.serving import Failure, Request
 from lamer_jax.config import EnvConfig, PromptConfig
+from lamer_jax.text.automaton import THINK, THINK_END
 from lamer_jax.text.dialogue import Info
 from lamer_jax.text.grammar import ACTION_TAG, Grammar
 from lamer_jax.text.host_game import WRITTEN, HostGame
 from lamer_jax.text.ids import Ids
 from lamer_jax.text.pages import encodable, offered, texts
 from lamer_jax.text.prompt import Page
-from lamer_jax.text.trie import TrieGrammar
+from lamer_jax.text.trie import MOST_EDGES, TrieGrammar
 from lamer_jax.text.vocabulary import Vocabulary
 
 _CHARACTERS = 64  # More than this for each token of room are cut before tokenizing.
+_BEFORE_THE_TAGS = re.compile(
+    rf"(?:{THINK}.*?(?:{THINK_END}|\Z)|(?!</?{ACTION_TAG}>).)*+", re.DOTALL
+)
 
 
 class View(NamedTuple):
@@ -58,7 +63,11 @@ class _Trial:
 
 
 def read_action(reply: str) -> str:
-    """What stands between the first closing tag and the last opening tag before it."""
+    """What stands between the first closing tag and the last opening tag before it.
+
+    A block of thinking before the first tag is passed over, as `automaton.py` does it.
+    """
+    reply = _BEFORE_THE_TAGS.sub("", reply, count=1)
     head, closed, _ = reply.partition(f"</{ACTION_TAG}>")
     _, opened, action = head.rpartition(f"<{ACTION_TAG}>")
     return action.strip() if closed and opened else ""
@@ -94,6 +103,9 @@ def _cached(function: Callable, size: int) -> Callable:
 class Bridge:
     """Replicas call this at the same time, each for slots of its own. It never raises."""
 
+    growing: frozenset[str] = frozenset()  # the limits that must not cut
+    shows_history = True  # whether any prompt shows an earlier turn
+
     def __init__(
         self,
         game: HostGame,
@@ -108,6 +120,7 @@ class Bridge:
         self._pool = Pool(game.entry, game.arguments, env.workers, env.timeout)
         self._trials: dict[int, _Trial] = {}
         self._failures: list[str] = []
+        self._needs: dict[str, int] = {}
         self._lock = threading.Lock()
         self.metric_names: set[str] = set()
         # A group's trials see the same pages, again and again.
@@ -122,6 +135,12 @@ class Bridge:
         with self._lock:
             failures, self._failures = self._failures, []
         return failures
+
+    def take_needs(self) -> list[tuple[str, int]]:
+        """See `Dialogue.take_needs`."""
+        with self._lock:
+            needs, self._needs = self._needs, {}
+        return list(needs.items())
 
     def offered(self, slot: int, first: bool) -> list[str]:
         """The legal actions of a slot's latest observation, or of its `first` one."""
@@ -173,7 +192,8 @@ class Bridge:
             trial.actions = [*trial.actions, self.action(reply)]
             if self._game.described.sees_replies:
                 text = self._words.decode([t for t in reply if t not in self._words.end])
-                trial.replies = [*trial.replies, self._grammar.forced(ACTION_TAG) + text]
+                in_prompt = self._words.thought_start + self._grammar.forced(ACTION_TAG)
+                trial.replies = [*trial.replies, in_prompt + text]
 
         # The device shows the first attempt's opening again. This makes sure that it is true.
         slots = self._slots(replica, np.asarray(wanted) & first)
@@ -210,42 +230,65 @@ class Bridge:
             zip(requests, self._pool.play([*requests.values()], self._fail), strict=True)
         )
         for lane, trial in trials.items():
+            answer = answers.get(lane)
             try:
-                if (seen := answers.get(lane)) is not None:
-                    _put(views, lane, self._view(trial, seen, self._game.kind(trial.task)))
+                if isinstance(answer, Observation):
+                    _put(views, lane, self._view(trial, answer, self._game.kind(trial.task)))
+                    trial.failed = bool(views.info.failed[lane])
+                    continue
+                if answer is not None and answer.on_action:
+                    views.info.kind[lane] = self._game.kind(trial.task)
+                    views.choice[lane] = name_hash(trial.actions[-1]) if trial.actions[-1] else 0
+                    views.done[lane] = views.info.raised[lane] = True
                     continue
             except Exception:
-                self._fail(requests[lane], traceback.format_exc())
+                self._fail(requests[lane], Failure(traceback.format_exc()))
             trial.failed = views.done[lane] = views.info.failed[lane] = True
         return views
 
-    def _fail(self, request: Request, cause: str) -> bool:
+    def _fail(self, request: Request, failure: Failure) -> bool:
         """Returns whether there have been so many failures that the run will stop."""
         with self._lock:
-            self._failures.append(request.failure(cause))
+            self._failures.append(request.failure(failure.cause))
             return len(self._failures) >= self._max_failures
 
     def _view(self, trial: _Trial, seen: Observation, kind: int) -> View:
-        sizes = self._sizes
         if not trial.actions:
             check_opening(seen, trial.opening)
             trial.opening = seen.text
         trial.offered[not trial.actions] = offered(seen)
         action = (trial.actions or [""])[-1]
         shown = texts(seen, action, self._words, self._game.symbolic)
-        text, trimmed = self._fit(shown.page, sizes.observation_tokens)
-        menu = shown.menu * bool(sizes.menu_tokens)
-        menu_ids, menu_trimmed = self._fit(menu, max(sizes.menu_tokens, 1))
-        legal, left_out = self._legal(None if seen.done else tuple(seen.actions))
-        digest = hashlib.blake2b(seen.text.encode(errors="replace"), digest_size=8).digest()
-        feedback, cut = None, False
+        too_long: dict[str, int] = {}  # the tokens that each limit would need
+
+        def fit(text: str, name: str, is_shown: bool = True) -> Ids:
+            capacity = max(getattr(self._sizes, name), 1)
+            ids, tokens = self._fit(text, capacity)
+            key = f"prompt.{name}"
+            if tokens > capacity and (is_shown or key not in self.growing):
+                too_long[key] = tokens
+            return ids
+
+        menu = shown.menu if self._sizes.menu_tokens or self._menu_grows else ""
+        page = Page(fit(shown.page, "observation_tokens"), fit(menu, "menu_tokens"))
+        in_history = self.shows_history and bool(trial.actions) and not seen.won
+        summary = fit(shown.summary, "summary_tokens", in_history)
+        echo = fit(shown.action, "action_tokens", in_history)
+        feedback = None
         if self._game.described.gives_feedback:
-            feedback, cut = self._fit(shown.feedback, sizes.feedback_tokens)
-        trimmed = trimmed or menu_trimmed or left_out > 0
+            feedback = fit(shown.feedback, "feedback_tokens", in_history)
+        legal, left_out, edges = self._legal(None if seen.done else tuple(seen.actions))
+        if edges:
+            too_long["reply.trie_tokens"] = edges
+        outgrown = {key: tokens for key, tokens in too_long.items() if key in self.growing}
+        with self._lock:
+            self._needs |= {key: max(n, self._needs.get(key, 0)) for key, n in outgrown.items()}
+        cut = {key.removeprefix("prompt.").removesuffix("_tokens") for key in too_long}
+        digest = hashlib.blake2b(seen.text.encode(errors="replace"), digest_size=8).digest()
         return View(
-            page=Page(text, menu_ids),
-            summary=self._fit(shown.summary, sizes.summary_tokens)[0],
-            action=self._fit(shown.action, sizes.action_tokens)[0],
+            page=page,
+            summary=summary,
+            action=echo,
             choice=name_hash(action) if action else 0,
             feedback=feedback,
             legal=legal,
@@ -253,8 +296,21 @@ class Bridge:
             reward=seen.reward,
             done=seen.done,
             won=seen.won,
-            info=Info(seen.score, kind, trimmed, False, cut, self._metrics(seen)),
+            info=Info(
+                score=seen.score,
+                kind=kind,
+                trimmed=bool(cut & {"observation", "menu"}) or left_out > 0,
+                failed=bool(outgrown),
+                cut_feedback="feedback" in cut,
+                metrics=self._metrics(seen),
+                cut_history=in_history and bool(cut & {"summary", "action"}),
+            ),
         )
+
+    @property
+    def _menu_grows(self) -> bool:
+        """A sample without legal actions gives the menu no room at all."""
+        return "prompt.menu_tokens" in self.growing and not self._game.symbolic
 
     def _metrics(self, seen: Observation) -> np.ndarray:
         slots = np.zeros((MAX_METRICS, 2), np.uint32)
@@ -263,13 +319,16 @@ class Bridge:
             slots[slot] = name_hash(name), np.float32(value).view(np.uint32)
         return slots
 
-    def _fit_anew(self, text: str, capacity: int) -> tuple[Ids, bool]:
-        """A text that is too long loses its middle: titles, prices and tasks stand at the ends."""
+    def _fit_anew(self, text: str, capacity: int) -> tuple[Ids, int]:
+        """Returns the ids that fit, and about how many the whole text has.
+
+        A text that is too long loses its middle: titles, prices and tasks stand at the ends.
+        """
         room = _CHARACTERS * capacity
         cut = len(text) > 2 * room and not self._game.symbolic
-        text = text[:room] + text[-room:] if cut else text
-        ids = self._words.encode(encodable(text))
-        if trimmed := cut or len(ids) > capacity:
+        ids = self._words.encode(encodable(text[:room] + text[-room:] if cut else text))
+        needed = max(len(ids) * len(text) // (2 * room), capacity + 1) if cut else len(ids)
+        if needed > capacity:
             gap = [] if self._game.symbolic else self._words.encode(" ...")[: capacity // 4]
             kept = min(capacity - len(gap), len(ids))
             head, tail = kept - kept // 3, len(ids) - kept // 3
@@ -280,21 +339,25 @@ class Bridge:
             ids = [*ids[:head], *gap, *ids[tail:]]
         tokens: Any = np.zeros(capacity, np.int32)
         tokens[: len(ids)] = ids
-        return Ids(tokens, np.int32(len(ids))), trimmed  # type: ignore[arg-type]
+        return Ids(tokens, np.int32(len(ids))), needed  # type: ignore[arg-type]
 
     def _continues(self, token: int) -> bool:
         """Whether it starts in the middle of a character."""
         return self._words.spellings[token][0] & 0xC0 == 0x80
 
-    def _legal_anew(self, actions: tuple[str, ...] | None) -> tuple[Any, int]:
+    def _legal_anew(self, actions: tuple[str, ...] | None) -> tuple[Any, int, int]:
+        """Returns the trie, how many actions it lacks, and the edges that more would take."""
         if not isinstance(self._grammar, TrieGrammar):
-            return True, 0
+            return True, 0, 0
         if actions is None:
-            return 0, 0
+            return 0, 0, 0
         legal, left_out = self._grammar.build(map(encodable, actions))
-        if not legal[1:].any():
+        edges = self._grammar.edges_needed(map(encodable, actions)) if left_out else 0
+        if not len(legal) < min(edges, MOST_EDGES):
+            edges = 0
+        if not legal[1:].any() and not (edges and "reply.trie_tokens" in self.growing):
             raise ValueError(
                 f"None of the {len(actions)} legal actions fits a reply. List some, raise "
                 "reply.max_tokens and reply.trie_tokens, or set reply.mask to grammar."
             )
-        return legal, left_out
+        return legal, left_out, edges

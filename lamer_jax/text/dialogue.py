@@ -38,6 +38,8 @@ class Info(NamedTuple):
     failed: Any = np.False_
     cut_feedback: Any = np.False_
     metrics: Any = np.zeros((1, 2), np.uint32)
+    raised: Any = np.False_
+    cut_history: Any = np.False_
 
 
 class Dialogue(abc.ABC):
@@ -134,6 +136,14 @@ class Dialogue(abc.ABC):
 
     def take_failures(self) -> list[str]:
         """Why trials have failed since the last call."""
+        return []
+
+    def let_grow(self, limits: Sequence[str]) -> None:
+        """Names the limits that must not cut. A trial with a text that is longer fails."""
+        return
+
+    def take_needs(self) -> list[tuple[str, int]]:
+        """Returns those limits that texts have exceeded since the last call, with their tokens."""
         return []
 
     def metric_names(self) -> list[str]:

@@ -102,6 +102,16 @@ class Grammar:
         answer = jnp.where(reflection, self.config.reflection_tokens, self.config.max_tokens)
         return answer + self._thinking
 
+    def reached_limit(self, length: jax.Array, limit: jax.Array, states: jax.Array) -> jax.Array:
+        """Returns whether a reply, or its thinking, has used all of its tokens.
+
+        A limit of one token is for actions that are one symbol, and cuts nothing.
+        """
+        reached = (length >= limit) & (limit > 1)
+        if self._thinking > 1:
+            reached |= states[self.config.thinking_tokens] < 0
+        return reached
+
     def advance(
         self, state: jax.Array, token: jax.Array, legal: jax.Array | None = None
     ) -> jax.Array:

@@ -53,6 +53,9 @@ class HostDialogue(Dialogue):
         self.quorum = max(env.workers, 1)
         self.page_words = 4 * trie + 2 * prompt.observation_tokens
         self.bridge = Bridge(text, vocabulary, grammar, prompt, env, eval_tasks)
+        self.bridge.shows_history = trial.turns > 1 or (
+            trial.attempts > 1 and trial.memory != "none"
+        )
         self._call_host: Callable[..., jax.Array] = io_callback
 
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
@@ -118,6 +121,12 @@ class HostDialogue(Dialogue):
 
     def take_failures(self) -> list[str]:
         return self.bridge.take_failures()
+
+    def let_grow(self, limits: Sequence[str]) -> None:
+        self.bridge.growing = frozenset(limits)
+
+    def take_needs(self) -> list[tuple[str, int]]:
+        return self.bridge.take_needs()
 
     def metric_names(self) -> list[str]:
         return sorted(self.bridge.metric_names)

@@ -65,19 +65,25 @@ class HostGame:
     def kind(self, task: int) -> int:
         return list(self.env.kinds).index(self.env.kind(task)) if self.env.kinds else 0
 
-    def tasks(self, split: Split) -> Sequence[int]:
+    def listed(self, split: Split) -> Sequence[int]:
+        """Returns the tasks of a split, which may have none."""
         if split not in self._tasks:
             env = self.env
             with blamed(self.entry):
                 tasks = env.tasks(split)
-                first = [int(tasks[0])] if len(tasks) else []
-            if not first:
-                raise LamerError(f"{self.entry} has no {split} task. Give it more data.")
+                if len(tasks):
+                    int(tasks[0])
             self._tasks[split] = tasks
         return self._tasks[split]
 
+    def tasks(self, split: Split) -> Sequence[int]:
+        """Returns the tasks of a split that must have some."""
+        if not len(self.listed(split)):
+            raise LamerError(f"{self.entry} has no {split} task. Give it more data.")
+        return self.listed(split)
+
     def check_held_out(self, split: Split) -> None:
-        train, held_out = self.tasks("train"), self.tasks(split)
+        train, held_out = self.listed("train"), self.tasks(split)
         if split != "all" and self.env.has_splits and _overlap(train, held_out):
             raise LamerError(
                 f"Some {split} tasks of {self.entry} are training tasks too. Keep them apart, or "
@@ -94,9 +100,10 @@ class HostGame:
         return self.written if number == WRITTEN else self.draw(split, high << 32 | low, number)
 
     def digest(self) -> str:
-        env, tasks = self.env, self.tasks("train")
+        env, tasks = self.env, self.listed("train")
         with blamed(self.entry):
-            facts = env.digest(), len(tasks), int(tasks[0]), int(tasks[-1])
+            ends = (int(tasks[0]), int(tasks[-1])) if len(tasks) else ()
+            facts = env.digest(), len(tasks), *ends
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def splits_digest(self) -> str:

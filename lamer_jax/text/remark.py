@@ -38,6 +38,10 @@ class RemarkCutter:
 
     def __call__(self, reply: Ids, states: jax.Array) -> Ids:
         """Takes a well-formed reflection, and the grammar's state before each of its tokens."""
+        return self.with_cut(reply, states)[0]
+
+    def with_cut(self, reply: Ids, states: jax.Array) -> tuple[Ids, jax.Array]:
+        """Returns the remark, and whether it was too long."""
         tokens, index = reply.tokens, jnp.arange(len(reply.tokens))
         sizes = jnp.where(index < reply.length, jnp.asarray(self._bytes.lengths)[tokens], 0)
         ends = jnp.cumsum(sizes)
@@ -68,7 +72,7 @@ class RemarkCutter:
             tokens.at[sources.tokens].get(mode="clip"),
             jnp.asarray(self._bytes.pool).at[sources.tokens - len(tokens)].get(mode="clip"),
         )
-        return self._capped(remark, sources.length)
+        return self._capped(remark, sources.length), sources.length > self.capacity
 
     def _capped(self, remark: jax.Array, length: jax.Array) -> Ids:
         """Cuts before a token that starts a character, and leaves out bytes with no token."""

@@ -13,6 +13,7 @@ from lamer_jax.text.automaton import FAILED, RUNNING, State
 from lamer_jax.text.grammar import ACTION_TAG, Grammar
 from lamer_jax.text.vocabulary import Vocabulary
 
+MOST_EDGES = 2**16
 _ANY = -1  # on an edge: any token of plain text
 _FREE_TOKENS = 8  # reasoning leaves time for this many in place of ANY_TEXT
 _OPEN, _CLOSE = f"<{ACTION_TAG}>", f"</{ACTION_TAG}>"
@@ -86,6 +87,10 @@ class TrieGrammar(Grammar):
         rows = [(FAILED, 0, FAILED, min(longest, time)), *((*k, *v) for k, v in edges.items())]
         legal[: len(rows)] = rows
         return legal, left_out
+
+    def edges_needed(self, actions: Iterable[str]) -> int:
+        """Returns a number of edges with which `build` has room for all of these actions."""
+        return 2 + sum(len(self._path(action)) + 1 for action in set(actions))
 
     def _path(self, action: str) -> Sequence[int]:
         """Empty if no reply would be read as this action."""

@@ -10,6 +10,9 @@ from typing import Any
 
 from lamer_jax.errors import LamerError, first_line
 
+# Llama 3.1's fixed date. Llama 3.2 would put in today's, and change a resumed run.
+TEMPLATE_DATE = "26 Jul 2024"
+
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
@@ -24,6 +27,14 @@ class Vocabulary:
     # The template's ids before a system message, between that and the user's, and after both.
     around_system: Callable[[], tuple[list[int], ...]] = lambda: ([], [], [])
     thought_end: int | None = None  # if `after` opens a block of thinking: the token that closes it
+
+    @property
+    def thought_start(self) -> str:
+        """The end of the prompt, from the tag on with which it opens a block of thinking."""
+        if self.thought_end is None:
+            return ""
+        end = self.decode(self.after)
+        return end[end.rfind("<") :] if "<" in end else ""
 
     def with_system(self, message: str | None) -> "Vocabulary":
         if message is None:
@@ -152,8 +163,7 @@ def _chat_template(tokenizer: Any, folder: Path, thinking: bool, *roles: str) ->
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=thinking,
-            # Llama 3.1's fixed date. Llama 3.2 would put in today's, and change a resumed run.
-            date_string="26 Jul 2024",
+            date_string=TEMPLATE_DATE,
         ).split(marker)
         if len(before) != len(roles):
             raise ValueError(f"it shows {len(before)} message(s)")

@@ -8,11 +8,13 @@ from typing import Any
 import pyarrow.compute as pc
 
 from lamer_jax import console
-from lamer_jax.config.files import check_for_evaluation
+from lamer_jax.config import trust
+from lamer_jax.config.keys import ADJUSTABLE
+from lamer_jax.config.loading import check_for_evaluation
 from lamer_jax.errors import LamerError
 from lamer_jax.evaluation.comparison import differences
 from lamer_jax.experiment.startup import Reuse
-from lamer_jax.storage.digests import changed
+from lamer_jax.storage.digests import changed, describe
 from lamer_jax.storage.tables import Evaluation
 from lamer_jax.storage.workdir import Workdir, arm_of, find_workdirs
 from lamer_jax.tools.evaluate import evaluated
@@ -20,15 +22,22 @@ from lamer_jax.tools.keeping import Keeper
 from lamer_jax.view.caveats import TASK_KEYS, caveats
 
 Side = str | os.PathLike | Sequence[str | os.PathLike]
+# The digests judge what these name. Shaped rewards change no win.
+_HARMLESS = ("env.data", "env.levels", "env.entry", "env.grader", "env.version", "env.reward")
 
 
 def compare(
-    a: Side, b: Side, overrides: Mapping[str, Any] | None = None, progress: bool = True
+    a: Side,
+    b: Side,
+    overrides: Mapping[str, Any] | None = None,
+    progress: bool = True,
+    trust_remote_code: bool = False,
 ) -> list[dict[str, Any]]:
     """A's metrics less B's, paired by task, with 95% intervals: a dictionary for each metric.
 
     Each side is a Parquet file of trials, a workdir, a folder of workdirs, or a list, with one for
-    each seed. A workdir's latest checkpoint is evaluated, with the `overrides`.
+    each seed. A workdir's latest checkpoint is evaluated, with the `overrides`. For
+    `trust_remote_code` see `evaluate`.
     """
     sources = [_sources(side) for side in (a, b)]
     if overrides and not all(isinstance(each, Workdir) for side in sources for each in side):
@@ -42,7 +51,7 @@ def compare(
     with contextlib.closing(Reuse()) as reuse:
         ours, theirs = (
             sorted(
-                (_evaluation(each, overrides, progress, reuse) for each in side),
+                (_evaluation(each, overrides, progress, reuse, trust_remote_code) for each in side),
                 key=lambda evaluation: evaluation.settings["seed"],
             )
             for side in sources
@@ -82,11 +91,13 @@ def _sources(side: Side) -> list[Any]:
 
 
 def _evaluation(
-    source: Any, overrides: Mapping[str, Any] | None, progress: bool, reuse: Reuse
+    source: Any, overrides: Mapping[str, Any] | None, progress: bool, reuse: Reuse, trusted: bool
 ) -> Evaluation:
     if isinstance(source, Workdir):
-        keeper, config = Keeper(in_memory=True), source.config_here(overrides)
-        saved = (trained := source.config()).last_step or trained.starts_trained
+        keeper, trained = Keeper(in_memory=True), source.config()
+        saved = trained.last_step or trained.starts_trained
+        code = trust.OF_EVALUATION if saved else trust.OF_TRAINING
+        config = source.config_here(overrides, trusted, code)
         workdir = source.absolute if saved else None
         step, _ = evaluated(config, workdir, None, progress, keeper, reuse)
         if step != trained.last_step:
@@ -112,6 +123,24 @@ def _check_alike(evaluations: Sequence[Evaluation]) -> None:
                 "They were evaluated on different data, where one id need not mean one task. "
                 "Evaluate both with the same env."
             )
-    keys = (key for key in first.settings if key.startswith(TASK_KEYS))
-    if unlike := [k for k in keys if any(o.settings.get(k) != first.settings[k] for o in others)]:
+        if different := changed(first.digests, other.digests):
+            raise LamerError(
+                f"They were not scored alike, as this differs: {describe(different)}. Evaluate "
+                "both with the same env."
+            )
+    keys = [key for key in first.settings if key.startswith(TASK_KEYS) and key not in ADJUSTABLE]
+    unlike = [
+        key
+        for key in keys
+        if any(
+            other.settings.get(key, first.settings[key]) != first.settings[key] for other in others
+        )
+    ]
+    of_the_game = [key for key in unlike if key.startswith("env.") and key not in _HARMLESS]
+    if of_the_game:
+        raise LamerError(
+            f"They played different games, as they differ in {', '.join(of_the_game)}. Evaluate "
+            "both with the same env."
+        )
+    if unlike:
         console.say(f"Warning: they are not scored alike, as they differ in {', '.join(unlike)}.")

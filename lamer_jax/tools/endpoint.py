@@ -1,12 +1,29 @@
 """A model behind an OpenAI-compatible server, as a policy."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from lamer_jax import console
+from lamer_jax.config import secrets
 from lamer_jax.errors import LamerError
-from lamer_jax.evaluation.policy import Question
+from lamer_jax.evaluation.policy import Question, RequestFailed
+from lamer_jax.storage.replies import Answer
+from lamer_jax.text.automaton import THINK, THINK_END
+from lamer_jax.text.vocabulary import TEMPLATE_DATE
+
+# Our sampler has none of these. A server takes what a request leaves out from the model's
+# generation_config.json, so each is turned off.
+_NEUTRAL = {
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+_CUT = ("length", "max_tokens", "model_length", "repetition")  # values of `finish_reason`
+_NO_REPLY = ("abort", "error", "content_filter", "tool_calls", "function_call")
 
 
 class Endpoint:
@@ -30,34 +47,76 @@ class Endpoint:
         if not url.startswith(("http://", "https://")):
             raise LamerError(f"{url} is no endpoint. Give a URL like http://localhost:8000/v1.")
         self.model, self.request = model, dict(request or {})
+        secrets.refuse(self.request, "request")
+        if self.request.get("stream") or self.request.get("n") not in (None, 1):
+            raise LamerError("A request gets one whole reply. Remove stream and n from it.")
         self._key = os.environ.get("OPENAI_API_KEY") or "no-key-is-set"
         self._client = openai.OpenAI(
             base_url=url, api_key=self._key, timeout=timeout, max_retries=retries
         )
+        self._unknown: set[str] = set()  # the optional fields that the server has refused
         self._compared = False
 
-    def ask(self, question: Question) -> str:
-        """The server's reply. An evaluation calls this."""
-        sampling, thinking = question.sampling, question.thinking
-        fields = {
-            "max_tokens": question.max_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p if sampling.temperature else None,
-            "top_k": sampling.top_k if sampling.temperature else None,
-            "chat_template_kwargs": None if thinking is None else {"enable_thinking": thinking},
-        } | self.request
-        try:
-            response = self._client.chat.completions.create(
-                model=self.model,
-                messages=question.messages,  # type: ignore[arg-type]
-                extra_body={name: value for name, value in fields.items() if value is not None},
+    def ask(self, question: Question) -> Answer:
+        """Returns the server's reply. An evaluation calls this."""
+        response = self._response(question)
+        if not getattr(response, "choices", None):
+            raise RuntimeError(self._hidden(f"The server sent no reply: {response!r:.300}"))
+        choice = response.choices[0]
+        if choice.finish_reason in _NO_REPLY or choice.message.tool_calls:
+            raise RuntimeError(
+                f"The server sent no whole reply: it ended by {choice.finish_reason}"
             )
-            message = response.choices[0].message
-        except Exception as error:  # A server may quote the key.
-            raise RuntimeError(str(error).replace(self._key, "***")) from None
         self._compare(getattr(response.usage, "prompt_tokens", None), question)
-        thought = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
-        return (f"{thought}</think>" if thought else "") + (message.content or "")
+        was_cut = choice.finish_reason in _CUT
+        return Answer(_text(choice, was_cut), was_cut)
+
+    def _response(self, question: Question) -> Any:
+        """A server that does not know an optional field has no such setting, and gets no field."""
+        while True:
+            fields, optional = self._fields(question)
+            try:
+                return self._client.chat.completions.create(
+                    model=self.model,
+                    messages=question.messages,  # type: ignore[arg-type]
+                    extra_body=fields,
+                )
+            except Exception as error:  # The client raises many kinds.
+                cause, body = f"{type(error).__name__}: {error}", getattr(error, "body", None)
+                if body and str(body) not in cause:
+                    cause += f": {body}"
+                refused = optional & set(re.findall(r"\w+", cause))
+                status = getattr(error, "status_code", None)
+                if status is None or status in (408, 409, 429) or status >= 500:
+                    raise RequestFailed(self._hidden(cause)) from None  # after the client's tries
+                if status not in (400, 422) or not refused:
+                    raise RuntimeError(self._hidden(cause)) from None
+                self._unknown = self._unknown | refused
+
+    def _fields(self, question: Question) -> tuple[dict[str, Any], set[str]]:
+        """Returns a request's fields, and the names of those that the server may lack."""
+        sampling, template = question.sampling, {"date_string": TEMPLATE_DATE}
+        needed: dict[str, Any] = {"temperature": sampling.temperature}
+        if "max_completion_tokens" not in self.request:
+            needed["max_tokens"] = question.max_tokens
+        if sampling.temperature:
+            needed["top_p"] = sampling.top_p
+        if sampling.temperature and sampling.top_k:
+            needed["top_k"] = sampling.top_k
+        if question.thinking is not None:
+            needed["chat_template_kwargs"] = {}
+        needed |= self.request
+        if isinstance(needed.get("chat_template_kwargs"), Mapping):
+            switch = {} if question.thinking is None else {"enable_thinking": question.thinking}
+            needed["chat_template_kwargs"] = template | switch | needed["chat_template_kwargs"]
+        optional = _NEUTRAL | {"seed": question.seed, "chat_template_kwargs": template}
+        names = optional.keys() - needed.keys() - self._unknown
+        fields = {name: optional[name] for name in sorted(names)} | needed
+        return {name: value for name, value in fields.items() if value is not None}, names
+
+    def _hidden(self, text: str) -> str:
+        """A server may quote the key."""
+        return text.replace(self._key, "***")
 
     def _compare(self, tokens: int | None, question: Question) -> None:
         """We open a block of thinking in the prompt, and a server leaves that to the model."""
@@ -69,3 +128,18 @@ class Endpoint:
                     f"{question.prompt_tokens} for model.name. So it has another tokenizer or chat "
                     "template, which is a fault if it is meant to serve that model."
                 )
+
+
+def _text(choice: Any, was_cut: bool) -> str:
+    """Returns all that the model wrote, which a server hands out in several fields."""
+    message = choice.message
+    text = message.content or message.refusal or ""
+    if isinstance(text, list):
+        text = "".join(part.get("text") or "" for part in text)
+    stop = getattr(choice, "stop_reason", None)
+    if isinstance(stop, str) and not text.endswith(stop):  # vLLM leaves out a stop string.
+        text += stop
+    thought = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
+    if not thought:
+        return text
+    return THINK + thought + ("" if was_cut and not text else THINK_END + text)

@@ -14,7 +14,7 @@ from lamer_jax.evaluation import overlap
 from lamer_jax.evaluation.exploration import Scores
 from lamer_jax.evaluation.held_out import sampled
 from lamer_jax.evaluation.suites import evaluate_all
-from lamer_jax.experiment import out_of_memory, startup
+from lamer_jax.experiment import limits, out_of_memory, startup
 from lamer_jax.experiment.environments import environment_notes
 from lamer_jax.experiment.mix import Mix
 from lamer_jax.model.decoder import Decoder
@@ -36,6 +36,8 @@ def evaluate(
     policy: outside.Policy | None = None,
     log: str | os.PathLike | None = None,
     out: str | os.PathLike | None = None,
+    trust_remote_code: bool = False,
+    same_policy: bool = False,
 ) -> dict[str, Any]:
     """Evaluates a workdir's checkpoint or, without one, the model of step 0.
 
@@ -43,23 +45,28 @@ def evaluate(
     its mesh. The workdir is only read, so the run may still be training.
 
     A `policy` plays in place of the model: a function from chat messages to a reply, which several
-    threads call, or an `Endpoint`. The folder `log` keeps its replies, trials and metrics.
+    threads call, or an `Endpoint`. The folder `log` keeps its replies, trials and metrics. If some
+    of its trials cannot be played, the scores are None, and the same call asks only for the rest.
+    It first checks that the policy repeats some stored replies, unless you give `same_policy`.
 
-    `out` is a Parquet file for all trials, with a row for each step.
+    `out` is a new Parquet file for all trials, with a row for each step. `trust_remote_code` allows
+    code that only the workdir's config names, and that you have never run on this machine.
     """
     keeper = Keeper(out)
+    run = None if workdir is None else Workdir(workdir)
+    if config is None and run is not None:
+        config = run.config_here(trust_remote_code=trust_remote_code)
     if policy is None:
         if log is not None:
             raise LamerError("A log keeps the evaluation of a policy. Give one, or leave it out.")
         step, scores = evaluated(config, workdir, step, progress, keeper)
         return {"step": step} | scores.metrics
-    run = None if workdir is None else Workdir(workdir)
-    config = _config_for(run, config) if run else config
     if config is None or step is not None:
         raise LamerError("Give a policy a config or a workdir, and no step.")
+    config = _config_for(run, config) if run else config
     kept = Workdir(log) if log else None
-    step, scores = outside.scores(config, policy, run, kept, progress, keeper)
-    return {"step": step} | with_caveats(scores).metrics
+    step, row = outside.scores(config, policy, run, kept, progress, keeper, same_policy)
+    return {"step": step} | with_caveats(row)
 
 
 def evaluated(
@@ -70,32 +77,42 @@ def evaluated(
     keeper: Keeper | None = None,
     reuse: startup.Reuse | None = None,
 ) -> tuple[int, Scores]:
-    keeper = keeper or Keeper()
-    with loaded(config, workdir, step, progress, reuse=reuse) as (mix, model, step):
-        progress = progress and hosts.leads()
-        mix.first.compiler.announces = progress
-        for note in [*environment_notes(mix.first.members), *mix.first.limit_notes] * progress:
-            console.say(note)
-        trained = overlap.training_tasks(mix.first, None if workdir is None else Workdir(workdir))
-        player = sampled(model)
-        scores, _ = evaluate_all(mix, player, step, progress, failures.show, trained, keeper.keep)
-        keeper.finish(mix, scores.metrics)
-        for name, experiment in mix.experiments.items():
-            if shared := overlap.note(experiment.tasks, trained):
-                hosts.say(f"{name}: {shared}".removeprefix(": "))
-        return step, with_caveats(scores)
+    """Returns the step and the scores of our own sampler."""
+    if config is None:
+        raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
+    keeper, run = keeper or Keeper(), None if workdir is None else Workdir(workdir)
+
+    def play(config: Config) -> tuple[int, Scores]:
+        with loaded(config, workdir, step, progress, reuse=reuse) as (mix, model, found):
+            shown = mix.first.compiler.announces = progress and hosts.leads()
+            notes = [*environment_notes(mix.first.members), *mix.first.limit_notes]
+            for note in notes if shown else ():
+                console.say(note)
+            trained = overlap.training_tasks(mix.first, run)
+            keeper.start()
+            scores, _ = evaluate_all(
+                mix, sampled(model), found, shown, failures.show, trained, keeper.keep
+            )
+            keeper.finish(mix, scores.metrics)
+            for name, experiment in mix.experiments.items():
+                if shared := overlap.note(experiment.tasks, trained):
+                    hosts.say(f"{name}: {shared}".removeprefix(": "))
+            with_caveats(scores.metrics)
+            return found, scores
+
+    return limits.growing(config, play)
 
 
-def with_caveats(scores: Scores) -> Scores:
-    """Says them, whether or not progress is shown."""
-    for caveat in caveats(scores.metrics):
+def with_caveats(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Says what a reader of the metrics has to know, whether or not progress is shown."""
+    for caveat in caveats(metrics):
         hosts.say(caveat)
-    return scores
+    return metrics
 
 
 @contextlib.contextmanager
 def loaded(
-    config: Config | None,
+    config: Config,
     workdir: str | os.PathLike | None,
     step: int | str | None,
     progress: bool,
@@ -105,7 +122,7 @@ def loaded(
     run = None if workdir is None else Workdir(workdir)
     if run is not None:
         config = _config_for(run, config)
-    if config is None or (run is None and step is not None):
+    if run is None and step is not None:
         raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
     with startup.running(config), startup.prepared(config, run, **options) as (mix, digests):
         if run is None:
@@ -114,15 +131,14 @@ def loaded(
             yield mix, *_restore(run, mix, digests, step)
 
 
-def _config_for(run: Workdir, config: Config | None) -> Config:
-    trained = run.config()
-    config = run.completed(config) if config else run.config_here()
+def _config_for(run: Workdir, config: Config) -> Config:
+    trained, config = run.config(), run.completed(config)
     model: tuple[str, ...] = ("model.name", "model.revision", "model.scratch.", "model.lora.")
     if "ppo" in (trained.credit.estimator, config.credit.estimator):
         model += ("credit.estimator",)  # Only PPO's model has a value head.
     if changed := differences(run.pinned(trained), run.pinned(config), only=model):
         raise LamerError(f"{run.path} holds another model ({changed}). Leave those as they are.")
-    if changed := differences(trained, config, but=("mesh.", "cluster.")):
+    if changed := differences(trained, config, but=("mesh.", "cluster.", "unset")):
         console.say(f"Evaluating with other settings than {run.path}: {changed}.")
     # These are for training, and their code need not be here.
     train = config.train.model_copy(

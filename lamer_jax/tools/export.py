@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from lamer_jax.config import trust
+from lamer_jax.config.loading import check_trust
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.experiment.environments import open_members
 from lamer_jax.experiment.models import ModelSource, find_model
@@ -37,11 +39,13 @@ def export(
     step: int | str | None = None,
     dtype: str = "float32",
     adapter: bool = False,
+    trust_remote_code: bool = False,
 ) -> int:
     """Writes a checkpoint to a new folder, LoRA merged or as a PEFT `adapter`. Returns its step.
 
     `step` is a number, "best", or by default the latest.
     bfloat16 halves the size, but rounds away much of what a small learning rate has changed.
+    A model from scratch needs its environment's code: for `trust_remote_code` see `evaluate`.
     """
     if dtype not in _DTYPES:
         raise LamerError(f"The dtype {dtype!r} cannot be exported. Use {' or '.join(_DTYPES)}.")
@@ -52,6 +56,8 @@ def export(
         raise LamerError(f"{out} exists already. Give a new or empty folder.")
     run = Workdir(workdir)
     config = run.config()
+    if config.model.from_scratch:
+        check_trust(config, run.absolute, (), trust_remote_code, trust.OF_TASKS)
     with contextlib.ExitStack() as stack:
         files = stack.enter_context(base_model.kept(run, config.model))
         source = find_model(

@@ -19,14 +19,18 @@ class Keeper:
     evaluation: "Evaluation"
 
     def __init__(self, out: str | os.PathLike | None = None, in_memory: bool = False) -> None:
-        self._out = out
+        self._out, self._is_wanted = out, out is not None or in_memory
         self.keep: Keep | None = None
-        if out is not None or in_memory:
-            from lamer_jax.evaluation.table import TrialTable
+        if out is not None:
             from lamer_jax.storage.tables import check_out
 
-            if out is not None:
-                check_out(out)
+            check_out(out)
+
+    def start(self) -> None:
+        """Begins an evaluation, and forgets any that was given up."""
+        if self._is_wanted:
+            from lamer_jax.evaluation.table import TrialTable
+
             self._table = TrialTable()
             self.keep = self._table.add
 

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from lamer_jax.config import Config
-from lamer_jax.config.files import with_settings
+from lamer_jax.config.files import with_chosen
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
 from lamer_jax.experiment import limits, out_of_memory, transcripts
-from lamer_jax.experiment.environments import open_dialogue, open_members
+from lamer_jax.experiment.environments import open_dialogue, open_members, playable
 from lamer_jax.experiment.mix import choose
 from lamer_jax.experiment.models import find_model
 from lamer_jax.experiment.programs import Experiment
@@ -20,7 +20,6 @@ from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.progress import Progress
 from lamer_jax.rollout.stepwise import Stepper, Trial
 from lamer_jax.tasks import failures
-from lamer_jax.tasks.seeds import eval_tasks_key
 from lamer_jax.text.grammar import ACTION_TAG, REMARK_TAG
 from lamer_jax.view.step import Step
 from lamer_jax.view.transcript import Transcript
@@ -52,13 +51,13 @@ def by_model(
         written = experiment.environment.written(start)
         with out_of_memory.explained(config, "rollout"):
             trials = hosts.fetch(experiment.written_rollout(model, step, written))
-        experiment.review_failures(trials.failed[:1], failures.show)
+        experiment.review(jax.tree.map(lambda x: x[:1], trials), failures.show)
         steps = transcripts.steps_of(experiment, trials, (0, 0))
         return Transcript(config.env.name, "own", step, 0, 1, steps, experiment.name)
     first, size = (int(task) - 1) * config.eval.trials_per_task, experiment.hardware.replicas
     with out_of_memory.explained(config, "rollout"):
         trials = hosts.fetch(experiment.eval_rollout(model, step, first, size=size))
-    experiment.review_failures(trials.failed[:1], failures.show)
+    experiment.review(jax.tree.map(lambda x: x[:1], trials), failures.show)
     return transcripts.of_evaluation(experiment, trials, step, 1, first)[0]
 
 
@@ -77,14 +76,14 @@ class ByHand(contextlib.AbstractContextManager):
         self._name = choose([member.name for member in members], name)
         member = next(m for m in members if m.name == self._name)
         check_task(member.config, task, start)
-        member.environment.check_data(member.config.prompt)
+        member = playable(member)
         source = find_model(config, members)
-        self._config = with_settings(member.config, {"": limits.measure(member, source)})
+        self._config = with_chosen(member.config, {"": limits.measure(member, source)})
         self._task, words = task * (start is None), source.vocabulary
         self._dialogue = dialogue = open_dialogue(self._config, member.environment, words)
         split = self._config.eval.split
         if start is None:
-            key = dialogue.task_keys(eval_tasks_key(self._config.eval), np.array([task - 1]))[0]
+            key = member.tasks.eval_keys(np.array([task - 1]))[0]
             start = dialogue.open_one(key, split)
         else:
             start = dialogue.given_starts().open_one(member.environment.written(start), split)
@@ -165,6 +164,9 @@ class ByHand(contextlib.AbstractContextManager):
         return ids
 
     def _check_failures(self) -> None:
+        for key, tokens in self._dialogue.take_needs():
+            self.__exit__()
+            raise LamerError(f"A text has {tokens} tokens. Set {key} to at least that.")
         for cause in map(failures.gist, self._dialogue.take_failures()):
             self.__exit__()
             raise LamerError(f"The environment failed with: {cause} Mend it, or try another task.")

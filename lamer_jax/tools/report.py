@@ -22,5 +22,7 @@ def report(
     file = Path(out).expanduser()
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir() or not file.parent.is_dir():
         raise LamerError(f"Cannot write {out}. Name an .html file, in a folder that exists.")
+    if file.exists() and b"lamer-jax" not in file.read_bytes():
+        raise LamerError(f"{out} exists already, and is no report. Name another file.")
     file.write_bytes(page(runs).encode())
     return file

@@ -8,7 +8,7 @@ from lamer_jax import console
 from lamer_jax.config import Config
 from lamer_jax.evaluation import exploration
 from lamer_jax.evaluation.suites import combined
-from lamer_jax.experiment.environments import Member, environment_notes, open_members
+from lamer_jax.experiment.environments import Member, environment_notes, open_members, playable
 from lamer_jax.view.caveats import caveats
 
 
@@ -21,7 +21,7 @@ def scores(config: Config, name: str) -> exploration.Scores:
     members = open_members(config)
     for member in members:  # before any has played
         member.environment.check_player(name)
-        member.environment.check_data(member.config.prompt)
+    members = [playable(member) for member in members]
     for note in environment_notes(members):
         console.say(note)
     found = combined({member.name: _played(member, name) for member in members}, members)
@@ -37,8 +37,8 @@ def _played(member: Member, name: str) -> exploration.Scores:
     batch = max(config.train.trials, config.rollout.at_once)
     attempts = environment.play(name, keys, config.seed, batch)
 
-    played = attempts.path[:, 0] != 0
-    passes = np.logical_or.accumulate(attempts.won[played], -1).mean(0)
+    passes = np.logical_or.accumulate(attempts.won, -1).mean(0)
     row: dict[str, Any] = {f"pass@{k}": float(share) for k, share in enumerate(passes, 1)}
-    row |= {"trials": int(played.sum()), "failed_trials": int((~played).sum())}
+    row |= {"trials": settings.trials, "failed_trials": environment.raised_on_player}
+    row["cut_replies"] = 0.0  # A script gives its actions directly.
     return exploration.scores(row, attempts, tasks.evaluated, settings)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from lamer_jax.errors import LamerError
+from lamer_jax.evaluation.overlap import trust_others
 from lamer_jax.experiment import out_of_memory, startup
 from lamer_jax.experiment.environments import open_members
 from lamer_jax.experiment.models import ModelSource, find_model
@@ -56,6 +57,7 @@ def _source(experiment: Experiment, run: Workdir) -> ModelSource:
             "give the folder as model.name."
         )
     if ours.model.from_scratch:
+        trust_others(run, experiment.members)
         source = find_model(theirs, open_members(theirs, known=experiment.members))
     else:
         arch = dataclasses.replace(experiment.arch, value_head=theirs.credit.estimator == "ppo")

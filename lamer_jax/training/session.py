@@ -6,15 +6,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from lamer_jax.config import Config
+from lamer_jax.config import Config, trust
+from lamer_jax.config.files import environments
 from lamer_jax.config.notes import method_notes, obstacles
 from lamer_jax.distributed import hosts, mesh
 from lamer_jax.distributed.signals import Interrupted, deferred_signals
 from lamer_jax.errors import Diverged, Halt, LamerError
+from lamer_jax.evaluation import overlap
 from lamer_jax.evaluation.held_out import sampled
 from lamer_jax.evaluation.suites import evaluate_all
 from lamer_jax.experiment import out_of_memory, startup
 from lamer_jax.experiment.environments import environment_notes
+from lamer_jax.experiment.limits import Outgrown
 from lamer_jax.experiment.mix import Mix
 from lamer_jax.learn.update import TrainState
 from lamer_jax.rollout.trials import Trials
@@ -61,6 +64,7 @@ class Session:
         self._signals: list[int] = []
         self._playing: tuple[Trials, float] | None = None  # and when it started
         self._caveats: set[str] = set()
+        self._trained: list[list[overlap.Trained] | None] = []  # empty until they are known
 
     def close(self) -> None:
         self.store.close()
@@ -91,8 +95,13 @@ class Session:
         self._saved, self._stamp = -1 if worth_saving else self.step, stamp
 
     @property
+    def has_updates(self) -> bool:
+        return self.step > self._saved
+
+    @property
     def unsaved(self) -> bool:
-        return self.step > self._saved and self._stamp == self.store.stamp()
+        """Whether it has updates, and its workdir is still as it has left it."""
+        return self.has_updates and self._stamp == self.store.stamp()
 
     @contextlib.contextmanager
     def writing(self, config: Config) -> Iterator[None]:
@@ -106,6 +115,8 @@ class Session:
                 f"This run was opened at step {self.step}, and training on would erase any later "
                 "ones. Load it with no step, or branch off with train.init_from and init_step."
             )
+        if config.last_step:
+            self._check_trainable()
         if not store.exists():  # A new run reads its weights first, so a bad file leaves nothing.
             self.refresh()
         with store.locked(config):
@@ -113,6 +124,7 @@ class Session:
             store.check_resumable(self.step, config.last_step, config.checkpoint)
             if not self._begun or config != self.config:
                 store.write_config(config)
+                trust.remember(environments(config).values())
             self.config, self._stamp = config, None  # After a fault, the weights are read again.
             with store.writing(config.checkpoint, self.step):
                 if not self._begun:
@@ -130,6 +142,8 @@ class Session:
                         self.save(final=True)
                     store.checkpoints.wait()
             self._stamp, self._begun = store.stamp(), True
+        if isinstance(stop, Outgrown) and not self.interrupted():
+            raise stop
         if stop:
             raise LamerError(f"{stop} The same command resumes from step {self.step}.") from None
         if number := self.interrupted():
@@ -181,7 +195,7 @@ class Session:
         step, start = self.step, self.compiler.clock()
         report = self.failure_log(f"evaluation at step {step}")
         (row, outcomes), some = evaluate_all(
-            self.mix, sampled(self.state.model), step, self.progress, report
+            self.mix, sampled(self.state.model), step, self.progress, report, self.trained_tasks()
         )
         self.store.best.check(row)
         self.store.best.note({"step": step} | row)
@@ -189,7 +203,8 @@ class Session:
         for name, experiment in self.mix.experiments.items():
             own, settings = of_environment(row, name), experiment.config.eval
             passes = [f"{k[5:]} {x:.3f}" for k, x in own.items() if k.startswith("eval/pass@")]
-            tasks = "held-out" if experiment.environment.holds_out else "all tasks, not held out:"
+            held_out = experiment.environment.holds_out and not own.get("eval/trained_tasks")
+            tasks = "held-out" if held_out else "all tasks, not held out:"
             tasks += "" if settings.memory == "own" else f" ({settings.memory} memory)"
             self.say(f"step {step}: {f'{name}, ' * bool(name)}{tasks} {', '.join(passes)}")
         for caveat in caveats(row):
@@ -198,11 +213,22 @@ class Session:
                 hosts.say(f"step {step}: {caveat}")
         return row | {"time/eval": self.compiler.clock() - start}
 
+    def trained_tasks(self) -> list[overlap.Trained] | None:
+        """Returns the tasks that the weights have been trained on, if those can be listed."""
+        if not self._trained:
+            init_step = None
+            if self.config.train.init_from:
+                init_step = overlap.init_step_of(
+                    [self._origin] if self._origin else self.store.rows()
+                )
+            self._trained = [overlap.training_tasks(self.mix.first, None, init_step)]
+        return self._trained[0]
+
     def failure_log(self, when: str) -> Callable[[list[str]], None]:
         def report(causes: list[str]) -> None:
             self.store.log_failures(when, causes)
             path = self.store.workdir.path / "failures.log"
-            hosts.say(f"{when}: {len(causes)} trial(s) failed, and are left out. See {path}")
+            hosts.say(f"{when}: {len(causes)} trial(s) failed. See {path}")
 
         return report
 
@@ -211,7 +237,12 @@ class Session:
         if self.progress:
             hosts.say(text)
 
+    def _check_trainable(self) -> None:
+        for experiment in self.mix.trained:
+            experiment.environment.check_trainable()
+
     def _start(self) -> tuple[Trials, float]:
+        self._check_trainable()
         start, step = self.compiler.clock(), self.step + 1
         return self.mix.at(step).train_rollout(self.state.model, step), start
 

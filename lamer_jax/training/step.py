@@ -41,7 +41,7 @@ def train_step(
     if given is None:
         if run.interrupted():
             return None
-        experiment.review_failures(trials.failed, run.failure_log(f"step {step}"))
+        experiment.review(trials, run.failure_log(f"step {step}"))
 
     def learn(microbatching: Microbatching) -> list:
         """The advantages and the update are one compiled program."""
@@ -61,6 +61,8 @@ def train_step(
     row = _row(experiment, step, trials, learned, credit, rollout_seconds, update_seconds)
 
     try:
+        if np.isfinite(learned["grad_norm"]):
+            run.store.checkpoints.confirm(step - 1)
         run.watch(row)
         row |= run.evaluate() if run.evaluation_is_due else {}
         row["time/compile"] = run.compiler.take_seconds()
@@ -100,6 +102,8 @@ def _row(
     learned["zero_advantage"] = np.mean(advantage[trials.live] == 0)
     totals = experiment.totals(trials, experiment.training.trial.attempts)
     row = metrics.of_step(totals, learned, *seconds)
+    if not experiment.follows_rate:
+        row["train/learning_rate"] = None
     common = {k: v for k, v in row.items() if k.startswith("time/") or k[6:] in _OF_THE_WEIGHTS}
     named = prefixed(row, experiment.name) | common
     return {"step": step} | named | {"time/peak_bytes": out_of_memory.peak_bytes()}

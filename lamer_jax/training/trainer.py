@@ -9,7 +9,7 @@ from lamer_jax import console
 from lamer_jax.config import Config
 from lamer_jax.config.notes import check_best
 from lamer_jax.distributed import hosts
-from lamer_jax.experiment import startup
+from lamer_jax.experiment import limits, startup
 from lamer_jax.experiment.out_of_memory import WeightsLost
 from lamer_jax.storage import store
 from lamer_jax.storage.workdir import Workdir
@@ -42,16 +42,20 @@ def trained(
     reuse: startup.Reuse | None = None,
 ) -> list[dict[str, Any]]:
     check_best(config)
-    with startup.running(config):
-        folder = Workdir(workdir)
-        store.check(folder, config, {}, unused=True)
-        callback = checked(callback or config.train.callback)
-        with (
-            startup.prepared(config, folder, reuse) as (mix, digests),
-            contextlib.closing(Session(mix, digests, folder, progress)) as run,
-        ):
-            train_until(run, mix.config, config.last_step, callback)
-            return run.store.rows()
+    folder = Workdir(workdir)
+
+    def run_with(config: Config) -> list[dict[str, Any]]:
+        with startup.running(config):
+            store.check(folder, config, {}, unused=True)
+            hook = checked(callback or config.train.callback)
+            with (
+                startup.prepared(config, folder, reuse) as (mix, digests),
+                contextlib.closing(Session(mix, digests, folder, progress)) as run,
+            ):
+                train_until(run, mix.config, config.last_step, hook)
+                return run.store.rows()
+
+    return limits.growing(config, run_with)
 
 
 def train_until(run: Session, config: Config, last: int, callback: Callback | None) -> None:
@@ -87,6 +91,8 @@ def _train_until(run: Session, config: Config, last: int, callback: Callback | N
                 hosts.say(f"step {step}: the callback has stopped the run.")
                 break
         run.save(final=True)
+        if run.step == last and run.health.learning:  # No later step will tell.
+            run.store.checkpoints.confirm(last)
 
 
 @contextlib.contextmanager

@@ -27,10 +27,13 @@ def caveats(row: Mapping[str, Any]) -> Iterator[str]:
 
 def _of_one(row: Mapping[str, Any]) -> Iterator[str]:
     trials, tasks = row.get("eval/trials", 0), row.get("eval/distinct_tasks")
-    if failed := row.get("eval/failed_trials"):
+    failed = row.get("eval/failed_trials")
+    if failed and "eval/cut_replies" in row:
+        yield f"The environment raised in {failed} of {trials} trials, which count as lost."
+    elif failed and row.get("eval/pass@1") is not None:
         yield (
             f"The environment or a request failed in {failed} of {trials + failed} trials, which "
-            "are left out. If those would have been lost, the score is too high."
+            "an earlier release left out. The score may be too high: evaluate it again."
         )
     if trimmed := row.get("eval/trimmed_pages"):
         yield (

@@ -36,6 +36,7 @@ class Game(NamedTuple):
     task: Callable[[Any], Any] | None
     corpora: tuple[str, ...] = ()  # of NLTK
     first_click: bool = False  # It lays out its task at the first action, so that is made for it.
+    winnable: Callable[[Any], bool] | None = None  # for a game that also deals other tasks
 
 
 class Step(NamedTuple):
@@ -49,14 +50,18 @@ class Step(NamedTuple):
 
 
 class Suite(TextEnv):
-    """A task is a seed of the game `id`. `options` replace those that it is registered with."""
+    """A task is a seed of the game `id`. `options` replace those that it is registered with.
+
+    `version` 1 includes tasks that cannot be won, as lamer-jax 0.2.0 did, for its stored runs.
+    """
 
     package: ClassVar[str]
     games: ClassVar[Mapping[str, Game]]  # by the name in an id
     unfit: ClassVar[Mapping[str, str]]  # why not, by how an id begins
 
-    def __init__(self, id: str, **options: Any) -> None:
+    def __init__(self, id: str, version: int = 2, **options: Any) -> None:
         self._id, self._row = id, self._find(id)
+        self._winnable = self._row.winnable if version > 1 else None
         self.action_format = self._row.action_format
         self._states = random.Random(0).getstate(), np.random.RandomState(0).get_state()
         with self._own_generators(), _contained(self.package, id, self._row.corpora):
@@ -131,9 +136,14 @@ class Suite(TextEnv):
             for seed in range(SEEDS):
                 if self._row.task:
                     self._begin(seed)
-                found.setdefault(
-                    _hash(self._row.task(self._game) if self._row.task else seed), seed
-                )
+                if self._winnable is None or self._winnable(self._game):
+                    task = self._row.task(self._game) if self._row.task else seed
+                    found.setdefault(_hash(task), seed)
+        if not found:
+            raise ValueError(
+                f"{self._id} cannot be played: none of its tasks is known to have a win by the "
+                "rules. Choose another game, or allow more turns in env.args if it has a limit."
+            )
         return dict(sorted(found.items()))
 
     @contextlib.contextmanager

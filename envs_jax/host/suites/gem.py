@@ -4,6 +4,7 @@ import re
 import string
 from typing import Any, ClassVar
 
+from envs_jax.host.suites import sliding
 from envs_jax.host.suites.base import ARROWS, Game, Step, Suite
 
 _WORDS = ("corpora/words",)
@@ -28,7 +29,12 @@ class Gem(Suite):
             lambda g: g.grid,
             first_click=True,
         ),
-        "FifteenPuzzle": Game("direction", lambda g: [ARROWS], lambda g: g.board),
+        "FifteenPuzzle": Game(
+            "direction",
+            lambda g: [ARROWS],
+            lambda g: g.board,
+            winnable=lambda g: sliding.solvable(g.board, g.max_turns),
+        ),
         "Sudoku": Game("row column number", lambda g: [range(1, g.scale + 1)] * 3, None),
         "TowerofHanoi": Game("source target", lambda g: ["ABC"] * 2, lambda g: g.board),
         "Game2048": Game("direction", lambda g: [ARROWS], lambda g: [g.target_tile, g.board]),

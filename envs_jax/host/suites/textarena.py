@@ -34,7 +34,10 @@ class TextArena(Suite):
         "TowerOfHanoi": Game("source target", lambda g: ["ABC"] * 2, _state("towers")),
         "2048": Game("direction", lambda g: [ARROWS], _state("board")),
         "Sokoban": Game("direction", lambda g: [ARROWS], None),
-        "PegJump": Game("from to", lambda g: [range(1, 16)] * 2, _state("board")),
+        # The package lacks the jumps along the bottom row, without which there is no solution.
+        "PegJump": Game(
+            "from to", lambda g: [range(1, 16)] * 2, _state("board"), winnable=lambda g: False
+        ),
         "Secretary": Game(
             "accept or continue", lambda g: [("accept", "continue")], _state("draws")
         ),

@@ -1,0 +1,33 @@
+"""Notices code that times itself with an alarm signal, which only a main thread can do.
+
+`math-verify` does. In another thread its every call raises, and a grader that catches errors then
+pays 0 for every answer. The error cannot be seen from outside, so the attempt is watched for.
+"""
+
+import functools
+import importlib
+import signal
+import threading
+from typing import Any
+
+_ALARMS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
+_this_thread = threading.local()
+
+
+@functools.cache
+def watch() -> None:
+    """Starts watching. Setting a signal's handler goes on to work, or to fail, as it did."""
+    builtin: Any = importlib.import_module("_signal")  # `signal.signal` calls this one.
+    original = builtin.signal
+
+    def watched(number: int, handler: Any) -> Any:
+        if number in _ALARMS:
+            _this_thread.wanted = True
+        return original(number, handler)
+
+    builtin.signal = watched
+
+
+def wanted() -> bool:
+    """Returns whether this thread has tried to handle an alarm."""
+    return getattr(_this_thread, "wanted", False)
