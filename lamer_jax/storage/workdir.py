@@ -316,9 +316,7 @@ class Workdir:
 
     def set_aside(self, names: Sequence[str]) -> None:
         """Moves those files and folders to a new folder `earlier-N`, beside a copy of the rest."""
-        folders = (self.path / f"earlier-{n}" for n in itertools.count(1))
-        folder = next(each for each in folders if not each.exists())
-        folder.mkdir()
+        folder = new_earlier_folder(self.path)
         for path in self.path.iterdir():
             if path.name in names:
                 path.rename(folder / path.name)
@@ -400,6 +398,14 @@ class Workdir:
                 if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                     raise
             yield
+
+
+def new_earlier_folder(parent: epath.Path) -> epath.Path:
+    """Makes and returns the first folder `earlier-N` that `parent` does not have yet."""
+    folders = (parent / f"earlier-{n}" for n in itertools.count(1))
+    folder = next(each for each in folders if not each.exists())
+    folder.mkdir()
+    return folder
 
 
 def find_workdirs(given: str | os.PathLike | Sequence[str | os.PathLike]) -> list[Workdir]:

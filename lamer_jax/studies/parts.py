@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from etils import epath
 from lamer_jax.distributed.hosts import on_leader
 from lamer_jax.errors import LamerError
 from lamer_jax.storage import results
-from lamer_jax.storage.workdir import essentials
+from lamer_jax.storage.workdir import essentials, new_earlier_folder
 from lamer_jax.studies.arms import Arm
 from lamer_jax.studies.plan import Cell
 from lamer_jax.studies.request import Request
@@ -65,8 +64,7 @@ def set_aside(request: Request, lines: Sequence[dict[str, Any]]) -> str | None:
     old = csv.DictReader(io.StringIO(table.read_bytes().decode(errors="replace")))
     if all(tuple(line.get(key) for key in keys) in new for line in old):
         return None
-    folder = next(f for f in (out / f"earlier-{n}" for n in itertools.count(1)) if not f.exists())
-    folder.mkdir()
+    folder = new_earlier_folder(out)
     for file in (
         *(out / f"{request.name}.{kind}" for kind in ("csv", "md", "png")),
         out / "tuned.yaml",
