@@ -28,8 +28,9 @@ __all__ = [
     "sokoban",
 ]
 
-# These import JAX, which would cost each worker of a text environment time and memory.
-_HOMES = {
+# The module that defines each name. These modules are imported on first use, because they import
+# JAX, which would cost each worker of a text environment time and memory.
+_LAZY_MODULES = {
     "AutoReset": "auto_reset",
     "BoardGame": "game",
     "Game": "game",
@@ -41,10 +42,13 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name or submodule when it is first used."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
-    return getattr(module, name) if name in _HOMES else module
+    if name in _LAZY_MODULES:
+        module = importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
+        return getattr(module, name)
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""Games that start again by themselves."""
+"""A wrapper that starts a new task whenever a game ends."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -36,18 +36,19 @@ class AutoReset:
 
     @property
     def num_actions(self) -> int:
-        """The game's."""
+        """The number of actions of the wrapped game."""
         return self.game.num_actions
 
     @compiled
     def reset(self, key: jax.Array) -> State:
-        """A first task, and the key for later ones."""
+        """Returns the state for a first task. The state also holds the key for later tasks."""
         key, task_key = jax.random.split(key)
-        return self._wrap(start := self.game.reset(task_key, self.split), key, start)
+        start = self.game.reset(task_key, self.split)
+        return self._wrap(start, key, start)
 
     @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
-        """Returns the state and the reward. A game that ends gives way to a new task."""
+        """Returns the next state and the reward. A game that ends is replaced by a new task."""
         after, reward = self.game.step(state.game, action)
         key, task_key = jax.random.split(state.key)
 
@@ -59,14 +60,15 @@ class AutoReset:
         return self._wrap(game, key, after), reward
 
     def observe(self, state: State) -> jax.Array:
-        """Of the game in progress."""
+        """Returns the observation of the game in progress."""
         return self.game.observe(state.game)
 
     def legal_actions(self, state: State) -> jax.Array:
-        """Of the game in progress."""
+        """Returns bool[num_actions]: the legal actions of the game in progress."""
         return self.game.legal_actions(state.game)
 
     def _wrap(self, game: Any, key: jax.Array, last: Any) -> State:
+        """Returns the `State` that goes on with `game`. `last` is the state before any reset."""
         timed_out = getattr(last, "timed_out", jnp.zeros_like(last.done))
         state = State(game, key, last.done, last.won, timed_out, self.game.observe(last))
         return varying(state, like=state)

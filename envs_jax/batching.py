@@ -1,4 +1,4 @@
-"""Work of uneven length under `vmap`.
+"""Loops whose length differs between the elements of a `vmap`.
 
 A vmapped loop runs every element as long as the slowest, and a vmapped `cond` runs both branches
 for all. The functions here see the whole batch, and do only the work that is needed.
@@ -15,14 +15,17 @@ T = TypeVar("T")
 
 
 def batchwise(function: Callable[..., T]) -> Callable[..., T]:
-    """Turns a function of a batch into one of an element, which any nesting of `vmap` calls once.
+    """Turns a function of a batch into a function of one element.
 
-    An element's result must not depend on the others.
+    Under any nesting of `vmap`, `function` runs once, with all mapped axes merged into the leading
+    axis of its arguments and results. An element's result must not depend on the other elements.
     """
     on_batch: Any = custom_vmap(function)
 
     @on_batch.def_vmap
     def merged(size: int, mapped: list[Any], *args: Any) -> tuple[Any, Any]:
+        """Merges a `vmap` axis of length `size` into the batch axis, and splits the results."""
+
         def merge(x: jax.Array, has_axis: bool) -> jax.Array:
             x = x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
             return x.reshape(size * x.shape[1], *x.shape[2:])
@@ -47,29 +50,43 @@ def first_success(
     lanes: int,
     wanted: Any = True,
 ) -> T:
-    """The result of the first attempt with `key` that succeeds, or else `default`.
+    """Returns the result of the first attempt with `key` that succeeds, or else `default`.
 
-    `attempt(keys, numbers)` makes attempt number 0, 1, ... for up to `lanes` keys at once, and
-    returns the results and which succeeded. Nothing is attempted unless `wanted`.
+    Args:
+        attempt: Takes keys [lanes] and the number of each key's attempt, int[lanes], from 0.
+            Returns the results, with a leading axis of lanes, and which succeeded, bool[lanes].
+        key: One random key.
+        default: The result if no attempt succeeds.
+        tries: The most attempts for one key.
+        lanes: The most keys that are attempted at once under `vmap`.
+        wanted: A boolean scalar. Nothing is attempted if it is false.
     """
 
     def run(keys: jax.Array, results: T, wanted: jax.Array) -> T:
-        count, total = len(keys), wanted.sum()
-        (queue,) = jnp.nonzero(wanted, size=count)
+        batch_size = len(keys)
+        num_wanted = wanted.sum()
+        (queue,) = jnp.nonzero(wanted, size=batch_size)
 
         def one_round(carry: tuple[jax.Array, jax.Array, T]) -> tuple[jax.Array, jax.Array, T]:
-            place, number, results = carry
-            index = queue.at[place].get(mode="clip")
-            found, success = attempt(keys[index], number)
-            where = jnp.where(success & (place < total), index, count)
-            results = jax.tree.map(lambda x, y: x.at[where].set(y, mode="drop"), results, found)
+            """Makes one attempt in each lane. A lane that has finished takes the next key."""
+            position, number, results = carry  # Each lane has a position in the queue.
+            index = queue.at[position].get(mode="clip")
+            drawn, success = attempt(keys[index], number)
+            # Failed and idle lanes get an index out of bounds, so that their writes are dropped.
+            target = jnp.where(success & (position < num_wanted), index, batch_size)
+            results = jax.tree.map(lambda x, y: x.at[target].set(y, mode="drop"), results, drawn)
             freed = success | (number + 1 == tries)
-            place = jnp.where(freed, place.max() + jnp.cumsum(freed), place)
-            return place, jnp.where(freed, 0, number + 1), results
+            position = jnp.where(freed, position.max() + jnp.cumsum(freed), position)
+            return position, jnp.where(freed, 0, number + 1), results
 
-        place = jnp.arange(min(lanes, count))
-        start = varying((place, jnp.zeros_like(place), results), like=(keys, wanted))
-        return while_loop(lambda carry: (carry[0] < total).any(), one_round, start)[2]
+        def any_lane_busy(carry: tuple[jax.Array, jax.Array, T]) -> jax.Array:
+            position, _, _ = carry
+            return (position < num_wanted).any()
+
+        position = jnp.arange(min(lanes, batch_size))
+        start = varying((position, jnp.zeros_like(position), results), like=(keys, wanted))
+        _, _, results = while_loop(any_lane_busy, one_round, start)
+        return results
 
     return batchwise(run)(key, default, wanted)
 
@@ -97,9 +114,10 @@ def fixed_point(function: Callable[[T, Any], T], start: T, given: Any, unroll: i
 
 
 def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], start: T) -> T:
-    """`lax.while_loop` that also works in `shard_map`.
+    """Runs `lax.while_loop` in a way that also works in `shard_map`.
 
-    There, a part of the carry cannot start as a constant and go on to differ between devices.
+    In `shard_map`, a part of the carry cannot start as a constant and go on to differ between
+    devices. So the whole carry is marked as varying wherever any part of it is.
     """
     return jax.lax.while_loop(condition, body, varying(start, like=start))
 
@@ -107,10 +125,14 @@ def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], start: T) 
 def varying(tree: T, like: Any) -> T:
     """Marks `tree` as differing along each mesh axis along which any part of `like` does."""
 
-    def axes(x: Any) -> frozenset:
+    def varying_axes(x: Any) -> frozenset:
         return jax.typeof(x).manual_axis_type.varying
 
-    wanted = frozenset().union(*map(axes, jax.tree.leaves(like)))
-    if not wanted:
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(like)))
+    if not axes:
         return tree
-    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(wanted - axes(x)), to="varying"), tree)
+
+    def mark(x: Any) -> Any:
+        return jax.lax.pcast(x, tuple(axes - varying_axes(x)), to="varying")
+
+    return jax.tree.map(mark, tree)

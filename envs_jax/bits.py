@@ -31,14 +31,16 @@ class Bits(NamedTuple):
         return jax.tree.map(lambda a, b: a & ~b, self, other)
 
     def any(self) -> jax.Array:
+        """Returns whether each set has any cell, as booleans in the shape of a word."""
         return functools.reduce(operator.or_, self.words) != 0
 
     def size(self) -> jax.Array:
-        """The number of cells."""
+        """Returns the number of cells in each set, as int32 in the shape of a word."""
         counts = [jax.lax.population_count(word).astype(jnp.int32) for word in self.words]
         return functools.reduce(operator.add, counts)
 
     def only_if(self, condition: Any) -> "Bits":
+        """Returns each set where the boolean `condition` holds, and the empty set elsewhere."""
         return jax.tree.map(lambda word: jnp.where(condition, word, 0), self)
 
     def take(self, index: Any) -> "Bits":
@@ -48,72 +50,83 @@ class Bits(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """The operations that depend on a board's shape. A cell is `row * cols + col`."""
+    """The operations on `Bits` that depend on a board's shape. A cell is `row * cols + col`."""
 
     rows: int
     cols: int
 
     @property
     def cells(self) -> int:
+        """The number of cells on the board."""
         return self.rows * self.cols
 
     @property
-    def _width(self) -> int:
+    def _word_bits(self) -> int:
         return 16 if self.cells <= 16 else 32
 
     @property
     def _dtype(self) -> np.dtype:
-        return np.dtype(f"uint{self._width}")
+        return np.dtype(f"uint{self._word_bits}")
 
     @property
-    def _starts(self) -> range:
-        return range(0, self.cells, self._width)
+    def _word_starts(self) -> range:
+        """The first cell of each word."""
+        return range(0, self.cells, self._word_bits)
 
     def pack(self, mask: Any) -> Bits:
-        """From bool[..., cells], in NumPy or JAX."""
-        bit = np.left_shift(1, np.arange(self._width)).astype(self._dtype)
-        parts = [mask[..., start : start + self._width] for start in self._starts]
-        return Bits(tuple((p * bit[: p.shape[-1]]).sum(-1, dtype=self._dtype) for p in parts))
+        """Returns the sets [...] of the true cells of `mask`, bool[..., cells] in NumPy or JAX."""
+        bit = np.left_shift(1, np.arange(self._word_bits)).astype(self._dtype)
+        parts = [mask[..., start : start + self._word_bits] for start in self._word_starts]
+        words = [(part * bit[: part.shape[-1]]).sum(-1, dtype=self._dtype) for part in parts]
+        return Bits(tuple(words))
 
     def unpack(self, bits: Bits) -> jax.Array:
-        """To bool[..., cells]."""
+        """Returns the sets [...] as a mask, bool[..., cells]."""
         return self.has(jax.tree.map(lambda word: word[..., None], bits), np.arange(self.cells))
 
     def one(self, cell: Any) -> Bits:
-        """The set of that cell, or the empty set if it is off the board."""
-        bit = jnp.left_shift(self._dtype.type(1), (cell & self._width - 1).astype(self._dtype))
-        spans = [(start, min(start + self._width, self.cells)) for start in self._starts]
-        return Bits(tuple(jnp.where((cell >= a) & (cell < b), bit, 0) for a, b in spans))
+        """Returns the set that holds only `cell`, or the empty set if `cell` is off the board."""
+        position = (cell & (self._word_bits - 1)).astype(self._dtype)
+        bit = jnp.left_shift(self._dtype.type(1), position)
+        spans = [(start, min(start + self._word_bits, self.cells)) for start in self._word_starts]
+        words = [jnp.where((cell >= start) & (cell < stop), bit, 0) for start, stop in spans]
+        return Bits(tuple(words))
 
     def has(self, bits: Bits, cell: Any) -> jax.Array:
+        """Returns whether each set holds `cell`. The shapes of the two broadcast."""
         return (bits & self.one(cell)).any()
 
     def nth(self, bits: Bits, n: jax.Array) -> jax.Array:
-        """The cell that has `n` cells of the set before it."""
+        """Returns the set's cell number `n`, counted from 0, by binary search."""
         cell = jnp.zeros_like(n)
         for power in reversed(range((self.cells - 1).bit_length())):
             further = cell + (1 << power)
-            cell = jnp.where((bits & self._before(further)).size() <= n, further, cell)
+            cell = jnp.where((bits & self._cells_before(further)).size() <= n, further, cell)
         return cell
 
     def move(self, bits: Bits, direction: int) -> Bits:
-        """Moves every cell by one. Those that leave the board are lost."""
+        """Returns the set with every cell moved by one. Cells that leave the board are lost."""
         down, right = DIRECTIONS[direction]
         row, col = np.divmod(np.arange(self.cells), self.cols)
         entered = (row >= down) & (col >= right) & (col - right < self.cols)
-        whole, part = divmod(down * self.cols + right, self._width)
+        word_shift, bit_shift = divmod(down * self.cols + right, self._word_bits)
         words = dict(enumerate(bits.words))
         zero = jnp.zeros_like(words[0])
 
         def word(i: int) -> jax.Array:
-            low = words.get(i - whole, zero) << part
-            return low | words.get(i - whole - 1, zero) >> (self._width - part) if part else low
+            shifted = words.get(i - word_shift, zero) << bit_shift
+            if not bit_shift:
+                return shifted
+            carried = words.get(i - word_shift - 1, zero) >> (self._word_bits - bit_shift)
+            return shifted | carried
 
         return Bits(tuple(map(word, words))) & self.pack(entered)
 
-    def _before(self, cell: jax.Array) -> Bits:
+    def _cells_before(self, cell: jax.Array) -> Bits:
+        """Returns the set of all cells whose index is less than `cell`."""
+
         def word(start: int) -> jax.Array:
-            ones = jnp.clip(cell - start, 0, self._width).astype(self._dtype)
+            ones = jnp.clip(cell - start, 0, self._word_bits).astype(self._dtype)
             return ~jnp.left_shift(~self._dtype.type(0), ones)  # XLA shifts all bits out to 0.
 
-        return Bits(tuple(map(word, self._starts)))
+        return Bits(tuple(map(word, self._word_starts)))

@@ -8,23 +8,27 @@ from typing import Any
 
 
 def find(entry: str) -> Any:
-    """Imports `module:name`, from Python's path or else from the current folder."""
+    """Returns the object that `module:name` names, from Python's path or else the current folder.
+
+    Raises a `ValueError` if the entry is malformed or cannot be imported.
+    """
     module, _, name = entry.partition(":")
     if not all(part.isidentifier() for part in [*module.split("."), name]):
         raise ValueError(
             f"{entry!r} names no class or function. For Maze in my_env.py, write my_env:Maze."
         )
-    # Only for a user's code: from then on, any library's optional import would look there too.
+    # Add the current folder only when the module needs it, because from then on any library's
+    # optional import would look there too.
     is_installed = module.partition(".")[0] in sys.modules or _is_on_the_path(module)
     if not is_installed and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
-        mend = "Install the module, or run in its folder."
+        fix = "Install the module, or run in its folder."
         if module == "__main__":
-            mend = "It was defined in a notebook or a script: define it first, and go on there."
-        raise ValueError(f"Cannot import {entry}: {error}. {mend}") from None
+            fix = "It was defined in a notebook or a script: define it first, and go on there."
+        raise ValueError(f"Cannot import {entry}: {error}. {fix}") from None
 
 
 def _is_on_the_path(module: str) -> bool:

@@ -1,4 +1,4 @@
-"""What every game offers."""
+"""The protocols that games implement, and helpers that the built-in games share."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -21,13 +21,13 @@ class Game(Protocol):
 
     @property
     def num_actions(self) -> int:
-        """Actions are the integers below this."""
+        """The number of actions. An action is an integer from 0 to `num_actions - 1`."""
 
     def reset(self, key: jax.Array, split: Split = "train") -> Any:
-        """Returns the start of a random task of that split."""
+        """Returns the first state of a random task of `split`."""
 
     def step(self, state: Any, action: jax.Array) -> tuple[Any, jax.Array]:
-        """Returns the next state and the reward."""
+        """Returns the next state and the scalar reward for a scalar `action`."""
 
     def observe(self, state: Any) -> jax.Array:
         """Returns what the player sees."""
@@ -48,18 +48,23 @@ class BoardGame(MarkedGame, Protocol):
     """A game whose observation is int8[rows, cols], and which can be drawn."""
 
     def render_text(self, state: Any) -> str:
-        """The board, a line for each row. Not for use under `jit`."""
+        """Returns the board as text, with a line for each row. It cannot run under `jit`."""
 
     def render_image(self, state: Any) -> jax.Array:
-        """uint8[height, width, 3]: the board in RGB."""
+        """Returns the board as an RGB image, uint8[height, width, 3]."""
 
 
 def compiled(method: Method) -> Method:
-    """Jits a method of a game. Called bare, as in a notebook, its loops would compile each time."""
+    """Jits a method of a game, with `self` and `split` as static arguments.
+
+    Otherwise a method that is called outside `jit`, as in a notebook, would compile its loops on
+    every call.
+    """
     static = [name for name in ("self", "split") if name in inspect.signature(method).parameters]
     return cast(Method, jax.jit(method, static_argnames=static, inline=True))
 
 
 def check_reward(reward: str) -> None:
+    """Raises a `ValueError` unless `reward` is "sparse" or "shaped"."""
     if reward not in ("sparse", "shaped"):
         raise ValueError(f"Unknown reward {reward!r}. Choose sparse or shaped.")

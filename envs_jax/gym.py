@@ -18,9 +18,10 @@ __all__ = ["GymEnv"]
 
 
 class GymEnv(gymnasium.Env):
-    """One game, stepped from Python. `info` holds `action_mask` and `won`.
+    """A Gymnasium environment that steps one game from Python.
 
-    An episode that a limit on moves ends is truncated; any other end terminates it.
+    `info` holds `action_mask` and `won`. An episode that ends at a limit on moves is truncated.
+    Any other end terminates it.
     """
 
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
@@ -32,7 +33,8 @@ class GymEnv(gymnasium.Env):
             raise ValueError(f"Unknown render_mode {render_mode!r}. Choose ansi or rgb_array.")
         if render_mode == "rgb_array" and not hasattr(game, "render_image"):
             raise ValueError(f"{type(game).__name__} has no image. Choose the render_mode ansi.")
-        self.game, self.render_mode = game, render_mode
+        self.game = game
+        self.render_mode = render_mode
         self._state: Any = None
 
         def outputs(state: Any, reward: Any) -> tuple[Any, tuple]:
@@ -42,14 +44,14 @@ class GymEnv(gymnasium.Env):
         reset = functools.partial(game.reset, split=split)
         self._reset = jax.jit(lambda seed: outputs(reset(jax.random.key(seed)), 0.0))
         self._step = jax.jit(lambda state, action: outputs(*game.step(state, action)))
-        board = self._reset.eval_shape(np.uint32(0))[1][0]
+        _, (board, *_) = self._reset.eval_shape(np.uint32(0))
         self.observation_space = gymnasium.spaces.Box(0, len(game.marks) - 1, board.shape, np.int8)
         self.action_space = gymnasium.spaces.Discrete(game.num_actions)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """Draws a task of its split. Returns the observation and `info`."""
+        """Draws a task of the environment's split, and returns the observation and `info`."""
         super().reset(seed=seed)
         self._state, outputs = self._reset(self.np_random.integers(2**32, dtype=np.uint32))
         observation, *_, info = _on_host(*outputs)
@@ -57,16 +59,17 @@ class GymEnv(gymnasium.Env):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """Returns the observation, the reward, terminated, truncated and `info`."""
-        self._state, outputs = self._step(self._started(), np.int32(action))
+        self._state, outputs = self._step(self._current_state(), np.int32(action))
         return _on_host(*outputs)
 
     def render(self) -> Any:
-        """The board as text or as pixels, by `render_mode`. None without one."""
+        """Returns the board as text or as pixels, by `render_mode`, or None if no mode is set."""
         if self.render_mode == "rgb_array":
-            return np.array(self.game.render_image(self._started()))
-        return self.game.render_text(self._started()) if self.render_mode else None
+            return np.array(self.game.render_image(self._current_state()))
+        return self.game.render_text(self._current_state()) if self.render_mode else None
 
-    def _started(self) -> Any:
+    def _current_state(self) -> Any:
+        """Returns the game's state, or raises `ResetNeeded` before the first reset."""
         if self._state is None:
             raise gymnasium.error.ResetNeeded("Call reset() first.")
         return self._state
@@ -75,6 +78,7 @@ class GymEnv(gymnasium.Env):
 def _on_host(
     observation: Any, legal: Any, reward: Any, done: Any, won: Any, timed_out: Any
 ) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    """Converts the arrays of one step to the five values that Gymnasium's `step` returns."""
     info = {"action_mask": np.array(legal, np.int8), "won": bool(won)}
     truncated = bool(timed_out)
     return np.array(observation), float(reward), bool(done) and not truncated, truncated, info

@@ -37,7 +37,7 @@ class State(NamedTuple):
     won: jax.Array  # bool[]
 
     def _repr_png_(self) -> bytes | None:
-        """For Jupyter."""
+        """Returns a picture of the state for Jupyter."""
         size = math.isqrt(self.cells.shape[-1])
         return tiles.preview(self, tiles.minesweeper(), MineSweeper(size, 1).observe)
 
@@ -69,7 +69,7 @@ class MineSweeper:
 
     @property
     def num_actions(self) -> int:
-        """One for each cell."""
+        """The number of actions, which is one for each cell."""
         return self.size * self.size
 
     @compiled
@@ -89,14 +89,16 @@ class MineSweeper:
         cells = jnp.where(mines, jnp.int8(MINE), _neighbourhood_sum(mines)).ravel()
         closed = jnp.ones_like(cells, bool) if opened is None else ~jnp.asarray(opened, bool)
         pack = self._grid.pack
-        return _judged(cells, pack(mines.ravel()), pack(cells == 0), pack(closed.ravel()))
+        return _state_with_outcome(
+            cells, pack(mines.ravel()), pack(cells == 0), pack(closed.ravel())
+        )
 
     @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
         """Opens one cell, and every cell that follows from it. Returns the state and reward."""
         clicked = (self._grid.one(jnp.int32(action)) & state.closed).only_if(~state.done)
         new = self._flood(clicked, state.empty) & state.closed
-        after = _judged(state.cells, state.mines, state.empty, state.closed - new)
+        after = _state_with_outcome(state.cells, state.mines, state.empty, state.closed - new)
         reward = jnp.float32(0)
         if self.reward == "shaped":
             reward = jnp.where((new - clicked).any(), 2, jnp.where(new.any(), 0.5, reward - 1))
@@ -113,12 +115,15 @@ class MineSweeper:
         return self._grid.unpack(state.closed)
 
     def render_text(self, state: State) -> str:
-        """Numbered rows: ? closed, . no adjacent mine, a digit, * a mine."""
+        """Returns the board as numbered rows of text.
+
+        The marks are ? for a closed cell, . for no adjacent mine, a digit, and * for a mine.
+        """
         rows = np.array(list(self.marks))[np.asarray(self.observe(state))]
         return "\n".join(f"Row {i}: {' '.join(row)}" for i, row in enumerate(rows, 1))
 
     def render_image(self, state: State) -> jax.Array:
-        """Returns uint8[24 * size, 24 * size, 3]."""
+        """Returns the board as an RGB image, uint8[24 * size, 24 * size, 3]."""
         return tiles.draw(tiles.minesweeper(), self.observe(state))
 
     @property
@@ -128,16 +133,19 @@ class MineSweeper:
     def _flood(self, seed: Bits, empty: Bits) -> Bits:
         """Grows `seed` until it holds the neighbours of each of its empty cells."""
         move = self._grid.move
+        up, down, left, right = range(4)
 
-        def grow(found: Bits, empty: Bits) -> Bits:
-            near = found & empty
-            near |= move(near, 0) | move(near, 1)
-            return found | near | move(near, 2) | move(near, 3)
+        def grow(region: Bits, empty: Bits) -> Bits:
+            near = region & empty
+            near |= move(near, up) | move(near, down)
+            return region | near | move(near, left) | move(near, right)
 
         # A large board has many words, and would take long to compile unrolled.
         return fixed_point(grow, seed, empty, unroll=4 if self.size <= 8 else 1)
 
     def _draw_layout(self, key: jax.Array, split: Split) -> jax.Array:
+        """Returns bool[size * size]: the mines of a layout of `split`, by rejection sampling."""
+
         @jax.vmap
         def draw(key: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
             noise = jax.random.uniform(jax.random.fold_in(key, number), (self.num_actions,))
@@ -149,7 +157,10 @@ class MineSweeper:
         return first_success(draw, key, default, tries=_MAX_DRAWS, lanes=1024)
 
     def _first_layout(self, split: Split) -> np.ndarray:
-        """Proves that the split has a layout, and stands in if every draw misses."""
+        """Returns bool[size * size]: the first layout of `split`, for use if every draw misses.
+
+        Raises a `ValueError` if the split has no layout.
+        """
         for cells in itertools.combinations(range(self.num_actions), self.mines):
             layout = np.isin(np.arange(self.num_actions), cells)
             if in_split(layout, split):
@@ -161,17 +172,19 @@ class MineSweeper:
 
 
 def _choose(key: jax.Array, allowed: jax.Array) -> jax.Array:
+    """Returns the flat index of a uniformly random true element of `allowed`."""
     return jax.random.categorical(key, jnp.where(allowed.ravel(), 0.0, -jnp.inf))
 
 
 def _neighbourhood_sum(cells: jax.Array) -> jax.Array:
-    """Counts the true cells in each 3x3 window."""
+    """Returns int8[rows, cols]: the number of true cells in the 3x3 window around each cell."""
     x = jnp.pad(cells.astype(jnp.int8), 1)
     x = x[:-2] + x[1:-1] + x[2:]
     return x[:, :-2] + x[:, 1:-1] + x[:, 2:]
 
 
-def _judged(cells: jax.Array, mines: Bits, empty: Bits, closed: Bits) -> State:
+def _state_with_outcome(cells: jax.Array, mines: Bits, empty: Bits, closed: Bits) -> State:
+    """Returns the state of this board, with `done` and `won` derived from its open cells."""
     lost = (mines - closed).any()
     won = ~(closed - mines).any() & ~lost
     return State(cells, mines, empty, closed, done=won | lost, won=won)

@@ -1,4 +1,4 @@
-"""Scripted players, to stand beside learned ones."""
+"""Scripted players, which serve as baselines for learned ones."""
 
 import dataclasses
 import functools
@@ -17,43 +17,46 @@ from envs_jax.splits import Split
 
 __all__ = ["MineAvoider", "OptimalPlayer", "Player", "PosteriorPlayer", "RandomPlayer", "pass_at_k"]
 
-_MAX_TABLE = 2**27  # layouts x cells, for the posterior
+_MAX_TABLE = 2**27  # the most entries, layouts x cells, in the table of `PosteriorPlayer`
 
 
 class Player(Protocol):
-    """Pure and unbatched, like a game. Its memory is a pytree that lasts for a whole trial."""
+    """A scripted policy whose methods are pure and unbatched, like those of a game.
+
+    Its memory is a pytree that lasts for a whole trial.
+    """
 
     @property
     def game(self) -> Game:
-        """The one that it plays."""
+        """The game that this player plays."""
 
     def begin(self, state: Any) -> Any:
-        """The memory at the start of a task."""
+        """Returns the memory at the start of a task."""
 
     def act(self, memory: Any, state: Any, key: jax.Array) -> jax.Array:
-        """Its next action."""
+        """Returns the next action, an integer scalar."""
 
     def remember(self, memory: Any, state: Any) -> Any:
-        """The memory after an action has led to `state`."""
+        """Returns the memory after an action has led to `state`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class RandomPlayer:
-    """Picks uniformly among the legal actions of any game, or among all."""
+    """Picks uniformly among any game's legal actions, or among all if `legal_only` is false."""
 
     game: Game
     legal_only: bool = True
 
     def begin(self, state: Any) -> None:
-        """It has no memory."""
+        """Returns None, because this player has no memory."""
         return None
 
     def act(self, memory: None, state: Any, key: jax.Array) -> jax.Array:
-        """A random action."""
-        return _best(key, self.game.legal_actions(state) | (not self.legal_only))
+        """Returns a random action."""
+        return _best_action(key, self.game.legal_actions(state) | (not self.legal_only))
 
     def remember(self, memory: None, state: Any) -> None:
-        """Nothing."""
+        """Returns None, because this player has no memory."""
         return None
 
 
@@ -64,15 +67,15 @@ class OptimalPlayer:
     game: Sokoban | SokobanLevels
 
     def begin(self, state: Any) -> jax.Array:
-        """A shortest solution."""
+        """Returns a shortest solution as the memory, int[max_moves], indexed by `state.moves`."""
         return jnp.roll(self.game.solve(state)[0], state.moves)
 
     def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:
-        """The solution's next move."""
+        """Returns the solution's next move."""
         return memory.at[state.moves].get(mode="clip")
 
     def remember(self, memory: jax.Array, state: Any) -> jax.Array:
-        """The same solution."""
+        """Returns the solution unchanged."""
         return memory
 
 
@@ -83,15 +86,15 @@ class MineAvoider:
     game: MineSweeper
 
     def begin(self, state: Any) -> jax.Array:
-        """The cells that are open."""
+        """Returns the first observation as the memory, int8[cells]."""
         return self.game.observe(state).ravel()
 
     def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:
-        """A random closed cell that is no known mine."""
-        return _best(key, self.game.legal_actions(state), memory != MINE)
+        """Returns a random closed cell that is not a known mine."""
+        return _best_action(key, self.game.legal_actions(state), memory != MINE)
 
     def remember(self, memory: jax.Array, state: Any) -> jax.Array:
-        """Adds the cells that are open."""
+        """Returns the memory, int8[cells], with the cells that are open in `state` added."""
         seen = self.game.observe(state).ravel()
         return jnp.where(seen == CLOSED, memory, seen)
 
@@ -105,19 +108,21 @@ class PosteriorPlayer(MineAvoider):
 
     def __post_init__(self) -> None:
         game = self.game
-        if (layouts := math.comb(game.num_actions, game.mines)) * game.num_actions > _MAX_TABLE:
+        layouts = math.comb(game.num_actions, game.mines)
+        if layouts * game.num_actions > _MAX_TABLE:
             raise ValueError(
                 f"A {game.size}x{game.size} board with {game.mines} mines has too many layouts to "
                 f"list ({layouts:,}). Use a smaller board or fewer mines, or MineAvoider."
             )
 
     def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:
-        """The closed cell that is least likely to hold a mine."""
+        """Returns the closed cell that is least likely to hold a mine."""
         boards = jnp.asarray(_every_board(self.game.size, self.game.mines))
         possible = ((boards == memory) | (memory == CLOSED)).all(-1)
         # Sums of ones, below 2^24, are exact in float32.
-        mine, empty = (jnp.float32(possible) @ jnp.float32(boards == v) for v in (MINE, 0))
-        return _best(key, self.game.legal_actions(state), -mine, empty)
+        mine_counts = jnp.float32(possible) @ jnp.float32(boards == MINE)
+        empty_counts = jnp.float32(possible) @ jnp.float32(boards == 0)
+        return _best_action(key, self.game.legal_actions(state), -mine_counts, empty_counts)
 
 
 def pass_at_k(
@@ -129,13 +134,17 @@ def pass_at_k(
     trials: int = 1024,
     split: Split = "test",
 ) -> np.ndarray:
-    """The share of trials won within 1, 2, ... attempts of up to `steps` actions each."""
+    """Returns float[attempts]: the share of trials that are won within 1, 2, ... attempts.
+
+    Each trial draws a task of `split`, and each attempt takes up to `steps` actions.
+    """
     game = player.game
 
     def one_step(carry: tuple[Any, Any], key: jax.Array) -> tuple[tuple[Any, Any], None]:
         memory, before = carry
         state, _ = game.step(before, player.act(memory, before, key))
-        after, over = (player.remember(memory, state), state), before.done | before.won
+        after = (player.remember(memory, state), state)
+        over = before.done | before.won
         # A user's game may go on when it is stepped after its end.
         return jax.tree.map(lambda old, new: jnp.where(over, old, new), carry, after), None
 
@@ -148,17 +157,22 @@ def pass_at_k(
             return memory, state.won
 
         keys = jax.random.split(play_key, (attempts, steps))
-        return jax.lax.scan(one_attempt, player.begin(start), keys)[1]
+        _, won = jax.lax.scan(one_attempt, player.begin(start), keys)
+        return won
 
     play = jax.jit(jax.vmap(one_trial))
-    batch = min(trials, 64)  # A player's tables can take megabytes for each trial.
-    keys = jax.random.split(key, (-(-trials // batch), batch))
-    won = np.concatenate([play(row) for row in keys])[:trials]
+    batch_size = min(trials, 64)  # A player's tables can take megabytes for each trial.
+    num_batches = (trials + batch_size - 1) // batch_size
+    keys = jax.random.split(key, (num_batches, batch_size))
+    won = np.concatenate([play(batch_keys) for batch_keys in keys])[:trials]
     return np.logical_or.accumulate(won, axis=1).mean(0)
 
 
-def _best(key: jax.Array, *scores: jax.Array) -> jax.Array:
-    """The action that is best by the first score, then by the second, and at last by chance."""
+def _best_action(key: jax.Array, *scores: jax.Array) -> jax.Array:
+    """Returns the action with the highest first score. Each score is an array [actions].
+
+    Ties are broken by the later scores in turn, and finally at random.
+    """
     tied = jnp.ones(len(scores[0]), bool)
     for score in (*scores, jax.random.uniform(key, tied.shape)):
         score = jnp.where(tied, jnp.float32(score), -jnp.inf)
@@ -168,7 +182,7 @@ def _best(key: jax.Array, *scores: jax.Array) -> jax.Array:
 
 @functools.cache
 def _every_board(size: int, mines: int) -> np.ndarray:
-    """int8[layouts, cells]: each layout with all its cells open."""
+    """Returns int8[layouts, cells]: every layout of mines, with all its cells open."""
     row, col = np.divmod(np.arange(size * size), size)
     near = (abs(row - row[:, None]) <= 1) & (abs(col - col[:, None]) <= 1)
     layouts = np.fromiter(itertools.combinations(range(size * size), mines), (np.int16, (mines,)))

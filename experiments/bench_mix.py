@@ -7,13 +7,17 @@ import lamer_jax
 
 _ROUNDS = 10
 _STEPS = {"mix_tiny": 25, "minesweeper_tiny": 10, "sokoban_tiny": 15}  # in a round
-# With no learning, each plays trials of the same lengths throughout.
+# Without learning, each run plays trials of the same lengths throughout.
 _SETTINGS = {"optim.learning_rate": 0, "eval.every": None, "log.report": False}
 
 
 def main() -> None:
-    """The three take turns, so that a machine's changing speed falls on all alike."""
-    compiling, running = dict.fromkeys(_STEPS, 0.0), dict.fromkeys(_STEPS, 0.0)
+    """Prints the seconds of the mix and of its games alone, for the start and for the steps.
+
+    The three runs take turns, so that changes in the machine's speed affect them equally.
+    """
+    compiling = dict.fromkeys(_STEPS, 0.0)
+    running = dict.fromkeys(_STEPS, 0.0)
     settings = _SETTINGS | {"cluster.compilation_cache": None}
     with contextlib.ExitStack() as stack:
         runs = {}
@@ -27,9 +31,10 @@ def main() -> None:
                 start = time.perf_counter()
                 runs[name].train(steps)
                 running[name] += time.perf_counter() - start
-    for what, seconds in (("start and compilation", compiling), ("steps", running)):
-        mix, *parts = seconds.values()
-        print(f"{what}: mix {mix:.1f} s, apart {sum(parts):.1f} s, ratio {mix / sum(parts):.2f}")
+    for phase, seconds in (("start and compilation", compiling), ("steps", running)):
+        mix, *games = seconds.values()
+        apart = sum(games)
+        print(f"{phase}: mix {mix:.1f} s, apart {apart:.1f} s, ratio {mix / apart:.2f}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ program gets the same batch, and they are timed in turn. docs/performance.md giv
 
 import concurrent.futures
 import functools
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,19 +16,22 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from absl import flags
 
-from lamer_jax import Config, LamerError
+from lamer_jax import Config, LamerError, build
+from lamer_jax.algorithm import lowering
 from lamer_jax.bench.short_model import write_first_layers
 from lamer_jax.cli.options import given_config
-from lamer_jax.config.files import with_overrides
+from lamer_jax.cli.script import run_script
 from lamer_jax.config.flags import parse_with_config
-from lamer_jax.experiment.programs import Experiment
+from lamer_jax.config.overrides import with_overrides
 from lamer_jax.learn.microbatch import Microbatching
 from lamer_jax.rollout.sizes import RolloutSizes
 
 
 def main(args: list[str]) -> None:
+    """Reads the flags, and compares the sizes that they give."""
     options = flags.FlagValues()
     flags.DEFINE_list("rollout", [], "", flag_values=options)
     flags.DEFINE_list("microbatch", [], "", flag_values=options)
@@ -46,44 +48,59 @@ def main(args: list[str]) -> None:
 
 
 def compare(config: Config, rollouts: list[RolloutSizes], lengths: list[int], repeats: int) -> None:
-    """Prints the seconds of each rollout and each update, and of `auto` over those of the best."""
-    experiment = Experiment(config)
-    sizes, by_hand = experiment.sizes, bool(rollouts or lengths)
-    state = experiment.start_state(experiment.initial_model())
+    """Prints the seconds of each rollout and each update, and how `auto` compares with the best.
 
-    def play(each: RolloutSizes) -> Callable[[], Any]:
-        return functools.partial(experiment.train_rollout, state.model, 1, sizes=each)
+    `rollouts` and `lengths`, in tokens of a microbatch, are tried beside the sizes of `auto`. If
+    both are empty, each size is halved and doubled instead.
+    """
+    algorithm = build(config)
+    key = jax.random.key(config.seed)
+    env = algorithm.environments[0]
+    sizes = env.sizes
+    state = algorithm.init(key, algorithm.init_params(key))
+    by_hand = bool(rollouts or lengths)
 
-    rollouts = [sizes.training, *(rollouts if by_hand else _neighbours(sizes.training))]
-    _compile(experiment.train_rollout.trace(state.model, 1, sizes=each) for each in rollouts)
-    rollout_seconds, trials = _times({each: play(each) for each in rollouts}, repeats)
+    def play(candidate: RolloutSizes) -> Callable[[], Any]:
+        program = env.rollouts.training.jitted
+        return functools.partial(program, state.params, key, np.int32(1), sizes=candidate)
 
-    chosen = experiment.microbatch_for(trials)
+    if not by_hand:
+        rollouts = _neighbours(sizes.training)
+    rollouts = [sizes.training, *rollouts]
+    _compile(lowering.rollout(env, sizes=candidate) for candidate in rollouts)
+    rollout_calls = {candidate: play(candidate) for candidate in rollouts}
+    rollout_seconds, trials = _times(rollout_calls, repeats)
+
+    chosen = env.microbatching_for(trials)
+    program = env.updates.update.jitted
+    inputs = trials, algorithm.advantages(trials, env.name), env.scalars
     longest = (trials.prompt_length + trials.reply_length).max()
-    lengths = lengths if by_hand else [chosen.tokens // 2, chosen.tokens * 2]
+    if not by_hand:
+        lengths = [chosen.tokens // 2, chosen.tokens * 2]
     updates = [chosen]
-    updates += [Microbatching(sizes.padded(n), False) for n in lengths if n >= longest]
+    updates += [Microbatching(sizes.padded(n), remat=False) for n in lengths if n >= longest]
 
-    def learn(each: Microbatching) -> Callable[[], Any]:
+    def learn(candidate: Microbatching) -> Callable[[], Any]:
         def once() -> Any:
             nonlocal state
-            if each == chosen:  # Choosing is part of what `auto` costs.
-                experiment.microbatch_for(trials)
-            state, *_ = experiment.learn(state, trials, 1, microbatching=each)
+            if candidate == chosen:  # Choosing is part of what `auto` costs.
+                env.microbatching_for(trials)
+            state, _ = program(state, *inputs, microbatching=candidate)
             return state
 
         return once
 
-    _compile(experiment.learn.trace(state, trials, 1, microbatching=each) for each in updates)
-    update_seconds, _ = _times({each: learn(each) for each in updates}, repeats)
+    _compile(program.trace(state, *inputs, microbatching=candidate) for candidate in updates)
+    update_seconds, _ = _times({candidate: learn(candidate) for candidate in updates}, repeats)
 
     auto = rollout_seconds[sizes.training] + update_seconds[chosen]
     best = min(rollout_seconds.values()) + min(update_seconds.values())
     print(f"auto takes {auto:.3f} s, {auto / best:.2f} times the best sizes' {best:.3f} s")
-    experiment.close()
+    algorithm.close()
 
 
 def _neighbours(sizes: RolloutSizes) -> list[RolloutSizes]:
+    """Returns copies of `sizes`, each with one size halved or doubled."""
     return [
         sizes._replace(**{name: max(int(size * factor), 1)})
         for name, size in sizes._asdict().items()
@@ -92,6 +109,7 @@ def _neighbours(sizes: RolloutSizes) -> list[RolloutSizes]:
 
 
 def _numbers(text: str, count: int, example: str) -> list[int]:
+    """Parses `count` positive integers that are joined by "x", as in `example`."""
     numbers = text.split("x")
     if len(numbers) != count or not all(n.isdecimal() and int(n) for n in numbers):
         raise LamerError(f"{text!r} is no size. Write it like {example}.")
@@ -99,14 +117,17 @@ def _numbers(text: str, count: int, example: str) -> list[int]:
 
 
 def _compile(programs: Any) -> None:
-    """Compiles side by side, so that the timings need not wait for each in turn."""
+    """Compiles traced programs in parallel, so that the timings need not wait for each in turn."""
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for future in [pool.submit(traced.lower().compile) for traced in programs]:
             future.result()
 
 
 def _times(calls: dict[Any, Callable[[], Any]], repeats: int) -> tuple[dict[Any, float], Any]:
-    """Prints and returns the least seconds of each call. Also returns the last call's result."""
+    """Prints and returns the least seconds of each call, and returns the last call's result.
+
+    The first call is labelled as that of `auto`.
+    """
     least = dict.fromkeys(calls, float("inf"))
     for _ in range(repeats):
         for sizes, call in calls.items():
@@ -114,13 +135,10 @@ def _times(calls: dict[Any, Callable[[], Any]], repeats: int) -> tuple[dict[Any,
             result = jax.block_until_ready(call())
             least[sizes] = min(least[sizes], time.perf_counter() - start)
     for number, (sizes, seconds) in enumerate(least.items()):
-        print(f"{seconds:9.3f} s  {sizes}{'' if number else ' (auto)'}", flush=True)
+        label = " (auto)" if number == 0 else ""
+        print(f"{seconds:9.3f} s  {sizes}{label}", flush=True)
     return least, result
 
 
 if __name__ == "__main__":
-    try:
-        print(__doc__) if {"--help", "-h"} & set(sys.argv) else main(sys.argv[1:])
-    except LamerError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_script(main, __doc__)

@@ -16,8 +16,10 @@ from absl import flags
 from lamer_jax import Config, LamerError, load_config
 from lamer_jax.bench import sides, step_report
 from lamer_jax.bench.short_model import write_first_layers
-from lamer_jax.config.files import to_yaml, with_overrides
+from lamer_jax.cli.script import run_script
+from lamer_jax.config.files import to_yaml
 from lamer_jax.config.flags import flag_names, parse_flags
+from lamer_jax.config.overrides import with_overrides
 
 _PRESET = "minesweeper_smol"
 _COMMON = {
@@ -39,11 +41,12 @@ _CASES: dict[str, tuple[dict[str, Any], int | None]] = {
     "history": ({"prompt.history_window": 7}, None),
     "long": (_LONG | {"rollout.lanes": 4, "train.tasks": 2}, 200),
 }
-# What the baseline or the method cannot follow.
+# Prefixes of the keys that may not be overridden, because the baseline or the method cannot follow.
 _FIXED = ("model.lora.", "model.scratch.", "sampling.top_", "mesh.", "method", "loss.kl_weight")
 
 
 def main(args: list[str]) -> None:
+    """Times one case on our side and on the side that `--against` names, and prints the figures."""
     options, overrides = _parse(args)
     settings, mean_reply = _CASES[options.case]
     config = load_config(_PRESET, _COMMON | settings | overrides)
@@ -72,6 +75,7 @@ def main(args: list[str]) -> None:
 
 
 def _parse(args: list[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
+    """Returns the flags, and the config overrides among them."""
     options = flags.FlagValues()
     flags.DEFINE_enum("case", "window", list(_CASES), "", flag_values=options)
     flags.DEFINE_enum("against", "torch", ["torch", "rl", "none"], "", flag_values=options)
@@ -90,6 +94,7 @@ def _parse(args: list[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
 def _ours(
     folder: Path, config: Config, timing: dict[str, Any], method: str = "lamer"
 ) -> dict[str, Any]:
+    """Times our training step with `method` in its own process, and returns its figures."""
     (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
     (folder / "options.json").write_text(json.dumps(timing | {"method": method}))
     sides.run(f"lamer-jax with {method}", "step", folder)
@@ -97,10 +102,4 @@ def _ours(
 
 
 if __name__ == "__main__":
-    try:
-        print(__doc__) if {"--help", "-h"} & set(sys.argv) else main(sys.argv[1:])
-    except LamerError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_script(main, __doc__)

@@ -28,13 +28,14 @@ GROUPS: tuple[Split, Split] = ("validation", "test")  # the splits that stand fo
 def split_rule(trained_group: int) -> Any:
     """Returns an `in_split` under which that group's images are training boards."""
     cells = np.arange(SIZE * SIZE).reshape(SIZE, SIZE)
-    images = [np.rot90(each, turns).ravel() for each in (cells, cells.T) for turns in range(4)]
+    images = [np.rot90(board, turns).ravel() for board in (cells, cells.T) for turns in range(4)]
     codes = splits.codes(np.stack(images))
 
     def in_split(layout: Any, split: Split) -> Any:
         hashes = (layout[..., None, :] * codes).sum(-1, dtype=np.uint32)
         family = hashes.min(-1, keepdims=True)
-        group, is_held_out = (splits.mix(family) % 3)[..., 0], hashes[..., 0] == family[..., 0]
+        group = (splits.mix(family) % 3)[..., 0]
+        is_held_out = hashes[..., 0] == family[..., 0]  # the image with the lowest hash
         if split == "train":
             return (group == 2) | ((group == trained_group) & ~is_held_out)
         return (group == GROUPS.index(split)) & is_held_out
@@ -50,35 +51,48 @@ def scores(seed: int, trained_group: int) -> list[Outcomes]:
         mock.patch.object(minesweeper, "in_split", split_rule(trained_group)),
         tempfile.TemporaryDirectory() as workdir,
     ):
-        lamer_jax.train(lamer_jax.load_config("minesweeper_tiny", settings), workdir, False)
-        found = []
+        config = lamer_jax.load_config("minesweeper_tiny", settings)
+        lamer_jax.train(config, workdir, progress=False)
+        outcomes = []
         for split in GROUPS:
             config = lamer_jax.load_config("minesweeper_tiny", settings | {"eval.split": split})
-            found.append(evaluated(config, workdir, None, False)[1].outcomes)
-    return found
+            _, evaluation = evaluated(config, workdir, step=None, progress=False)
+            outcomes.append(evaluation.outcomes)
+    return outcomes
 
 
 def joined(*parts: Outcomes) -> Outcomes:
-    fields = [np.concatenate(each) for each in zip(*parts, strict=True)]
-    return Outcomes(*(field[np.argsort(fields[0])] for field in fields))
+    """Returns the outcomes of disjoint sets of tasks as one, ordered by task."""
+    tasks, trials, wins, _ = zip(*parts, strict=True)
+    return Outcomes(*map(np.concatenate, (tasks, trials, wins))).merged()
+
+
+def pass_rate(by_seed: list[Outcomes], k: int) -> float:
+    """Returns the mean pass@k over seeds."""
+    rates = [outcomes.wins[:, k - 1].sum() / outcomes.trials.sum() for outcomes in by_seed]
+    return float(np.mean(rates))
 
 
 def main(seeds: int) -> None:
+    """Prints the held-out pass@1 and pass@3 with and without a board's images in training."""
     with_images, without = [], []
     for seed in range(seeds):
-        on_a, on_b = scores(seed, 0), scores(seed, 1)
-        with_images.append(joined(on_a[0], on_b[1]))
-        without.append(joined(on_b[0], on_a[1]))
+        a_after_a, b_after_a = scores(seed, trained_group=0)
+        a_after_b, b_after_b = scores(seed, trained_group=1)
+        with_images.append(joined(a_after_a, b_after_b))
+        without.append(joined(a_after_b, b_after_a))
     print(f"{len(without[0].tasks)} boards, {seeds} seeds")
     for k in (1, 3):
-        sides = (with_images, without)
-        rates = [np.mean([x.wins[:, k - 1].sum() / x.trials.sum() for x in side]) for side in sides]
-        gain, low, high = (100 * x for x in difference(with_images, without, k) or ())
+        rate_with = 100 * pass_rate(with_images, k)
+        rate_without = 100 * pass_rate(without, k)
+        gap = difference(with_images, without, k)
+        assert gap is not None, "The runs share fewer than two held-out boards."
+        gain, low, high = (100 * share for share in gap)
         print(
-            f"pass@{k}: {100 * rates[0]:.1f} with its images in training, and {100 * rates[1]:.1f} "
+            f"pass@{k}: {rate_with:.1f} with its images in training, and {rate_without:.1f} "
             f"without. The gain is {gain:+.1f} [{low:+.1f}, {high:+.1f}]."
         )
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 3)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 3)

@@ -1,34 +1,30 @@
 """Prints the scripted players' held-out pass@1, 2 and 3 on the presets' games."""
 
 from collections.abc import Iterable
-from typing import cast
 
 import jax
-import numpy as np
 
 from envs_jax import MineSweeper, Sokoban, players
 from lamer_jax import load_config
-from lamer_jax.experiment.environments import list_tasks, open_environment
-from lamer_jax.tasks.host import HostEnvironment
-from lamer_jax.tasks.random_player import Query
+from lamer_jax.evaluation.scripted import Query
+from lamer_jax.tools.outside import script_scores
 
 _TRIALS = 16_384
 
 
-def random_shopper(query: Query) -> np.ndarray:
+def random_shopper(query: Query) -> list[float]:
+    """Returns each pass@k of WebShop's random player, whose searches come from `query`."""
     config = load_config("webshop_tiny", {"eval.tasks": _TRIALS})
-    shop = cast(HostEnvironment, open_environment(config))
-    keys = list_tasks(config, shop).eval_keys(np.arange(_TRIALS))
-    played = shop.play("RandomPlayer", keys, config.seed, config.train.trials, query)
-    return np.logical_or.accumulate(played.won[played.path[:, 0] != 0], -1).mean(0)
+    row, _ = script_scores(config, "RandomPlayer", progress=False, query=query)
+    return [row[f"eval/pass@{k + 1}"] for k in range(config.trial.attempts)]
 
 
 def main() -> None:
-    rows: list[tuple[str, players.Player, int]] = [
-        (f"MineSweeper {size}x{size}, {kind.__name__}", kind(MineSweeper(size)), 7)
-        for size in (5, 6)
-        for kind in (players.RandomPlayer, players.MineAvoider, players.PosteriorPlayer)
-    ]
+    """Prints a line of scores for each game and player."""
+    rows: list[tuple[str, players.Player, int]] = []  # a name, a player, the steps of an attempt
+    for size in (5, 6):
+        for kind in (players.RandomPlayer, players.MineAvoider, players.PosteriorPlayer):
+            rows.append((f"MineSweeper {size}x{size}, {kind.__name__}", kind(MineSweeper(size)), 7))
     rows += [
         ("Sokoban, RandomPlayer, any move", players.RandomPlayer(Sokoban(), legal_only=False), 21),
         ("Sokoban, RandomPlayer", players.RandomPlayer(Sokoban()), 21),
@@ -41,6 +37,7 @@ def main() -> None:
 
 
 def show(name: str, scores: Iterable[float]) -> None:
+    """Prints one player's line."""
     print(f"{name:<34}", *(f"{score:.3f}" for score in scores), flush=True)
 
 

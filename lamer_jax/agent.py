@@ -1,6 +1,7 @@
 """A trained agent, for a loop of the user's own."""
 
 import copy
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, Self
@@ -10,9 +11,10 @@ import numpy as np
 import scipy.special
 
 from envs_jax.host import Observation
+from lamer_jax.algorithm.bound import BoundEnvironment
+from lamer_jax.algorithm.review import check_limits
 from lamer_jax.config.loading import check_for_evaluation
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.one_lane import OneLane
 from lamer_jax.rollout.stepwise import Stepper, Trial
@@ -30,13 +32,17 @@ class Agent:
     `prompt` and `reply` are the texts of its latest step.
     """
 
-    def __init__(self, experiment: Experiment, model: Decoder) -> None:
+    def __init__(self, env: BoundEnvironment, model: Decoder) -> None:
         """Use `load`."""
-        self.config, self._dialogue = experiment.config, experiment.dialogue
-        self._stepper, self._environment = Stepper(self._dialogue), experiment.environment
-        settings = self.config.eval.sampling, experiment.sizes.rollout_of(1), experiment.hardware
-        self._check_limits = experiment.check_limits
-        self._sample = OneLane(model, self._dialogue, *settings)
+        self.config = env.config
+        self._dialogue = env.dialogue
+        self._stepper = Stepper(self._dialogue)
+        self._environment = env.game
+        self._check_limits = functools.partial(check_limits, env)
+        sizes = env.sizes.rollout_of(1)
+        self._sample = OneLane(
+            model, self._dialogue, self.config.eval.sampling, sizes, env.model.hardware
+        )
         self._key = seeds.key(self.config.seed, seeds.EVAL_TRIALS)
         self.reset()
 
@@ -49,23 +55,24 @@ class Agent:
         environment: str | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
-        """A checkpoint, on one device. It samples as `eval` says, which `overrides` can change.
+        """Returns the agent of a workdir's checkpoint, on one device.
 
-        For `trust_remote_code` see `evaluate`.
+        It samples as the config's `eval` says, which `overrides` can change. For
+        `trust_remote_code` see `evaluate`.
         """
         check_for_evaluation(overrides or {}, restored=True, credited=False)
         config = Workdir(workdir).config_here(overrides, trust_remote_code)
         devices = jax.local_devices()[:1]
-        with loaded(config, workdir, step, False, devices=devices) as (mix, model, _):
-            return cls(mix.named(environment), model)
+        with loaded(config, workdir, step, False, devices=devices) as (algorithm, params, _):
+            return cls(algorithm.environments.named(environment), params)
 
     @property
     def game(self) -> Any:
-        """The JAX game that it was trained on, or None."""
+        """The JAX game that the agent was trained on, or None for a text environment."""
         return self._dialogue.text.game if isinstance(self._dialogue, GameDialogue) else None
 
     def board(self, text: str) -> Any:
-        """The game's state for a board as you write it."""
+        """Returns the game's state for a board that is written as text."""
         if self.game is None:
             raise LamerError("This agent plays a text environment. Give it text to act on.")
         return self._environment.written(text)
@@ -85,21 +92,26 @@ class Agent:
         self.prompt = self.reply = ""
 
     def act(self, observation: Any, reply: str | None = None) -> str:
-        """The next action, which is empty if the reply had none. A given `reply` is not sampled."""
-        trial = self._trial = self._shown(observation)
+        """Returns the next action, which is empty if the reply had none.
+
+        If you give a `reply`, the agent takes it in place of sampling one.
+        """
+        trial = self._trial_after(observation)
+        self._trial = trial
         ids = self._reply(trial, reply)
         outcome = int(self._dialogue.grammar.outcome(trial.context.grammar_state))
         self._action = self._dialogue.action_text(ids, outcome)
         return self._action
 
     def probabilities(self, observation: Any) -> dict[str, float]:
-        """How likely `act` is to take each legal action, at temperature 1.
+        """Returns how likely `act` is to take each legal action, at temperature 1.
 
-        They are those of the replies that hold the action alone, with no reasoning, scaled to add
-        up to 1. The trial stays as it is.
+        The probabilities are those of the replies that hold the action alone, with no reasoning,
+        scaled to add up to 1. The trial stays as it is.
         """
-        context = self._shown(observation).context
-        if not (actions := self._dialogue.whole_actions(observation)):
+        context = self._trial_after(observation).context
+        actions = self._dialogue.whole_actions(observation)
+        if not actions:
             raise LamerError("There are no legal actions to ask about. Give Observation.actions.")
         try:
             replies = [self._stepper.spelled(ACTION_TAG, action) for action in actions]
@@ -112,20 +124,22 @@ class Agent:
             raise LamerError("None of these actions fits a reply. Raise reply.max_tokens.")
         return dict(zip(actions, scipy.special.softmax(log_probs).tolist(), strict=True))
 
-    def _shown(self, observation: Any) -> Trial:
-        """A copy of the trial that has seen it."""
-        state, limits = self._dialogue.told(observation, self._action), self.config.trial
-        trial = copy.copy(self._trial) or Trial(self._stepper, state)
+    def _trial_after(self, observation: Any) -> Trial:
+        """Returns a copy of the trial that has seen the observation, or a new trial."""
+        state = self._dialogue.told(observation, self._action)
+        limits = self.config.trial
+        trial = Trial(self._stepper, state) if self._trial is None else copy.copy(self._trial)
         self._check_limits(trial.so_far())
         if trial.now.done:
             raise LamerError(
-                f"The trial is won, or has had its {limits.attempts} attempts (trial.attempts). "
-                "Call reset()."
+                f"The trial is won, has had its {limits.attempts} attempts (trial.attempts), or "
+                "has been ended by its schedule. Call reset()."
             )
         if self._action is None:
+            trial.restart(state)  # If the schedule chooses starts, you choose in its place.
             if (self._dialogue.anchor(state) != self._dialogue.anchor(trial.now.start)).any():
                 raise LamerError("This attempt has another start. Call reset() for a new task.")
-        elif state.done or trial.now.history.turns[trial.now.attempt] + 1 == limits.turns:
+        elif state.done or trial.now.history.current.turns + 1 == limits.turns:
             raise LamerError(
                 f"The attempt has ended, or has had its {limits.turns} turns (trial.turns). Give "
                 "this observation to reflect()."
@@ -139,10 +153,11 @@ class Agent:
 
         Returns the remark, or None if the agent writes none or no attempt will follow.
         """
-        if (trial := self._trial) is None or self._action is None:
+        trial = self._trial
+        if trial is None or self._action is None:
             raise LamerError("There is no attempt to reflect on. Call act() first.")
         if observation is None and self.game is None:
-            if self.config.trial.memory != "none" and self.config.trial.attempts > 1:
+            if self.config.trial.remembers:
                 raise LamerError("Later prompts show the attempt's last observation. Give it here.")
             observation = Observation("", done=True)
         served = None if observation is None else self._dialogue.told(observation, self._action)
@@ -152,11 +167,14 @@ class Agent:
         if not trial.now.reflection:
             return None
         self._reply(trial, reply)
+        context = trial.context
+        outcome = self._dialogue.grammar.outcome(context.grammar_state)
+        (tokens, length), _ = self._stepper.remark(context.reply, context.grammar_states, outcome)
         trial.advance(trial.serve())
-        tokens, length = (x[trial.now.attempt - 1] for x in trial.now.history.remarks)
-        return self._dialogue.vocabulary.decode(tokens[:length])
+        return self._dialogue.vocabulary.decode(tokens[:length].tolist())
 
     def _reply(self, trial: Trial, given: str | None) -> list[int]:
+        """Gives the trial its next reply, which is sampled unless `given`. Returns its ids."""
         self._check_limits(trial.so_far())
         if given is None:
             self._key, key = jax.random.split(self._key)
@@ -165,5 +183,6 @@ class Agent:
             trial.reply(self._stepper.encode(given, bool(trial.now.reflection)))
         tokens, length = trial.context.reply
         decode = self._dialogue.vocabulary.decode
-        self.prompt, self.reply = decode(trial.prompt), decode(ids := tokens[:length].tolist())
+        ids = tokens[:length].tolist()
+        self.prompt, self.reply = decode(trial.prompt), decode(ids)
         return ids

@@ -12,27 +12,33 @@ from typing import Any, Self, TypeVar
 
 import jax
 
+from lamer_jax.algorithm.bound import BoundEnvironment
+from lamer_jax.algorithm.core import Algorithm
+from lamer_jax.algorithm.hook_checks import check_advantage_shape
+from lamer_jax.algorithm.limits import Outgrown
 from lamer_jax.config import PROMPTING_METHODS, Config, trust
-from lamer_jax.config.files import flatten, with_overrides
 from lamer_jax.config.loading import check_for_evaluation, load_config, refuse_idle
 from lamer_jax.config.notes import check_best
+from lamer_jax.config.overrides import flatten, with_overrides
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
-from lamer_jax.evaluation.held_out import sampled
+from lamer_jax.evaluation import transcripts
+from lamer_jax.evaluation.players import ModelPlayer, show_failures
 from lamer_jax.evaluation.suites import evaluate_all
-from lamer_jax.experiment import hooks, startup, transcripts
-from lamer_jax.experiment.limits import Outgrown
-from lamer_jax.experiment.programs import Experiment
+from lamer_jax.learn.update import TrainState
 from lamer_jax.rollout.trials import Trials
+from lamer_jax.runtime import startup
+from lamer_jax.runtime.growing import grown
 from lamer_jax.storage import store
 from lamer_jax.storage.workdir import Workdir
-from lamer_jax.tasks import failures
 from lamer_jax.tools import evaluate as evaluation
 from lamer_jax.tools import play
 from lamer_jax.tools.keeping import Keeper
+from lamer_jax.training.batches import Batches, PlayedBatch
 from lamer_jax.training.callback import Callback, checked
-from lamer_jax.training.session import Rollout, Session
-from lamer_jax.training.step import train_step
+from lamer_jax.training.log import RunLog
+from lamer_jax.training.loop import train_steps
+from lamer_jax.training.session import Session
 from lamer_jax.training.trainer import train_until
 from lamer_jax.view.transcript import Transcript
 
@@ -52,12 +58,12 @@ def _before_exit(call: Callable[[], Any]) -> None:
     threading._register_atexit(lambda: os.getpid() == owner and call())  # type: ignore[attr-defined]
 
 
-def _save(session: Session) -> None:
+def _save(session: Session, log: RunLog) -> None:
     """Writes a checkpoint, if there have been updates since the last one."""
     if session.has_updates:
         with startup.running(session.config):
             if session.unsaved:
-                with session.writing(session.config):
+                with session.writing(session.config, log.begin):
                     session.save(final=True)
 
 
@@ -108,30 +114,45 @@ class Run:
             with startup.running(config):
                 store.check(self._workdir, config, {})
                 self._callback = checked(config.train.callback)
-                self._mix, digests = stack.enter_context(startup.prepared(config, self._workdir))
+                algorithm, digests = stack.enter_context(startup.prepared(config, self._workdir))
                 store.check(self._workdir, config, digests)
-            self._session = Session(self._mix, digests, self._workdir, self._progress, self._pinned)
+            self._session = Session(algorithm, digests, self._workdir, self._progress, self._pinned)
+            self._log = RunLog(self._session)
             stack.callback(self._session.close)
             if self._pinned is not None:  # Now, before the run that trains there replaces it.
                 with startup.running(config):
                     self._session.refresh()
-            stack.callback(_save, self._session)
+            stack.callback(_save, self._session, self._log)
             self._release = weakref.finalize(self, stack.pop_all().close)
         _before_exit(self._release)
-        # By the id of a batch's tokens, while they exist: its environment, seconds and step.
-        self._rolled_out: dict[int, tuple[Experiment, float, int]] = {}
-        self._latest: tuple[int, jax.Array] | None = None  # a batch's step and `log_probs`
+        # By the id of a batch's rewards, while they exist: its seconds and its step.
+        self._rolled_out: dict[int, tuple[float, int]] = {}
+
+    def _grow(self, error: Outgrown) -> None:
+        """Opens the run again, with the larger limits that a text needs."""
+        config = grown(self.config, error)
+        self.close()
+        self._open(config)
 
     def _growing(self, call: Callable[[], T]) -> T:
-        """Returns `call()`. If a text outgrows a limit, the run opens again with a larger one."""
+        """Returns `call()`, which is begun again whenever a text outgrows a limit."""
         while True:
             try:
                 with self._current():
                     return call()
             except Outgrown as error:
-                config = error.grown(self.config)
-            self.close()
-            self._open(config)
+                self._grow(error)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        """The pure functions that the run trains with, as `build` returns them."""
+        return self._session.algorithm
+
+    @property
+    def state(self) -> TrainState:
+        """A copy of the weights and the optimizer's state, for the functions of `algorithm`."""
+        with self._current():
+            return jax.device_put(self._session.state, may_alias=False)
 
     @property
     def config(self) -> Config:
@@ -153,7 +174,7 @@ class Run:
     def environment(self) -> str:
         """The name in `train.mix` of the one that the next step trains on. Empty without a mix."""
         with self._current():
-            return self._experiment.name
+            return self._session.next_environment.name
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -179,64 +200,62 @@ class Run:
         now = self.step
         until = max(self.config.last_step, now) if steps is None else now + int(steps)
         hook = checked(callback) or self._callback
-        self._growing(lambda: train_until(self._session, self._reaching(until), until, hook))
+        self._growing(
+            lambda: train_until(self._session, self._log, self._reaching(until), until, hook)
+        )
         return self
 
     def rollout(self) -> Trials:
         """Plays the batch of the next step. It is the same batch until the next update."""
 
-        def play() -> Rollout:
-            batch = self._session.rollout()
-            self._experiment.review(batch.trials, failures.show)
-            return batch
+        def play() -> PlayedBatch:
+            return Batches(self._session, lambda _, causes: show_failures(causes)).play()
 
         trials, seconds, _ = self._growing(play)
-        self._rolled_out[id(trials.tokens)] = self._experiment, seconds, self._session.step + 1
-        self._latest = self._session.step + 1, trials.log_probs
-        weakref.finalize(trials.tokens, self._rolled_out.pop, id(trials.tokens), None)
+        self._rolled_out[id(trials.reward)] = seconds, self._session.step + 1
+        weakref.finalize(trials.reward, self._rolled_out.pop, id(trials.reward), None)
         return trials
 
     def advantages(self, trials: Trials) -> jax.Array:
-        """float[tasks, trials, steps], by the config's estimator or function."""
+        """Returns float[tasks, trials, steps], by the config's estimator or function."""
         with self._current():
-            return self._origin(trials)[0].advantages(trials)
+            return self.algorithm.advantages(trials, self._origin(trials)[0].name)
 
     def update(self, trials: Trials, advantage: Any = None) -> dict[str, Any]:
         """Finishes a step as `train` does, with any evaluation and save that is due.
 
-        Returns the step's metrics. `advantage` defaults to `advantages(trials)`.
+        Returns the step's metrics. `advantage` defaults to `advantages(trials)`. It may also have
+        one value for each token, in the shape of `trials.log_probs`.
         """
         with self._current():
-            experiment, seconds, _ = self._origin(trials)
-            if experiment is not self._experiment:
+            run, log, step = self._session, self._log, self._session.step + 1
+            env, seconds, _ = self._origin(trials)
+            if env is not run.next_environment:
                 raise LamerError(
-                    f"These trials are of {experiment.name}, and the next step trains on "
-                    f"{self._experiment.name}. Call rollout() again, or use train.epochs."
+                    f"These trials are of {env.name}, and the next step trains on "
+                    f"{run.next_environment.name}. Call rollout() again, or use train.epochs."
                 )
             if advantage is not None:
-                advantage = hooks.as_advantage(advantage, trials, "The advantage")
-            batch = Rollout(trials, seconds, self._is_on_policy(trials))
-            step = self._session.step + 1
+                check_advantage_shape("The advantage", advantage, trials)
+            batches = Batches(run, log.failures, PlayedBatch(trials, seconds, advantage))
             try:
-                with self._session.writing(self._reaching(step)):
-                    row = train_step(self._session, batch, advantage, callback=self._callback)
+                with run.writing(self._reaching(step), log.begin):
+                    (row,) = train_steps(run, log, batches, step, self._callback)
+                return row
             except Outgrown as error:  # in the evaluation, which `train` then makes up for
-                config = error.grown(self.config)
-                self.close()
-                self._open(config)
-                row = self.train(0).metrics[-1] if self.step == step else None
-        if row is None:
+                self._grow(error)
+        if self.step != step:
             raise LamerError("The token limits have grown. Call rollout() again.")
-        return row
+        return self.train(0).metrics[-1]
 
     def read(self, trials: Trials, advantage: Any = None) -> list[Transcript]:
-        """A batch of `rollout` in words, with the first trial of each task first."""
+        """Returns a batch of `rollout` in words, with the first trial of each task first."""
         with self._current():
-            experiment, _, step = self._origin(trials)
+            env, _, step = self._origin(trials)
             if advantage is not None:
-                advantage = hooks.as_advantage(advantage, trials, "The advantage")
+                check_advantage_shape("The advantage", advantage, trials)
             trials, advantage = hosts.fetch((trials, advantage))
-        return transcripts.of_training(experiment, trials, step, advantage)
+        return transcripts.of_training(env, trials, step, advantage)
 
     def evaluate(
         self, overrides: Mapping[str, Any] | None = None, out: str | os.PathLike | None = None
@@ -249,11 +268,12 @@ class Run:
         keeper = Keeper(out)
 
         def as_it_is() -> dict[str, Any]:
-            now, report = self._session, failures.show
+            now, environments = self._session, self.algorithm.environments
+            player = ModelPlayer(now.state.params, now.key)
             keeper.start()
-            inputs = sampled(now.state.model), now.step, now.progress, report, now.trained_tasks()
-            scores, _ = evaluate_all(self._mix, *inputs, keeper.keep)
-            keeper.finish(self._mix, scores.metrics)
+            inputs = player, now.step, now.progress, show_failures, now.trained_tasks
+            scores, _ = evaluate_all(environments, *inputs, keeper.keep)
+            keeper.finish(self.algorithm, scores.metrics)
             return {"step": now.step} | evaluation.with_caveats(scores.metrics)
 
         if not overrides:
@@ -277,15 +297,15 @@ class Run:
         """
 
         def by_model() -> Transcript:
-            now, experiment = self._session, self._mix.named(environment)
-            return play.by_model(experiment, now.state.model, now.step, task, start)
+            now, env = self._session, self.algorithm.environments.named(environment)
+            return play.by_model(env, now.state.params, now.step, task, start)
 
         return self._growing(by_model)
 
     def save(self) -> None:
         """Writes a checkpoint, if there have been updates since the last one."""
         with self._running():
-            _save(self._session)
+            _save(self._session, self._log)
 
     def close(self) -> None:
         """Saves, and ends the loggers and a text environment's workers."""
@@ -301,8 +321,7 @@ class Run:
         self.close()
 
     def __repr__(self) -> str:
-        names = " and ".join(each.name or each.config.env.name for each in self._mix.trained)
-        return f"<Run of {self.config.method} on {names}, in {self.workdir}>"
+        return f"<Run of {self.algorithm.title}, in {self.workdir}>"
 
     def _repr_html_(self) -> str:
         from lamer_jax.view import curves, pages, runs, summary
@@ -310,11 +329,6 @@ class Run:
         name = self._workdir.path.name
         arm = runs.Arm(name, [runs.Logged(name, flatten(self.config), self.metrics)])
         return pages.render("cell.html", summary=summary.summary([arm]), charts=curves.charts(arm))
-
-    @property
-    def _experiment(self) -> Experiment:
-        """That of the next step."""
-        return self._mix.at(self._session.step + 1)
 
     def _running(self) -> contextlib.AbstractContextManager[None]:
         if not self._release.alive:
@@ -335,22 +349,22 @@ class Run:
             raise LamerError(f"{self.config.method} does not train. Evaluate it, or change method.")
         return with_overrides(self.config, {"train.steps": step})
 
-    def _is_on_policy(self, trials: Trials) -> bool:
-        """Returns whether the present weights have sampled a batch, which may be a copy."""
-        if self._latest is None or self._latest[0] != self._session.step + 1:
-            return False
-        return bool(jax.numpy.array_equal(trials.log_probs, self._latest[1]))
+    def _origin(self, trials: Trials) -> tuple[BoundEnvironment, float, int]:
+        """Checks a batch, and returns its environment, its rollout's seconds and its step.
 
-    def _origin(self, trials: Trials) -> tuple[Experiment, float, int]:
-        """Checks a batch. One that `rollout` has not made is taken for the next step's."""
-        unknown = self._experiment, math.nan, self._session.step + 1
-        origin = self._rolled_out.get(id(getattr(trials, "tokens", None)), unknown)
-        expected = origin[0].abstract_trials()
+        A batch that `rollout` has not made is taken for the next step's.
+        """
+        env = self._session.next_environment
+        if isinstance(trials, Trials) and len(self.algorithm.environments) > 1:
+            env = self.algorithm.environments[int(hosts.fetch(trials.environment).max())]
+        expected = env.trial_shapes()
+        # The tokens are left out, as prompts that a user has replaced may be longer.
         if not isinstance(trials, Trials) or any(
-            getattr(x, "shape", None) != y.shape for x, y in zip(trials, expected, strict=True)
+            getattr(ours, "shape", None) != theirs.shape
+            for ours, theirs in zip(trials._replace(tokens=expected.tokens), expected, strict=True)
         ):
             raise LamerError(
                 f"This run takes whole batches, of shape {expected.reward.shape}. Give it the "
                 "Trials that its rollout() returns."
             )
-        return origin
+        return env, *self._rolled_out.get(id(trials.reward), (math.nan, self._session.step + 1))

@@ -1,4 +1,4 @@
-"""What is said on standard error: notes and progress. Standard output is for results."""
+"""Writes notes and progress to standard error. Standard output is for results."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,10 @@ from lamer_jax.errors import printable
 
 
 def say(text: str) -> None:
-    """It may quote a model or a user's file, and stays text."""
+    """Writes a note to standard error, without breaking a progress bar.
+
+    The note may quote a model or a user's file, so control characters are escaped.
+    """
     tqdm.write(printable(text), file=sys.stderr)
 
 
@@ -22,13 +25,18 @@ say_once = functools.cache(say)
 
 
 def progress_bar(shown: bool, **options: Any) -> tqdm:
-    """In a redirected log it is a plain line every ten seconds."""
+    """Returns a tqdm bar with these `options`, which is silent unless `shown`.
+
+    In a redirected log, the bar is a plain line every ten seconds.
+    """
     if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
         return tqdm(disable=not shown, mininterval=0.2, **options)
     return _Lines(disable=not shown, mininterval=10, ncols=0, **options | {"leave": True})
 
 
 class _Lines(tqdm):
+    """A progress bar that prints a new line for each update, and never redraws one."""
+
     disable: bool
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
@@ -38,7 +46,7 @@ class _Lines(tqdm):
         return True
 
     def clear(self, nolock: bool = False) -> None:
-        """A line stays."""
+        """Does nothing, because a printed line stays in the log."""
 
     def close(self) -> None:
         if not self.disable and self.format_dict["elapsed"] >= self.delay:
@@ -50,7 +58,7 @@ class _Lines(tqdm):
 def output_diverted() -> Iterator[None]:
     """Sends what an environment prints, from Python or from native code, to standard error."""
     sys.stdout.flush()
-    kept = os.dup(1)
+    saved_stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -58,5 +66,5 @@ def output_diverted() -> Iterator[None]:
     finally:
         sys.stdout.flush()
         ctypes.CDLL(None).fflush(None)  # C's own buffer
-        os.dup2(kept, 1)
-        os.close(kept)
+        os.dup2(saved_stdout, 1)
+        os.close(saved_stdout)

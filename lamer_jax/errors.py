@@ -1,4 +1,4 @@
-"""The one exception for faults that the user can mend, and how others' words are quoted."""
+"""The exceptions for errors that the user can fix, and helpers that quote other code's errors."""
 
 import contextlib
 import re
@@ -10,28 +10,36 @@ from pathlib import Path
 
 
 class LamerError(Exception):
-    """Bad input. The message names the cause and the mend, and is shown without a traceback."""
+    """An error that the user can fix, such as bad input.
+
+    The message names the cause and the fix, and is shown without a traceback.
+    """
 
     def __init__(self, message: str = "") -> None:
         super().__init__(printable(message))  # It may quote a key, a path or a page.
 
 
 class Diverged(LamerError):
-    """The weights are of no use, and must not be saved or scored."""
+    """Training has diverged, so the weights must not be saved or scored."""
 
 
 class Halt(LamerError):
-    """The run cannot go on, but its weights are good. They are saved."""
+    """The run cannot go on, but its weights are good and are saved."""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote in ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+    """Returns the first line of a library's error, or else its type, to quote in a message."""
+    lines = str(error).strip().splitlines()
+    line = lines[0] if lines else type(error).__name__
+    return line.rstrip(".")
 
 
 @contextlib.contextmanager
 def blamed(entry: str, section: str = "env") -> Iterator[None]:
-    """Turns what an environment or a plug-in raises into one line that says where."""
+    """Turns what an environment or a plug-in raises into a `LamerError` that says where.
+
+    `entry` names the user's code, and `section` is the part of the config that sets it up.
+    """
     try:
         yield
     except LamerError:
@@ -41,24 +49,31 @@ def blamed(entry: str, section: str = "env") -> Iterator[None]:
         if type(error) is ValueError and "envs_jax" in frames[-1].filename:
             raise LamerError(f"In {section}: {error}") from None
         libraries = (str(Path(__file__).parent), *sysconfig.get_paths().values())
-        where = ([f for f in frames if not f.filename.startswith(libraries)] or frames)[-1]
+        user_frames = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        where = user_frames[-1] if user_frames else frames[-1]
+        fix = "Fix it, or its env.args" if section == "env" else "Fix it"
         raise LamerError(
             f"{entry} raised {type(error).__name__} in {where.filename}, line {where.lineno}: "
-            f"{first_line(error)}. Mend it{', or its env.args' * (section == 'env')}."
+            f"{first_line(error)}. {fix}."
         ) from error
 
 
 def printable(text: str) -> str:
     """Escapes what a terminal would obey or a page would hide, so that text stays text."""
 
-    def shown(found: re.Match) -> str:
-        unsafe = unicodedata.category(found[0]) in ("Cc", "Cf", "Cs", "Zl", "Zp")
-        return found[0].encode("unicode_escape").decode() if unsafe else found[0]
+    def escape(match: re.Match) -> str:
+        character = match[0]
+        # These are control and format characters, surrogates, and line and paragraph separators.
+        unsafe = unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")
+        return character.encode("unicode_escape").decode() if unsafe else character
 
-    return re.sub(r"[^\n -~]", shown, text)
+    return re.sub(r"[^\n -~]", escape, text)
 
 
 def exhausted(error: Exception) -> bool:
-    """Whether a device's memory has run out. TensorStore has the same code for a full disk."""
+    """Returns whether `error` says that a device has run out of memory.
+
+    TensorStore uses the same error code for a full disk, so errors about writing do not count.
+    """
     text = first_line(error).lower()
     return ("resource_exhausted" in text or "out of memory" in text) and "writing" not in text

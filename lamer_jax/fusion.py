@@ -8,11 +8,14 @@ import jax.numpy as jnp
 T = TypeVar("T")
 
 
-def settled(arrays: T) -> T:
-    """The same arrays, written to memory."""
+def unfused(arrays: T) -> T:
+    """Returns a pytree of arrays unchanged, but makes XLA write them to memory at this point."""
 
     def through_a_branch(arrays: T) -> T:
-        """XLA for CPUs drops barriers before it fuses, but fuses nothing across a branch."""
+        """Passes the arrays through a branch that is always taken.
+
+        XLA for CPUs drops barriers before it fuses, but fuses nothing across a branch.
+        """
         always = jax.lax.optimization_barrier(jnp.bool(True))
         return jax.lax.cond(always, lambda: arrays, lambda: jax.tree.map(jnp.zeros_like, arrays))
 

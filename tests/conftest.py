@@ -5,12 +5,14 @@ from pathlib import Path
 import huggingface_hub.constants
 import jax
 import pytest
-from qwen import write_qwen_tokenizer
-from small_model import write_small_model
 
 from envs_jax.host.webshop import index
 from lamer_jax import api
+from lamer_jax.algorithm import sharing
 from lamer_jax.distributed import backends
+from tests.helpers import fakes
+from tests.helpers.qwen import write_qwen_tokenizer
+from tests.helpers.small_model import write_small_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -59,6 +61,24 @@ def pytest_runtest_setup(item):
 def own_runs_folder(tmp_path_factory, monkeypatch):
     """Keeps the runs that have no workdir out of the current folder."""
     monkeypatch.setattr(api, "_RUNS", tmp_path_factory.getbasetemp() / "runs")
+
+
+@pytest.fixture
+def faked(monkeypatch):
+    """Replaces the rollout and the update by a few lines of NumPy."""
+    fakes.install(monkeypatch)
+
+
+@pytest.fixture
+def faked_in_tmp_path(faked, monkeypatch, tmp_path):
+    """Like `faked`, for a test that uses relative paths."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def own_programs():
+    """A test may have patched what a program was traced with."""
+    sharing.forget()
 
 
 @pytest.fixture

@@ -1,13 +1,17 @@
-"""`Agent`: a user's own loop must meet the prompts and replies of the compiled trial."""
+"""`Agent` must meet the prompts, replies and probabilities of the compiled trial."""
+
+import math
 
 import jax
 import pytest
-from small_model import english_config
-from text_envs import COUNTER, Counter
 
 from envs_jax.host import Observation
 from lamer_jax import Agent, LamerError, Run, load_config
+from lamer_jax.config.files import read_config
 from lamer_jax.tasks.seeds import eval_tasks_key
+from tests.helpers.boards import BOARD, SEEN
+from tests.helpers.small_model import english_config
+from tests.helpers.text_envs import COUNTER, Counter
 
 pytestmark = pytest.mark.slow
 GREEDY = {"eval.temperature": 0, "eval.tasks": 4, "train.steps": 1, "train.tasks": 2}
@@ -82,3 +86,38 @@ def test_a_text_environment(tmp_path):
     with pytest.raises(LamerError, match="another start"):
         agent.act(env.reset(5))
     assert agent.act(env.reset(4)) in "ab" and agent.reflect(env.step("a")) is None
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_the_probabilities_are_those_that_the_rollout_draws_from(
+    tmp_path, small_folder, pretrained
+):
+    settings = {"env.size": 4, "env.mines": 2, "train.steps": 0, "eval.every": None}
+    settings |= {"eval.temperature": 1, "checkpoint.keep_every": 1, "trial.memory": "trajectories"}
+    settings |= {"trial.turns": 2, "trial.attempts": 2}
+    if pretrained:  # Each action then has one spelling, of several tokens.
+        settings |= {"model.name": small_folder, "reply.force_tags": True, "reply.max_tokens": 24}
+        settings |= {"reply.reflection_tokens": 24}
+    with Run(read_config("minesweeper_tiny", settings), tmp_path, progress=False) as run:
+        trial = run.train().play(BOARD)
+        assert trial.steps[0].before == SEEN and run.play(start=BOARD.split("\n")) == trial
+    agent = Agent.load(tmp_path)
+    for steps in trial.attempts:
+        state = agent.board(BOARD)
+        for step in steps:
+            chances = agent.probabilities(state)
+            assert len(chances) == step.before.count("?") and agent.probabilities(state) == chances
+            if not pretrained:
+                assert math.log(chances[step.action]) == pytest.approx(step.log_prob, abs=1e-4)
+                entropy = -sum(p * math.log(p) for p in chances.values())
+                assert entropy == pytest.approx(step.entropy, abs=1e-4)
+            else:  # The sampler may cut a spelling into other tokens.
+                assert (
+                    math.log(chances[step.action]) > step.log_prob - 3
+                    and len({*chances.values()}) > 2
+                )
+            state, _ = agent.step(state, agent.act(state, step.reply))
+            assert agent.prompt == step.prompt
+        agent.reflect(state)

@@ -1,19 +1,25 @@
-"""`Run`, against `train` in one piece."""
+"""`Run`: against `train` in one piece, and when it is never closed."""
 
+import gc
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from commands import untimed
-from test_run import CONFIG, SETTINGS, STEPS, contents
 
 import lamer_jax
 from lamer_jax import LamerError, Run, load_config, train
-from lamer_jax.config.files import read_config, with_overrides
+from lamer_jax.config.files import read_config
+from lamer_jax.config.overrides import with_overrides
 from lamer_jax.storage.workdir import Workdir
+from tests.helpers import fakes
+from tests.helpers.commands import contents, saved, untimed
+from tests.helpers.paths import ON_PATH
+from tests.helpers.short_run import CONFIG, SETTINGS, STEPS
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +125,29 @@ def test_overrides_act_on_a_config_as_on_its_file(name):
     base = {"method": "gigpo", "prompt.wording.turn": "", "prompt.wording.act": " null\n"}
     for changes in ({}, {"optim.learning_rate": 1e-7}, {"env.name": "alfworld", "env.data": None}):
         assert with_overrides(read_config(name, base), changes) == read_config(name, base | changes)
+
+
+def test_a_run_that_is_dropped_keeps_its_updates_and_its_folder(faked_in_tmp_path, monkeypatch):
+    monkeypatch.setattr(lamer_jax.api, "_RUNS", "runs")
+    run = Run(fakes.config(), progress=False)
+    run.update(run.rollout())
+    workdir = run.workdir
+    del run
+    gc.collect()
+    assert saved(workdir) == [1] and Path(workdir).parent == Path("runs").absolute()
+    Run(fakes.config(), progress=False).close()
+    assert len(os.listdir("runs")) == 1
+
+
+def test_a_run_keeps_its_updates_when_python_exits(tmp_path):
+    script = """
+import lamer_jax, pytest
+from tests.helpers import fakes
+fakes.install(pytest.MonkeyPatch())
+run = lamer_jax.Run(fakes.config({"eval.every": None}), "run")
+run.update(run.rollout())
+raise KeyError("the script's own fault")
+"""
+    options = {"cwd": tmp_path, "env": os.environ | ON_PATH, "capture_output": True}
+    done = subprocess.run([sys.executable, "-c", script], **options)
+    assert done.stderr.count(b"Traceback") == 1 and saved(tmp_path / "run") == [1], done.stderr

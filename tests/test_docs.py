@@ -1,5 +1,6 @@
 """The manual's examples and links, and the notebooks."""
 
+import json
 import os
 import re
 import runpy
@@ -61,21 +62,79 @@ def test_links_lead_somewhere_and_commands_name_real_settings(page, monkeypatch)
 
 
 RECIPES = blocks(ROOT / "docs" / "recipes.md", "python")
-SCRIPTS = {p.name: "\n".join(blocks(p, "python")) for p in PAGES if p.name != "recipes.md"}
-del SCRIPTS["tutorial.md"]
+VARIATIONS = blocks(ROOT / "docs" / "variations.md", "python")
+APART = ("recipes.md", "variations.md", "tutorial.md")
+SCRIPTS = {p.name: "\n".join(blocks(p, "python")) for p in PAGES if p.name not in APART}
 SCRIPTS |= {f"recipe {number}": code for number, code in enumerate(RECIPES, 1)}
+SCRIPTS |= {f"variation {number}": code for number, code in enumerate(VARIATIONS, 1)}
 
 
 def test_a_recipe_is_short():
     assert RECIPES and max(len(code.splitlines()) for code in RECIPES) <= 25
+    assert len(VARIATIONS) == 5 and max(len(code.splitlines()) for code in VARIATIONS) <= 30
+
+
+def numbers(text):
+    return [float(number) for number in re.findall(r"(?<![\w@.])-?\d+\.?\d*(?:e-?\d+)?", text)]
+
+
+def explores_more(out):
+    """LaMer's most frequent first action is the sign, and that of `memory_rl` is not."""
+    lamer, memory_rl = re.findall(r"^action\n(\w+)", out, re.MULTILINE)
+    return lamer == "sign" != memory_rl
+
+
+def learns_with_pure_functions(out):
+    learned, _, of_seeds, norm, first_turn = numbers(out)
+    return learned > 0.95 and of_seeds > 0.6 and norm > 0 and first_turn < 1e-4
+
+
+def keeps_a_useful_note(out):
+    wins, *prompt_tokens = numbers(out)
+    return wins > 2.5 and len(set(prompt_tokens[2:])) == 1 and len(prompt_tokens) == 6
+
+
+# What the text around an example says that it prints.
+CLAIMS = {
+    "core.md": learns_with_pure_functions,
+    "environments.md": lambda out: numbers(out)[-3:] == pytest.approx([0.87, 0.9, 0.9], abs=0.06),
+    "between-attempts.md": lambda out: "tried: 1" in out and "tried: 2" in out,
+    "variation 1": lambda out: numbers(out)[0] < 0.1 and min(numbers(out)[1:]) > 0.9,
+    "variation 2": lambda out: numbers(out)[0] < 0.1 and min(numbers(out)[1:]) > 0.9,
+    "variation 3": keeps_a_useful_note,
+    "variation 4": lambda out: numbers(out)[0] < 0.25 and numbers(out)[1] > 0.6,
+    "variation 5": lambda out: numbers(out)[1] > numbers(out)[0] + 0.08,
+    "recipe 1": lambda out: float(out) == pytest.approx(1, abs=0.1),
+    "recipe 3": lambda out: (
+        float(out) == pytest.approx(3 / 10 * load_config("minesweeper_tiny").optim.learning_rate)
+    ),
+    "recipe 4": lambda out: numbers(out)[0] == 0.75,
+    "recipe 7": lambda out: numbers(out)[0] < load_config("minesweeper_tiny").train.steps,
+    "recipe 8": explores_more,
+    "recipe 10": lambda out: numbers(out)[0] > 0.9 and re.search(r"Task id: 'q\d+'", out),
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, code in SCRIPTS.items() if code])
-def test_a_pages_python_runs(name, tmp_path):
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.heavy] if name.startswith(("core", "var")) else [])
+        for name, code in SCRIPTS.items()
+        if code
+    ],
+)
+def test_a_pages_python_runs_and_prints_what_the_page_claims(name, tmp_path):
     (tmp_path / "page.py").write_text(SCRIPTS[name])
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert name not in CLAIMS or CLAIMS[name](done.stdout), done.stdout
+
+
+def test_the_notebook_of_the_pure_functions_has_the_examples_of_their_page():
+    notebook = json.loads((ROOT / "experiments/notebooks/4_pure_functions.ipynb").read_text())
+    cells = ["".join(cell["source"]) + "\n" for cell in notebook["cells"]]
+    assert set(blocks(ROOT / "docs" / "core.md", "python")) <= set(cells)
 
 
 @pytest.mark.slow
@@ -118,6 +177,7 @@ def test_the_tutorial(tmp_path):
             "and scores['gigpo']['train/loss'] != scores['reinforce']['train/loss']",
         ),
         ("3_benchmark_environments", "rates.shape[0] == 2 and (rates > 0).all(axis=None)"),
+        ("4_pure_functions", "held_out.won.any(-1).mean() > 0.95 and curves.shape == (8, 100)"),
     ],
 )
 def test_a_notebook_runs(tmp_path, name, check):
@@ -128,4 +188,4 @@ def test_a_notebook_runs(tmp_path, name, check):
     shown = {
         kind for c in notebook.cells for o in c.get("outputs", ()) for kind in o.get("data", ())
     }
-    assert ("image/png" if "benchmark" in name else "text/html") in shown
+    assert ("image/png" if name[0] in "34" else "text/html") in shown

@@ -16,7 +16,10 @@ _this_thread = threading.local()
 
 @functools.cache
 def watch() -> None:
-    """Starts watching. Setting a signal's handler goes on to work, or to fail, as it did."""
+    """Starts recording which threads try to set a handler for an alarm signal.
+
+    The call that sets the handler still succeeds or fails as it would without this.
+    """
     builtin: Any = importlib.import_module("_signal")  # `signal.signal` calls this one.
     original = builtin.signal
 

@@ -27,13 +27,15 @@ _FOLDERS = ("train", "valid_seen", "valid_unseen")
 _GAME = "game.tw-pddl"
 _HINT = "Run `alfworld-download`, and give the folder that holds json_2.1.1."
 _WIN = 10.0
-_PARSERS = threading.Lock()  # TextWorld's belong to the whole process.
+_PARSERS = threading.Lock()  # TextWorld's parsers are shared by the whole process.
 
 
 class ALFWorld(TextEnv):
-    """Trains on four kinds of task. `validation` (valid_seen) and `test` (valid_unseen) have six.
+    """ALFWorld's household tasks as a text environment.
 
-    The instances of a process take turns: only more processes play games at the same time.
+    Training uses four kinds of task. `validation` (valid_seen) and `test` (valid_unseen) have six.
+
+    The instances in one process take turns, so playing games in parallel needs more processes.
     """
 
     rules = (
@@ -50,8 +52,8 @@ class ALFWorld(TextEnv):
         data: str | os.PathLike | None = None,
         train_on: Literal["train", "valid_seen"] = "train",
     ) -> None:
-        """`data` defaults to where `alfworld-download` writes."""
-        if train_on not in _FOLDERS[:2]:
+        """Lists the games in the folder `data`, by default where `alfworld-download` writes."""
+        if train_on not in ("train", "valid_seen"):
             raise ValueError(f"Cannot train on {train_on!r}. Choose train or valid_seen.")
         if importlib.util.find_spec("alfworld") is None:
             raise ValueError('ALFWorld needs its extra. In a clone: pip install ".[alfworld]"')
@@ -65,32 +67,39 @@ class ALFWorld(TextEnv):
         ]
         if not self.games:
             raise ValueError(f"{root} holds no ALFWorld game. {_HINT}")
-        self._train_on, self._loaded = train_on, -1
+        self._train_on = train_on
+        self._loaded = -1  # the task whose game `_env` holds
         self._env: Any = None
         self._solvable: dict[int, bool] = {}
 
     def tasks(self, split: Split) -> list[int]:
-        """Indices into `games`. Reads the split's files, to leave out the unsolvable ones."""
+        """Returns the split's indices into `games`.
+
+        This reads the split's files, to leave out the unsolvable games.
+        """
         buckets(split)  # Refuses an unknown name.
         if split == "validation" and self._train_on == "valid_seen":
             raise ValueError("valid_seen cannot both train and validate. Evaluate on test.")
         folder = {"train": self._train_on, "validation": "valid_seen", "test": "valid_unseen"}
-        tasks = [
-            task
-            for task, path in enumerate(self.games)
-            if (split == "all" or path.parts[-4] == folder[split])
-            and (split != "train" or self.kind(task) in _TRAINED)
-            and self._is_solvable(task)
-        ]
+        tasks = []
+        for task, path in enumerate(self.games):
+            if split != "all" and _split_folder(path) != folder[split]:
+                continue
+            if split == "train" and self.kind(task) not in _TRAINED:
+                continue
+            if self._is_solvable(task):
+                tasks.append(task)
         if not tasks:
             raise ValueError(f"{self._root / folder.get(split, '')} holds no usable game. {_HINT}")
         return tasks
 
     def _is_solvable(self, task: int) -> bool:
+        """Returns whether the game's file marks it as solvable. Each file is read only once."""
         if task not in self._solvable:
             try:
                 game = json.loads(self.games[task].read_bytes())
-                if missing := {"pddl_domain", "grammar", "pddl_problem"} - set(game):
+                missing = {"pddl_domain", "grammar", "pddl_problem"} - set(game)
+                if missing:
                     raise ValueError(f"it lacks {min(missing)}")
                 self._solvable[task] = bool(game.get("solvable"))
             except (OSError, ValueError, TypeError, AttributeError) as error:
@@ -109,7 +118,8 @@ class ALFWorld(TextEnv):
             return self._reset(task)
 
     def _reset(self, task: int) -> Observation:
-        argv, path = sys.argv[:], str(self.games[task])
+        argv = sys.argv[:]
+        path = str(self.games[task])
         try:
             # A new environment leaks a copy of the planner's library, so one is kept.
             if self._env is None:
@@ -130,25 +140,39 @@ class ALFWorld(TextEnv):
             return self._observe(self._env.step(action.lower())[0])
 
     def _observe(self, state: Any) -> Observation:
+        """Converts TextWorld's state to an observation, and keeps that as the latest."""
         won = bool(state["won"])
         actions = [command for command in state.admissible_commands if command != "help"]
-        self._seen = Observation(state.feedback, actions, _WIN * won, done=won, won=won)
+        reward = _WIN if won else 0.0
+        self._seen = Observation(state.feedback, actions, reward, done=won, won=won)
         return self._seen
 
 
+def _split_folder(game: Path) -> str:
+    """Returns which of `_FOLDERS` holds a game, whose path ends in `folder/task/trial/file`."""
+    return game.parts[-4]
+
+
+def _task_folder(game: Path) -> str:
+    return game.parts[-3]
+
+
 def _task_type(game: Path) -> str:
-    return game.parts[-3].partition("-")[0]
+    """Returns ALFWorld's name for the game's kind of task, which begins its folder's name."""
+    return _task_folder(game).partition("-")[0]
 
 
 def _may_be_used(game: Path) -> bool:
-    name = game.parts[-3]
+    """Returns whether a game has a known kind, no movable or sliced object, and a trajectory."""
+    name = _task_folder(game)
     plain = _task_type(game) in _KINDS and "movable" not in name and "Sliced" not in name
     return plain and game.with_name("traj_data.json").exists()
 
 
 def _start(path: str) -> Any:
+    """Returns a TextWorld environment that has loaded the game at `path`."""
     import textworld
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
-    wanted = textworld.EnvInfos(won=True, admissible_commands=True)
-    return textworld.start(path, wanted, wrappers=[AlfredDemangler()])
+    requested = textworld.EnvInfos(won=True, admissible_commands=True)
+    return textworld.start(path, requested, wrappers=[AlfredDemangler()])

@@ -19,7 +19,10 @@ from envs_jax.splits import Split
 
 
 class Grade(NamedTuple):
-    """What a grader returns. A plain tuple will do, or a reward alone, which wins from 1."""
+    """A grader's verdict on one answer.
+
+    A grader may also return a plain tuple, or only a reward, which wins if it is at least 1.
+    """
 
     reward: float
     won: bool
@@ -28,19 +31,23 @@ class Grade(NamedTuple):
 
 
 class Dataset(TextEnv):
-    """The rows of the file `data`, or of `datasets.load_dataset(id, **options)`.
+    """An environment whose tasks are the rows of a dataset, with a grader to score each answer.
+
+    The rows come from the file `data`, or from `datasets.load_dataset(id, **options)`.
 
     `grader` names a function from a row and a `Reply` to a `Grade`, as `module:function`. The agent
     is shown the row's field `question`. A row may also have `id`, `kind`, `split` and `choices`.
 
     Rows with the same question, or else the same value of the field `group_by`, share a split.
     `version` 1 reads and splits the rows as lamer-jax 0.2.0 did, for the runs that it has stored.
+    Without `has_wins`, an answer only earns its reward, and the grader's `won` is ignored.
     """
 
     rules = "Answer the question. If you are wrong, you may get feedback and try again."
     action_format = "your answer"
-    gives_feedback = sees_replies = True
-    replays = False  # A grader may be a model, and may go by the attempt.
+    gives_feedback = True
+    sees_replies = True
+    replays = False  # A grader may be a model, and its grade may depend on the attempt.
 
     def __init__(
         self,
@@ -50,9 +57,13 @@ class Dataset(TextEnv):
         question: str = "question",
         group_by: str | None = None,
         version: int = 2,
+        has_wins: bool = True,
         **options: Any,
     ) -> None:
-        self._name, self._grader, self._question = grader, find(grader), question
+        self.has_wins = has_wins
+        self._name = grader
+        self._grader = find(grader)
+        self._question = question
         try:
             inspect.signature(self._grader).bind(None, None)
         except TypeError:
@@ -64,27 +75,36 @@ class Dataset(TextEnv):
         return self._splits[split]
 
     def reset(self, task: int | dict[str, Any]) -> Observation:
-        """A task is a row's place, or a row of one's own."""
+        """Begins an attempt at `task`, which is a row's index or the fields of a new row."""
         if isinstance(task, dict):
             rows.check(task, self._question, "The row")
-        self._row = rows.Row(task, "The row", "") if isinstance(task, dict) else self._rows[task]
+            self._row = rows.Row(task, origin="The row", id="")
+        else:
+            self._row = self._rows[task]
         return Observation(self._text(self._row), _choices(self._row))
 
     def step(self, action: str) -> Observation:
-        fields, origin, own_id = self._row
+        """Grades the answer, which ends the attempt. A grader's error names the row."""
+        fields, origin, row_id = self._row
         reply = action if isinstance(action, Reply) else Reply(action)
         try:
             reward, won, feedback, metrics = _grade(self._grader(copy.deepcopy(fields), reply))
-            told = {"feedback": "" if feedback is None else feedback, "metrics": metrics}
-            return checked(Observation("", reward=reward, done=True, won=won)._replace(**told))  # type: ignore[arg-type]
+            feedback = "" if feedback is None else feedback
+            won = won if self.has_wins else False
+            return checked(
+                Observation(
+                    "", reward=reward, done=True, won=won, feedback=feedback, metrics=metrics
+                )
+            )
         except Exception as error:
-            where = origin + f" (id {own_id})" * ("id" in fields)
+            where = f"{origin} (id {row_id})" if "id" in fields else origin
             cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
             raise RuntimeError(f"{where}: {self._name} failed with {cause}") from error
 
     def kind(self, task: int | dict[str, Any]) -> str:
-        own = rows.kind(task if isinstance(task, dict) else self._rows[task].fields)
-        return own if own in self.kinds else self.kinds[0]
+        fields = task if isinstance(task, dict) else self._rows[task].fields
+        kind = rows.kind(fields)
+        return kind if kind in self.kinds else self.kinds[0]
 
     def task_id(self, task: int) -> str:
         return self._rows[task].id
@@ -94,26 +114,29 @@ class Dataset(TextEnv):
         return (Observation(self._text(row), _choices(row)) for row in self._rows)
 
     def random_action(self, seen: Observation, rng: random.Random) -> str:
-        """A digit is the answer that the most graders can read."""
+        """Returns one of the row's choices, or else a digit, which the most graders can read."""
         return rng.choice(seen.actions or string.digits)
 
     def symbols(self) -> Sequence[str]:
         letters = {letter for row in self._rows for letter in self._text(row)}
-        answers = {f"<action>{each}</action>" for row in self._rows for each in _choices(row)}
+        answers = {f"<action>{text}</action>" for row in self._rows for text in _choices(row)}
         return [*string.printable, *letters, *answers, "<action>", "</action>"]
 
     def digest(self) -> str:
         return self._digest
 
     def _text(self, row: rows.Row) -> str:
+        """Returns the row's question as the agent sees it."""
         return rows.question_text(row.fields[self._question])
 
 
 def _choices(row: rows.Row) -> list[str]:
-    return [str(each).strip() for each in row.fields.get("choices") or ()]
+    """Returns the row's legal answers, or an empty list if any answer is legal."""
+    return [str(choice).strip() for choice in row.fields.get("choices") or ()]
 
 
 def _grade(given: Any) -> Grade:
+    """Converts what a grader has returned to a `Grade`, or raises a `TypeError`."""
     if isinstance(given, numbers.Real | np.bool_):
         return Grade(float(given), float(given) >= 1)
     if isinstance(given, tuple) and 2 <= len(given) <= len(Grade._fields):

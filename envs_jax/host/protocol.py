@@ -1,4 +1,4 @@
-"""What every text environment offers."""
+"""The interface of a text environment, and the values that it takes and returns."""
 
 import abc
 import random
@@ -8,12 +8,15 @@ from typing import NamedTuple, Self
 
 from envs_jax.splits import Split
 
-ANY_TEXT = "\uffff"  # In a legal action it stands for words of the agent's own.
+ANY_TEXT = "\uffff"  # In a legal action, this stands for any text that the agent chooses.
 MAX_METRICS = 16  # in one observation
 
 
 class Reply(str):
-    """An action, with the `whole` reply that it stood in and the `attempt`'s number, from 1."""
+    """An action as a string that also carries the reply that it came from.
+
+    `whole` is the agent's whole reply, and `attempt` is the number of the attempt, from 1.
+    """
 
     whole: str
     attempt: int
@@ -32,7 +35,7 @@ class Observation(NamedTuple):
     actions: Sequence[str] = ()  # the legal ones, for the prompt and for the mask
     reward: float = 0.0
     done: bool = False  # the attempt is over
-    won: bool = False  # and so is the trial
+    won: bool = False  # the task is solved, which ends the attempt
     score: float = 0.0  # a side value, which is reported and not trained on
     summary: str | None = None  # replaces `text` in prompts once there is a newer observation
     echo: str | None = None  # replaces, in prompts, the action that led here
@@ -41,54 +44,65 @@ class Observation(NamedTuple):
 
 
 class TextEnv(abc.ABC):
-    """One instance plays one game at a time.
+    """The base class of environments that show text and take text as actions.
 
-    The task and the actions must decide all that happens: attempts repeat a task, and a game whose
-    process is lost is replayed in another.
+    One instance plays one game at a time. The task and the actions must decide all that happens,
+    because attempts repeat a task, and a game whose process is lost is replayed in another.
     """
 
     rules: str = ""  # opens every prompt
-    action_format: str = "your action"  # what the prompt shows between the tags
+    action_format: str = "your action"  # what the prompt says that an action looks like
     kinds: Sequence[str] = ()  # of tasks; each gets metrics of its own
     scored: bool = False  # whether observations have a `score`
     has_splits: bool = True  # If not, any task may be in any split, and no score is held out.
-    replays: bool = True  # If not, chance differs between attempts, and is not refused at start-up.
+    has_wins: bool = True  # If not, attempts only earn rewards, which prompts then show.
+    replays: bool = True  # If not, chance after the opening differs between attempts.
     gives_feedback: bool = False  # If so, prompts have room for each attempt's latest `feedback`.
     sees_replies: bool = False  # If so, the action that `step` gets is a `Reply`.
 
     @abc.abstractmethod
     def tasks(self, split: Split) -> Sequence[int]:
-        """The tasks of `train`, `validation`, `test` or `all`. A `range` will do."""
+        """Returns the tasks of `train`, `validation`, `test` or `all`. A `range` will do."""
 
     @abc.abstractmethod
     def reset(self, task: int) -> Observation:
-        """Begins an attempt."""
+        """Begins an attempt at `task`, and returns its first observation."""
 
     @abc.abstractmethod
     def step(self, action: str) -> Observation:
-        """`action` is what stood between the tags, stripped; empty if the reply had none."""
+        """Plays an action, and returns the next observation.
+
+        `action` is the stripped text between the action tags. It is empty if the reply had none.
+        """
 
     def kind(self, task: int) -> str:
-        """One of `kinds`, if there are any."""
+        """Returns which of `kinds` the task has. Only an environment with kinds needs this."""
         raise NotImplementedError(f"{type(self).__name__} has kinds, so it needs kind(task)")
 
     def task_id(self, task: int) -> str:
-        """Its own name, for tables and logged trials."""
+        """Returns the name of the task in tables and logged trials."""
         return str(task)
 
     def longest_tasks(self) -> Sequence[int]:
-        """Some whose openings the measured token limits must have room for."""
+        """Returns tasks whose first observations the measured token limits must have room for."""
         return ()
 
     def random_action(self, seen: Observation, rng: random.Random) -> str:
-        """For the sample that is played at start-up. It is asked of an instance that is idle."""
+        """Returns a random action in response to `seen`, for the sample played at start-up.
+
+        This method is called on an idle instance, and not on the one that plays the game.
+        """
         word = rng.choice([*seen.text.split()[:99], *string.digits])
-        return rng.choice(seen.actions or [ANY_TEXT]).replace(ANY_TEXT, word).strip()
+        template = rng.choice(seen.actions or [ANY_TEXT])
+        return template.replace(ANY_TEXT, word).strip()
 
     def symbols(self) -> Sequence[str]:
-        """The tokens of a model from scratch. They must spell all texts, and actions with tags."""
+        """Returns the tokens of a model that is trained from scratch.
+
+        They must be able to spell every text, and every action with its tags.
+        """
         return list(string.printable)
 
     def digest(self) -> str:
-        """Changes with the data, so that a run is not resumed on other tasks."""
+        """Returns a string that changes with the data, so that no run resumes on other tasks."""
         return ""

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 MAX_BYTES = 2**31
 SPLITS = ("train", "validation", "test")
 _SEPARATORS = ",;\t|"
-_OWN_COLUMNS = ("id", "kind", "split", "choices")  # In these, an empty cell is no value.
+_HEADER_WITHIN = 2**16  # characters from the start of a CSV file
+_RESERVED_COLUMNS = ("id", "kind", "split", "choices")  # An empty one counts as absent.
 
 
 class Found(NamedTuple):
@@ -48,7 +49,7 @@ def of_hugging_face(name: str, options: dict[str, Any], version: int) -> Iterato
         parts = _parts(datasets.load_dataset(name, **options))
         first = next(iter(parts.values()))
         if version > 1 and first.info.builder_name == "csv" and "features" not in options:
-            # Left alone, its reader makes 7 of 007, and nothing of NA.
+            # By default, the CSV reader turns 007 into 7, and NA into a missing value.
             text = datasets.Features(dict.fromkeys(first.features, datasets.Value("string")))
             as_text = {"features": text, "na_filter": False}
             parts = _parts(datasets.load_dataset(name, **as_text | options))
@@ -75,7 +76,7 @@ def of_hugging_face(name: str, options: dict[str, Any], version: int) -> Iterato
         for number, fields in enumerate(part):
             origin = f"{name}, row {number} of {split}"
             if is_csv:
-                fields = _with_own_columns(fields, origin)
+                fields = _parse_reserved_columns(fields, origin)
             if len(parts) > 1:
                 fields["split"] = split
                 if fields.get("id") is not None:  # Each split may count from 0.
@@ -86,17 +87,20 @@ def of_hugging_face(name: str, options: dict[str, Any], version: int) -> Iterato
 
 
 def _parts(loaded: Any) -> dict[str, Any]:
+    """Returns what `load_dataset` has loaded by split. A lone part counts as `train`."""
     return dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
 
 
 def _held_out_split(name: str) -> str | None:
-    """Returns what a dataset's only split is, by a name such as `test[:100]` or `dev`."""
+    """Returns the held-out split that a name such as `test[:100]` or `dev` stands for, if any."""
     words = re.findall("[a-z]+", name.lower())
     if "train" in words:
         return None
     if any(word.startswith(("test", "eval")) for word in words):
         return "test"
-    return "validation" if any(word.startswith(("val", "dev")) for word in words) else None
+    if any(word.startswith(("val", "dev")) for word in words):
+        return "validation"
+    return None
 
 
 def _is_date(feature: Any) -> bool:
@@ -136,14 +140,17 @@ def _of_parquet(path: str) -> Iterator[Found]:
 
 
 def _of_csv(path: str, question: str) -> Iterator[Found]:
-    """Every cell stays text. Lines above the header, such as a title, are passed over."""
+    """Yields the rows of a CSV file, with every cell as text.
+
+    Lines above the header, such as a title, are skipped.
+    """
     import pyarrow as pa
     import pyarrow.csv
 
     text = Path(path).read_text(encoding="utf-8-sig")
-    start, separator, spelled = _header(text, question, path)
-    names = [name.strip() for name in spelled]
-    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in spelled[1:])
+    start, separator, raw_names = _header(text, question, path)
+    names = [name.strip() for name in raw_names]
+    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in raw_names[1:])
     try:
         table = pyarrow.csv.read_csv(
             io.BytesIO(text[start:].encode() + b"\n"),
@@ -165,13 +172,16 @@ def _of_csv(path: str, question: str) -> Iterator[Found]:
         fields.pop("", None)  # A spreadsheet's unused columns have no name.
         if is_spaced:  # The header shows that a space follows each separator.
             fields = {name: cell.removeprefix(" ") for name, cell in fields.items()}
-        yield Found(_with_own_columns(fields, origin), origin, str(number))
+        yield Found(_parse_reserved_columns(fields, origin), origin, str(number))
 
 
 def _header(text: str, question: str, path: str) -> tuple[int, str, list[str]]:
-    """Finds the line that names the column `question`. Returns its end, separator and names."""
+    """Finds the header, which is the line that names the column `question`.
+
+    Returns the offset of its end in `text`, its separator, and its names with their spaces.
+    """
     end = 0
-    for line in text[: 2**16].split("\n"):
+    for line in text[:_HEADER_WITHIN].split("\n"):
         end += len(line) + 1
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
             names = next(csv.reader([line], delimiter=separator), [])
@@ -186,9 +196,9 @@ def _header(text: str, question: str, path: str) -> tuple[int, str, list[str]]:
     )
 
 
-def _with_own_columns(fields: dict[str, Any], origin: str) -> dict[str, Any]:
-    """Reads the cells of a CSV row that mean something to the product."""
-    fields = {name: cell for name, cell in fields.items() if cell or name not in _OWN_COLUMNS}
+def _parse_reserved_columns(fields: dict[str, Any], origin: str) -> dict[str, Any]:
+    """Returns a CSV row without its empty reserved cells, and with `choices` parsed as JSON."""
+    fields = {name: cell for name, cell in fields.items() if cell or name not in _RESERVED_COLUMNS}
     if isinstance(fields.get("choices"), str):
         try:
             fields["choices"] = json.loads(fields["choices"])
@@ -198,5 +208,6 @@ def _with_own_columns(fields: dict[str, Any], origin: str) -> dict[str, Any]:
 
 
 def _check_size(path: str, size: int) -> None:
+    """Raises a `ValueError` if `size`, in bytes, is over the limit for a dataset."""
     if size > MAX_BYTES:
         raise ValueError(f"{path} holds over 2 GiB, the limit for a dataset. Use a part of it.")

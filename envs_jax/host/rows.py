@@ -15,7 +15,8 @@ from envs_jax import splits
 from envs_jax.host import row_files
 from envs_jax.host.row_files import SPLITS
 
-MAX_ROWS, MAX_KINDS = 2**22, 64
+MAX_ROWS = 2**22
+MAX_KINDS = 64
 
 
 class Source(NamedTuple):
@@ -33,24 +34,31 @@ class Source(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One checked row of a dataset."""
+
     fields: dict[str, Any]
     origin: str  # for messages
     id: str
 
 
 class Rows(NamedTuple):
+    """A dataset's checked rows, with their splits, groups, kinds and digest."""
+
     rows: list[Row]
-    splits: dict[Any, list[int]]  # the places of each one's rows
+    splits: dict[Any, list[int]]  # the indices of each split's rows
     groups: np.ndarray  # uint64[rows]: equal for rows that are the same task, in any dataset
     kinds: list[str]
     digest: str
 
 
 def load(source: Source) -> Rows:
-    """Returns the rows. A file is read again only if it has changed."""
+    """Returns the source's rows. A file is read again only if it has changed."""
     try:
-        status = os.stat(source.data) if source.data else None
-        return _load(source, status and (status.st_size, status.st_mtime_ns))
+        file_status = None
+        if source.data:
+            status = os.stat(source.data)
+            file_status = (status.st_size, status.st_mtime_ns)
+        return _load(source, file_status)
     except OSError as error:
         raise ValueError(
             f"Cannot read {source}: {error.strerror or error}. Give a JSONL, CSV or Parquet file."
@@ -72,9 +80,9 @@ def check(fields: Any, question: str, origin: str) -> None:
         )
     choices, kind = fields.get("choices"), fields.get("kind")
     if choices is not None and not (
-        isinstance(choices, list) and all(type(each) in (str, int) for each in choices)
+        isinstance(choices, list) and all(type(choice) in (str, int) for choice in choices)
     ):
-        raise ValueError(f"{origin}: choices must be a list of the legal answers. Mend it.")
+        raise ValueError(f"{origin}: choices must be a list of the legal answers. Fix it.")
     if kind is not None and not re.fullmatch(r"[^/@\n]{1,60}", str(kind)):
         raise ValueError(f"{origin}: a kind has 1 to 60 characters, and no / or @. Rename it.")
     if fields.get("split") not in (None, *SPLITS):
@@ -94,13 +102,14 @@ def question_text(value: Any) -> str:
         return str(value)
     if not isinstance(value, list):
         return ""
-    messages = [_message(each) for each in value]
+    messages = [_message(message) for message in value]
     if all(role in ("system", "user") for role, _ in messages):
         return "\n\n".join(content for _, content in messages)
     return "\n\n".join(f"{role.capitalize()}: {content}" for role, content in messages)
 
 
 def kind(fields: dict[str, Any]) -> str:
+    """Returns a row's kind, which is `other` if the row names none."""
     return "other" if fields.get("kind") is None else str(fields["kind"])
 
 
@@ -119,19 +128,24 @@ def _message(message: Any) -> tuple[str, str]:
 
 @functools.lru_cache(32)
 def _load(source: Source, file_status: Any) -> Rows:
+    """Reads, checks and splits the rows. `file_status` serves only as a key of the cache."""
     if source.data:
-        found = row_files.of_file(source.data, source.question)
+        raw_rows = row_files.of_file(source.data, source.question)
     else:
-        found = row_files.of_hugging_face(str(source), json.loads(source.options), source.version)
-    rows, origins, content = list[Row](), dict[str, str](), hashlib.sha256()
-    for fields, origin, place in found:
+        raw_rows = row_files.of_hugging_face(
+            str(source), json.loads(source.options), source.version
+        )
+    rows: list[Row] = []
+    origins: dict[str, str] = {}  # by id
+    content = hashlib.sha256()
+    for fields, origin, place in raw_rows:
         if len(rows) == MAX_ROWS:
             raise ValueError(f"{source} has over {MAX_ROWS:,} rows. Use a part of it.")
         check(fields, source.question, origin)
         row = Row(fields, origin, place if fields.get("id") is None else str(fields["id"]))
         if origins.setdefault(row.id, origin) != origin:
             raise ValueError(
-                f"{origin} has the id {row.id!r:.60}, as has {origins[row.id]}. Mend it."
+                f"{origin} has the id {row.id!r:.60}, as has {origins[row.id]}. Fix it."
             )
         rows.append(row)
         content.update(_as_json(fields))
@@ -156,9 +170,11 @@ def _group(row: Row, source: Source) -> bytes:
 
 
 def _split(rows: list[Row], groups: np.ndarray, version: int) -> dict[Any, list[int]]:
-    """A held-out split that no row names is taken from the training rows, by their groups.
+    """Returns the indices of each split's rows, given the hash of each row's group, uint64[rows].
 
-    A training row whose group is also held out is in no split but `all`.
+    A held-out split that no row names is taken from the training rows, by their groups. From
+    version 2, a training row whose group is also held out is in no split but `all`, and neither is
+    a validation row whose group is in `test`.
     """
     named = [row.fields.get("split") for row in rows]
     if any(named) and not all(named):
@@ -168,20 +184,24 @@ def _split(rows: list[Row], groups: np.ndarray, version: int) -> dict[Any, list[
         keys = (row.fields if row.fields.get("id") is None else row.id for row in rows)
         groups = np.array([_hash(_as_json(key)) for key in keys], np.uint64)
     else:
-        for name, before in (("train", "test"), ("train", "validation"), ("validation", "test")):
-            labels[(labels == name) & np.isin(groups, groups[labels == before])] = "unused"
+        for name, winner in (("train", "test"), ("train", "validation"), ("validation", "test")):
+            overlaps = np.isin(groups, groups[labels == winner])
+            labels[(labels == name) & overlaps] = "unused"
     train = np.flatnonzero(labels == "train")
     if len(train):
         hashes = (groups[train] >> np.uint64(32)).astype(np.uint32)
         for name, members in splits.partition(hashes).items():
-            if name in SPLITS[1:] and name not in named:
+            if name in ("validation", "test") and name not in named:
                 labels[train[members]] = name
-    found = {name: np.flatnonzero(labels == name).tolist() for name in SPLITS}
-    return found | {"all": list(range(len(rows)))}
+    indices = {name: np.flatnonzero(labels == name).tolist() for name in SPLITS}
+    return indices | {"all": list(range(len(rows)))}
 
 
 def _as_json(value: Any) -> bytes:
-    """The same in every process. An object such as an image would print its address."""
+    """Returns `value` as JSON that is the same in every process.
+
+    An object such as an image would print its memory address, so addresses are removed.
+    """
 
     def as_text(other: Any) -> str:
         return re.sub(" at 0x[0-9A-Fa-f]+", "", str(other))
@@ -190,4 +210,5 @@ def _as_json(value: Any) -> bytes:
 
 
 def _hash(content: bytes) -> int:
+    """Returns the first 64 bits of the content's SHA-256."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8])

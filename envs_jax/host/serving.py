@@ -13,15 +13,16 @@ from envs_jax.host.protocol import MAX_METRICS, Observation, Reply, TextEnv
 
 
 class Request(NamedTuple):
-    """For the observation after all of an attempt's actions so far."""
+    """A request for the observation that follows all of an attempt's actions so far."""
 
-    slot: int  # Each has an environment of its own.
+    slot: int  # Each slot has its own instance of the environment.
     task: int
     actions: list[str]
-    replies: Sequence[str] = ()  # the whole of each, if the environment sees those
+    replies: Sequence[str] = ()  # the whole reply behind each action, if the environment sees those
     attempt: int = 1
 
     def failure(self, cause: str) -> str:
+        """Returns a message that says that this request has failed, and gives the cause."""
         return f"Task {self.task}, after the actions {self.actions!r}:\n{cause.rstrip()}"
 
 
@@ -35,13 +36,16 @@ class Failure(NamedTuple):
 
 
 def find_class(entry: str) -> type[TextEnv]:
-    found = find(entry)
-    if not (isinstance(found, type) and issubclass(found, TextEnv)):
+    """Returns the `TextEnv` subclass that `entry` names as `module:name`."""
+    env_class = find(entry)
+    if not (isinstance(env_class, type) and issubclass(env_class, TextEnv)):
         raise ValueError(f"{entry} is no environment. Derive it from envs_jax.host.TextEnv.")
-    return found
+    return env_class
 
 
 class _Game(NamedTuple):
+    """A slot's environment, with the actions that it has played and its latest observation."""
+
     env: TextEnv
     task: int
     actions: list[str]
@@ -49,20 +53,29 @@ class _Game(NamedTuple):
 
 
 class Server:
+    """Answers requests, with one instance of the environment for each slot."""
+
     def __init__(self, entry: str, arguments: dict[str, Any]) -> None:
         self._entry, self._arguments = entry, arguments
         self._games: dict[int, _Game] = {}
 
     def __call__(self, request: Request) -> Observation | Failure:
-        """Plays what is new in a request. An environment that has raised is dropped."""
+        """Plays the request's new actions, and returns the last observation or a failure.
+
+        If the request does not continue the slot's game, that game is reset and all actions are
+        played. An environment that has raised an exception is dropped.
+        """
         slot, task, actions, replies, attempt = request
-        game, on_action = self._games.pop(slot, None), False
+        game = self._games.pop(slot, None)
+        on_action = False
         try:
             if game and game.task == task and game.actions == actions[: len(game.actions)]:
-                env, seen, played = game.env, game.seen, len(game.actions)
+                env, seen = game.env, game.seen
+                played = len(game.actions)
             else:
                 env = game.env if game else find_class(self._entry)(**self._arguments)
-                seen, played = checked(env.reset(task)), 0
+                seen = checked(env.reset(task))
+                played = 0
             for turn, action in enumerate(actions[played:], played):
                 on_action = turn + 1 == len(actions)
                 if env.sees_replies:
@@ -80,16 +93,20 @@ class Server:
 
 def _is_connection_error(error: BaseException | None) -> bool:
     """Returns whether a service that the environment calls, such as a judge, is out of reach."""
-    seen = set()
-    while error is not None and id(error) not in seen:
+    visited = set()
+    while error is not None and id(error) not in visited:
         if isinstance(error, ConnectionError):
             return True
-        seen.add(id(error))
+        visited.add(id(error))
         error = error.__cause__ or error.__context__
     return False
 
 
 def checked(seen: Any) -> Observation:
+    """Returns an environment's observation with its values converted to plain Python types.
+
+    Raises a `TypeError` or a `ValueError` if `seen` is not a valid `Observation`.
+    """
     if not isinstance(seen, Observation):
         raise TypeError(f"reset and step must return an Observation, not a {type(seen).__name__}")
     actions = [] if isinstance(seen.actions, str) else list(seen.actions)
@@ -109,6 +126,7 @@ def checked(seen: Any) -> Observation:
 
 
 def _metrics(given: Any) -> dict[str, float]:
+    """Returns an observation's metrics as floats, after checking their names and values."""
     if len(given) > MAX_METRICS:
         raise ValueError(f"An Observation has at most {MAX_METRICS} metrics, not {len(given)}")
     for name, value in given.items():
@@ -122,12 +140,15 @@ def _metrics(given: Any) -> dict[str, float]:
 
 
 def _truth(name: str, value: Any) -> bool:
-    """Python would take "False", 0.3, [False] and a method that was not called for true."""
+    """Returns the field `name` as a bool, or raises a `TypeError` if its value is ambiguous.
+
+    Python would take "False", 0.3, [False] and a method that was not called for true.
+    """
     if getattr(value, "shape", None) == ():
         value = value.item()
     if isinstance(value, numbers.Number | np.bool_):
         is_clear = value in (0, 1)
-    else:  # What `action and ...` and `re.match(...)` give.
+    else:  # Accept the results of `action and ...` and of `re.match(...)`.
         is_clear = value is None or isinstance(value, re.Match) or _is_empty_text(value)
     if not is_clear:
         raise TypeError(f"An Observation's {name} must be True or False, not {value!r:.60}")

@@ -15,15 +15,22 @@ _WATCH = 'trap "" TERM; read line; kill -9 0'
 
 
 def main(lifeline: int, stacks: int) -> None:
+    """Answers requests from standard input until it closes.
+
+    Both arguments are file descriptors. `lifeline` is a pipe that closes when the run ends, and
+    `stacks` is the file that gets this process's stack trace on `SIGUSR1`.
+    """
     subprocess.Popen(["/bin/sh", "-c", _WATCH], stdin=lifeline, stdout=subprocess.DEVNULL)
     faulthandler.register(signal.SIGUSR1, stacks)
     # A scheduler signals all of a job's processes, and the run needs this one until it has saved.
     signal.signal(signal.SIGTERM, lambda *_: None)
     # Whatever an environment prints or reads must not get into the messages.
-    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    requests = os.fdopen(os.dup(0))
+    replies = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    server = Server(*json.loads(requests.readline()))
+    entry, arguments = json.loads(requests.readline())
+    server = Server(entry, arguments)
     print(json.dumps({"cause": "ready"}), file=replies, flush=True)
     for line in requests:
         reply = server(Request(*json.loads(line)))

@@ -23,7 +23,7 @@ _PRIZE = 10.0
 
 
 class State(NamedTuple):
-    """Options and answers are indices into the game's `names`."""
+    """One attempt in progress. Options and answers are indices into the game's `names`."""
 
     options: jax.Array  # int8[parts, shown]
     answer: jax.Array  # int8[parts]: hidden
@@ -35,16 +35,19 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Probe(abc.ABC):
-    """A `MarkedGame`. It is observed as one row: the options, the path, and what has been told."""
+    """The base class of the probes, each of which is a `MarkedGame`.
 
-    parts: ClassVar[tuple[tuple[str, ...], ...]]  # the names of each
-    shown: ClassVar[int]  # how many of them a task has as options
+    The observation is one row: the options, this attempt's actions, and the revealed answers.
+    """
+
+    parts: ClassVar[tuple[tuple[str, ...], ...]]  # the possible names for each part
+    shown: ClassVar[int]  # how many names of each part a task has as options
     action_names: ClassVar[tuple[str, ...]]
-    turns: ClassVar[int] = 1  # the most in an attempt
+    turns: ClassVar[int] = 1  # the most turns in an attempt
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Every option that a task can have."""
+        """The names of all options that a task can have, part after part."""
         return tuple(itertools.chain(*self.parts))
 
     @property
@@ -54,58 +57,63 @@ class Probe(abc.ABC):
 
     @property
     def num_actions(self) -> int:
-        """The options, and the ways to look."""
+        """The number of actions, which either choose an option or look for a clue."""
         return len(self.action_names)
 
     @compiled
     def reset(self, key: jax.Array, split: Split = "train") -> State:
         """Draws a task of `split`."""
-        first, second = jax.random.split(key)
-        options = jax.random.choice(first, _layouts(self, split))
-        chosen = jax.random.randint(second, (len(self.parts), 1), 0, self.shown)
+        options_key, answer_key = jax.random.split(key)
+        options = jax.random.choice(options_key, _layouts(self, split))
+        chosen = jax.random.randint(answer_key, (len(self.parts), 1), 0, self.shown)
         return self.start(options, jnp.take_along_axis(options, chosen, 1)[:, 0])
 
     def start(self, options: jax.Array, answer: jax.Array) -> State:
-        """The task with those options and that answer."""
-        no, path = jnp.array(False), jnp.full(self.turns, NOTHING, jnp.int8)
-        return State(options, answer, path, jnp.full_like(answer, NOTHING), no, no)
+        """Returns the first state for `options`, int8[parts, shown], and `answer`, int8[parts]."""
+        false = jnp.array(False)
+        path = jnp.full(self.turns, NOTHING, jnp.int8)
+        return State(options, answer, path, jnp.full_like(answer, NOTHING), done=false, won=false)
 
     @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
-        """An action that is not legal changes nothing."""
+        """Returns the next state and the reward. An action that is not legal changes nothing."""
         legal = (self.legal_actions(state) & (jnp.arange(self.num_actions) == action)).any()
         path = state.path.at[(state.path != NOTHING).sum()].set(jnp.int8(action), mode="drop")
-        won, tells = self._outcome(path, state.answer)
-        done = won | tells.any() | self._ends(path)
-        told = jnp.where(tells, state.answer, state.told)
+        won, revealed = self._outcome(path, state.answer)
+        done = won | revealed.any() | self._ends(path)
+        told = jnp.where(revealed, state.answer, state.told)
         after = state._replace(path=path, told=told, done=done, won=won)
         after = jax.tree.map(functools.partial(jnp.where, legal), after, state)
         return after, jnp.float32(_PRIZE) * (legal & won)
 
     def observe(self, state: State) -> jax.Array:
-        """int[1, cells]: the options, this attempt's actions, and what it has been told."""
+        """Returns int[1, cells]: the options, this attempt's actions, and the revealed answers."""
         path = jnp.where(state.path == NOTHING, NOTHING, state.path + len(self.names))
         return jnp.concatenate([jnp.ravel(state.options), path, state.told])[None] + 1
 
     @compiled
     def legal_actions(self, state: State) -> jax.Array:
-        """bool[num_actions]"""
+        """Returns bool[num_actions]: the legal actions. There are none once the attempt is over."""
         offered = (state.options.reshape(-1, 1) == jnp.arange(len(self.names))).any(0)
         return self._legal(state.path, offered) & ~state.done
 
     def render_text(self, state: State) -> str:
-        """The observation, in its marks."""
+        """Returns the observation as one line of marks."""
         return " ".join(self.marks[value] for value in self.observe(state)[0].tolist())
 
     @abc.abstractmethod
     def _legal(self, path: jax.Array, offered: jax.Array) -> jax.Array:
-        """bool[actions], from bool[names]."""
+        """Returns bool[num_actions]: the legal actions after `path`, int8[turns].
+
+        `offered` is bool[names], and marks the task's options.
+        """
 
     @abc.abstractmethod
     def _outcome(self, path: jax.Array, answer: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Whether this path wins, and bool[parts]: which answers it leads to see."""
+        """Returns whether `path` wins, and bool[parts]: which answers it reveals."""
 
     def _ends(self, path: jax.Array) -> jax.Array:
+        """Returns whether `path` ends the attempt even if it neither wins nor reveals an answer."""
         return path[-1] != NOTHING
 
 
@@ -113,7 +121,10 @@ _COLOURS = "red blue green yellow black white brown pink gray orange gold silver
 
 
 class Signpost(Probe):
-    """Six doors, of which one hides the prize, and a sign that names it. One action an attempt."""
+    """A game of six doors, of which one hides the prize, and a sign that names that door.
+
+    An attempt is one action.
+    """
 
     parts = (tuple(_COLOURS.split()),)
     shown = 6
@@ -127,8 +138,10 @@ class Signpost(Probe):
 
 
 class Lockers(Probe):
-    """A bandit of 3 x 3 lockers with two more arms, which never pay. One tells the row, and the
-    other the column: to be sure of the prize, an agent has to combine two attempts' clues.
+    """A bandit of 3 x 3 lockers with two more arms, which never pay.
+
+    One of the two reveals the prize's row, and the other its column. To be sure of the prize, an
+    agent has to combine two attempts' clues.
     """
 
     parts = (tuple("ABCDE"), tuple("12345"))
@@ -146,8 +159,9 @@ class Lockers(Probe):
 
 
 class Maze(Probe):
-    """Three forks in a row, and a prize at one of the eight ends. A map of the way lies two turns
-    off the path, on the desk in the cellar, which is a dead end.
+    """A maze of three forks in a row, with a prize at one of the eight ends.
+
+    A map of the way lies two turns off the path, on the desk in the cellar, which is a dead end.
     """
 
     parts = (
@@ -160,25 +174,31 @@ class Maze(Probe):
     turns = 3
 
     def _legal(self, path: jax.Array, offered: jax.Array) -> jax.Array:
-        turn, below = (path != NOTHING).sum(), self._below(path)
+        turn = (path != NOTHING).sum()
+        in_cellar = self._in_cellar(path)
         fork = np.repeat(np.arange(self.turns), list(map(len, self.parts)))
-        return jnp.append(offered & (fork == turn) & ~below, jnp.stack([turn == 0, below, below]))
+        turnings = offered & (fork == turn) & ~in_cellar
+        detours = jnp.stack([turn == 0, in_cellar, in_cellar])  # cellar, desk, barrel
+        return jnp.append(turnings, detours)
 
     def _outcome(self, path: jax.Array, answer: jax.Array) -> tuple[jax.Array, jax.Array]:
         at_the_desk = path[1] == self.action_names.index("desk")
         return (path == answer).all(), jnp.repeat(at_the_desk, len(self.parts))
 
     def _ends(self, path: jax.Array) -> jax.Array:
-        return jnp.where(self._below(path), path[1], path[-1]) != NOTHING
+        return jnp.where(self._in_cellar(path), path[1], path[-1]) != NOTHING
 
-    def _below(self, path: jax.Array) -> jax.Array:
+    def _in_cellar(self, path: jax.Array) -> jax.Array:
         return path[0] == self.action_names.index("cellar")
 
 
 @functools.cache
 def _layouts(game: Probe, split: Split) -> np.ndarray:
-    """int8[layouts, parts, shown]: the options of each task of that split."""
-    choices = (itertools.combinations(map(game.names.index, p), game.shown) for p in game.parts)
-    every = np.array(list(itertools.product(*choices)), np.int8)
-    offered = (every.reshape(len(every), -1, 1) == np.arange(len(game.names))).any(1)
-    return every[in_split(offered, split)]
+    """Returns int8[layouts, parts, shown]: the options of each task of `split`."""
+    choices = []
+    for part in game.parts:
+        indices = [game.names.index(name) for name in part]
+        choices.append(itertools.combinations(indices, game.shown))
+    layouts = np.array(list(itertools.product(*choices)), np.int8)
+    offered = (layouts.reshape(len(layouts), -1, 1) == np.arange(len(game.names))).any(1)
+    return layouts[in_split(offered, split)]

@@ -1,6 +1,6 @@
 """A probe's exact optima, by dynamic programming over the answers that are still possible.
 
-It plays by the game's own `step`, and knows only what `observe` shows.
+The solver plays by the game's own `step`, and knows only what `observe` shows.
 """
 
 import functools
@@ -18,9 +18,10 @@ _Path = tuple[int, ...]
 
 
 def best(game: Probe, attempts: int = 3, gamma: float = 1.0) -> np.ndarray:
-    """pass@1, pass@2, … of the policy that earns most, if attempt n counts gamma ** n.
+    """Returns pass@1, pass@2, … of the policy that earns most if attempt n counts gamma ** n.
 
-    Of equal ones it is the one that takes the fewest attempts.
+    The result is float[attempts]. Of policies that earn the same, it describes the one that takes
+    the fewest attempts.
     """
     discounts = gamma ** np.arange(attempts)
 
@@ -31,60 +32,83 @@ def best(game: Probe, attempts: int = 3, gamma: float = 1.0) -> np.ndarray:
 
 
 def myopic(game: Probe, attempts: int = 3) -> np.ndarray:
-    """The same of the best policy that makes each attempt as likely to win as it can be.
+    """Returns pass@1, pass@2, … of the best policy that makes each attempt most likely to win.
 
-    It remembers all that it has seen, and between equal choices it thinks of later attempts.
+    The result is float[attempts]. The policy remembers all that it has seen, and breaks ties in
+    favour of later attempts' wins.
     """
-    return _solve(game, attempts, lambda wins, attempt: (wins[attempt], wins.sum(), *wins))
+
+    def merit(wins: np.ndarray, attempt: int) -> tuple:
+        return wins[attempt], wins.sum(), *wins
+
+    return _solve(game, attempts, merit)
 
 
 def turning_point(game: Probe, attempts: int = 3) -> float | None:
-    """The gamma above which the `best` policy is not the `myopic` one, to 10^-6; or None."""
-    guessing, low, high = myopic(game, attempts), 0.0, 1.0
-    if np.array_equal(best(game, attempts), guessing):
+    """Returns the gamma above which the `best` policy is not the `myopic` one, to within 10^-6.
+
+    Returns None if the two agree even at a gamma of 1.
+    """
+    myopic_rates = myopic(game, attempts)
+    if np.array_equal(best(game, attempts), myopic_rates):
         return None
+    low, high = 0.0, 1.0
     while high - low > 1e-6:
         middle = (low + high) / 2
-        looks = not np.array_equal(best(game, attempts, middle), guessing)
-        low, high = (low, middle) if looks else (middle, high)
+        if np.array_equal(best(game, attempts, middle), myopic_rates):
+            low = middle
+        else:
+            high = middle
     return high
 
 
 def _solve(game: Probe, attempts: int, merit: Callable[[np.ndarray, int], tuple]) -> np.ndarray:
-    """`merit` ranks int[attempts], the answers that a policy wins in each, at some attempt."""
+    """Returns float[attempts]: pass@1, pass@2, … of the policy that maximises `merit`.
+
+    `merit(wins, attempt)` ranks a choice made during `attempt`. `wins` is int[attempts], and counts
+    the answers for which the policy wins in each attempt.
+    """
 
     @functools.cache
     def wins(attempt: int, path: _Path, possible: tuple[int, ...]) -> np.ndarray:
-        """From after `path`, with those answers possible."""
-        states, _, legal = _played(game, path)
+        """Returns int[attempts]: the best wins from after `path`, among the `possible` answers."""
+        states, _, legal = _replay(game, path)
         if states.won[possible[0]]:
             return len(possible) * np.eye(attempts, dtype=int)[attempt]
         if states.done[possible[0]]:
             last = attempt + 1 == attempts
             return np.zeros(attempts, int) if last else wins(attempt + 1, (), possible)
         actions = np.flatnonzero(legal[possible[0]]).tolist()
-        each = (after(attempt, (*path, action), possible) for action in actions)
-        return max(each, key=lambda found: merit(found, attempt))
+        candidates = (total_wins(attempt, (*path, action), possible) for action in actions)
+        return max(candidates, key=lambda candidate: merit(candidate, attempt))
 
-    def after(attempt: int, path: _Path, possible: tuple[int, ...]) -> Any:
-        states, seen, _ = _played(game, path)
-        alike: dict[tuple, list[int]] = {}
-        for i in possible:
-            alike.setdefault((seen[i].tobytes(), states.done[i], states.won[i]), []).append(i)
-        return sum(wins(attempt, path, tuple(answers)) for answers in alike.values())
+    def total_wins(attempt: int, path: _Path, possible: tuple[int, ...]) -> Any:
+        """Sums `wins` over the groups of answers that the player cannot tell apart after `path`."""
+        states, observations, _ = _replay(game, path)
+        groups: dict[tuple, list[int]] = {}
+        for answer in possible:
+            outcome = (observations[answer].tobytes(), states.done[answer], states.won[answer])
+            groups.setdefault(outcome, []).append(answer)
+        return sum(wins(attempt, path, tuple(answers)) for answers in groups.values())
 
-    answers = len(_played(game, ())[1])
-    return wins(0, (), tuple(range(answers))).cumsum() / answers
+    _, observations, _ = _replay(game, ())
+    num_answers = len(observations)
+    return wins(0, (), tuple(range(num_answers))).cumsum() / num_answers
 
 
 @functools.cache
-def _played(game: Probe, path: _Path) -> tuple[State, np.ndarray, np.ndarray]:
-    """For each answer of one task: the state after `path`, its observation and legal actions."""
+def _replay(game: Probe, path: _Path) -> tuple[State, np.ndarray, np.ndarray]:
+    """Returns the state after `path`, its observation and its legal actions.
+
+    Each has a leading axis over all the possible answers of one task.
+    """
     if path:
-        states = jax.vmap(game.step, (0, None))(_played(game, path[:-1])[0], jnp.int32(path[-1]))[0]
+        previous, _, _ = _replay(game, path[:-1])
+        states, _ = jax.vmap(game.step, (0, None))(previous, jnp.int32(path[-1]))
     else:
         options = game.reset(jax.random.key(0)).options
         answers = jnp.array(list(itertools.product(*options.tolist())), options.dtype)
         states = jax.vmap(game.start, (None, 0))(options, answers)
-    seen, legal = jax.vmap(game.observe)(states), jax.vmap(game.legal_actions)(states)
-    return jax.device_get((states, seen, legal))
+    observations = jax.vmap(game.observe)(states)
+    legal = jax.vmap(game.legal_actions)(states)
+    return jax.device_get((states, observations, legal))

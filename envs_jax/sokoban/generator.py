@@ -30,16 +30,17 @@ _TURN_PROBABILITY = 0.35
 _STEPS_PER_SIDE = 3.4
 _PLACEMENTS = 16  # of the targets in one room: enough that one is likely to be in any split
 
-# A setting must yield this many levels in a test of `_test_draws` draws. A reset may take
+# A setting must yield this many levels in a test of `_Recipe.test_draws` draws. A reset may take
 # `_MARGIN` times as many draws, so that all fail with a probability near exp(-8 * 8).
-_PROOF, _MARGIN = 8, 8
+_MIN_TEST_LEVELS = 8
+_MARGIN = 8
 
 Level = tuple[jax.Array, Bits]  # the board, and the positions that have a solution
 
 
 @dataclasses.dataclass(frozen=True)
 class Sokoban(Rules):
-    """Generated levels of `size` x `size` cells, the outer wall included.
+    """Sokoban on generated levels of `size` x `size` cells, the outer wall included.
 
     No box starts on a target, and a shortest solution has `min_solution` to `max_solution` moves.
     Settings that hardly ever give such a level raise a `ValueError`.
@@ -56,24 +57,25 @@ class Sokoban(Rules):
         self._check()
         if not 5 <= self.size <= 10:
             raise ValueError(f"Levels of size {self.size} cannot be generated: use 5 to 10.")
-        room, most = Grid(self.size - 2, self.size - 2), 1
-        while 2 * (most + 1) < room.cells and search.fits(room, [most + 1]):
-            most += 1
-        if not 1 <= self.boxes <= most:
+        room = Grid(self.size - 2, self.size - 2)
+        max_boxes = 1
+        while 2 * (max_boxes + 1) < room.cells and search.fits(room, [max_boxes + 1]):
+            max_boxes += 1
+        if not 1 <= self.boxes <= max_boxes:
             raise ValueError(
                 f"A generated {self.size}x{self.size} level cannot have {self.boxes} boxes: "
-                f"use 1 to {most}."
+                f"use 1 to {max_boxes}."
             )
         if not 1 <= self.min_solution <= self.max_solution <= self.max_moves:
             raise ValueError(
                 f"Solutions of {self.min_solution} to {self.max_solution} moves are impossible: "
                 f"use 1 <= min_solution <= max_solution <= max_moves ({self.max_moves})."
             )
-        _proven_levels(self._recipe)
+        _fallback_levels(self._recipe)  # Raises if such levels are too rare.
 
     @property
     def shape(self) -> tuple[int, int]:  # type: ignore[override]
-        """Rows and columns, the outer wall included."""
+        """The numbers of rows and columns, the outer wall included."""
         return self.size, self.size
 
     @property
@@ -87,11 +89,12 @@ class Sokoban(Rules):
     @compiled
     def reset(self, key: jax.Array, split: Split = "train") -> State:
         """Generates a level whose walls and targets belong to `split`."""
-        recipe, buckets = self._recipe, splits.buckets(split)
+        recipe = self._recipe
+        buckets = splits.buckets(split)
         level = first_success(
             lambda keys, numbers: recipe.draw(keys, numbers, buckets),
             key,
-            _proven_levels(recipe)[split],
+            _fallback_levels(recipe)[split],
             tries=_MARGIN * recipe.test_draws,
             lanes=recipe.space.lanes,
         )
@@ -100,7 +103,10 @@ class Sokoban(Rules):
 
 @dataclasses.dataclass(frozen=True)
 class _Recipe:
-    """Draws a batch of levels at once. Within it the batch is the last axis, as in the search."""
+    """The settings that determine a level, and the code that draws a batch of such levels.
+
+    Within the methods the batch of rooms is the last axis, as in the search.
+    """
 
     size: int
     boxes: int
@@ -109,59 +115,79 @@ class _Recipe:
 
     @property
     def room(self) -> Grid:
+        """The grid of a board without its outer wall."""
         return Grid(self.size - 2, self.size - 2)
 
     @property
     def space(self) -> search.Space:
+        """The numbering of this room's box sets."""
         return search.space(self.room, (self.boxes,))
 
     @property
     def test_draws(self) -> int:
-        """Fewer where each costs more, so that refusing a setting does not take long."""
+        """The number of draws that test whether levels are common enough.
+
+        It is lower where a draw costs more, so that refusing a setting does not take long.
+        """
         return int(np.clip(2**27 // self.space.pushed.size * 8, 512, 2**14))
 
     def draw(self, keys: jax.Array, numbers: jax.Array, buckets: Any) -> tuple[Level, jax.Array]:
-        """One try for each key. Returns the levels, and which of them are good."""
-        room, space = self.room, self.space
+        """Tries once for each key to draw a level whose layout falls into `buckets`.
+
+        `keys` and `numbers`, which count each key's tries, are [rooms]. Returns the levels, with a
+        leading axis of rooms, and bool[rooms]: which of them are valid.
+        """
+        room = self.room
+        space = self.space
         steps = int(_STEPS_PER_SIDE * self.size)
         sizes = np.cumsum([1, 1, steps, _PLACEMENTS * self.boxes])
         noise = jax.vmap(
             lambda key, n: jax.random.bits(jax.random.fold_in(key, n), (sizes[-1],), jnp.uint32),
             out_axes=1,
         )(keys, numbers)
-        (for_start,), (origin,), walk, placing = jnp.split(noise, sizes[:-1])
+        (start_noise,), (origin_noise,), walk_noise, target_noise = jnp.split(noise, sizes[:-1])
 
-        floor = self._carve(origin, walk)
-        targets = self._place(floor, placing.reshape(self.boxes, _PLACEMENTS, -1), buckets)
+        floor = self._carve(origin_noise, walk_noise)
+        targets = self._place(floor, target_noise.reshape(self.boxes, _PLACEMENTS, -1), buckets)
         solvable, (starts,) = space.search(
             floor, targets, [lambda length: (length >= self.shortest) & (length <= self.longest)]
         )
         starts = starts.only_if(~(space.boxes.take(np.s_[:, None]) & targets).any())
 
         # The authors' levels have their boxes far from the targets. Without this ours are easier.
-        weight = jnp.left_shift(1, 2 * jnp.minimum(self._farness(targets), 4))
+        weight = jnp.left_shift(1, 2 * jnp.minimum(self._target_distance(targets), 4))
         counts = starts.size() * weight
         ends = jnp.cumsum(counts, axis=0)
-        chosen = _below(for_start, ends[-1])
-        where = ((ends <= chosen).sum(0) % len(ends), np.arange(len(keys)))
-        player = room.nth(starts.take(where), (chosen - (ends - counts)[where]) // weight[where])
+        chosen = _random_below(start_noise, ends[-1])
+        box_set = (ends <= chosen).sum(0) % len(ends)
+        index = (box_set, np.arange(len(keys)))
+        player = room.nth(starts.take(index), (chosen - (ends - counts)[index]) // weight[index])
 
-        things = {TARGET: targets, BOX: space.boxes.take(where[0]), PLAYER: room.one(player)}
-        inside = sum(value * room.unpack(bits) for value, bits in things.items())
+        contents = {TARGET: targets, BOX: space.boxes.take(box_set), PLAYER: room.one(player)}
+        inside = sum(value * room.unpack(bits) for value, bits in contents.items())
         inside = jnp.where(room.unpack(floor), inside, WALL).reshape(-1, room.rows, room.cols)
         boards = jnp.pad(inside.astype(jnp.int8), ((0, 0), (1, 1), (1, 1)), constant_values=WALL)
-        return (boards.reshape(len(keys), -1), jax.tree.map(jnp.transpose, solvable)), ends[-1] > 0
+        levels = (boards.reshape(len(keys), -1), jax.tree.map(jnp.transpose, solvable))
+        return levels, ends[-1] > 0
 
-    def _farness(self, targets: Bits) -> jax.Array:
-        """int[sets, rooms]: the moves, beyond one each, from the boxes to their nearest targets."""
-        far, near = jnp.int32(0), targets
+    def _target_distance(self, targets: Bits) -> jax.Array:
+        """Returns int[box sets, rooms]: how far the boxes are from their nearest targets, in sum.
+
+        Each box counts its moves beyond the first, up to three, and ignores walls.
+        """
+        distance = jnp.int32(0)
+        near = targets
         for _ in range(3):
             near = functools.reduce(Bits.__or__, [self.room.move(near, d) for d in range(4)], near)
-            far += (self.space.boxes.take(np.s_[:, None]) - near).size()
-        return far
+            distance += (self.space.boxes.take(np.s_[:, None]) - near).size()
+        return distance
 
     def _carve(self, origin: jax.Array, noise: jax.Array) -> Bits:
-        """The floor that a random walk leaves. Takes a random word for each step."""
+        """Returns the floor that a random walk leaves, as sets [rooms].
+
+        `origin`, uint32[rooms], chooses the first cell and direction. `noise` has a random word for
+        each step, uint32[steps, rooms].
+        """
         room = self.room
         row, col = np.divmod(np.arange(room.cells), room.cols)
         ahead = np.stack(
@@ -173,47 +199,62 @@ class _Recipe:
             axis=1,
         ).astype(np.int32)
         down, right = row - row[:, None], col - col[:, None]
-        shapes = [sum((down == d) & (right == r) for d, r in ((0, 0), *s)) > 0 for s in _SHAPES]
-        stamps = room.pack(np.stack(shapes))
+        masks = []
+        for shape in _SHAPES:
+            offsets = ((0, 0), *shape)
+            masks.append(sum((down == d) & (right == r) for d, r in offsets) > 0)
+        stamps = room.pack(np.stack(masks))  # [shapes, cells]: each shape around each cell
 
         def step(carry: tuple, word: jax.Array) -> tuple[tuple, None]:
             cell, direction, floor = carry
-            turns = word >> 16 < round(_TURN_PROBABILITY * 2**16)
+            # Bits 0 to 1 choose a direction, 2 to 15 a shape, and 16 to 31 whether to turn.
+            turns = (word >> 16) < round(_TURN_PROBABILITY * 2**16)
             direction = jnp.where(turns, word & 3, direction)
             cell = jnp.asarray(ahead)[cell, direction]
-            return (cell, direction, floor | stamps.take((_below(word >> 2, 5, 14), cell))), None
+            shape_index = _random_below(word >> 2, len(_SHAPES), bits=14)
+            return (cell, direction, floor | stamps.take((shape_index, cell))), None
 
-        cell = _below(origin >> 2, room.cells)
+        cell = _random_below(origin >> 2, room.cells)
         start = (cell, origin & 3, room.one(cell).only_if(False))
-        return jax.lax.scan(step, start, noise)[0][2]
+        (_, _, floor), _ = jax.lax.scan(step, start, noise)
+        return floor
 
     def _place(self, floor: Bits, noise: jax.Array, buckets: Any) -> Bits:
-        """Random targets that put the layout into these buckets, or none if no placement does."""
+        """Returns random targets, as sets [rooms], that put each layout into `buckets`.
+
+        `noise` is uint32[boxes, placements, rooms]. A room gets the first placement that fits, or
+        the empty set if none does.
+        """
         room = self.room
-        is_floor, places = room.unpack(floor), np.divmod(np.arange(room.cells), room.cols)
-        top, side = (jnp.where(is_floor, place, room.cells).min(-1) for place in places)
-        codes = layout_code(False, places[0] - top[:, None], places[1] - side[:, None])
+        is_floor = room.unpack(floor)
+        rows, cols = np.divmod(np.arange(room.cells), room.cols)
+        top = jnp.where(is_floor, rows, room.cells).min(-1)
+        left = jnp.where(is_floor, cols, room.cells).min(-1)
+        codes = layout_code(False, rows - top[:, None], cols - left[:, None])
         hashes = (is_floor * codes).sum(-1, dtype=jnp.uint32)
-        left = floor
+        free = floor
         for words in noise:
-            cell = room.nth(left, _below(words, left.size()))
-            left -= room.one(cell)
+            cell = room.nth(free, _random_below(words, free.size()))
+            free -= room.one(cell)
             row, col = jnp.divmod(cell, room.cols)
-            hashes += layout_code(True, row - top, col - side)
+            hashes += layout_code(True, row - top, col - left)
         good = splits.in_buckets(hashes, *buckets) & (floor.size() >= self.boxes)
         first = (jnp.argmax(good, axis=0), np.arange(good.shape[1]))
-        return (floor - left.take(first)).only_if(good.any(0))
+        return (floor - free.take(first)).only_if(good.any(0))
 
 
-def _below(word: jax.Array, bound: Any, bits: int = 32) -> jax.Array:
-    """A number below `bound`, or 0, from the lowest `bits` bits of a random word."""
+def _random_below(word: jax.Array, bound: Any, bits: int = 32) -> jax.Array:
+    """Returns a number below `bound`, or 0 if that is 0, from a random word's lowest `bits`."""
     word &= np.uint32(2**bits - 1)
     return (word % jnp.maximum(bound, 1).astype(jnp.uint32)).astype(jnp.int32)
 
 
 @functools.cache
-def _proven_levels(recipe: _Recipe) -> dict[Split, Level]:
-    """Shows that levels are common enough. Returns one for each split, in case all draws fail."""
+def _fallback_levels(recipe: _Recipe) -> dict[Split, Level]:
+    """Returns a level of each split, for use if all draws of a reset fail.
+
+    Raises a `ValueError` if the recipe's levels are too rare in any split.
+    """
     lanes = recipe.space.lanes
 
     @jax.jit
@@ -221,11 +262,12 @@ def _proven_levels(recipe: _Recipe) -> dict[Split, Level]:
         keys = jnp.broadcast_to(jax.random.key(0, impl="threefry2x32"), lanes)
         return recipe.draw(keys, first + jnp.arange(lanes), buckets)
 
-    def prove(split: Split) -> Level:
+    def find_level(split: Split) -> Level:
         count = 0
         for first in range(0, recipe.test_draws, lanes):
             levels, good = jax.device_get(draw(first, splits.buckets(split)))
-            if (count := count + good.sum()) >= _PROOF:
+            count += good.sum()
+            if count >= _MIN_TEST_LEVELS:
                 return jax.tree.map(operator.itemgetter(good.argmax()), levels)
         raise ValueError(
             f"Levels of size {recipe.size} with {recipe.boxes} box(es) and a solution of "
@@ -235,5 +277,7 @@ def _proven_levels(recipe: _Recipe) -> dict[Split, Level]:
         )
 
     with jax.core.eval_context():  # A game may be built while its caller is being traced.
-        train, validation, test = prove("train"), prove("validation"), prove("test")
+        train = find_level("train")
+        validation = find_level("validation")
+        test = find_level("test")
     return {"train": train, "validation": validation, "test": test, "all": train}

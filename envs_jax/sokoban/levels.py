@@ -20,10 +20,10 @@ _VALUES = bytes.maketrans(XSB.encode(), bytes(range(len(XSB))))
 
 
 class SokobanLevels(Rules):
-    """The levels of a file, or a list of levels that are each a list of XSB rows.
+    """Sokoban on the levels of a file, or on a list of levels that are each a list of XSB rows.
 
-    All are padded with walls, below and to the right, to one `shape` of at least `min_size` each
-    way. The dead-end test is `exact` only if that shape and the numbers of boxes allow it.
+    All levels are padded with walls, below and to the right, to one `shape` of at least `min_size`
+    each way. The dead-end test is `exact` only if that shape and the numbers of boxes allow it.
     """
 
     def __init__(
@@ -33,35 +33,38 @@ class SokobanLevels(Rules):
         max_moves: int = 30,
         min_size: int = 0,
     ) -> None:
-        self.reward, self.max_moves = reward, max_moves
+        self.reward = reward
+        self.max_moves = max_moves
         self._check()
         if min_size > files.MAX_SIDE:
             raise ValueError(f"min_size is {min_size}: use at most {files.MAX_SIDE}.")
         if isinstance(levels, str | os.PathLike):
-            self._source, read = str(levels), files.read(levels)
+            self._source = str(levels)
+            parsed = files.read(levels)
         else:
             self._source = "The list"
-            read = [files.from_rows(rows, f"Level {i}") for i, rows in enumerate(levels, 1)]
-        if not read:
+            parsed = [files.from_rows(rows, f"Level {i}") for i, rows in enumerate(levels, 1)]
+        if not parsed:
             raise ValueError("The list of levels is empty. Give at least one.")
-        rows = max(min_size, max(len(level.rows) for level in read))
-        cols = max(min_size, max(len(row) for level in read for row in level.rows))
-        if len(read) * rows * cols > _MAX_CELLS:
+        rows = max(min_size, max(len(level.rows) for level in parsed))
+        cols = max(min_size, max(len(row) for level in parsed for row in level.rows))
+        if len(parsed) * rows * cols > _MAX_CELLS:
             raise ValueError(
-                f"{self._source} has {len(read):,} levels of up to {rows}x{cols} cells, and the "
+                f"{self._source} has {len(parsed):,} levels of up to {rows}x{cols} cells, and the "
                 f"limit is {_MAX_CELLS:,} cells. Leave out some, or the largest."
             )
         self.shape = rows, cols
-        self.boards = np.stack([_board(level, self.shape) for level in read])
+        self.boards = np.stack([_board(level, self.shape) for level in parsed])
         self.boards.flags.writeable = False
 
-        boxes = (self.boards & ~TARGET == BOX).sum((1, 2))
-        room, counts = Grid(rows - 2, cols - 2), tuple(np.unique(boxes).tolist())
+        boxes = ((self.boards & ~TARGET) == BOX).sum((1, 2))
+        room = Grid(rows - 2, cols - 2)
+        counts = tuple(np.unique(boxes).tolist())
         self._space = search.space(room, counts) if search.fits(room, counts) else None
-        for faulty, cause in self._faults():
-            if faulty.any():
-                origin = read[faulty.argmax()].origin
-                raise ValueError(f"{origin}: the level {cause}. Mend or remove it.")
+        for affected, cause in self._defects():
+            if affected.any():
+                origin = parsed[affected.argmax()].origin
+                raise ValueError(f"{origin}: the level {cause}. Fix or remove it.")
 
         self._hashes = np.array([_hash(board) for board in self.boards])
         self._splits = splits.partition(self._hashes)
@@ -70,17 +73,23 @@ class SokobanLevels(Rules):
         return len(self.boards)
 
     def indices(self, split: Split) -> np.ndarray:
-        """The levels of a split. Those with the same walls and targets are in the same one."""
-        splits.buckets(split)
+        """Returns the indices of the levels of `split`.
+
+        Levels with the same walls and targets are in the same split.
+        """
+        splits.buckets(split)  # Raises if the split is unknown.
         return self._splits[split].copy()
 
     def _borrowed(self, split: Split) -> int:
-        """How many levels of a held-out split are training levels by their hash."""
-        trains = splits.in_buckets(self._hashes[self.indices(split)], *splits.buckets("train"))
-        return int(trains.sum()) if split in ("validation", "test") else 0
+        """Returns how many levels of a held-out split are training levels by their hash."""
+        in_train = splits.in_buckets(self._hashes[self.indices(split)], *splits.buckets("train"))
+        return int(in_train.sum()) if split in ("validation", "test") else 0
 
     def level(self, index: jax.Array | int) -> State:
-        """The start of a level, counted from 0. Under `jit` the index is clipped, not checked."""
+        """Returns the first state of level `index`, counted from 0.
+
+        Under `jit` the index is clipped, not checked.
+        """
         if not isinstance(index, jax.core.Tracer) and not 0 <= index < len(self):
             raise IndexError(f"There is no level {index}: use 0 to {len(self) - 1}.")
         return self._level(index)
@@ -100,11 +109,16 @@ class SokobanLevels(Rules):
     def _level(self, index: jax.Array | int) -> State:
         return self._begin(jnp.asarray(self.boards).at[index].get(mode="clip").ravel())
 
-    def _faults(self) -> list[tuple[np.ndarray, str]]:
-        """What makes a well-formed level unfit to play, and which levels it holds for."""
-        loose, wall = self.boards == BOX, self.boards == WALL
-        vertical, horizontal = (np.roll(wall, 1, a) | np.roll(wall, -1, a) for a in (1, 2))
-        faults = [
+    def _defects(self) -> list[tuple[np.ndarray, str]]:
+        """Returns each defect that makes a well-formed level unfit to play.
+
+        A defect is a pair of bool[levels], which marks the levels that have it, and a description.
+        """
+        loose = self.boards == BOX
+        wall = self.boards == WALL
+        vertical = np.roll(wall, 1, axis=1) | np.roll(wall, -1, axis=1)
+        horizontal = np.roll(wall, 1, axis=2) | np.roll(wall, -1, axis=2)
+        defects = [
             (~loose.any((1, 2)), "is solved already"),
             ((loose & vertical & horizontal).any((1, 2)), "has a box in a corner, off target"),
         ]
@@ -112,35 +126,40 @@ class SokobanLevels(Rules):
 
             @jax.jit
             @jax.vmap
-            def dead(board: jax.Array) -> jax.Array:
+            def is_unsolvable(board: jax.Array) -> jax.Array:
                 state = self._begin(board.ravel())
-                return ~self._among(state.solvable, state)
+                return ~self._contains(state.solvable, state)
 
             lanes = min(self._space.lanes, len(self))
-            order = np.arange(-(-len(self) // lanes) * lanes).reshape(-1, lanes) % len(self)
+            num_batches = (len(self) + lanes - 1) // lanes
+            # The last batch wraps around, so that all batches have one shape and compile once.
+            batches = np.arange(num_batches * lanes).reshape(-1, lanes) % len(self)
             with jax.core.eval_context():
-                found = np.concatenate([dead(self.boards[batch]) for batch in order])
-            faults.append((found[: len(self)], "has no solution"))
-        return faults
+                results = [is_unsolvable(self.boards[batch]) for batch in batches]
+                unsolvable = np.concatenate(results)
+            defects.append((unsolvable[: len(self)], "has no solution"))
+        return defects
 
 
 def layout_code(is_target: bool, row: Any, col: Any) -> Any:
-    """What floor, or a target, on a cell adds to a layout's hash, in NumPy or JAX.
+    """Returns what floor, or a target, on a cell adds to a layout's hash, in NumPy or JAX.
 
     Rows and columns count from the first that has floor, so a level is in the same split however
     it is shifted or padded.
     """
-    return splits.codes((is_target * files.MAX_SIDE + row) * files.MAX_SIDE + col)
+    first_row = files.MAX_SIDE if is_target else 0
+    return splits.codes((first_row + row) * files.MAX_SIDE + col)
 
 
 def _hash(board: np.ndarray) -> np.uint32:
+    """Returns the hash of the floor and the targets of a board, int8[rows, cols]."""
     row, col = np.nonzero(board != WALL)
     floor, target = (layout_code(kind, row - row.min(), col - col.min()) for kind in (False, True))
-    return (floor + target * (board[row, col] & TARGET != 0)).sum(dtype=np.uint32)
+    return (floor + target * ((board[row, col] & TARGET) != 0)).sum(dtype=np.uint32)
 
 
 def _board(level: files.Level, shape: tuple[int, int]) -> np.ndarray:
-    """Cells that the player can never enter become wall."""
+    """Returns a level as int8[rows, cols]. Cells that the player can never enter become wall."""
     rows, cols = shape
     text = "".join(row.ljust(cols) for row in level.rows).ljust(rows * cols)
     board = np.frombuffer(text.encode().translate(_VALUES), np.int8).reshape(shape)
@@ -151,6 +170,6 @@ def _board(level: files.Level, shape: tuple[int, int]) -> np.ndarray:
     if np.isin(board[~inside], (BOX, TARGET, PLAYER)).any():
         raise ValueError(
             f"{level.origin}: the level has a box or a target that is walled off from the player. "
-            "Mend or remove it."
+            "Fix or remove it."
         )
     return np.where(inside, board, np.int8(WALL))

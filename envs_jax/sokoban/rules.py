@@ -1,4 +1,4 @@
-"""How a game of Sokoban goes on from any start."""
+"""The rules of Sokoban, which generated levels and levels from files share."""
 
 import dataclasses
 import functools
@@ -20,16 +20,22 @@ FLOOR, TARGET, BOX, PLAYER, WALL = 0, 1, 2, 4, 6
 MOVES = ("up", "down", "left", "right")
 XSB = " .$*@+#"  # by observed value
 
-_WINDOW = Grid(5, 5)
-# Cells ahead of a pushed box and to its side. Straight behind it stands the player.
-_NEAR = [(a, s) for a in range(-1, 3) for s in range(abs(a) - 2, 3 - abs(a)) if (a, s) != (-1, 0)]
+_WINDOW = Grid(5, 5)  # centred on a pushed box
+# The cells within two moves of a pushed box, as steps ahead and aside. The cells straight behind
+# the box are left out, because the player stands there.
+_NEAR = [
+    (ahead, aside)
+    for ahead in range(-1, 3)
+    for aside in range(abs(ahead) - 2, 3 - abs(ahead))
+    if (ahead, aside) != (-1, 0)
+]
 _LENGTH_BITS = 22  # a shortest solution visits no position twice, and there are at most 2^22
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Width:
-    """No array, so it costs a state nothing."""
+    """A board's number of columns. It is static and not an array, so it costs a state nothing."""
 
     cols: int
 
@@ -49,12 +55,12 @@ class State(NamedTuple):
     width: _Width
 
     def _repr_png_(self) -> bytes | None:
-        """For Jupyter."""
+        """Returns a picture of the state for Jupyter."""
         return tiles.preview(self, tiles.sokoban(), lambda s: s.board.reshape(-1, s.width.cols))
 
 
 class Rules:
-    """What `Sokoban` and `SokobanLevels` share. An action is an index into `MOVES`.
+    """The base class of `Sokoban` and `SokobanLevels`. An action is an index into `MOVES`.
 
     A game ends with a win, at a dead end, or at `max_moves`; a blocked move counts. Any other
     integer changes nothing and uses no move. `sparse` pays 10 for a win. `shaped` also pays -0.1
@@ -71,7 +77,7 @@ class Rules:
 
     @property
     def exact(self) -> bool:
-        """Whether every dead end is found at once. If not, cornered and frozen boxes are."""
+        """Whether every dead end is detected at once, or else only cornered and frozen boxes."""
         return self._space is not None
 
     @compiled
@@ -82,8 +88,9 @@ class Rules:
         if self._space is None:
             stuck = pushed & self._frozen(state, action)
         else:
-            stuck = ~self._among(state.solvable, after)
-        moves, won = state.moves + counted, after.loose == 0
+            stuck = ~self._contains(state.solvable, after)
+        moves = state.moves + counted
+        won = after.loose == 0
         timed_out = state.timed_out | (counted & (moves >= self.max_moves) & ~won & ~stuck)
         done = state.done | won | stuck | timed_out
         reward = jnp.where(won, jnp.float32(10), 0)
@@ -99,7 +106,7 @@ class Rules:
     @compiled
     def legal_actions(self, state: State) -> jax.Array:
         """Returns bool[4]: the moves that are not blocked. They may lead to a dead end."""
-        ahead, beyond = self._look(state, self._offset(jnp.arange(len(MOVES))))
+        ahead, beyond = self._cells_ahead(state, self._offset(jnp.arange(len(MOVES))))
         return ~_blocks(ahead) | (_is_box(ahead) & ~_blocks(beyond))
 
     @compiled
@@ -110,39 +117,48 @@ class Rules:
         """
         if self._space is None:
             raise ValueError("These levels are too large to solve. Use fewer cells or boxes.")
-        tests = [functools.partial(_bit, place) for place in range(_LENGTH_BITS)]
+        # The search returns sets of positions, so ask for one set for each bit of the length.
+        tests = [functools.partial(_has_bit, place) for place in range(_LENGTH_BITS)]
         solvable, planes = self._search(state.board, tests)
         digits = jax.tree.map(lambda *words: jnp.stack(words, -1), *planes)
 
         def length(state: State) -> jax.Array:
-            value = (self._among(digits, state) << np.arange(_LENGTH_BITS)).sum()
-            return jnp.where(self._among(solvable, state), value, -1)
+            value = (self._contains(digits, state) << np.arange(_LENGTH_BITS)).sum()
+            return jnp.where(self._contains(solvable, state), value, -1)
 
         def follow(state: State, _: None) -> tuple[State, jax.Array]:
-            left = length(state)
+            remaining = length(state)
             lengths = jax.vmap(lambda move: length(self.move(state, move)[0]))(np.arange(4))
-            move = jnp.where(left > 0, jnp.argmax(lengths == left - 1), -1)
+            move = jnp.where(remaining > 0, jnp.argmax(lengths == remaining - 1), -1)
             return self.move(state, move)[0], move
 
-        return jax.lax.scan(follow, state, length=self.max_moves)[1], length(state)
+        _, solution = jax.lax.scan(follow, state, length=self.max_moves)
+        return solution, length(state)
 
     def render_text(self, state: State) -> str:
-        """Numbered rows: # wall, _ floor, O target, X box, √ box on target, P player, S on one."""
+        """Returns the board as numbered rows of text.
+
+        The marks are # wall, _ floor, O target, X box, √ box on a target, P player, and S player on
+        a target.
+        """
         rows = np.array(list(self.marks))[np.asarray(self.observe(state))]
         return "\n".join(f"{i}: {' '.join(row)}" for i, row in enumerate(rows))
 
     def render_image(self, state: State) -> jax.Array:
-        """Returns uint8[24 * rows, 24 * cols, 3]."""
+        """Returns the board as an RGB image, uint8[24 * rows, 24 * cols, 3]."""
         return tiles.draw(tiles.sokoban(), self.observe(state))
 
     def to_level(self, state: State) -> list[str]:
-        """The position as XSB rows. Not for use under `jit`."""
+        """Returns the position as XSB rows. It cannot run under `jit`."""
         return ["".join(row) for row in np.array(list(XSB))[np.asarray(self.observe(state))]]
 
     def move(self, state: State, direction: jax.Array) -> tuple[State, jax.Array]:
-        """Moves the player and any box, without counting or judging. Returns whether it pushed."""
+        """Moves the player and any box in the way, and returns the state and whether a box moved.
+
+        Unlike `step`, it neither counts the move nor checks whether the game has ended.
+        """
         offset = self._offset(direction)
-        ahead, beyond = self._look(state, offset)
+        ahead, beyond = self._cells_ahead(state, offset)
         pushed = _is_box(ahead) & ~_blocks(beyond)
         player = state.player + jnp.where(pushed | ~_blocks(ahead), offset, 0)
 
@@ -150,9 +166,9 @@ class Rules:
         index = np.arange(len(state.board), dtype=np.min_scalar_type(len(state.board)))
         moved = player != state.player
         board = state.board
-        for steps, change in enumerate(
-            (-PLAYER * moved, PLAYER * moved - BOX * pushed, BOX * pushed)
-        ):
+        # The changes to the player's cell, the cell ahead, and the cell beyond that.
+        changes = (-PLAYER * moved, PLAYER * moved - BOX * pushed, BOX * pushed)
+        for steps, change in enumerate(changes):
             here = index == (state.player + steps * offset).astype(index.dtype)
             board += jnp.where(here, change.astype(jnp.int8), 0)
         loose = state.loose + jnp.where(pushed, (ahead & TARGET) - (beyond & TARGET), 0)
@@ -164,88 +180,116 @@ class Rules:
         return state._replace(board=board, player=player, loose=loose, box_set=box_set), pushed
 
     def _check(self) -> None:
+        """Raises a `ValueError` if `reward` or `max_moves` is invalid."""
         check_reward(self.reward)
         if self.max_moves < 1:
             raise ValueError(f"max_moves is {self.max_moves}: use at least 1.")
 
     def _begin(self, board: jax.Array, solvable: Bits | None = None) -> State:
-        """The start on an int8[rows * cols] board that has a wall all round."""
+        """Returns the first state on a board, int8[rows * cols], that has a wall all round.
+
+        If the rules are `exact` and `solvable` is not given, a search computes it.
+        """
         box_set = zero = jnp.int32(0)
         if self._space is not None:
             box_set = self._space.number(self._pack(_is_box(board)))
-            solvable = solvable or self._search(board)[0]
-        player = jnp.where(board & ~TARGET == PLAYER, np.arange(len(board)), 0).sum(dtype=jnp.int32)
+            if solvable is None:
+                solvable, _ = self._search(board)
+        is_player = (board & ~TARGET) == PLAYER
+        player = jnp.where(is_player, np.arange(len(board)), 0).sum(dtype=jnp.int32)
         loose = (board == BOX).sum(dtype=jnp.int32)
-        no = jnp.array(False)
-        solvable, width = solvable or Bits(()), _Width(self.shape[1])
-        state = State(board, player, loose, zero, box_set, solvable, no, no, no, width)
+        false = jnp.array(False)
+        if solvable is None:
+            solvable = Bits(())
+        state = State(
+            board=board,
+            player=player,
+            loose=loose,
+            moves=zero,
+            box_set=box_set,
+            solvable=solvable,
+            done=false,
+            won=false,
+            timed_out=false,
+            width=_Width(self.shape[1]),
+        )
         return varying(state, like=board)
 
     def _search(
         self, board: jax.Array, tests: Sequence[Callable[[jax.Array], Any]] = ()
     ) -> tuple[Bits, list[Bits]]:
+        """Runs `Space.search` on one board, int8[rows * cols]. Each result is [box sets]."""
+
         def search(floor: Bits, targets: Bits) -> tuple[Bits, list[Bits]]:
             assert self._space is not None
             return jax.tree.map(jnp.transpose, self._space.search(floor, targets, tests))
 
-        return batchwise(search)(self._pack(board != WALL), self._pack(board & TARGET != 0))
+        return batchwise(search)(self._pack(board != WALL), self._pack((board & TARGET) != 0))
 
     def _frozen(self, state: State, direction: jax.Array) -> jax.Array:
-        """Whether a push from `state` freezes a box off target, so that it can never move again.
+        """Returns whether a push from `state` freezes a box off target, never to move again.
 
         A box is frozen if a wall or a frozen box touches it along each axis. Cells more than two
         moves from the pushed box count as floor, so no position with a solution is called dead.
         """
         forward = self._offset(direction)
         sideways = self.shape[1] + 1 - jnp.abs(forward)
-        kinds = [jnp.uint32(0)] * 3
+        words = [jnp.uint32(0)] * 3  # the walls, boxes and loose boxes in `_WINDOW`
         for ahead, aside in _NEAR:  # Single look-ups, as those vectorise over a batch.
             index = state.player + (2 + ahead) * forward + aside * sideways
             cell = state.board.at[index].get(mode="clip", wrap_negative_indices=False)
-            cell += BOX * ((ahead, aside) == (0, 0))
-            bit = np.uint32(1 << (ahead + 2) * _WINDOW.cols + aside + 2)
-            found = (cell == WALL, _is_box(cell), cell == BOX)
-            kinds = [word | jnp.where(f, bit, 0) for word, f in zip(kinds, found, strict=True)]
-        walls, boxes, loose = (Bits((word,)) for word in kinds)
+            cell += BOX if (ahead, aside) == (0, 0) else 0  # `state` is from before the push.
+            bit = np.uint32(1 << ((ahead + 2) * _WINDOW.cols + aside + 2))
+            flags = (cell == WALL, _is_box(cell), cell == BOX)
+            words = [
+                word | jnp.where(flag, bit, 0) for word, flag in zip(words, flags, strict=True)
+            ]
+        walls, boxes, loose = (Bits((word,)) for word in words)
 
         def thaw(carry: tuple[Bits, jax.Array]) -> tuple[Bits, jax.Array]:
-            up, down, left, right = (_WINDOW.move(carry[0] | walls, d) for d in range(4))
-            frozen = carry[0] & (up | down) & (left | right)
-            return frozen, (carry[0] - frozen).any()
+            """Returns the boxes that are still blocked on both axes, and whether any came free."""
+            candidates, _ = carry
+            up, down, left, right = (_WINDOW.move(candidates | walls, d) for d in range(4))
+            frozen = candidates & (up | down) & (left | right)
+            return frozen, (candidates - frozen).any()
 
         frozen, _ = while_loop(lambda carry: carry[1], thaw, (boxes, loose.any()))
         return (frozen & loose).any()
 
     def _offset(self, direction: jax.Array) -> jax.Array:
-        """How far a move takes an index into the board; 0 for what is no move."""
+        """Returns how far a move shifts an index into the board, or 0 for an invalid direction."""
         offsets = [down * self.shape[1] + right for down, right in DIRECTIONS]
         return jnp.int32(sum(jnp.where(direction == d, k, 0) for d, k in enumerate(offsets)))
 
-    def _look(self, state: State, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _cells_ahead(self, state: State, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the values of the cells one and two steps of `offset` from the player."""
         ahead, beyond = (state.board.at[state.player + k * offset].get(mode="clip") for k in (1, 2))
         return ahead, beyond
 
     def _in_room(self, cell: jax.Array) -> jax.Array:
-        """From an index into the board to one into the room, which lacks the outer wall."""
+        """Converts an index into the board to one into the room, which lacks the outer wall."""
         cols = self.shape[1]
         return cell - cols + 1 - 2 * jax.lax.div(cell, jnp.int32(cols))
 
-    def _among(self, positions: Bits, state: State) -> jax.Array:
+    def _contains(self, positions: Bits, state: State) -> jax.Array:
+        """Returns whether `positions`, the player's cells for each box set, include `state`."""
         assert self._space is not None
         return self._space.room.has(positions.take(state.box_set), self._in_room(state.player))
 
     def _pack(self, mask: jax.Array) -> Bits:
+        """Returns the set of the room's cells that are true in `mask`, bool[rows * cols]."""
         assert self._space is not None
         return self._space.room.pack(mask.reshape(self.shape)[1:-1, 1:-1].ravel())
 
 
 def _blocks(cell: jax.Array) -> jax.Array:
-    return cell & BOX != 0  # WALL has that bit too
+    """Returns whether a cell holds a box or a wall."""
+    return (cell & BOX) != 0  # WALL has that bit too
 
 
 def _is_box(cell: jax.Array) -> jax.Array:
-    return cell & ~TARGET == BOX
+    return (cell & ~TARGET) == BOX
 
 
-def _bit(place: int, number: jax.Array) -> jax.Array:
-    return number >> place & 1 == 1
+def _has_bit(place: int, number: jax.Array) -> jax.Array:
+    return ((number >> place) & 1) == 1

@@ -1,4 +1,4 @@
-"""What `lamer bench env` measures."""
+"""The games that `lamer bench env` measures, and the peers that it compares them with."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ _BOXOBAN_MOVES = 120  # the limit that is usual for Boxoban, and Jumanji's defau
 
 
 class Case(NamedTuple):
+    """One game of one library, to be measured."""
+
     game: str  # as the command names it
     library: str
     # Returns a `Subject`, or for a generator on the host a function that makes one level.
@@ -33,9 +35,9 @@ COMPARISONS = (
 
 
 def cases(games: list[str], levels: SokobanLevels, with_peers: bool) -> list[Case]:
-    """Our games of those names, and the peers that they are compared with."""
+    """Returns the cases for our games of those names and, if `with_peers`, for their peers."""
     mines = MineSweeper(reward="shaped")
-    every = [
+    all_cases = [
         Case("sokoban", OURS, lambda: subject(Sokoban(reward="shaped"))),
         Case("sokoban", "gym-sokoban", lambda: peers.gym_sokoban_generator(Sokoban())),
         Case("levels", OURS, lambda: subject(levels, split="all")),
@@ -44,12 +46,17 @@ def cases(games: list[str], levels: SokobanLevels, with_peers: bool) -> list[Cas
         Case("minesweeper", "jumanji", lambda: peers.jumanji_minesweeper(mines)),
     ]
     wanted = {(game, OURS) for game in games}
-    wanted |= {peer[2:] for peer in COMPARISONS if with_peers and peer[0] in games}
-    return [case for case in every if (case.game, case.library) in wanted]
+    if with_peers:
+        wanted |= {(peer_game, peer) for game, _, peer_game, peer in COMPARISONS if game in games}
+    return [case for case in all_cases if (case.game, case.library) in wanted]
 
 
 def subject(game: Game, split: Any = "train", with_mask: bool = False) -> Subject:
-    """`with_mask` is for a game whose peer shows the legal actions, and takes no others."""
+    """Adapts one of our games to the harness.
+
+    With `with_mask`, each step also computes the legal actions, and only those are played. That is
+    for a game whose peer shows the legal actions and takes no others.
+    """
 
     def step(state: Any, action: jax.Array) -> tuple[Any, jax.Array, Any]:
         state, reward = game.step(state, action)
@@ -61,17 +68,23 @@ def subject(game: Game, split: Any = "train", with_mask: bool = False) -> Subjec
 
 
 def load_levels(path: str | None) -> SokobanLevels:
+    """Returns Sokoban on the levels in the file `path`, or on made-up levels if it is None."""
     return SokobanLevels(_made_up_levels() if path is None else path, "shaped", _BOXOBAN_MOVES)
 
 
 def _made_up_levels(count: int = 256) -> list[list[str]]:
-    """Boxoban's size and number of boxes, in a room with pillars. They may have no solution."""
+    """Returns random levels of Boxoban's size and number of boxes, in a room with pillars.
+
+    They may have no solution.
+    """
     room = np.pad(np.full((8, 8), " "), 1, constant_values="#")
     room[3::3, 3::3] = "#"
     middle = np.argwhere(room[2:-2, 2:-2] == " ") + 2
-    rng, levels = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    levels = []
     for _ in range(count):
         board = room.copy()
-        board[tuple(rng.choice(middle, 9, replace=False).T)] = list("@$$$$....")
+        rows, columns = rng.choice(middle, 9, replace=False).T
+        board[rows, columns] = list("@$$$$....")  # the player, four boxes and four targets
         levels.append(["".join(row) for row in board])
     return levels

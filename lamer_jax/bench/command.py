@@ -1,4 +1,4 @@
-"""`lamer bench env`."""
+"""The command `lamer bench env`, which times the games beside their peers."""
 
 import contextlib
 import json
@@ -21,7 +21,9 @@ from lamer_jax.errors import LamerError
 
 _GAMES = ("sokoban", "levels", "minesweeper", "webshop")
 _BATCHES = "64,1024,8192,65536"
-_MAX_BATCH, _MAX_DEVICES, _MAX_SECONDS = 2**22, 256, 3600
+_MAX_BATCH = 2**22
+_MAX_DEVICES = 256
+_MAX_SECONDS = 3600
 _LONGEST_CALL = 10  # seconds
 _PICTURES = (".png", ".svg", ".pdf")
 _FLAGS = {
@@ -36,6 +38,7 @@ _FLAGS = {
 
 
 def run(args: Sequence[str]) -> None:
+    """Runs `lamer bench env` with these command-line arguments, and prints the results."""
     options = flags.FlagValues()
     flags.DEFINE_float("seconds", 1, "To time each row for.", flag_values=options)
     flags.DEFINE_bool("peers", True, "Measure the installed peers too.", flag_values=options)
@@ -45,10 +48,12 @@ def run(args: Sequence[str]) -> None:
     catalogues = _catalogues(options.data, options.products, "webshop" in games)
     batches = _numbers("batch", _BATCHES if options.batch is None else options.batch, _MAX_BATCH)
     counts = _numbers("devices", "1" if options.devices is None else options.devices, _MAX_DEVICES)
-    if uneven := [(b, c) for b in batches for c in counts if b % c]:
-        raise LamerError(
-            "--batch={} cannot be shared by {} devices. Use a multiple.".format(*uneven[0])
-        )
+    for batch in batches:
+        for count in counts:
+            if batch % count:
+                raise LamerError(
+                    f"--batch={batch} cannot be shared by {count} devices. Use a multiple."
+                )
     if not 0 <= options.seconds <= _MAX_SECONDS:
         raise LamerError(f"--seconds is {options.seconds}: use 0 to {_MAX_SECONDS}.")
     picture = None if options.plot is None else _picture(options.plot)
@@ -72,12 +77,14 @@ def run(args: Sequence[str]) -> None:
     title = "{device}, {cores} CPU core(s), JAX {versions[jax]}".format(**machine)
     table = sys.stderr if options.json else sys.stdout
     heading = ["", report.HEADING] if chosen else []
-    print(title, *(f"{k}: {v}" for k, v in about.items()), *heading, sep="\n", file=table)
+    descriptions = [f"{game}: {text}" for game, text in about.items()]
+    print(title, *descriptions, *heading, sep="\n", file=table)
     rows = []
     for row in _measure(chosen, batches, [devices[:count] for count in counts], options.seconds):
         rows.append(row)
         print(report.line(row), file=table, flush=True)
-    if ratios := report.ratios(rows):
+    ratios = report.ratios(rows)
+    if ratios:
         print(
             "\nEach at its best batch size:", *map(report.ratio_line, ratios), sep="\n", file=table
         )
@@ -95,6 +102,7 @@ def run(args: Sequence[str]) -> None:
 def _measure(
     chosen: list[cases.Case], batches: list[int], meshes: list[list[Any]], seconds: float
 ) -> Iterator[report.Row]:
+    """Yields a row for each measurement. A peer that cannot run is reported and skipped."""
     for case in chosen:
         names = {"game": case.game, "library": case.library}
         try:
@@ -118,7 +126,11 @@ def _measure(
 def _sweep(
     subject: harness.Subject, batches: list[int], devices: list[Any], seconds: float
 ) -> Iterator[report.Row]:
-    """Resets come first: where they are slow, the larger batches would take hours and gigabytes."""
+    """Yields the rows of one game on one set of devices, for increasing batch sizes.
+
+    Resets come first: where they are slow, the larger batches would take hours and gigabytes, and
+    are left out.
+    """
     feasible: list[int] = []
     for batch in batches:
         timing = harness.resets(subject, batch, devices, seconds)
@@ -137,6 +149,7 @@ def _sweep(
 
 
 def _games(text: str | None) -> list[str]:
+    """Parses `--games`."""
     games = list(_GAMES) if text is None else [name.strip() for name in text.split(",")]
     for name in games:
         if name not in _GAMES:
@@ -145,11 +158,14 @@ def _games(text: str | None) -> list[str]:
 
 
 def _catalogues(data: str | None, products: str | None, wanted: bool) -> list[str | int]:
+    """Returns the WebShop catalogues to measure: the path in `--data`, and synthetic sizes."""
     if not wanted and (data, products) != (None, None):
         raise LamerError("--data and --products are for webshop. Add it to --games.")
     sizes = [] if products is None else _numbers("products", products, index.MAX_PRODUCTS)
     if data is None:
-        return [*(sizes or [1000] * wanted)]
+        if wanted and not sizes:
+            return [1000]
+        return [*sizes]
     try:
         files.find(data, human=False)
     except ValueError as error:
@@ -158,6 +174,7 @@ def _catalogues(data: str | None, products: str | None, wanted: bool) -> list[st
 
 
 def _numbers(flag: str, text: str, limit: int) -> list[int]:
+    """Parses a flag's comma-separated numbers from 1 to `limit`, sorted and without repeats."""
     parts = [part.strip() for part in text.split(",")]
     if not all(re.fullmatch("[1-9][0-9]{0,9}", part) and int(part) <= limit for part in parts):
         raise LamerError(
@@ -167,6 +184,7 @@ def _numbers(flag: str, text: str, limit: int) -> list[int]:
 
 
 def _picture(text: str) -> Path:
+    """Parses `--plot`."""
     path = Path(os.path.expanduser(text))
     if path.suffix.lower() not in _PICTURES:
         raise LamerError(f"--plot is {text!r}: use a name that ends in {', '.join(_PICTURES)}.")
@@ -176,6 +194,7 @@ def _picture(text: str) -> Path:
 
 
 def _devices(count: int) -> list[Any]:
+    """Returns at least `count` local devices. On a CPU, it asks JAX for that many."""
     if count > 1:
         with contextlib.suppress(RuntimeError):  # JAX has started, and has the devices it has.
             jax.config.update("jax_num_cpu_devices", count)

@@ -1,4 +1,4 @@
-"""What a benchmark's figures were measured on."""
+"""Describes the machine that a benchmark's figures were measured on."""
 
 import contextlib
 import importlib.metadata
@@ -10,6 +10,10 @@ from typing import Any
 
 
 def describe_machine(device: Any, *packages: str) -> dict[str, Any]:
+    """Returns the device's name, the number of CPU cores and the versions of packages.
+
+    The versions are those of JAX, lamer-jax and any of `packages` that are installed.
+    """
     name = device.device_kind
     if device.platform == "cpu":
         name = platform.processor() or platform.machine()

@@ -16,21 +16,27 @@ from lamer_jax.bench.harness import Subject
 
 
 class MissingError(Exception):
-    """Says why a peer cannot do this work."""
+    """A peer cannot do this work. The message says why."""
 
 
 def jumanji_sokoban(levels: SokobanLevels) -> Subject:
-    """On the same levels and with the same limit on moves. It has no test for dead ends."""
+    """Returns Jumanji's Sokoban on the same levels, with the same limit on moves.
+
+    Unlike ours, it has no test for dead ends.
+    """
     _require("jumanji", "tree")
     from jumanji.environments.routing import sokoban
 
     boards = levels.boards
-    boxes, players = (boards & ~TARGET == thing for thing in (BOX, PLAYER))
+    occupants = boards & ~TARGET
+    boxes = occupants == BOX
+    players = occupants == PLAYER
     if levels.shape != (10, 10) or (boxes.sum((1, 2)) != 4).any():
         raise MissingError("Jumanji plays only Sokoban levels of 10x10 cells and 4 boxes.")
+    # Jumanji's codes are 1 for a wall, 2 for a target, 3 for the player and 4 for a box.
     fixed = np.where(boards == WALL, 1, 2 * (boards & TARGET)).astype(np.uint8)
     variable = (3 * players + 4 * boxes).astype(np.uint8)
-    places = np.argwhere(players)[:, 1:].astype(np.int32)
+    player_cells = np.argwhere(players)[:, 1:].astype(np.int32)
 
     class Levels(sokoban.generator.Generator):  # Its default would download Boxoban.
         def __call__(self, rng_key: Any) -> Any:
@@ -39,21 +45,24 @@ def jumanji_sokoban(levels: SokobanLevels) -> Subject:
                 key=rng_key,
                 fixed_grid=jnp.asarray(fixed)[index],
                 variable_grid=jnp.asarray(variable)[index],
-                agent_location=jnp.asarray(places)[index],
+                agent_location=jnp.asarray(player_cells)[index],
                 step_count=jnp.int32(0),
             )
 
     env = sokoban.Sokoban(generator=Levels(), time_limit=levels.max_moves)
 
     def step(state: Any, action: jax.Array) -> tuple[Any, jax.Array, Any]:
-        state, now = env.step(state, action)
-        return state, now.last(), (now.observation.grid, now.reward)
+        state, timestep = env.step(state, action)
+        return state, timestep.last(), (timestep.observation.grid, timestep.reward)
 
     return Subject(lambda key: env.reset(key)[0], step, levels.num_actions)
 
 
 def jumanji_minesweeper(game: MineSweeper) -> Subject:
-    """It has no flood fill and no opening click."""
+    """Returns Jumanji's Minesweeper with the size and the number of mines of `game`.
+
+    Unlike ours, it has no flood fill and no opening click.
+    """
     _require("jumanji", "tree")
     from jumanji.environments.logic.minesweeper import Minesweeper, generator
 
@@ -61,8 +70,9 @@ def jumanji_minesweeper(game: MineSweeper) -> Subject:
 
     def step(state: Any, action: jax.Array) -> tuple[Any, jax.Array, Any]:
         row = jax.lax.div(action, jnp.int32(game.size))
-        state, now = env.step(state, jnp.stack([row, action - row * game.size]))
-        return state, now.last(), (now.observation.board, now.observation.action_mask, now.reward)
+        state, timestep = env.step(state, jnp.stack([row, action - row * game.size]))
+        seen = timestep.observation.board, timestep.observation.action_mask, timestep.reward
+        return state, timestep.last(), seen
 
     def legal(state: Any) -> jax.Array:
         return state.board.ravel() == -1
@@ -71,7 +81,11 @@ def jumanji_minesweeper(game: MineSweeper) -> Subject:
 
 
 def gym_sokoban_generator(game: Sokoban) -> Callable[[], Any]:
-    """Makes one level of any solution length, with the walk's length that its environment uses."""
+    """Returns a function that makes one level of `game`'s size with gym-sokoban's generator.
+
+    A level may have any solution length. The generator's walk is as long as in gym-sokoban's own
+    environment.
+    """
     (package,) = _require("gym_sokoban")
     # Importing the package would load Gym and `pkg_resources`, which the generator does not need.
     spec = importlib.util.spec_from_file_location("room_utils", package / "envs" / "room_utils.py")
@@ -93,7 +107,7 @@ def gym_sokoban_generator(game: Sokoban) -> Callable[[], Any]:
 
 
 def _require(*names: str) -> list[Path]:
-    """The folders of these packages."""
+    """Returns the folders of these packages. Raises `MissingError` if one is not installed."""
     specs = [importlib.util.find_spec(name) for name in names]
     if not all(spec and spec.origin for spec in specs):
         raise MissingError(f'To compare with {names[0]}: pip install -e ".[bench]"')

@@ -13,18 +13,23 @@ from lamer_jax.model.weights import named_leaves
 
 
 def random_model(like: Decoder) -> Decoder:
-    """One small program for each shape of weight: one for the whole model is slow to compile."""
-    weights = [
-        jax.device_put(
-            _draw(x.shape, x.dtype, noise.salt(name), *noise.spread(name, x.shape)), x.sharding
+    """Returns a model with the shapes, dtypes and shardings of `like`, and random weights.
+
+    Each shape of weight has its own small program, because one for the whole model is slow to
+    compile.
+    """
+    weights = []
+    for name, leaf in named_leaves(like).items():
+        salt = noise.salt(name)
+        middle, reach = noise.spread(name, leaf.shape)
+        weights.append(
+            jax.device_put(_draw(leaf.shape, leaf.dtype, salt, middle, reach), leaf.sharding)
         )
-        for name, x in named_leaves(like).items()
-    ]
     return jax.tree.unflatten(jax.tree.structure(like), weights)
 
 
 def random_like(shapes: Any) -> Any:
-    """Entries in [-1, 1)."""
+    """Returns a pytree of arrays with these shapes and dtypes, and random entries in [-1, 1)."""
     leaves, structure = jax.tree.flatten(shapes)
     drawn = [_draw(x.shape, x.dtype, i, 0.0, 1.0) for i, x in enumerate(leaves)]
     return jax.tree.unflatten(structure, drawn)
@@ -32,5 +37,6 @@ def random_like(shapes: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _draw(shape: tuple[int, ...], dtype: Any, salt: int, middle: float, reach: float) -> jax.Array:
+    """Returns an array whose entries are uniform within `reach` of `middle`."""
     index = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
     return (middle + reach * noise.uniform(index, salt)).astype(dtype)

@@ -1,4 +1,4 @@
-"""Measurements as ratios, a table and a plot."""
+"""Shows the measurements of `lamer bench env` as a table, as ratios and as a plot."""
 
 import itertools
 from pathlib import Path
@@ -15,6 +15,7 @@ HEADING = _LINE.format(
 
 
 def line(row: Row) -> str:
+    """Formats one measurement as a line of the table under `HEADING`."""
     seconds, memory = row["compile_seconds"], row["memory_bytes"]
     return _LINE.format(
         *(row[name] for name in ("game", "library", "work", "devices")),
@@ -26,25 +27,32 @@ def line(row: Row) -> str:
 
 
 def ratios(rows: list[Row]) -> list[Row]:
-    """Ours over the peer's on as many devices, each at its own best batch size."""
+    """Returns our rate over the peer's, for each comparison that has both measurements.
+
+    Both sides use the same number of devices, and each uses its own best batch size.
+    """
     best: dict[tuple, float] = {}
     for row in rows:
         key = row["game"], row["library"], row["work"], row["devices"]
         best[key] = max(best.get(key, 0), row["per_second"])
-    found = []
+    comparisons = []
     for devices in sorted({row["devices"] for row in rows}):
         for game, work, peer_game, peer in COMPARISONS:
-            ours, theirs = (
-                best.get((*k, work, devices)) for k in ((game, OURS), (peer_game, peer))
-            )
-            if ours and theirs:
+            our_rate = best.get((game, OURS, work, devices))
+            peer_rate = best.get((peer_game, peer, work, devices))
+            if our_rate and peer_rate:
                 names = {"game": game, "work": work, "devices": devices}
-                rates = {"per_second": ours, "peer_per_second": theirs, "ratio": ours / theirs}
-                found.append(names | {"peer": peer, "peer_game": peer_game} | rates)
-    return found
+                rates = {
+                    "per_second": our_rate,
+                    "peer_per_second": peer_rate,
+                    "ratio": our_rate / peer_rate,
+                }
+                comparisons.append(names | {"peer": peer, "peer_game": peer_game} | rates)
+    return comparisons
 
 
 def ratio_line(ratio: Row) -> str:
+    """Formats one entry of `ratios` as a line."""
     return (
         "{game} {work} on {devices} device(s): {ratio:,.1f}x {peer} {peer_game} "
         "({per_second:,.0f} against {peer_per_second:,.0f} a second)"
@@ -52,6 +60,7 @@ def ratio_line(ratio: Row) -> str:
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:
+    """Plots steps and resets a second against the batch size, and saves the picture to `path`."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4.2), layout="constrained")
@@ -65,10 +74,13 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
                 key = row["game"], row["library"], row["devices"]
                 curves.setdefault(key, []).append((row["batch"], row["per_second"]))
         for (game, library, devices), points in curves.items():
-            label = f"{game}, {library}" + f", {devices} device(s)" * (len(markers) > 1)
+            label = f"{game}, {library}"
+            if len(markers) > 1:
+                label += f", {devices} device(s)"
             style = markers[devices] + ("-" if library == OURS else "--")
             xy = zip(*sorted(points), strict=True)
-            (legend[label],) = axes.loglog(*xy, style, color=colours[game], markersize=4)
+            (curve,) = axes.loglog(*xy, style, color=colours[game], markersize=4)
+            legend[label] = curve
         axes.set(xlabel="games in a batch", ylabel=f"{work} per second")
         axes.grid(alpha=0.3)
     figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)

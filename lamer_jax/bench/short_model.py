@@ -15,14 +15,18 @@ from lamer_jax.model.files import SMALL_FILES, WEIGHTS, ModelFiles
 
 
 def write_first_layers(name: str, layers: int, out: Path) -> int:
-    """Writes a Hugging Face folder. Returns how many layers it has: `layers`, or all there are."""
+    """Writes the model `name`, cut to its first `layers`, as the Hugging Face folder `out`.
+
+    Returns the number of layers written, which is less than `layers` if the model has fewer.
+    """
     files = ModelFiles.find(name)
     if files.adapter:
         raise LamerError(f"{name} is an adapter. Measure its base model.")
     layers = min(layers, read_architecture(files.folder).layers)
     out.mkdir()
-    for path in (path for pattern in SMALL_FILES for path in files.folder.glob(pattern)):
-        shutil.copyfile(path, out / path.name)
+    for pattern in SMALL_FILES:
+        for path in files.folder.glob(pattern):
+            shutil.copyfile(path, out / path.name)
     config: dict[str, Any] = read_json(out / "config.json") | {"num_hidden_layers": layers}
     if config.get("layer_types"):
         config["layer_types"] = config["layer_types"][:layers]

@@ -33,21 +33,22 @@ _OF_THE_BATCH = ("trials", "episodes", "steps", "prompt_tokens", "reply_spread",
 
 
 def quickest(runs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of several runs of one step, with the highest matmul rate that any of them has met."""
+    """Returns the fastest of several runs of one step, with the highest matmul rate of any run."""
     rate = max(run["matmul_rate"] for run in runs)
     return min(runs, key=lambda run: run["seconds"]) | {"matmul_rate": rate}
 
 
 def speedups(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
-    without = theirs["seconds"] - theirs["old_log_probs_seconds"]
+    """Returns our speedup over the baseline, with and without its old log-probabilities pass."""
+    without_old_pass = theirs["seconds"] - theirs["old_log_probs_seconds"]
     return {
         "speedup": theirs["seconds"] / ours["seconds"],
-        "speedup_without_old_pass": without / ours["seconds"],
+        "speedup_without_old_pass": without_old_pass / ours["seconds"],
     }
 
 
 def completed(result: dict[str, Any]) -> dict[str, Any]:
-    """Adds the rates and ratios to what each side has measured."""
+    """Returns `result` with the rates and ratios that follow from each side's measurements."""
     ours = result["ours"]
     result = result | {"speedup": None}
     for name in _SIDES.keys() & result.keys():
@@ -71,16 +72,21 @@ def completed(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def table(result: dict[str, Any]) -> str:
-    ours, sides = result["ours"], [side for side in _SIDES if side in result]
+    """Formats the result of `completed` as a table with a column for each side."""
+    ours = result["ours"]
+    sides = [side for side in _SIDES if side in result]
     lines = [
         f"{result['case']}: {ours['trials']} trials, {result['layers']} layer(s) of "
         f"{result['model']}, {ours['dtype']} on {ours['platform']}; "
-        f"the quickest of {ours['repeats']} run(s)",
+        f"the fastest of {ours['repeats']} run(s)",
         " " * 30 + "".join(f"{_SIDES[side]:>12}" for side in sides),
     ]
     for label, key, factor, form in _ROWS:
-        cells = (format(result[s][key] * factor, form) if key in result[s] else "" for s in sides)
-        lines.append(f"{label:<30}" + "".join(f"{cell:>12}" for cell in cells))
+        line = f"{label:<30}"
+        for side in sides:
+            cell = format(result[side][key] * factor, form) if key in result[side] else ""
+            line += f"{cell:>12}"
+        lines.append(line)
     if "baseline" in result:
         lines.append(
             f"speedup: {result['speedup']:.2f}, and {result['speedup_without_old_pass']:.2f} "

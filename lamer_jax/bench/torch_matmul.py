@@ -1,4 +1,4 @@
-"""Gives the baseline the quicker of PyTorch's two libraries for matrix products on a CPU.
+"""Gives the baseline the faster of PyTorch's two libraries for matrix products on a CPU.
 
 The usual one, MKL, can run at half of oneDNN's rate on AMD's processors. That would pass for a lead
 of our design.
@@ -15,10 +15,13 @@ Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def _one_dnn(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Returns `x @ weight.T`, computed by oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
 class _OneDnnLinear(torch.autograd.Function):
+    """A linear map without bias whose forward and backward passes both use oneDNN."""
+
     @staticmethod
     def forward(context: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         context.save_for_backward(x, weight)
@@ -33,25 +36,31 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def _forward(self: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    """Replaces `torch.nn.Linear.forward` with a version that uses oneDNN."""
     y = _OneDnnLinear.apply(x, self.weight)
     return y if self.bias is None else y + self.bias
 
 
-def use_quickest(model: Any, dtype: torch.dtype) -> float:
-    """Changes the model's linear layers if that pays. Returns their FLOP/s on large matrices."""
-    x = torch.randn((2048 if model.device.type == "cpu" else 8192,) * 2).to(model.device, dtype)
-    usual = _rate(torch.nn.functional.linear, x)
+def use_fastest(model: Any, dtype: torch.dtype) -> float:
+    """Switches the model's linear layers to oneDNN if that is faster.
+
+    Returns the FLOP/s of the chosen library on large matrices.
+    """
+    size = 2048 if model.device.type == "cpu" else 8192
+    x = torch.randn((size, size)).to(model.device, dtype)
+    usual_rate = _rate(torch.nn.functional.linear, x)
     if not (x.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available()):
-        return usual
-    if (other := _rate(_one_dnn, x)) > usual:
+        return usual_rate
+    one_dnn_rate = _rate(_one_dnn, x)
+    if one_dnn_rate > usual_rate:
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear):
                 layer.forward = _forward.__get__(layer)
-    return max(usual, other)
+    return max(usual_rate, one_dnn_rate)
 
 
 def _rate(product: Product, x: torch.Tensor) -> float:
-    """The median of a second's calls."""
+    """Returns the median FLOP/s of `product` on the square matrix `x`, over a second's calls."""
     times: list[float] = []
     while sum(times) < 1 or len(times) < 3:
         start = time.perf_counter()

@@ -15,7 +15,10 @@ _AT_ONCE = 2**22  # entries of a weight
 def load_model(
     config: ModelConfig, arch: Architecture | None, device: str, dtype: torch.dtype
 ) -> Any:
-    """As on our side, trained weights are float32 and frozen ones `dtype`."""
+    """Returns a Qwen3 of the shape `arch` with random weights, or without one the named model.
+
+    As on our side, trained weights are float32 and frozen ones are `dtype`.
+    """
     rank = config.lora.rank
     if arch is None:
         assert not rank, "Only random weights have the same LoRA factors on both sides."
@@ -33,6 +36,7 @@ def load_model(
 
 
 def _qwen3(arch: Architecture) -> Any:
+    """Returns the `transformers` config for a Qwen3 of this shape."""
     return transformers.Qwen3Config(
         vocab_size=arch.vocab,
         hidden_size=arch.width,
@@ -48,6 +52,7 @@ def _qwen3(arch: Architecture) -> Any:
 
 
 def _add_lora(model: Any, rank: int, scale: float) -> None:
+    """Freezes the model, and adds uninitialised LoRA factors to the linear maps of its layers."""
     linear = torch.nn.functional.linear
 
     def add(layer: Any, inputs: tuple, output: torch.Tensor) -> torch.Tensor:
@@ -62,6 +67,7 @@ def _add_lora(model: Any, rank: int, scale: float) -> None:
 
 
 def _fill(name: str, weight: torch.Tensor) -> None:
+    """Fills `weight` in place with the entries that `noise` gives for its name."""
     middle, reach = noise.spread(name, weight.shape)
     for number, part in enumerate(weight.view(-1).split(_AT_ONCE)):
         index = number * _AT_ONCE + torch.arange(len(part), dtype=torch.int32, device=part.device)

@@ -1,7 +1,8 @@
-"""Our side of `lamer bench train`, in a process apart.
+"""Our side of `lamer bench train`, which runs in its own process.
 
-The folder holds `options.json` and `result.json`, to which each figure is added as it comes.
-It gets `config.yaml` and `steps.npz`, for the baseline.
+The argument is a folder with `options.json` and `result.json`. Each figure is added to
+`result.json` as soon as it is measured. This module also writes `config.yaml` and `steps.npz`
+there, for the baseline.
 """
 
 import concurrent.futures
@@ -18,23 +19,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from lamer_jax.algorithm import lowering
+from lamer_jax.algorithm.bound import BoundEnvironment
+from lamer_jax.algorithm.build import assemble
+from lamer_jax.algorithm.core import Algorithm
 from lamer_jax.bench import generation, limits, step, train_report, workload
 from lamer_jax.bench.machine import describe_machine
 from lamer_jax.bench.random_arrays import random_model
 from lamer_jax.config import Config
-from lamer_jax.config.files import to_yaml, with_overrides
+from lamer_jax.config.files import to_yaml
+from lamer_jax.config.overrides import with_overrides
 from lamer_jax.distributed import cuda
 from lamer_jax.errors import LamerError, exhausted, first_line
-from lamer_jax.experiment import out_of_memory
-from lamer_jax.experiment.programs import Experiment
 from lamer_jax.model import kernel_check
 from lamer_jax.model.attention import Kernels
 from lamer_jax.rollout.loop import Probe
+from lamer_jax.runtime import out_of_memory
 from lamer_jax.sizing.devices import capacity
+from lamer_jax.tasks import seeds
 
-_FULLEST = 0.8  # of the device's memory, by an estimate that leaves out the compiler's own needs
-_ON_A_CPU = 8 * 2**30  # the most that full training may take there
+# The share of a device's memory to fill, by an estimate that leaves out the compiler's own needs.
+_FULLEST = 0.8
+_MOST_CPU_BYTES = 8 * 2**30  # the most that full training may take on a CPU
 GAP_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
 
 
@@ -49,101 +57,119 @@ def require(name: str, value: float, limit: float, kernels: Kernels) -> None:
 
 
 class Benchmark:
+    """Checks and times one device, and keeps the figures in the folder's `result.json`."""
+
     def __init__(self, folder: Path, to_stderr: bool) -> None:
-        self.folder, self.out = folder, sys.stderr if to_stderr else sys.stdout
+        self.folder = folder
+        self.out = sys.stderr if to_stderr else sys.stdout
         self.result = json.loads((folder / "result.json").read_text())
 
     def record(self, text: Callable[[dict[str, Any]], str] | None, **figures: Any) -> None:
+        """Adds figures to `result.json`. If `text` is given, prints what it makes of the result."""
         self.result |= figures
         (self.folder / "result.json").write_text(json.dumps(self.result))
         if text:
             print(text(self.result), file=self.out, flush=True)
 
     def run(self) -> None:
+        """Checks the attention kernels, and then times a training step, decoding and prefill."""
         self.device = device = jax.local_devices()[0]
         self.work = work = workload.CPU if device.platform == "cpu" else workload.ACCELERATOR
-        experiment, lora_is_forced = self.fitting_experiment()
-        alone = self.generation(experiment)
+        algorithm, lora_is_forced = self.fitting_algorithm()
+        env = algorithm.environments[0]
+        generator = self.generation(env)
         self.record(
             train_report.heading,
             machine=describe_machine(device, "jaxlib"),
             platform=device.platform,
-            dtype=experiment.dtype,
-            attention=str(experiment.hardware.kernels),
-            lora_rank=experiment.config.model.lora.rank,
+            dtype=env.model.dtype,
+            attention=str(env.model.hardware.kernels),
+            lora_rank=env.config.model.lora.rank,
             lora_is_forced=lora_is_forced,
-            remat=experiment.sizes.longest_microbatch.remat,
+            remat=env.sizes.longest_microbatch.remat,
         )
-        self.check_attention(experiment)
+        self.check_attention(env)
 
-        model, probe = (
-            experiment.abstract_state().model,
-            Probe(step.reply_limits(work.mean_reply)),
-        )
+        probe = Probe(step.reply_limits(work.mean_reply))
         traces: dict[str, Callable[[], Any]] = {
-            "update": lambda: experiment.traced("update")[0],
-            "rollout": lambda: experiment.train_rollout.trace(model, 1, probe=probe),
-            "prefill": lambda: alone.traced_prefill(work.prefill_lanes),
+            "update": lambda: lowering.update(env),
+            "rollout": lambda: lowering.rollout(env, probe=probe),
+            "prefill": lambda: generator.traced_prefill(work.prefill_lanes),
         }
         for lanes in workload.LANES:
-            traces[f"decoding {lanes}"] = functools.partial(alone.traced_decode, lanes)
+            traces[f"decoding {lanes}"] = functools.partial(generator.traced_decode, lanes)
         programs = self.compile(traces)
 
-        self.time_step(experiment, programs["rollout"], programs["update"])
+        self.time_step(algorithm, programs["rollout"], programs["update"])
         bandwidth = limits.bandwidth(device)
         self.record(None, bandwidth=bandwidth._asdict(), decoding=[])
         for lanes in workload.LANES:
-            row = alone.time_decode(programs[f"decoding {lanes}"], lanes)
+            row = generator.time_decode(programs[f"decoding {lanes}"], lanes)
             row["share_of_bandwidth"] = row["bytes"] / row["seconds"] / bandwidth.per_second
             self.record(train_report.decoding, decoding=[*self.result["decoding"], row])
-        row = alone.time_prefill(programs["prefill"], work.prefill_lanes)
+        row = generator.time_prefill(programs["prefill"], work.prefill_lanes)
         self.record(train_report.prefill, prefill=row)
 
-    def experiment(self, config: Config) -> Experiment:
-        return Experiment(config, [self.device], shape_only=True, layers=self.result["layers"])
+    def algorithm(self, config: Config) -> Algorithm:
+        """Returns a config's algorithm on this device, from the model's shape alone."""
+        return assemble(config, [self.device], shape_only=True, layers=self.result["layers"])
 
-    def fitting_experiment(self) -> tuple[Experiment, bool]:
-        """Takes LoRA if full training does not fit and no rank is given, and says whether so."""
+    def fitting_algorithm(self) -> tuple[Algorithm, bool]:
+        """Returns an algorithm that fits the device, and whether LoRA was forced on it.
+
+        LoRA is forced if full training does not fit and the user has given no rank.
+        """
         settings = self.result["overrides"] | {"model.name": workload.MODELS[self.result["model"]]}
-        experiment, room = self.experiment(self.work.config(settings)), capacity(self.device)
-        need = max(sum(parts.values()) for parts in experiment.sizes.memory().values())
-        most = min(_FULLEST * room, _ON_A_CPU if self.device.platform == "cpu" else room)
-        if forced := need > most and "model.lora.rank" not in settings:
+        algorithm = self.algorithm(self.work.config(settings))
+        device_bytes = capacity(self.device)
+        estimate = algorithm.environments[0].sizes.memory()
+        needed_bytes = max(sum(parts.values()) for parts in estimate.values())
+        budget = _FULLEST * device_bytes
+        if self.device.platform == "cpu":
+            budget = min(budget, _MOST_CPU_BYTES)
+        lora_is_forced = needed_bytes > budget and "model.lora.rank" not in settings
+        if lora_is_forced:
             config = self.work.config(settings | {"model.lora.rank": workload.LORA_RANK})
-            experiment = self.experiment(config)
-        if (state := out_of_memory.device_bytes(experiment.abstract_state())) > _FULLEST * room:
+            algorithm = self.algorithm(config)
+        state_bytes = out_of_memory.device_bytes(algorithm.model.shapes)
+        if state_bytes > _FULLEST * device_bytes:
             raise LamerError(
-                f"The weights and the optimizer take {state / 2**30:.0f} GiB, and this "
-                f"{self.device.platform.upper()} has {room / 2**30:.0f} GiB for everything. "
-                "Use fewer layers, as in --layers=2, or a smaller --model."
+                f"The weights and the optimizer take {state_bytes / 2**30:.0f} GiB, and this "
+                f"{self.device.platform.upper()} has {device_bytes / 2**30:.0f} GiB for "
+                "everything. Use fewer layers, as in --layers=2, or a smaller --model."
             )
-        return experiment, forced
+        return algorithm, lora_is_forced
 
-    def generation(self, experiment: Experiment) -> generation.Generation:
-        """The model as a server would run it, with prompts so short that the most lanes fit."""
-        arch, size, reply = experiment.arch, jnp.dtype(experiment.dtype).itemsize, self.work.reply
-        weights = sum(x.size for x in jax.tree.leaves(experiment.abstract_state().model))
-        free = _FULLEST * capacity(self.device) / size - weights
-        prompt, entries = self.work.prompt, max(workload.LANES) * generation.entries_cached(arch)
-        while prompt > reply and (prompt + reply) * entries > free:
+    def generation(self, env: BoundEnvironment) -> generation.Generation:
+        """Returns the benchmark of decoding and prefill, for the model as a server would run it.
+
+        The prompts are shortened until the cache for the largest number of lanes fits.
+        """
+        entry_bytes = jnp.dtype(env.model.dtype).itemsize
+        weights = sum(x.size for x in jax.tree.leaves(env.model.shapes.params))
+        free_entries = _FULLEST * capacity(self.device) / entry_bytes - weights
+        entries_per_position = max(workload.LANES) * generation.entries_cached(env.model.arch)
+        prompt, reply = self.work.prompt, self.work.reply
+        while prompt > reply and (prompt + reply) * entries_per_position > free_entries:
             prompt //= 2
-        settings = {"model.lora.rank": 0, "reply.mask": "none"}
-        settings |= {"reply.max_tokens": reply, "reply.reflection_tokens": reply}
-        served = self.experiment(with_overrides(experiment.config, settings))
+        settings = {
+            "model.lora.rank": 0,
+            "reply.mask": "none",
+            "reply.max_tokens": reply,
+            "reply.reflection_tokens": reply,
+        }
+        served = self.algorithm(with_overrides(env.config, settings)).environments[0]
         return generation.Generation(served, prompt, self.work.repeats)
 
-    def check_attention(self, experiment: Experiment) -> None:
-        kernels, limit = (
-            experiment.hardware.kernels,
-            kernel_check.ATTENTION_TOLERANCE[experiment.dtype],
-        )
+    def check_attention(self, env: BoundEnvironment) -> None:
+        """Checks the attention kernels of sampling and of the update, and raises if one fails."""
+        kernels = env.model.hardware.kernels
+        limit = kernel_check.ATTENTION_TOLERANCE[env.model.dtype]
         for measure in (kernel_check.cache_errors, kernel_check.update_errors):
             try:
-                errors = measure(experiment.arch, experiment.dtype, kernels)
-            except (
-                RuntimeError,
-                NotImplementedError,
-            ) as error:  # cuDNN is old, missing or refuses.
+                errors = measure(env.model.arch, env.model.dtype, kernels)
+            except (RuntimeError, NotImplementedError) as error:
+                # cuDNN may be too old or missing, or may refuse these shapes.
                 if exhausted(error):
                     raise
                 raise LamerError(
@@ -151,21 +177,27 @@ class Benchmark:
                     "libraries, or try another --config.model.attention."
                 ) from error
             for name, value in errors.items():
-                self.check(f"attention: {name}", value, limit, experiment)
+                self.check(f"attention: {name}", value, limit, env)
 
-    def check(self, name: str, value: float, limit: float, experiment: Experiment) -> None:
+    def check(self, name: str, value: float, limit: float, env: BoundEnvironment) -> None:
+        """Records the result of a check, and raises if its `value` is over its `limit`."""
         row = {
             "value": value if math.isfinite(value) else None,
             "limit": limit,
             "ok": value <= limit,
         }
         self.record(train_report.check, checks=self.result.get("checks", {}) | {name: row})
-        require(name, value, limit, experiment.hardware.kernels)
+        require(name, value, limit, env.model.hardware.kernels)
 
     def compile(self, traces: dict[str, Callable[[], Any]]) -> dict[str, Any]:
-        """XLA compiles in other threads while this one traces. Timing waits for all of them."""
+        """Compiles what each function in `traces` returns, and returns the programs by name.
+
+        XLA compiles in other threads while this one traces. All of them finish before any timing
+        starts.
+        """
         print(f"Compiling {len(traces)} programs, which can take minutes.", file=sys.stderr)
-        start, seconds = time.perf_counter(), dict.fromkeys(traces, 0.0)
+        start = time.perf_counter()
+        seconds = dict.fromkeys(traces, 0.0)
 
         def finish(name: str, lowered: Any) -> Any:
             begun = time.perf_counter()
@@ -185,41 +217,52 @@ class Benchmark:
         self.record(train_report.compiling, compile=figures)
         return programs
 
-    def time_step(self, experiment: Experiment, roll_out: Callable, learn: Callable) -> None:
+    def time_step(self, algorithm: Algorithm, roll_out: Callable, update: Callable) -> None:
+        """Checks and times a training step on random weights, and saves it for the baseline."""
+        env = algorithm.environments[0]
+        key = seeds.root(algorithm.config.seed)
+
         def once() -> tuple[dict[str, float], tuple]:
-            model = random_model(experiment.abstract_state().model)
-            train_state = jax.block_until_ready(experiment.start_state(model))
-            start = time.perf_counter()
-            trials = jax.block_until_ready(
-                roll_out(experiment.train_rollout.given, train_state.model, 1)
-            )
-            middle = time.perf_counter()
-            results = jax.block_until_ready(learn(experiment.scalars, train_state, trials, 1))[1:]
-            end = time.perf_counter()
-            times = {"rollout_seconds": middle - start, "update_seconds": end - middle}
-            return times | {"seconds": end - start}, jax.device_get((trials, *results))
+            params = random_model(algorithm.model.shapes.params)
+            state = jax.block_until_ready(algorithm.init(key, params))
+            start = algorithm.runner.clock()
+            trials = jax.block_until_ready(roll_out(state.params, key, np.int32(1)))
+            middle = algorithm.runner.clock()
+            results = step.learn(algorithm, update, state, trials)
+            end = algorithm.runner.clock()
+            times = {
+                "rollout_seconds": middle - start,
+                "update_seconds": end - middle,
+                "seconds": end - start,
+            }
+            return times, jax.device_get((trials, *results))
 
         times, (trials, learned, advantage) = once()
-        gap, limit = float(learned["logprob_gap"]), GAP_TOLERANCE[experiment.dtype]
-        self.check("logprob_gap", gap, limit, experiment)
-        if skipped := int(learned["skipped_updates"]):
-            require("gradients that are not finite", skipped, 0, experiment.hardware.kernels)
+        gap = float(learned["logprob_gap"])
+        self.check("logprob_gap", gap, GAP_TOLERANCE[env.model.dtype], env)
+        skipped = int(learned["skipped_updates"])
+        if skipped:
+            require("gradients that are not finite", skipped, 0, env.model.hardware.kernels)
         for _ in range(self.work.warm_steps):
             times, (trials, learned, advantage) = once()
 
-        figures = times | step.work_done(experiment, trials, learned)
+        figures = times | step.work_done(env, trials, learned)
         figures |= {"repeats": 1, "peak_bytes": out_of_memory.peak_bytes()}
-        figures["lanes"] = experiment.sizes.training.lanes
-        figures["shape"] = dataclasses.asdict(dataclasses.replace(experiment.arch, lora=None))
-        peak = limits.flops(self.device, experiment.dtype)
+        figures["lanes"] = env.sizes.training.lanes
+        figures["shape"] = dataclasses.asdict(dataclasses.replace(env.model.arch, lora=None))
+        peak = limits.flops(self.device, env.model.dtype)
         figures["update_flops_per_second"] = figures["update_flops"] / figures["update_seconds"]
         figures["update_share_of_peak"] = figures["update_flops_per_second"] / peak.per_second
         self.record(train_report.step, step=figures, flops=peak._asdict())
-        (self.folder / "config.yaml").write_text(to_yaml(experiment.config), encoding="utf-8")
-        step.write_steps(self.folder / "steps.npz", trials, advantage, experiment.dialogue)
+        (self.folder / "config.yaml").write_text(to_yaml(env.config), encoding="utf-8")
+        step.write_steps(self.folder / "steps.npz", trials, advantage, env.dialogue)
 
 
 def measure(folder: Path) -> None:
+    """Runs the benchmark in `folder`.
+
+    A `LamerError` or a lack of device memory is not raised, but recorded in `result.json`.
+    """
     benchmark = Benchmark(folder, **json.loads((folder / "options.json").read_text()))
     try:
         benchmark.run()
@@ -228,8 +271,8 @@ def measure(folder: Path) -> None:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not exhausted(error):
             raise
-        mend = "Free the device of other programs, or use fewer --layers or a smaller --model."
-        benchmark.record(None, error=f"Out of device memory ({first_line(error)[:200]}). {mend}")
+        fix = "Free the device of other programs, or use fewer --layers or a smaller --model."
+        benchmark.record(None, error=f"Out of device memory ({first_line(error)[:200]}). {fix}")
 
 
 if __name__ == "__main__":
@@ -239,5 +282,5 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])  # Elsewhere a folder of the model's name might be read in its place.
     try:
         measure(Path.cwd())
-    except KeyboardInterrupt:  # The command says so.
+    except KeyboardInterrupt:  # The parent process reports the interruption.
         sys.exit(130)

@@ -1,4 +1,4 @@
-"""`lamer bench train`. This process leaves the device to those that it starts."""
+"""The command `lamer bench train`. It leaves the device to the processes that it starts."""
 
 import importlib.util
 import json
@@ -17,12 +17,20 @@ from lamer_jax.errors import LamerError
 
 
 def run(args: Sequence[str]) -> None:
+    """Times our side and then the baseline, each in its own process, and prints the figures."""
     start = time.perf_counter()
     options, overrides = _parse(args)
-    whole = _all_layers(options.model, options.layers)
-    result = {"model": options.model, "layers": options.layers or whole, "all_layers": whole}
-    result |= {"overrides": overrides, "error": None, "baseline": None}
-    result |= {"speedup": None, "speedup_without_old_pass": None}
+    all_layers = _all_layers(options.model, options.layers)
+    result = {
+        "model": options.model,
+        "layers": options.layers or all_layers,
+        "all_layers": all_layers,
+        "overrides": overrides,
+        "error": None,
+        "baseline": None,
+        "speedup": None,
+        "speedup_without_old_pass": None,
+    }
     out = sys.stderr if options.json else sys.stdout
     with tempfile.TemporaryDirectory(prefix="lamer-bench-") as name:
         folder = Path(name)
@@ -48,14 +56,14 @@ def run(args: Sequence[str]) -> None:
 
 
 def _parse(args: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
+    """Returns the flags, and the config overrides among them."""
     options = flags.FlagValues()
     flags.DEFINE_integer("layers", None, "Keep only so many layers.", flag_values=options)
     flags.DEFINE_enum("against", "torch", ["torch", "none"], "The baseline.", flag_values=options)
     flags.DEFINE_bool("json", False, "Print one object.", flag_values=options)
     names = [name for name in flag_names(args) if name.startswith("config.")]
-    parse_flags(
-        args, options, {"model": f"One of {', '.join(workload.MODELS)}."} | dict.fromkeys(names, "")
-    )
+    help_by_flag = {"model": f"One of {', '.join(workload.MODELS)}."} | dict.fromkeys(names, "")
+    parse_flags(args, options, help_by_flag)
     overrides = {name.removeprefix("config."): options[name].value for name in names}
     for key in overrides:
         if key not in workload.KEYS:
@@ -63,36 +71,39 @@ def _parse(args: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
                 f"The benchmark cannot vary {key}. Choose from {', '.join(workload.KEYS)}."
             )
     # Which workload applies depends on the device. What suits neither is refused at once.
-    faults = []
-    for each in (workload.ACCELERATOR, workload.CPU):
+    workloads = (workload.ACCELERATOR, workload.CPU)
+    errors = []
+    for candidate in workloads:
         try:
-            each.config(overrides)
+            candidate.config(overrides)
         except LamerError as error:
-            faults.append(error)
-    if len(faults) == 2:
-        raise faults[0]
+            errors.append(error)
+    if len(errors) == len(workloads):
+        raise errors[0]
     return options, overrides
 
 
 def _all_layers(model: str | None, layers: int | None) -> int:
+    """Checks `--model` and `--layers`, and returns how many layers the whole model has."""
     if model not in workload.MODELS:
         cause = "Give --model" if model is None else f"Unknown --model {model!r}"
         raise LamerError(f"{cause}. Choose from {', '.join(workload.MODELS)}.")
-    from lamer_jax.experiment.models import known_shapes  # JAX is slow to import.
+    from lamer_jax.algorithm.models import known_shapes  # JAX is slow to import.
 
-    whole = known_shapes()[workload.MODELS[model]].layers
-    if layers is not None and not 1 <= layers <= whole:
-        raise LamerError(f"--layers is {layers}: for {model}, use 1 to {whole}.")
-    return whole
+    all_layers = known_shapes()[workload.MODELS[model]].layers
+    if layers is not None and not 1 <= layers <= all_layers:
+        raise LamerError(f"--layers is {layers}: for {model}, use 1 to {all_layers}.")
+    return all_layers
 
 
 def _baseline(folder: Path, ours: dict[str, Any], against: str) -> dict[str, Any]:
+    """Returns the baseline's figures and our speedups, or the reason why there is no baseline."""
     if against == "none":
         return {"no_baseline": "--against is none."}
     if importlib.util.find_spec("torch") is None:
         return {"no_baseline": "torch is not installed."}
     try:
-        theirs = sides.baseline(folder, ours)
+        baseline = sides.baseline(folder, ours)
     except sides.NoBaseline as reason:
         return {"no_baseline": str(reason)}
-    return {"baseline": theirs} | step_report.speedups(ours, theirs)
+    return {"baseline": baseline} | step_report.speedups(ours, baseline)

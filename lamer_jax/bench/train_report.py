@@ -1,4 +1,4 @@
-"""The lines of `lamer bench train`. Each function takes the result so far."""
+"""Formats the output of `lamer bench train`, part by part, from the result so far."""
 
 from typing import Any
 
@@ -6,11 +6,14 @@ Result = dict[str, Any]
 
 
 def line(label: str, *texts: str) -> str:
+    """Returns `label` with `texts` in a column beside it, one on each line."""
     return f"{label:<22}" + f"\n{'':<22}".join(texts)
 
 
 def heading(result: Result) -> str:
-    machine, rank = result["machine"], result["lora_rank"]
+    """Formats the model, the device and the settings that are measured."""
+    machine = result["machine"]
+    rank = result["lora_rank"]
     trained = f"LoRA of rank {rank}" if rank else "all weights"
     if result["lora_is_forced"]:
         trained += ", as full training would take too much memory"
@@ -31,20 +34,23 @@ def heading(result: Result) -> str:
 
 
 def check(result: Result) -> str:
-    """The latest."""
+    """Formats the latest check: whether it passed, its value and its limit."""
     name, row = [*result["checks"].items()][-1]
     value = "not finite" if row["value"] is None else f"{row['value']:.1e}"
     return line(name, f"{'ok' if row['ok'] else 'FAILED'}: {value}, limit {row['limit']:g}")
 
 
 def compiling(result: Result) -> str:
+    """Formats the time spent compiling, in all and for each program."""
     figures = result["compile"]
-    each = ", ".join(f"{name}: {seconds:.0f}" for name, seconds in figures["programs"].items())
-    return line("compiling", f"{figures['seconds']:.0f} s, side by side", each)
+    programs = ", ".join(f"{name}: {seconds:.0f}" for name, seconds in figures["programs"].items())
+    return line("compiling", f"{figures['seconds']:.0f} s, side by side", programs)
 
 
 def step(result: Result) -> str:
-    ours, peak = result["step"], result["flops"]
+    """Formats the training step's times, work, FLOP/s and peak memory."""
+    ours = result["step"]
+    peak = result["flops"]
     times = "{seconds:.2f} s: rollout {rollout_seconds:.2f}, update {update_seconds:.2f}"
     work = (
         "{trials} trials on {lanes} lanes, {steps:,} replies, {prompt_tokens:,} prompt and "
@@ -56,13 +62,18 @@ def step(result: Result) -> str:
     )
     holder = "this process" if result["platform"] == "cpu" else "the device"
     held = f"{ours['peak_bytes'] / 2**30:.1f} GiB in {holder}, up to the step's end"
-    lines = line("step", times.format(**ours), work.format(**ours)), line("update", rate)
-    return "\n".join([*lines, line("peak memory", held)])
+    lines = [
+        line("step", times.format(**ours), work.format(**ours)),
+        line("update", rate),
+        line("peak memory", held),
+    ]
+    return "\n".join(lines)
 
 
 def decoding(result: Result) -> str:
-    """The latest row."""
-    row, peak = result["decoding"][-1], result["bandwidth"]
+    """Formats the latest measurement of decoding, under a heading if it is the first."""
+    row = result["decoding"][-1]
+    peak = result["bandwidth"]
     text = line(
         f"  {row['lanes']} lanes",
         f"{row['tokens_per_second']:,.0f} tokens/s, {row['share_of_bandwidth']:.0%} of "
@@ -75,6 +86,7 @@ def decoding(result: Result) -> str:
 
 
 def prefill(result: Result) -> str:
+    """Formats the rate of prefill and the work that it was measured on."""
     text = (
         "{tokens_per_second:,.0f} tokens/s: {lanes} prompts of {prompt_tokens:,}, in passes of "
         "{rows} x {row_tokens}, with no LoRA"
@@ -83,16 +95,19 @@ def prefill(result: Result) -> str:
 
 
 def baseline(result: Result) -> str:
-    if (theirs := result["baseline"]) is None:
+    """Formats the PyTorch step's times and our speedup, or the reason why it was not run."""
+    figures = result["baseline"]
+    if figures is None:
         return line("PyTorch step", f"not run: {result['no_baseline']}")
-    rollout = theirs["prefill_seconds"] + theirs["decode_seconds"]
+    rollout = figures["prefill_seconds"] + figures["decode_seconds"]
     times = (
-        f"{theirs['seconds']:.2f} s: rollout {rollout:.2f}, update {theirs['update_seconds']:.2f}, "
-        f"of which old log-probabilities {theirs['old_log_probs_seconds']:.2f}"
+        f"{figures['seconds']:.2f} s: rollout {rollout:.2f}, "
+        f"update {figures['update_seconds']:.2f}, "
+        f"of which old log-probabilities {figures['old_log_probs_seconds']:.2f}"
     )
     about = (
-        f"a host loop in torch {theirs['torch']}, not vLLM; "
-        f"peak memory {theirs['peak_bytes'] / 2**30:.1f} GiB"
+        f"a host loop in torch {figures['torch']}, not vLLM; "
+        f"peak memory {figures['peak_bytes'] / 2**30:.1f} GiB"
     )
     ratios = "{speedup:.2f}, and {speedup_without_old_pass:.2f} without that pass".format(**result)
     return f"{line('PyTorch step', times, about)}\n{line('speedup', ratios)}"

@@ -1,4 +1,4 @@
-"""What `lamer bench train` computes. Imports no JAX."""
+"""The workloads of `lamer bench train`. This module does not import JAX."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ KEYS = (
     *("model.attention", "model.dtype", "model.lora.rank"),
     *("rollout.lanes", "rollout.prefill_lanes", "rollout.prefill_tokens"),
     *("train.tasks", "train.trials_per_task", "train.minibatch_trials"),
-    *("train.microbatch_tokens", "train.remat", "train.attention"),
+    *("train.microbatch_tokens", "train.remat"),
     *("trial.attempts", "trial.turns", "reply.max_tokens", "reply.reflection_tokens"),
 )
 _PRESET = "minesweeper_qwen3_4b"
@@ -22,6 +22,8 @@ _COMMON = {"env.reward": "shaped", "reply.mask": "legal", "trial.attempts": 2}
 
 
 class Workload(NamedTuple):
+    """The sizes of the training step, the decoding and the prefill that are timed."""
+
     settings: dict[str, Any]  # of the training step
     mean_reply: int | None  # in that step, if lengths are drawn
     warm_steps: int  # before the one that is timed
@@ -31,6 +33,7 @@ class Workload(NamedTuple):
     repeats: int
 
     def config(self, overrides: dict[str, Any]) -> Config:
+        """Returns the config of the training step, with the user's `overrides` applied."""
         return load_config(_PRESET, _COMMON | self.settings | overrides)
 
 

@@ -1,7 +1,8 @@
-"""`lamer compare`."""
+"""`lamer compare`: prints the paired differences between two agents."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from absl import flags
 
@@ -12,6 +13,7 @@ from lamer_jax.errors import LamerError, printable
 
 
 def run(args: Sequence[str]) -> None:
+    """Runs `lamer compare` with the arguments that follow the command's name."""
     options = with_trust(flags.FlagValues())
     flags.DEFINE_bool("json", False, "A JSON object for each metric.", flag_values=options)
     overridden = [name for name in flag_names(args) if name.startswith("config.")]
@@ -24,15 +26,22 @@ def run(args: Sequence[str]) -> None:
             sides[0], sides[1], overrides, trust_remote_code=options.trust_remote_code
         )
     if options.json:
-        print(*map(json.dumps, rows), sep="\n")
+        print("\n".join(json.dumps(row) for row in rows))
         return
-    lines = [f"A is {sides[0]}, and B is {sides[1]}.\n"]
-    lines += ["| metric | A | B | A − B | 95% interval | tasks |", "|---|---|---|---|---|---|"]
-    line = (
-        "{metric} | {a:.3f} | {b:.3f} | {difference:+.3f} | [{low:+.3f}, {high:+.3f}] | {tasks} |"
-    )
-    lines += [
-        ("| " + "{environment}/" * bool(row["environment"]) + line).format(**row) for row in rows
+    lines = [
+        f"A is {sides[0]}, and B is {sides[1]}.\n",
+        "| metric | A | B | A − B | 95% interval | tasks |",
+        "|---|---|---|---|---|---|",
+        *(_table_row(row) for row in rows),
+        "\nIntervals are over tasks and, if a side has several runs, over their seeds.",
     ]
-    lines.append("\nIntervals are over tasks and, if a side has several runs, over their seeds.")
     print(printable("\n".join(lines)))
+
+
+def _table_row(row: Mapping[str, Any]) -> str:
+    """Returns the comparison of one metric as a row of a Markdown table."""
+    metric = f"{row['environment']}/{row['metric']}" if row["environment"] else row["metric"]
+    return (
+        f"| {metric} | {row['a']:.3f} | {row['b']:.3f} | {row['difference']:+.3f} "
+        f"| [{row['low']:+.3f}, {row['high']:+.3f}] | {row['tasks']} |"
+    )

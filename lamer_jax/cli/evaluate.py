@@ -1,4 +1,4 @@
-"""`lamer eval`: whose turns are scored."""
+"""`lamer eval`: scores a model, a served model or a scripted player."""
 
 import hashlib
 import json
@@ -12,33 +12,43 @@ import lamer_jax
 from lamer_jax import console
 from lamer_jax.cli.options import RUN, config_or_run, join, with_step
 from lamer_jax.config import Config
+from lamer_jax.config.comparing import essentials
 from lamer_jax.config.flags import ADDRESS, parse_with_config
 from lamer_jax.errors import LamerError
-from lamer_jax.storage.workdir import essentials
+from lamer_jax.view.headline import has_score
 
-_SERVER = {
+_FLAGS = {
+    "workdir": RUN,
+    "out": "A new Parquet file for all trials.",
+    "player": "A scripted player, in place of a model.",
+    "log": "A folder for a server's or a player's trials and metrics. A server gets one in evals/.",
+}
+_SERVER_FLAGS = {
     "endpoint": "An OpenAI-compatible server, in place of our sampler: http://localhost:8000/v1.",
     "served_model": "The model's name there.",
     "request": "JSON fields to add to each request; null removes one.",
-    "log": "A folder for its replies, trials and metrics. By default one in evals/.",
 }
+_MAX_NAME_LENGTH = 60  # how much of the end of a served model's name its log folder keeps
 
 
 def run(args: Sequence[str]) -> None:
-    options, player = with_step(), "A scripted player, in place of a model."
-    same = "Use the replies in --log without checking that the server repeats them."
-    flags.DEFINE_bool("same_policy", False, same, flag_values=options)
-    own = {"workdir": RUN, "out": "A new Parquet file for all trials.", "player": player}
-    overrides = parse_with_config(args, options, **own, **_SERVER, **ADDRESS)
+    """Runs `lamer eval` with the arguments that follow the command's name."""
+    options = with_step()
+    meaning = "Use the replies in --log without checking that the server repeats them."
+    flags.DEFINE_bool("same_policy", False, meaning, flag_values=options)
+    overrides = parse_with_config(args, options, **_FLAGS, **_SERVER_FLAGS, **ADDRESS)
     config = config_or_run(options, overrides, credited=options.out is not None)
-    served = any(getattr(options, name) is not None for name in _SERVER)
-    if options.player is not None and served:
+    scripted = options.player is not None
+    has_server_flag = any(getattr(options, name) is not None for name in _SERVER_FLAGS)
+    served = has_server_flag or options.same_policy or (options.log is not None and not scripted)
+    if scripted and served:
         raise LamerError("Give --player or --endpoint.")
-    if options.player is not None or served:
+    if scripted or served:
+        evaluate = _evaluate_served if served else _evaluate_scripted
         with console.output_diverted():
-            row = (_served if served else _scripted)(config, options)
+            row = evaluate(config, options)
         print(json.dumps(row))
-        if row["eval/pass@1"] is None:
+        if not has_score(row):
             raise LamerError("There is no score. The same command asks for the missing replies.")
         return
     join(config, options)
@@ -49,17 +59,15 @@ def run(args: Sequence[str]) -> None:
     hosts.show(json.dumps(row))
 
 
-def _scripted(config: Config, options: flags.FlagValues) -> dict[str, Any]:
+def _evaluate_scripted(config: Config, options: flags.FlagValues) -> dict[str, Any]:
+    """Returns the metrics of the scripted player that `--player` names."""
     if options.step is not None:
         raise LamerError("A scripted player has no checkpoints. Give --player or --step.")
-    if options.out is not None:
-        raise LamerError("A scripted player's steps are not recorded. Give --player or --out.")
-    from lamer_jax.tools.scripted import evaluate_player
-
-    return evaluate_player(config, options.player)
+    return lamer_jax.evaluate(config, player=options.player, log=options.log, out=options.out)
 
 
-def _served(config: Config, options: flags.FlagValues) -> dict[str, Any]:
+def _evaluate_served(config: Config, options: flags.FlagValues) -> dict[str, Any]:
+    """Returns the metrics of the model that is served at `--endpoint`."""
     if not options.endpoint or not options.served_model:
         raise LamerError("Give both --endpoint, a URL, and --served-model, the name there.")
     try:
@@ -67,9 +75,7 @@ def _served(config: Config, options: flags.FlagValues) -> dict[str, Any]:
     except (ValueError, TypeError):
         raise LamerError("""--request takes a JSON object, like '{"top_k": null}'.""") from None
     policy = lamer_jax.Endpoint(options.endpoint, options.served_model, request)
-    what = json.dumps([options.served_model, request, essentials(config)], sort_keys=True)
-    name = "-".join(re.findall(r"[A-Za-z0-9]+", options.served_model))[-60:]
-    log = options.log or f"evals/{name}-{hashlib.sha256(what.encode()).hexdigest()[:8]}"
+    log = options.log or _default_log_folder(options.served_model, request, config)
     console.say(f"Replies, trials and metrics go to {log}.")
     return lamer_jax.evaluate(
         config,
@@ -80,3 +86,11 @@ def _served(config: Config, options: flags.FlagValues) -> dict[str, Any]:
         out=options.out,
         same_policy=options.same_policy,
     )
+
+
+def _default_log_folder(served_model: str, request: dict[str, Any], config: Config) -> str:
+    """Returns a folder in evals/ that is the same whenever the same evaluation is repeated."""
+    identity = json.dumps([served_model, request, essentials(config)], sort_keys=True)
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    name = "-".join(re.findall(r"[A-Za-z0-9]+", served_model))
+    return f"evals/{name[-_MAX_NAME_LENGTH:]}-{digest[:8]}"

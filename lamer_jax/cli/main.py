@@ -36,7 +36,9 @@ _COMPILER_ONLY = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
-    command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if argv is None:
+        argv = sys.argv[1:]
+    command, *args = argv or ["--help"]
     hide_repeated_failures()
     try:
         if command in ("--help", "-h"):
@@ -59,19 +61,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         number = stop.number if isinstance(stop, Interrupted) else signal.SIGINT
         return _fail(str(stop) or "Interrupted.", 128 + number)
-    except Exception:  # A fault of ours. The other processes must not be kept waiting.
+    except Exception:  # This is a bug of ours. The other processes must not be kept waiting.
         cluster.leave(1)
         raise
     return 0
 
 
 def _usage() -> str:
-    lines = [f"{name:9}{str(run.__doc__).splitlines()[0]}" for name, run in _COMMANDS.items()]
+    """Returns the text of `lamer --help`, with the first line of each command's docstring."""
+    lines = ["usage: lamer COMMAND [--FLAG=VALUE ...]\n"]
+    for name, run in _COMMANDS.items():
+        summary = str(run.__doc__).splitlines()[0]
+        lines.append(f"{name:9}{summary}")
     ending = "`lamer COMMAND --help` describes its flags. `lamer --version` prints the version."
-    return "\n".join(["usage: lamer COMMAND [--FLAG=VALUE ...]\n", *lines, "", ending])
+    return "\n".join([*lines, "", ending])
 
 
 def _fail(message: str, status: int, at_once: bool = False) -> int:
+    """Prints `message`, leaves the cluster if there is one, and returns the exit status."""
     cluster.leave(status, printable(message), at_once)
     return status
 
@@ -197,14 +204,16 @@ def _presets(args: Sequence[str]) -> None:
     """Lists the presets, or prints the one that follows."""
     options = flags.FlagValues()
     flags.DEFINE_bool("resolved", False, "With every key.", flag_values=options)
-    if names := parse_flags(args, options, {}, most_arguments=1):
+    names = parse_flags(args, options, {}, most_arguments=1)
+    if names:
         text = preset_text(names[0])
         print(to_yaml(load_config(names[0])) if options.resolved else text, end="")
     elif options.resolved:
         raise LamerError("Name the preset, as in `lamer presets minesweeper_tiny --resolved`.")
     else:
         for name in presets():
-            print(f"{name:27}{preset_text(name).splitlines()[0].removeprefix('# ')}")
+            summary = preset_text(name).splitlines()[0].removeprefix("# ")
+            print(f"{name:27}{summary}")
 
 
 def _keys(args: Sequence[str]) -> None:
@@ -213,6 +222,7 @@ def _keys(args: Sequence[str]) -> None:
     print(keys.markdown(), end="")
 
 
+# Each function's docstring is printed as the help of its command.
 _COMMANDS = {
     "train": _train,
     "eval": _eval,

@@ -14,11 +14,14 @@ RUN = "A run. Its config serves unless there is --config."
 
 
 class _StepParser(flags.ArgumentParser):
+    """Parses `--step`, which is a whole number or `best`."""
+
     def parse(self, argument: str) -> int | str:
         return argument if argument == "best" else flags.IntegerParser().parse(argument)
 
 
 def with_step() -> flags.FlagValues:
+    """Returns new flags with `--step` and `--trust-remote-code`, for reading a checkpoint."""
     options = with_trust(flags.FlagValues())
     meaning = "A checkpoint's step, or best; by default the latest."
     flags.DEFINE(_StepParser(), "step", None, meaning, options)
@@ -26,7 +29,10 @@ def with_step() -> flags.FlagValues:
 
 
 def given_config(options: flags.FlagValues, overrides: dict[str, str]) -> Config:
-    """Flags that name an environment need no file: all else is then as in the paper."""
+    """Returns the config that `--config` and the overrides describe.
+
+    Overrides that name an environment need no `--config`. The other settings are then the paper's.
+    """
     if not options.config and not _names_environment(overrides):
         raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
     trusted = "trust_remote_code" in options and options.trust_remote_code
@@ -40,18 +46,21 @@ def _names_environment(overrides: dict[str, str]) -> bool:
 def config_or_run(
     options: flags.FlagValues, overrides: dict[str, str], credited: bool = False
 ) -> Config:
-    """The config to evaluate with: that of `--config`, or else that of `--workdir`."""
+    """Returns the config to evaluate with: that of `--config`, or else that of `--workdir`.
+
+    `credited` says whether the trials are kept with their returns and advantages.
+    """
     if not (options.config or options.workdir or _names_environment(overrides)):
         raise LamerError("Give --workdir for a run, or --config for a preset or a YAML file.")
     check_for_evaluation(overrides, bool(options.workdir), credited)
     if options.workdir and not options.config:
         return Workdir(options.workdir).config_here(overrides, options.trust_remote_code)
     if options.workdir:
-        Workdir(options.workdir).config()
+        Workdir(options.workdir).config()  # Raises an error if the folder holds no readable run.
     return given_config(options, overrides)
 
 
 def join(config: Config, options: flags.FlagValues) -> bool:
-    """Returns whether there are other processes."""
+    """Joins the cluster that the flags or the config name, and returns whether there is one."""
     address = cluster.Address.parse(*(getattr(options, name) for name in ADDRESS))
     return cluster.join(config.cluster, address)

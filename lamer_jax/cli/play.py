@@ -1,4 +1,4 @@
-"""`lamer play`: a trial in the terminal."""
+"""`lamer play`: lets a person or a model play one trial in the terminal."""
 
 import os
 import sys
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from lamer_jax.cli.options import RUN, config_or_run, with_step
-from lamer_jax.config import Config
-from lamer_jax.config.files import environments
+from lamer_jax.config import Config, mix
 from lamer_jax.config.flags import parse_with_config
+from lamer_jax.config.overrides import environments
 from lamer_jax.errors import LamerError, printable
 from lamer_jax.view.step import Step
 from lamer_jax.view.transcript import Transcript, quote
@@ -24,6 +24,7 @@ _PAUSE = 0.7  # seconds between a model's steps, in a terminal
 
 
 def run(args: Sequence[str]) -> None:
+    """Runs `lamer play` with the arguments that follow the command's name."""
     options = with_step()
     flags.DEFINE_integer("task", 1, "Which of the evaluation's tasks.", flag_values=options)
     flags.DEFINE_bool("watch", False, "Let the model of step 0 play.", flag_values=options)
@@ -42,18 +43,17 @@ def run(args: Sequence[str]) -> None:
         from lamer_jax.view.animation import check_path
 
         check_path(options.gif)
-    from lamer_jax.experiment.mix import choose
     from lamer_jax.tools import play
 
     configs = environments(config)
-    name = choose(list(configs), options.environment)
-    start = _start(options.start)
+    name = mix.choose(list(configs), options.environment)
+    start = _read_start(options.start)
     play.check_task(configs[name], options.task, start)
     if options.workdir or options.watch:
         trial = _watch(config, options.workdir, options.step, options.task, name, start)
     else:
         with play.ByHand(config, options.task, name, start) as game:
-            _ask_all(game)
+            _play_by_hand(game)
         trial = game.transcript
     if trial.steps:
         print(f"{trial.title}.")
@@ -62,7 +62,8 @@ def run(args: Sequence[str]) -> None:
         print(f"Wrote {options.gif}.", file=sys.stderr)
 
 
-def _start(given: str | None) -> str | None:
+def _read_start(given: str | None) -> str | None:
+    """Returns the text of the file that `--start` names, or the flag's value if it names none."""
     if given is None or not os.path.isfile(given):
         return given
     with open(given, encoding="utf-8-sig", errors="replace") as file:
@@ -80,24 +81,26 @@ def _watch(
     name: str,
     start: str | None,
 ) -> Transcript:
-    from lamer_jax.experiment.limits import growing
+    """Lets the model play one trial, prints each step, and returns the transcript."""
+    from lamer_jax.runtime.growing import growing
     from lamer_jax.tools.evaluate import loaded
     from lamer_jax.tools.play import by_model
 
     def play(config: Config) -> Transcript:
-        with loaded(config, workdir, step, progress=True) as (mix, model, found):
-            return by_model(mix.named(name), model, found, task, start)
+        with loaded(config, workdir, step, progress=True) as (algorithm, params, chosen):
+            return by_model(algorithm.environments.named(name), params, chosen, task, start)
 
     trial = growing(config, play)
-    for each in trial.steps:
-        _show_prompt(each.attempt, each.turn, each.prompt)
-        print("Reply:", quote(each.reply), sep="\n")
-        _show_result(each)
-        time.sleep(_PAUSE * sys.stdout.isatty())
+    for trial_step in trial.steps:
+        _show_prompt(trial_step.attempt, trial_step.turn, trial_step.prompt)
+        print("Reply:", quote(trial_step.reply), sep="\n")
+        _show_result(trial_step)
+        time.sleep(_PAUSE if sys.stdout.isatty() else 0)
     return trial
 
 
-def _ask_all(game: "ByHand") -> None:
+def _play_by_hand(game: "ByHand") -> None:
+    """Asks the user for each action and remark, until the trial or the input ends."""
     from lamer_jax.tools.play import Unplayable
 
     print("Type an action without its tags, or ? for the legal ones. Ctrl-D ends the trial.\n")
@@ -130,10 +133,8 @@ def _show_prompt(attempt: int, turn: int | None, prompt: str) -> None:
 
 
 def _show_result(step: Step) -> None:
+    """Prints a turn's reward and the observation after it. A reflection gets only a blank line."""
     if step.turn is not None:
-        print(
-            f"Reward {step.reward:g}{', invalid reply' * (not step.valid)}:",
-            quote(step.after),
-            sep="\n",
-        )
+        note = "" if step.valid else ", invalid reply"
+        print(f"Reward {step.reward:g}{note}:", quote(step.after), sep="\n")
     print(flush=True)

@@ -1,4 +1,4 @@
-"""`lamer study`: reads its flags."""
+"""`lamer study`: turns its flags into a request for a study, and runs that study."""
 
 import re
 from collections.abc import Sequence
@@ -24,39 +24,33 @@ _FLAGS = {
 
 
 def run(args: Sequence[str]) -> None:
-    source, options = (
-        args[0] if args and args[0][:1] != "-" else None,
-        with_trust(flags.FlagValues()),
-    )
+    """Runs `lamer study` with the arguments that follow the command's name."""
+    source = None
+    if args and not args[0].startswith("-"):
+        source, *args = args
+    options = with_trust(flags.FlagValues())
     flags.DEFINE_bool("list", False, "Only say what is left.", flag_values=options)
     meaning = "KEY=A,B: an arm for each value. Repeat it for a grid."
     flags.DEFINE_multi_string("vary", [], meaning, flag_values=options)
     try:
-        overrides = parse_with_config(args[source is not None :], options, **_FLAGS, **ADDRESS)
+        overrides = parse_with_config(args, options, **_FLAGS, **ADDRESS)
     except HelpWanted as flags_help:
         usage = f"lamer study {'|'.join(BUILT_IN)}\nlamer study FILE\nlamer study --vary=KEY=A,B"
         raise HelpWanted(f"{usage}\n{flags_help}") from None
     if not (source or options.vary or options.methods or options.seeds):
         raise LamerError(f"Name a study first, a file or one of {', '.join(BUILT_IN)}, or --vary.")
-    seeds = _items("seeds", options.seeds)
-    if not all(seed.isascii() and seed.isdecimal() and len(seed) <= 10 for seed in seeds):
-        raise LamerError(f"--seeds={options.seeds} is not a list of seeds. Write it like 0,1,2.")
-    if not (
-        shard := re.fullmatch(
-            "([0-9]{1,9})/([0-9]{1,9})", "0/1" if options.shard is None else options.shard
-        )
-    ):
-        raise LamerError(f"--shard={options.shard} is no shard. Write it like 0/4.")
+    seeds = _parse_seeds(options.seeds)
+    shard = _parse_shard(options.shard)
     request = requested(
         source,
         options.config,
-        _varied(options.vary),
+        _parse_vary(options.vary),
         _items("methods", options.methods),
-        list(map(int, seeds)) or None,
+        seeds or None,
         overrides,
         options.out,
         options.tuned,
-        (int(shard[1]), int(shard[2])),
+        shard,
         options.trust_remote_code,
     )
     join(request.config, options)
@@ -65,24 +59,47 @@ def run(args: Sequence[str]) -> None:
     run_study(request, options.list)
 
 
+def _parse_seeds(text: str | None) -> list[int]:
+    """Returns the seeds that `--seeds` lists, or an empty list if the flag is not given."""
+    seeds = _items("seeds", text)
+    if not all(seed.isascii() and seed.isdecimal() and len(seed) <= 10 for seed in seeds):
+        raise LamerError(f"--seeds={text} is not a list of seeds. Write it like 0,1,2.")
+    return [int(seed) for seed in seeds]
+
+
+def _parse_shard(text: str | None) -> tuple[int, int]:
+    """Returns the index and the count of `--shard=I/N`. Without the flag there is one shard."""
+    if text is None:
+        return 0, 1
+    match = re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", text)
+    if not match:
+        raise LamerError(f"--shard={text} is no shard. Write it like 0/4.")
+    index, count = match.groups()
+    return int(index), int(count)
+
+
 def _items(flag: str, text: str | None) -> list[str]:
+    """Returns the comma-separated items of a flag, or an empty list if the flag is not given."""
     items = [item.strip() for item in (text or "").split(",") if item.strip()]
     if text is not None and not items:
         raise LamerError(f"--{flag} is empty. List some with commas between them, or remove it.")
     return items
 
 
-def _varied(given: Sequence[str]) -> dict[str, list[Any]]:
-    """The values are a list in YAML, less its brackets, so quotes can protect a comma."""
-    found: dict[str, list[Any]] = {}
+def _parse_vary(given: Sequence[str]) -> dict[str, list[Any]]:
+    """Returns the values that the `--vary=KEY=A,B` flags give to each key.
+
+    The values are read as a YAML list without its brackets, so quotes can protect a comma.
+    """
+    grid: dict[str, list[Any]] = {}
     for text in given:
         key, _, values = text.removeprefix("config.").partition("=")
-        if key in found:
+        if key in grid:
             raise LamerError(f"--vary has {key} twice. Give it all its values at once.")
         try:
-            found[key] = plain(composed(f"[{values}]") or yaml.ScalarNode("", ""))
+            grid[key] = plain(composed(f"[{values}]") or yaml.ScalarNode("", ""))
         except (yaml.YAMLError, ValueError, RecursionError):
-            found[key] = []
-        if not isinstance(found[key], list) or not found[key]:
+            grid[key] = []
+        if not isinstance(grid[key], list) or not grid[key]:
             raise LamerError(f"Cannot read --vary={text}. Write it like --vary=trial.turns=5,7.")
-    return found
+    return grid

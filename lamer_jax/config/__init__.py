@@ -1,5 +1,6 @@
 """The settings of an experiment: their types, files and presets. The defaults are the paper's."""
 
+from lamer_jax.config.env import EnvConfig, HostConfig
 from lamer_jax.config.learning import (
     CreditConfig,
     LoraConfig,
@@ -20,7 +21,7 @@ from lamer_jax.config.running import (
     MeshConfig,
     RolloutConfig,
 )
-from lamer_jax.config.task import EnvConfig, PromptConfig, ReplyConfig, TrialConfig, WordingConfig
+from lamer_jax.config.task import PromptConfig, ReplyConfig, TrialConfig, WordingConfig
 
 __all__ = [
     "METHODS",
@@ -32,6 +33,7 @@ __all__ = [
     "CreditConfig",
     "EnvConfig",
     "EvalConfig",
+    "HostConfig",
     "LogConfig",
     "LoraConfig",
     "LossConfig",

@@ -1,4 +1,4 @@
-"""absl's flag parsing, with errors of one line."""
+"""Parses command-line flags with absl, and reports each error in one line."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,19 +18,25 @@ _CONFIG = "A preset or a YAML file. --config.KEY=VALUE overrides a key; `lamer k
 
 
 class HelpWanted(Exception):
-    """Holds absl's description of a command's flags."""
+    """Signals that the user has asked for help. Its message describes the command's flags."""
 
 
 def with_trust(options: flags.FlagValues) -> flags.FlagValues:
-    """Adds the flag for a command that can import the code that a workdir names."""
+    """Adds `--trust-remote-code` to `options`, and returns them.
+
+    Every command that can import the code that a workdir names needs this flag.
+    """
     meaning = "Run the code that a workdir's config names, although you have never run it here."
     flags.DEFINE_bool("trust_remote_code", False, meaning, flag_values=options)
     return options
 
 
 def flag_names(args: Sequence[str]) -> list[str]:
-    """Refuses a repeated flag, of which absl would quietly keep the last."""
-    names = [arg[2:].partition("=")[0] for arg in args if arg.startswith("--")]
+    """Returns the names of the flags in `args`.
+
+    Raises an error for a repeated flag, because absl would silently keep the last value.
+    """
+    names = [arg.removeprefix("--").partition("=")[0] for arg in args if arg.startswith("--")]
     for name in names:
         if names.count(name) > 1 and name not in _REPEATABLE:
             raise LamerError(f"--{name} is given twice. Keep one.")
@@ -45,7 +51,20 @@ def parse_flags(
     command: str = "lamer COMMAND",
     most_arguments: int = 0,
 ) -> list[str]:
-    """Adds a flag for each name and help in `strings`, and fills `options`. Returns the rest."""
+    """Parses `args` into `options`, and returns the positional arguments.
+
+    Args:
+        args: The arguments that follow the command's name.
+        options: The flags that are already defined. They receive the parsed values.
+        strings: More flags to define, each taking a string, as a mapping of names to help texts.
+        hint: The words before the pointer to `--help`, in the error for an unknown flag.
+        command: The command whose `--help` the errors point to.
+        most_arguments: The largest number of positional arguments that is accepted.
+
+    Raises:
+        HelpWanted: If `args` has `--help` or `-h`.
+        LamerError: If a flag is unknown, repeated or invalid, or there are too many arguments.
+    """
     args = [_with_underscores(arg) for arg in args]
     flag_names(args)
     try:
@@ -55,29 +74,34 @@ def parse_flags(
             # absl lists flags under the modules that define them, which mean nothing to a user.
             lines = options.get_help(include_special_flags=False).splitlines()
             raise HelpWanted("\n".join(line for line in lines if line.startswith(" ")))
-        _, *extra = options(["lamer", *args])
+        _, *positional = options(["lamer", *args])
     except flags.UnrecognizedFlagError as error:
         raise LamerError(f"Unknown flag --{error.flagname}. {hint} `{command} --help`.") from None
     except flags.Error as error:
         raise LamerError(f"{error}. See `{command} --help`.") from None
-    if surplus := extra[most_arguments:]:
+    surplus = positional[most_arguments:]
+    if surplus:
         raise LamerError(f"Unexpected argument {surplus[0]!r}. Flags look like --NAME=VALUE.")
-    return extra
+    return positional
 
 
 def _with_underscores(arg: str) -> str:
-    """absl wants `--served_model` for `--served-model`."""
+    """Returns a flag as absl spells it, such as `--served_model` for `--served-model`."""
     name, equals, value = arg.partition("=")
     if not name.startswith("--") or name.startswith("--config."):
         return arg
-    return f"--{name[2:].replace('-', '_')}{equals}{value}"
+    name = name.removeprefix("--").replace("-", "_")
+    return f"--{name}{equals}{value}"
 
 
 def parse_with_config(
     args: Sequence[str], options: flags.FlagValues, **strings: str
 ) -> dict[str, Any]:
-    """Adds `strings` and a config's flags, and fills `options`. Returns the overrides."""
-    # The config's schema judges these keys, and can suggest the nearest.
+    """Parses `args` into `options`, and returns the overrides given as `--config.KEY=VALUE`.
+
+    It also defines `--config`, and a string flag for each name and help text in `strings`.
+    """
+    # Accept any key here. The config's schema checks it later, and can suggest the nearest one.
     overridden = [name for name in flag_names(args) if name.startswith("config.")]
     names = {"config": _CONFIG, **strings, **dict.fromkeys(overridden, "")}
     parse_flags(args, options, names, "A setting is given as --config.KEY=VALUE; see")
@@ -85,6 +109,14 @@ def parse_with_config(
 
 
 def overrides_of(options: flags.FlagValues, names: Sequence[str]) -> dict[str, Any]:
-    """They stay text, but for an environment's arguments, whose types no schema knows."""
-    given = {name.removeprefix("config."): getattr(options, name) for name in names}
-    return {k: typed(text, k) if k.startswith("env.args.") else text for k, text in given.items()}
+    """Returns the values of the parsed `--config.KEY` flags in `names`, by their keys.
+
+    The values stay text, for the schema to convert. Only an environment's arguments are converted
+    here, because no schema knows their types.
+    """
+    overrides = {}
+    for name in names:
+        key = name.removeprefix("config.")
+        text = getattr(options, name)
+        overrides[key] = typed(text, key) if key.startswith("env.args.") else text
+    return overrides

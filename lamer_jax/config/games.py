@@ -1,4 +1,4 @@
-"""The one table of games. A built-in game is its rules in `envs_jax`, its wording, and a row here.
+"""The one table of games. A built-in game is its rules in `envs_jax`, its settings, and a row here.
 
 Code is named and not imported, so that a config is checked without loading JAX.
 """
@@ -6,35 +6,38 @@ Code is named and not imported, so that a config is checked without loading JAX.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-HOST_KEYS = ("workers", "timeout", "max_failures")
+from lamer_jax.config import env
+from lamer_jax.config.section import Section
+
 PROBES = ("signpost", "lockers", "maze")
-_PAYS_ONE = {"credit.invalid_penalty": "0.05"}  # as the paper's 0.5 is to its wins of 10
+# The defaults for a game whose win pays 1. The paper's penalty of 0.5 is for wins of 10.
+_PAYS_ONE = {"credit.invalid_penalty": "0.05"}
 
 
 class Game(NamedTuple):
+    """A row of the table of games, which names a game's code and describes its settings."""
+
     rules: str | None  # a game in JAX or a `TextEnv`, as module:name; None is `env.entry`
+    settings: type[Section]  # its member of `EnvConfig`
     arguments: tuple[str, ...] = ()  # the keys of `env` that it is built with, beside `env.args`
-    settings: tuple[str, ...] = ()  # the other keys of `env` that apply
     wording: str | None = None  # a JAX game's `TextGame`; None makes one from its `marks`
     environment: str | None = None  # a subclass of `Environment`, if the game needs its own
     board: str | None = None  # (game, text) -> the start that a user has written
-    with_levels: tuple[str, ...] = ()  # the only keys that apply once `env.levels` is set
-    players: tuple[str, ...] = ("RandomPlayer",)  # of `envs_jax.players`
+    players: tuple[str, ...] = ("RandomPlayer",)  # its scripted players, in `envs_jax.players`
     harder: str | None = None  # the key of `env` that makes it harder
-    tiles: str | None = None  # what draws its cells
-    first_row: int = 1  # the number that its prompts give it
+    tiles: str | None = None  # the code that draws its cells
+    first_row: int = 1  # the number that its prompts give to the first row
     release: Mapping[str, str] = {}  # where the authors' scripts differ from their paper
-    sampled: bool = False  # as a text environment it is tried at start-up, which sets its limits
-    defaults: Mapping[str, str] = {}  # of other sections' keys, if all of a run's games have them
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        return (*self.arguments, *self.settings)
+    # Whether, as a text environment, it is sampled at start-up to set its token limits.
+    sampled: bool = False
+    # Its defaults for keys outside `env`, which `files.with_game_defaults` applies.
+    defaults: Mapping[str, str] = {}
 
 
 GAMES = {
     "minesweeper": Game(
         "envs_jax:MineSweeper",
+        env.MineSweeperConfig,
         arguments=("size", "mines", "reward"),
         wording="lamer_jax.text.minesweeper:MineSweeperText",
         board="lamer_jax.tasks.boards:minesweeper",
@@ -45,11 +48,10 @@ GAMES = {
     ),
     "sokoban": Game(
         "envs_jax:Sokoban",
+        env.SokobanConfig,
         arguments=("size", "boxes", "reward", "max_moves", "min_solution", "max_solution"),
-        settings=("moves_per_turn", "version"),
         environment="lamer_jax.tasks.sokoban:SokobanEnvironment",
         board="lamer_jax.tasks.boards:sokoban",
-        with_levels=("levels", "size", "reward", "max_moves", "moves_per_turn", "version"),
         players=("RandomPlayer", "OptimalPlayer"),
         harder="boxes",
         tiles="envs_jax.tiles:sokoban",
@@ -58,22 +60,26 @@ GAMES = {
     ),
     **{
         name: Game(
-            f"envs_jax.probes:{name.title()}", environment="lamer_jax.tasks.probes:ProbeEnvironment"
+            f"envs_jax.probes:{name.title()}",
+            env.ProbeConfig,
+            environment="lamer_jax.tasks.probes:ProbeEnvironment",
         )
         for name in PROBES
     },
     "webshop": Game(
         "envs_jax.host.webshop:WebShop",
+        env.WebShopConfig,
         arguments=("data", "nouns", "goals", "split_by", "reward"),
-        settings=(*HOST_KEYS, "products"),
         environment="lamer_jax.tasks.webshop:WebShopEnvironment",
     ),
-    "alfworld": Game("envs_jax.host.alfworld:ALFWorld", ("data", "train_on"), HOST_KEYS),
+    "alfworld": Game(
+        "envs_jax.host.alfworld:ALFWorld", env.ALFWorldConfig, arguments=("data", "train_on")
+    ),
     **{
         name: Game(
             f"envs_jax.host.suites:{rules}",
-            ("id", "version"),
-            (*HOST_KEYS, "args"),
+            env.SuiteConfig,
+            arguments=("id", "version"),
             sampled=True,
             defaults=_PAYS_ONE,
         )
@@ -81,11 +87,11 @@ GAMES = {
     },
     "dataset": Game(
         "envs_jax.host:Dataset",
-        arguments=("grader", "data", "id", "question", "group_by", "version"),
-        settings=(*HOST_KEYS, "args"),
+        env.DatasetConfig,
+        arguments=("grader", "data", "id", "question", "group_by", "version", "has_wins"),
         environment="lamer_jax.tasks.dataset:DatasetEnvironment",
         sampled=True,
         defaults=_PAYS_ONE | {"trial.turns": "1"},
     ),
-    "custom": Game(None, settings=(*HOST_KEYS, "entry", "args"), sampled=True, defaults=_PAYS_ONE),
+    "custom": Game(None, env.CustomConfig, sampled=True, defaults=_PAYS_ONE),
 }

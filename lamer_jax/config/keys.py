@@ -1,34 +1,67 @@
-"""Every key of a config, read off the types, and the manual's tables of them."""
+"""Lists every key of a config from its types, and formats the manual's tables of keys."""
 
 import difflib
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from lamer_jax.config import Config
+from lamer_jax.config import Config, mix
+from lamer_jax.config.games import GAMES
+from lamer_jax.config.mapping import PlainMapping
 from lamer_jax.config.section import Section
 from lamer_jax.errors import LamerError
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    """Yields the dotted key and the field of every setting in a section and its subsections."""
     for name, field in section.model_fields.items():
-        if isinstance(field.default, Section):
+        if prefix + name == "env":
+            yield from _env_keys().items()
+        elif isinstance(field.default, Section):
             yield from _walk(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name, field
 
 
+def _env_keys() -> dict[str, FieldInfo]:
+    """Returns the keys of all kinds of environment. The first kind to have a key describes it."""
+    keys: dict[str, FieldInfo] = {}
+    for game in GAMES.values():
+        for key, field in _walk(game.settings, "env."):
+            keys.setdefault(key, field)
+    return keys
+
+
+def flat_value(value: Any) -> Any:
+    """Returns a setting as one plain value. A mapping or a list of environments becomes JSON."""
+    if isinstance(value, PlainMapping):
+        return str(value)
+    if isinstance(value, tuple):
+        return mix.write(value)
+    return value
+
+
 KEYS = dict(_walk(Config, ""))
-ADJUSTABLE = tuple(k for k, f in KEYS.items() if f.json_schema_extra == {"adjustable": True})
+DEFAULTS = {key: flat_value(field.default) for key, field in KEYS.items()}
+# The keys that a resumed run may change.
+ADJUSTABLE = tuple(
+    key for key, field in KEYS.items() if field.json_schema_extra == {"adjustable": True}
+)
 DIRECTIVES = ("extends", "overlay")  # They stand for other keys, and are not in a `Config`.
 
 
 def is_section(key: str) -> bool:
+    """Returns whether a dotted key names a section, such as `model.lora`."""
     return any(known.startswith(f"{key}.") for known in KEYS)
 
 
 def check_key(key: str, origin: str, also: tuple[str, ...] = DIRECTIVES) -> None:
+    """Raises an error, which suggests the nearest key, unless `key` names a setting.
+
+    `origin` says where the key was set. The names in `also` may be suggested, but are not accepted.
+    """
     if key in KEYS:
         return
     if is_section(key):
@@ -42,28 +75,36 @@ def check_key(key: str, origin: str, also: tuple[str, ...] = DIRECTIVES) -> None
 
 
 def suggest(word: str, known: list[str], cutoff: float = 0.6) -> str:
+    """Returns " Did you mean X?" for the known word nearest to `word`, or "" if none is close."""
     nearest = difflib.get_close_matches(word, known, n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def markdown() -> str:
-    """A table for each section."""
+    """Returns a Markdown table for each section, with the default and meaning of every key."""
     tables = []
-    top_first = sorted(KEYS, key=lambda key: "." in key)
-    for section, keys in itertools.groupby(top_first, lambda key: key.split(".")[0] * ("." in key)):
-        rows = [
-            f"| `{key}` | `{_shown(KEYS[key].default)}` | "
-            f"{'† ' * (key in ADJUSTABLE)}{KEYS[key].description} |"
-            for key in keys
-        ]
-        head = [
-            f"### {section or 'The top level'}\n",
-            "| key | default | meaning |",
-            "|---|---|---|",
-        ]
+    top_level_first = sorted(KEYS, key=lambda key: "." in key)
+    for title, keys in itertools.groupby(top_level_first, _section_title):
+        head = [f"### {title}\n", "| key | default | meaning |", "|---|---|---|"]
+        rows = [_table_row(key) for key in keys]
         tables.append("\n".join([*head, *rows]))
     return "\n\n".join(tables) + "\n"
 
 
-def _shown(value: object) -> str:
-    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+def _section_title(key: str) -> str:
+    section, dot, _ = key.partition(".")
+    return section if dot else "The top level"
+
+
+def _table_row(key: str) -> str:
+    mark = "† " if key in ADJUSTABLE else ""
+    return f"| `{key}` | `{_as_yaml(DEFAULTS[key])}` | {mark}{KEYS[key].description} |"
+
+
+def _as_yaml(value: object) -> str:
+    """Returns a default value as a config file spells it."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)

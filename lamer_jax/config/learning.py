@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
+from lamer_jax.config.hooks import HOOKS
+from lamer_jax.config.mix import Entry
 from lamer_jax.config.section import (
     BoolOrAuto,
     Code,
@@ -23,10 +25,12 @@ from lamer_jax.config.section import (
     setting,
 )
 
-MAX_LAYERS = 256  # Each is traced and compiled by itself.
+MAX_LAYERS = 256  # Each layer is traced and compiled by itself.
 
 
 class ScratchConfig(Section):
+    """The shape of a model that is trained from scratch."""
+
     layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)] = setting(
         1,
         "At most 256. This section is the shape of a model from scratch. Its vocabulary is tied to "
@@ -44,6 +48,8 @@ class ScratchConfig(Section):
 
 
 class LoraConfig(Section):
+    """The settings of low-rank adaptation (LoRA), which is off at rank 0."""
+
     rank: Annotated[int, Field(ge=0, le=4096)] = setting(
         0,
         "Above 0, trains only factors of this rank, on all seven matrices of each layer. For a "
@@ -59,6 +65,8 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
+    """The settings that choose the model, and how it is computed."""
+
     name: Text = setting(
         "Qwen/Qwen3-4B",
         "A hub name, a folder, or `scratch`. Llama, Qwen2 and Qwen3 in safetensors, with a "
@@ -74,10 +82,11 @@ class ModelConfig(Section):
         "For compute: `float32`, `bfloat16`, or `auto`, which is float32 on a CPU only. Trained "
         "weights are float32 in any case.",
     )
-    attention: Literal["auto", "plain", "blockwise"] = setting(
+    attention: Literal["auto", "plain", "blockwise", "blockwise_update"] = setting(
         "auto",
-        "`auto` takes the device's quickest kernels. `plain` is the call that cuDNN gets, computed "
-        "by XLA on any device. `blockwise` is what a CPU takes, and needs the least memory.",
+        "`auto` takes the device's fastest kernels. `plain` is the call that cuDNN gets, computed "
+        "by XLA on any device. `blockwise` is what a CPU takes, and needs the least memory. "
+        "`blockwise_update` takes that for the update alone.",
         adjustable=True,
     )
     thinking: bool = setting(
@@ -88,6 +97,7 @@ class ModelConfig(Section):
 
     @property
     def from_scratch(self) -> bool:
+        """Whether the model is made from scratch, and not loaded from pretrained weights."""
         return self.name == "scratch"
 
     @pydantic.model_validator(mode="after")
@@ -101,6 +111,8 @@ class ModelConfig(Section):
 
 
 class SamplingConfig(Section):
+    """The settings of the distribution from which tokens are sampled."""
+
     temperature: Temperature = setting(
         1.0, "For training; the loss uses the same distribution. At least 0.001."
     )
@@ -109,6 +121,8 @@ class SamplingConfig(Section):
 
 
 class CreditConfig(Section):
+    """The settings that turn rewards into returns and advantages."""
+
     rule: Literal["paper", "release"] = setting("paper", "`paper` or `release`.")
     estimator: Literal["gigpo", "grpo", "rloo", "ppo"] = setting(
         "gigpo", "`gigpo`, `grpo`, `rloo` or `ppo`. Method `lamer` takes any."
@@ -133,22 +147,23 @@ class CreditConfig(Section):
     )
 
 
-# The built-in losses, with their papers' settings where those are not the defaults.
+# The settings of the built-in losses in their papers, where those are not the defaults.
 LOSSES: dict[str, dict[str, Any]] = {
-    "clip": {},
     "gspo": {"aggregation": "reply", "clip_low": 3e-4, "clip_high": 4e-4, "dual_clip": None},
     "cispo": {"clip_low": 1.0, "dual_clip": None},
 }
 
 
 def usual_loss(function: str) -> dict[str, Any]:
-    """What the keys that depend on `loss.function` are, unless they are set."""
+    """Returns the defaults, under a loss `function`, of the keys that depend on the loss."""
     defaults = {key: LossConfig.model_fields[key].default for key in LOSSES["gspo"]}
     return defaults | LOSSES.get(function, {})
 
 
 class LossConfig(Section):
-    function: Annotated[str, one_of(*LOSSES)] = setting(
+    """The settings of the policy loss, and of its entropy, KL and value terms."""
+
+    function: Annotated[str, one_of(*HOOKS["loss.function"].built_in)] = setting(
         "clip",
         "`clip` (PPO's), `gspo`, `cispo`, or a function of your own as `module:function`. `gspo` "
         "and `cispo` bring their own defaults for the next four keys.",
@@ -179,6 +194,7 @@ class LossConfig(Section):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _fill_in_the_function(cls, given: Any) -> Any:
+        """Fills in the chosen loss's own defaults for the keys that are not given."""
         if not isinstance(given, dict):
             return given
         return LOSSES.get(str(given.get("function")), {}) | given
@@ -191,7 +207,9 @@ class LossConfig(Section):
 
 
 class OptimConfig(Section):
-    function: Annotated[str, one_of("adamw")] = setting(
+    """The settings of the optimizer and of its learning-rate schedule."""
+
+    function: Annotated[str, one_of(*HOOKS["optim.function"].built_in)] = setting(
         "adamw",
         "`adamw`, or a function that returns an optax transformation, such as "
         "`optax.contrib:muon`.",
@@ -213,6 +231,8 @@ class OptimConfig(Section):
 
 
 class WarmStartConfig(Section):
+    """The settings of the warm start, which imitates a player or saved trials before step 0."""
+
     steps: CountOrZero = setting(
         0, "Batches of imitation before step 0, each of the size of a training batch."
     )
@@ -237,6 +257,8 @@ class WarmStartConfig(Section):
 
 
 class TrainConfig(Section):
+    """The settings of the training loop: its length, its batches and its initial weights."""
+
     steps: CountOrZero = setting(300, "Batches to train on.", adjustable=True)
     tasks: Count = setting(16, "Tasks in a batch.")
     trials_per_task: Count = setting(
@@ -248,14 +270,14 @@ class TrainConfig(Section):
     epochs: Annotated[int, Field(ge=1, le=64)] = setting(
         1, "Passes over each batch's minibatches, at most 64."
     )
-    filter: Annotated[str, one_of("varied", "top_variance")] | None = setting(
+    filter: Annotated[str, one_of(*HOOKS["train.filter"].built_in)] | None = setting(
         None,
         "Which groups train: `null` for all, `varied` for those whose rewards differ, "
         "`top_variance` for the share in which they differ most, or `module:function`.",
     )
     filter_share: Mass = setting(0.25, "That share of a batch's groups, rounded up.")
-    mix: Text | None = setting(
-        None,
+    mix: tuple[Entry, ...] = setting(
+        (),
         "A list of environments to train on in turn, each with a `name`, a `weight` and the keys "
         "in which it differs from this config.",
     )
@@ -283,22 +305,17 @@ class TrainConfig(Section):
         "microbatch would not fit otherwise.",
         adjustable=True,
     )
-    attention: Literal["auto", "blockwise", "fused"] = setting(
-        "auto",
-        "The update's alone; `auto` follows `model.attention`. `blockwise`, or `fused`: cuDNN on a "
-        "GPU, and else a TPU kernel that a CPU can only interpret, slowly.",
-        adjustable=True,
-    )
     warm_start: WarmStartConfig = WarmStartConfig()
 
     @property
     def trials(self) -> int:
+        """The number of trials in a batch."""
         return self.tasks * self.trials_per_task
 
     @pydantic.model_validator(mode="after")
     def _keys_apply(self) -> Self:
-        usual = type(self).model_fields["filter_share"].default
-        if self.filter in (None, "varied") and self.filter_share != usual:
+        default_share = type(self).model_fields["filter_share"].default
+        if self.filter in (None, "varied") and self.filter_share != default_share:
             raise ValueError("filter_share has no effect unless filter is top_variance: set that")
         if self.init_step and not self.init_from:
             raise ValueError("init_step has no effect without init_from: set that to a workdir")

@@ -7,17 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from lamer_jax.config import Config, mix, trust
-from lamer_jax.config.files import (
-    PRESETS,
-    entries,
-    environments,
-    is_in_a_workdir,
-    read_config,
-    read_files,
-    with_game_defaults,
-)
+from lamer_jax.config.files import PRESETS, is_in_a_workdir, read_config, read_files
 from lamer_jax.config.idle import idle_in_evaluation, why_idle
 from lamer_jax.config.keys import KEYS
+from lamer_jax.config.overrides import environments, with_game_defaults
 from lamer_jax.config.reading import Settings
 from lamer_jax.errors import LamerError
 
@@ -46,12 +39,18 @@ def refuse_idle(config: Config, keys: Iterable[str]) -> None:
     """Raises an error if one of the keys, which the user has set, can have no effect."""
     configs = environments(config)
     for key in keys:
-        name, own_key = _of_entry(key)
-        if name is None:
-            heirs = [own for name, own in configs.items() if key not in _own_settings(config, name)]
-            reason = why_idle(heirs, key) if heirs else "every environment has its own"
+        entry_name, entry_key = _split_entry_key(key)
+        if entry_name is None:
+            inheriting = [
+                env_config
+                for name, env_config in configs.items()
+                if key not in _entry_settings(config, name)
+            ]
+            reason = why_idle(inheriting, key) if inheriting else "every environment has its own"
+        elif entry_name in configs:
+            reason = why_idle([configs[entry_name]], entry_key)
         else:
-            reason = why_idle([configs[name]], own_key) if name in configs else None
+            reason = None
         if reason:
             raise LamerError(f"{key} has no effect, as {reason}. Remove it.")
 
@@ -66,22 +65,24 @@ def check_stored_code(
     files = read_files(source)
     for number, (path, _) in enumerate(files, 1):
         if is_in_a_workdir(path):
-            later = [key for _, each in files[number:] for key in each]
-            check_trust(config, path.parent, [*later, *overrides], trust_remote_code)
+            later_keys = [key for _, settings in files[number:] for key in settings]
+            check_trust(config, path.parent, [*later_keys, *overrides], trust_remote_code)
 
 
 def refuse_idle_in_files(source: str | os.PathLike | None, configs: Iterable[Config]) -> None:
     """Raises an error if a key that the user has written in a file has no effect.
 
-    It has to have one in some of the `configs` that were made from the file, or in the file alone.
+    A key is accepted if it has an effect in one of the `configs` that were made from the file, or
+    in the config that the file makes without overrides.
     """
-    files, configs = read_files(source), list(configs)
+    files = read_files(source)
+    configs = list(configs)
     for number, (path, settings) in enumerate(files, 1):
         is_resolved = len(settings) > _RESOLVED_SHARE * len(KEYS)
         if path.parent == PRESETS or is_resolved or is_in_a_workdir(path):
             continue
         with contextlib.suppress(LamerError):  # A file may need its overrides.
-            alone = with_game_defaults([each for _, each in files[:number]], {})
+            alone = with_game_defaults([layer for _, layer in files[:number]], {})
             configs = [*configs, alone]
         for key, origin in _written_keys(settings):
             try:
@@ -108,46 +109,70 @@ def check_trust(
     trust_remote_code: bool,
     keys: Iterable[str] = trust.OF_TRAINING,
 ) -> None:
-    """Checks the code under `keys` of a config from `workdir`. The user has set those `named`."""
+    """Raises an error if a config from `workdir` names untrusted code under one of `keys`.
+
+    `named` holds the keys that the user has set. The code that those name needs no check.
+    """
     named = set(named)
-    for name, own in environments(config).items():
-        lists = [key for key in mix.LISTS if name in [e.name for e in entries(config, key)]]
-        stored = []
+    for name, env_config in environments(config).items():
+        list_keys = [
+            list_key
+            for list_key in mix.LISTS
+            if any(entry.name == name for entry in config.get(list_key))
+        ]
+        stored_keys = []
         for key in keys:
-            ways = {f"{listed}.{name}.{key}" for listed in lists}
-            ways |= {*lists} if key in _own_settings(config, name) else {key}
-            if not ways & named:
-                stored.append(key)
-        trust.check(trust.named_by([own], stored), workdir, trust_remote_code)
+            # Collect the keys through which the user could have set this environment's value.
+            setters = {f"{list_key}.{name}.{key}" for list_key in list_keys}
+            if key in _entry_settings(config, name):
+                setters.update(list_keys)
+            else:
+                setters.add(key)
+            if setters.isdisjoint(named):
+                stored_keys.append(key)
+        trust.check(trust.named_by([env_config], stored_keys), workdir, trust_remote_code)
 
 
-def _of_entry(key: str) -> tuple[str | None, str]:
-    """Splits a key such as `train.mix.NAME.trial.turns` into the name and the rest."""
-    for listed in mix.LISTS:
-        if key.startswith(f"{listed}."):
-            name, _, rest = key.removeprefix(f"{listed}.").partition(".")
+def _split_entry_key(key: str) -> tuple[str | None, str]:
+    """Splits a key such as `train.mix.NAME.trial.turns` into the entry's name and the rest.
+
+    The name is None for a key of the whole config.
+    """
+    for list_key in mix.LISTS:
+        if key.startswith(f"{list_key}."):
+            name, _, rest = key.removeprefix(f"{list_key}.").partition(".")
             return name, rest
     return None, key
 
 
-def _own_settings(config: Config, name: str) -> dict[str, Any]:
-    found = (e.settings for key in mix.LISTS for e in entries(config, key) if e.name == name)
-    return next(found, {})
+def _entry_settings(config: Config, name: str) -> Mapping[str, Any]:
+    """Returns the settings in which the environment `name` differs from the whole config."""
+    entries = {entry.name: entry for entry in (*config.trained_entries, *config.eval.suites)}
+    return entries[name].settings
 
 
 def _written_keys(settings: Settings) -> Iterator[tuple[str, str]]:
     """Yields each key of a file, also those within a list of environments, and where it is."""
     for key, (value, origin) in settings.items():
         yield key, origin
-        for entry in json.loads(value or "[]") if key in mix.LISTS else ():
+        if key not in mix.LISTS:
+            continue
+        for entry in json.loads(value or "[]"):
             name = entry.get("name") or entry.get("env.name")
-            yield from ((f"{key}.{name}.{own}", origin) for own in entry if name)
+            if name:
+                for entry_key in entry:
+                    yield f"{key}.{name}.{entry_key}", origin
 
 
 def check_for_evaluation(overrides: Mapping[str, Any], restored: bool, credited: bool) -> None:
-    """Whether the weights are `restored` from a checkpoint, and the steps get their returns."""
+    """Raises an error if an override has no effect on an evaluation.
+
+    `restored` says whether the weights come from a checkpoint. `credited` says whether the trials
+    are kept with their returns and advantages.
+    """
     for key in overrides:
         if key.startswith("sampling."):
             raise LamerError(f"{key} is for training. Use {key.replace('sampling', 'eval')}.")
-        if reason := idle_in_evaluation(key, restored, credited):
+        reason = idle_in_evaluation(key, restored, credited)
+        if reason:
             raise LamerError(f"{key} has no effect here. {reason} Remove it.")

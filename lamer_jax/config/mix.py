@@ -1,8 +1,4 @@
-"""The lists of environments, `train.mix` and `eval.suites`, and which one each step trains on.
-
-A config holds such a list as JSON, so that it stays hashable and flat. Each entry has a `name`, in
-a mix a `weight`, and the dotted keys in which its environment differs from the rest of the config.
-"""
+"""The lists of environments, `train.mix` and `eval.suites`, and which one each step trains on."""
 
 import json
 import math
@@ -12,28 +8,55 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lamer_jax.config.mapping import PlainMapping
 from lamer_jax.errors import LamerError
 
-LISTS = MIX, SUITES = "train.mix", "eval.suites"
+MIX = "train.mix"
+SUITES = "eval.suites"
+LISTS = (MIX, SUITES)
 MOST_ENTRIES = 32
-_SECTIONS = ("env.", "trial.", "prompt.", "reply.", "rollout.", "eval.", "unset")
-_OF_TRAINING = (
-    *("credit.gamma_step", "credit.gamma_traj", "credit.invalid_penalty"),
-    *("train.microbatch_tokens", "train.warm_start.player", "train.warm_start.trials"),
+# The prefixes of the keys that an entry of either list may set.
+_ENTRY_PREFIXES = ("env.", "trial.", "prompt.", "reply.", "rollout.", "eval.", "unset")
+# The further keys that an entry of `train.mix` may set.
+_MIX_ENTRY_KEYS = (
+    "credit.gamma_step",
+    "credit.gamma_traj",
+    "credit.invalid_penalty",
+    "train.microbatch_tokens",
+    "train.warm_start.player",
+    "train.warm_start.trials",
 )
 
 
 class Entry(NamedTuple):
+    """One environment of `train.mix` or `eval.suites`."""
+
     name: str
-    weight: dict[int, float]  # at those steps, and linear in between; empty in a suite
-    settings: dict[str, Any]
+    weight: tuple[tuple[int, float], ...]  # (step, weight), linear in between; empty in a suite
+    settings: PlainMapping  # the dotted keys in which it differs from the rest of the config
 
     def weight_at(self, step: int) -> float:
-        return float(np.interp(step, list(self.weight), list(self.weight.values())))
+        """Returns the entry's weight at a step."""
+        steps, weights = zip(*self.weight, strict=True)
+        return float(np.interp(step, steps, weights))
+
+    def as_written(self) -> dict[str, Any]:
+        """Returns the entry as a config file has it."""
+        written: dict[str, Any] = {"name": self.name}
+        if len(self.weight) == 1:
+            _, constant_weight = self.weight[0]
+            written["weight"] = constant_weight
+        elif self.weight:
+            written["weight"] = {str(step): weight for step, weight in self.weight}
+        return written | self.settings.copy()
 
 
-def read(key: str, text: str | None, game: str = "") -> list[Entry]:
-    """The entries of that list. One without a name is called after its game, or else `game`."""
+# The one entry of a run that has no `train.mix`. Its name is empty, as its metrics have no prefix.
+SOLE = Entry("", ((1, 1.0),), PlainMapping())
+
+
+def read(key: str, text: str | None, game: str = "") -> tuple[Entry, ...]:
+    """Parses the JSON of the list `key`. An entry without a name gets its game's, or `game`."""
     entries = []
     for settings in json.loads(text or "[]"):
         name = settings.pop("name", None) or settings.get("env.name") or game
@@ -42,23 +65,20 @@ def read(key: str, text: str | None, game: str = "") -> list[Entry]:
                 f"{key} has the name {name!r}, which cannot be part of a metric's. Use up to 40 "
                 "ASCII letters, digits, _ and -, but not loss."
             )
-        weight = _weight(settings.pop("weight", 1), name) if key == MIX else {}
+        weight = _parse_weight(settings.pop("weight", 1), name) if key == MIX else ()
         for setting in settings:
-            _check_own(key, name, setting)
-        entries.append(Entry(name, weight, settings))
-    return entries
+            _check_entry_key(key, name, setting)
+        entries.append(Entry(name, weight, PlainMapping(settings)))
+    return tuple(entries)
 
 
 def write(entries: Sequence[Entry]) -> str | None:
-    def plain(name: str, weight: dict[int, float], settings: dict[str, Any]) -> dict[str, Any]:
-        varying = weight if len(weight) > 1 else next(iter(weight.values()), None)
-        head = {"name": name} | ({"weight": varying} if weight else {})
-        return head | dict(sorted(settings.items()))
-
-    return json.dumps([plain(*entry) for entry in entries]) if entries else None
+    """Returns the JSON that `read` parses, or None for an empty list."""
+    return json.dumps([entry.as_written() for entry in entries]) if entries else None
 
 
 def check(mix: Sequence[Entry], suites: Sequence[Entry]) -> None:
+    """Raises an error for too many entries, a name that comes twice, or a step without weight."""
     names = [entry.name for entry in (*mix, *suites)]
     if len(names) > MOST_ENTRIES:
         raise LamerError(
@@ -68,49 +88,80 @@ def check(mix: Sequence[Entry], suites: Sequence[Entry]) -> None:
     for name in names:
         if names.count(name) > 1:
             raise LamerError(f"Two environments are called {name}. Give each a name of its own.")
-    for step in sorted({max(step, 1) for entry in mix for step in entry.weight}):
+    for step in sorted({max(step, 1) for entry in mix for step, _ in entry.weight}):
         if not any(entry.weight_at(step) for entry in mix):
             raise LamerError(f"Every weight of {MIX} is 0 at step {step}. Raise one.")
+
+
+def about(name: str, text: str) -> str:
+    """Returns a message about one environment, with its name in front if it has one."""
+    return f"{name}: {text}" if name else text
+
+
+def named(what: str, name: str) -> str:
+    """Returns a phrase such as "the rollout of small", or just `what` for the `SOLE` entry."""
+    return f"{what} of {name}" if name else what
+
+
+def choose(names: Sequence[str], name: str | None) -> str:
+    """Returns the environment that a user has asked for, or the first one for None."""
+    if name is None:
+        return names[0]
+    if name not in names:
+        known = ", ".join(filter(None, names))
+        fix = f"Choose from {known}" if known else "It has only one: leave that out"
+        raise LamerError(f"This run has no environment {name!r}. {fix}.")
+    return name
 
 
 class Schedule:
     """Gives each step to the environment that is furthest behind its share of the weights.
 
-    It draws nothing at random and does not depend on `train.steps`, so a resumed run goes on alike.
+    It draws nothing at random and does not depend on `train.steps`, so a resumed run makes the same
+    choices.
     """
 
-    def __init__(self, mix: Sequence[Entry]) -> None:
-        self._mix, self._owed = mix, np.zeros(len(mix))
-        self._names: list[str] = []
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries = entries
+        self._owed = np.zeros(len(entries))  # how many steps each entry is behind its share
+        self._names: list[str] = []  # the choice for each step so far
 
     def __call__(self, step: int) -> str:
-        """The name of the one that trains at that step, from 1. Without a mix it is empty."""
-        while self._mix and len(self._names) < step:
-            weights = np.array([entry.weight_at(len(self._names) + 1) for entry in self._mix])
+        """Returns the name of the environment that trains at a step. Steps count from 1."""
+        if len(self._entries) == 1:
+            return self._entries[0].name
+        while len(self._names) < step:
+            next_step = len(self._names) + 1
+            weights = np.array([entry.weight_at(next_step) for entry in self._entries])
             self._owed += weights / weights.sum()
             chosen = int(np.where(weights > 0, self._owed, -np.inf).argmax())
             self._owed[chosen] -= 1
-            self._names.append(self._mix[chosen].name)
-        return self._names[step - 1] if self._mix else ""
+            self._names.append(self._entries[chosen].name)
+        return self._names[step - 1]
 
 
-def _weight(given: Any, name: str) -> dict[int, float]:
+def _parse_weight(given: Any, name: str) -> tuple[tuple[int, float], ...]:
+    """Returns sorted (step, weight) pairs, from one number or a mapping of steps to numbers."""
     points = given if isinstance(given, dict) else {1: given}
     try:
-        found = {int(step): float(weight) for step, weight in points.items()}
+        weights = {int(step): float(weight) for step, weight in points.items()}
     except (TypeError, ValueError):
-        found = {}
-    if not found or not all(0 <= x < math.inf for point in found.items() for x in point):
+        weights = {}
+    numbers = [*weights.keys(), *weights.values()]
+    if not weights or not all(0 <= number < math.inf for number in numbers):
         raise LamerError(
             f"The weight of {name} in {MIX} is {given}. Give a number from 0, or such numbers by "
             "step, like {1: 0, 200: 1}."
         )
-    return dict(sorted(found.items()))
+    return tuple(sorted(weights.items()))
 
 
-def _check_own(key: str, name: str, setting: str) -> None:
-    own = setting.startswith(_SECTIONS) or (key == MIX and setting in _OF_TRAINING)
+def _check_entry_key(list_key: str, name: str, setting: str) -> None:
+    """Raises an error if the entry `name` of a list may not have its own value of `setting`."""
+    in_mix = list_key == MIX
+    allowed = setting.startswith(_ENTRY_PREFIXES) or (in_mix and setting in _MIX_ENTRY_KEYS)
     # A mix's scores are pooled, and an RL baseline's batch grows with the attempts.
-    if not own or setting in ("eval.every", SUITES) or (key, setting) == (MIX, "trial.attempts"):
-        mend = "Remove it" if setting == "weight" else "Set it for the whole run"
-        raise LamerError(f"{setting} cannot be set for {name} alone, in {key}. {mend}.")
+    shared = setting in ("eval.every", SUITES) or (in_mix and setting == "trial.attempts")
+    if not allowed or shared:
+        fix = "Remove it" if setting == "weight" else "Set it for the whole run"
+        raise LamerError(f"{setting} cannot be set for {name} alone, in {list_key}. {fix}.")

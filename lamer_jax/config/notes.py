@@ -1,14 +1,14 @@
-"""What a run says about its settings before it starts."""
+"""The notes, warnings and checks that a run applies to its settings before it starts."""
 
 from collections.abc import Iterator
 
-from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config, mix
-from lamer_jax.config.files import entries, environments
+from lamer_jax.config import PROMPTING_METHODS, RL_METHODS, Config
+from lamer_jax.config.overrides import environments
 from lamer_jax.errors import LamerError
 
 
 def method_notes(config: Config) -> Iterator[str]:
-    """What the method makes of the settings, where that is not plain from them."""
+    """Yields notes on how the run uses its settings, where that is not obvious from them."""
     if config.method in PROMPTING_METHODS:
         yield f"{config.method} does not train: the model is evaluated as it is."
     elif config.method in RL_METHODS:
@@ -29,33 +29,45 @@ def method_notes(config: Config) -> Iterator[str]:
 
 
 def obstacles(config: Config) -> Iterator[str]:
-    """Settings under which the rewards can teach nothing."""
-    training, credit = config.for_training(), config.credit
+    """Yields a warning for each setting under which the rewards can teach the model nothing."""
+    training = config.for_training()
+    credit = config.credit
     if not config.last_step:
         return
     if not config.optim.learning_rate:
         yield "optim.learning_rate is 0, so the weights will not change."
     if config.sampling.top_k == 1:
         yield "sampling.top_k is 1, so there is no choice to learn from. Raise it, or remove it."
-    compares = credit.estimator != "ppo" and not credit.advantage_function
-    if compares and training.train.trials_per_task == 1:
+    compares_trials = credit.estimator != "ppo" and not credit.advantage_function
+    if compares_trials and training.train.trials_per_task == 1:
         yield (
             f"train.trials_per_task is 1, so {credit.estimator} has no other trial to compare one "
             "with. Raise it, or set credit.estimator to ppo."
         )
+    if compares_trials and training.trial.branches and training.train.tasks == 1:
+        yield "train.tasks is 1, so a shared first attempt has none to be compared with. Raise it."
 
 
 def check_best(config: Config) -> None:
-    """Only for training: a checkpoint, once chosen, is scored on any split."""
-    if (metric := config.checkpoint.best) is None:
+    """Raises an error unless `checkpoint.best`, if set, is evaluated on the validation split.
+
+    The check is only for training. Once a checkpoint is chosen, it may be scored on any split.
+    """
+    metric = config.checkpoint.best
+    if metric is None:
         return
     if not config.eval.every:
         raise LamerError("checkpoint.best needs evaluations. Set eval.every, or remove it.")
-    found, name = environments(config), metric.removeprefix("eval/").rpartition("/")[0]
-    name = name.partition("/")[0]  # A kind of task may follow.
-    pooled = [entry.name for entry in entries(config, mix.MIX)] or [""]
-    for each in [name] if name and name in found else pooled:
-        if (split := found[each].eval.split) != "validation":
+    configs = environments(config)
+    prefix, _, _ = metric.removeprefix("eval/").rpartition("/")
+    name, _, _ = prefix.partition("/")  # A kind of task may follow the environment's name.
+    if name and name in configs:
+        scored_names = [name]
+    else:  # The metric pools the environments that train.
+        scored_names = [entry.name for entry in config.trained_entries]
+    for scored_name in scored_names:
+        split = configs[scored_name].eval.split
+        if split != "validation":
             raise LamerError(
                 f"checkpoint.best would choose by {metric} on the split {split}, whose score would "
                 "then be too high. Set eval.split to validation, or name a metric of a suite on it."

@@ -4,6 +4,8 @@ from typing import Any, Literal, Self
 
 import pydantic
 
+from lamer_jax.config.env import EnvConfig, MineSweeperConfig
+from lamer_jax.config.hooks import HOOKS
 from lamer_jax.config.learning import (
     CreditConfig,
     LossConfig,
@@ -12,6 +14,7 @@ from lamer_jax.config.learning import (
     SamplingConfig,
     TrainConfig,
 )
+from lamer_jax.config.mix import SOLE, Entry
 from lamer_jax.config.running import (
     CheckpointConfig,
     ClusterConfig,
@@ -21,7 +24,7 @@ from lamer_jax.config.running import (
     RolloutConfig,
 )
 from lamer_jax.config.section import Section, Seed, setting
-from lamer_jax.config.task import ADAPTED, EnvConfig, PromptConfig, ReplyConfig, TrialConfig
+from lamer_jax.config.task import ADAPTED, PromptConfig, ReplyConfig, TrialConfig
 
 Method = Literal[
     "lamer", "gigpo", "grpo", "rloo", "ppo", "memory_rl", "zero_shot", "react", "reflexion"
@@ -52,7 +55,7 @@ class Config(Section):
         "`zero_shot`, `react` and `reflexion`, which do not train. A baseline sets the keys that "
         "define it.",
     )
-    env: EnvConfig = EnvConfig()
+    env: EnvConfig = MineSweeperConfig()
     trial: TrialConfig = TrialConfig()
     prompt: PromptConfig = PromptConfig()
     reply: ReplyConfig = ReplyConfig()
@@ -77,12 +80,12 @@ class Config(Section):
 
     @property
     def last_step(self) -> int:
-        """`train.steps`, or 0 for a method that does not train."""
+        """The step at which training ends: `train.steps`, or 0 for a method that does not train."""
         return 0 if self.method in PROMPTING_METHODS else self.train.steps
 
     @property
     def warm_steps(self) -> int:
-        """The same for the warm start."""
+        """The number of steps of the warm start, which is 0 for a method that does not train."""
         return 0 if self.method in PROMPTING_METHODS else self.train.warm_start.steps
 
     @property
@@ -90,12 +93,20 @@ class Config(Section):
         """Whether the model of step 0 is other than `model.name`."""
         return bool(self.warm_steps or self.train.init_from)
 
+    @property
+    def trained_entries(self) -> tuple[Entry, ...]:
+        """The environments that train: those of `train.mix`, or else the one that `env` names."""
+        return self.train.mix or (SOLE,)
+
     def is_unset(self, key: str) -> bool:
         """Returns whether the run may choose the value of a key, as nobody has set it."""
         return key in self.unset.split()
 
     def for_training(self) -> Self:
-        """An RL baseline spends each trial's attempts as that many trials of one attempt."""
+        """Returns the config with the sizes of a training batch.
+
+        An RL baseline spends each trial's attempts as that many trials of one attempt.
+        """
         if self.method not in RL_METHODS:
             return self
         sizes = ("trials_per_task", "minibatch_trials")
@@ -110,23 +121,29 @@ class Config(Section):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _fill_in_the_method(cls, given: Any) -> Any:
+        """Fills in the keys that the method decides, unless they are given."""
         if not isinstance(given, dict):
             return given
         given = dict(given)
         for key, value in METHODS.get(str(given.get("method")), {}).items():
             name, field = key.split(".")
-            if isinstance(section := given.get(name, {}), Section):
-                section = {set_: getattr(section, set_) for set_ in section.model_fields_set}
-            given[name] = {field: value} | section if isinstance(section, dict) else section
+            section = given.get(name, {})
+            if isinstance(section, Section):
+                section = {attr: getattr(section, attr) for attr in section.model_fields_set}
+            if isinstance(section, dict):
+                section = {field: value} | section
+            given[name] = section
         return given
 
     @pydantic.model_validator(mode="after")
     def _the_method_holds(self) -> Self:
+        """Raises an error for a key that contradicts the method or a key of another section."""
         for key, value in METHODS[self.method].items():
             name, field = key.split(".")
-            if (found := getattr(getattr(self, name), field)) != value:
+            actual = getattr(getattr(self, name), field)
+            if actual != value:
                 raise ValueError(
-                    f"method {self.method} has {key} {value}, not {found}: remove that key, or "
+                    f"method {self.method} has {key} {value}, not {actual}: remove that key, or "
                     "set method to lamer, which leaves every key free"
                 )
         if self.reply.force_tags and self.model.from_scratch:
@@ -138,7 +155,17 @@ class Config(Section):
             )
         if self.method in PROMPTING_METHODS and not self.eval.every:
             raise ValueError(f"method {self.method} is only evaluated: set eval.every above 0")
-        if self.eval.memory != "own" and (self.trial.memory == "none" or self.trial.attempts == 1):
+        if self.trial.branches and self.train.filter in HOOKS["train.filter"].built_in:
+            raise ValueError(
+                f"train.filter {self.train.filter} would drop every task whose shared first "
+                "attempt wins, and so train only on those that fail: remove one of the two"
+            )
+        if self.prompt.version == 1 and not self.trial.ends_at_a_win:
+            raise ValueError(
+                "prompt.version 1 cannot tell of an attempt that was won: set it to 2, or leave "
+                "trial.schedule at until_win"
+            )
+        if self.eval.memory != "own" and not self.trial.remembers:
             raise ValueError(
                 f"eval.memory is {self.eval.memory}, but this agent has no memory: remove that "
                 "key, or use a method that has one, with several attempts"

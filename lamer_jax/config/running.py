@@ -6,6 +6,7 @@ import pydantic
 from pydantic import Field
 
 from lamer_jax.config.learning import SamplingConfig
+from lamer_jax.config.mix import Entry
 from lamer_jax.config.section import (
     Count,
     CountOrAuto,
@@ -20,6 +21,8 @@ from lamer_jax.config.section import (
 
 
 class RolloutConfig(Section):
+    """The sizes of the sampler: its lanes and its prefill passes."""
+
     lanes: CountOrAuto = setting(
         "auto",
         "Sequences that each replica decodes at once. The KV cache grows with it. See "
@@ -35,11 +38,13 @@ class RolloutConfig(Section):
 
     @property
     def at_once(self) -> int:
-        """The trials that are played side by side where no device decides that, as by a server."""
+        """The number of trials to play at once where no device decides it, as with a server."""
         return 32 if self.lanes == "auto" else self.lanes
 
 
 class EvalConfig(Section):
+    """The settings of evaluation: when it runs, on which tasks, and how it samples."""
+
     every: CountOrZero | None = setting(
         10,
         "Step 0 and the last step are evaluated too. With `null` or 0, no step is.",
@@ -61,14 +66,17 @@ class EvalConfig(Section):
         "Tune on `validation`, and report `test`. `all` includes training tasks: use it for a "
         "level file that was not trained on.",
     )
+    table_prompts: bool = setting(
+        False, "Add each step's prompt to the table of trials that `--out` writes.", adjustable=True
+    )
     task_seed: Seed = setting(
         0, "Picks the tasks, so that every `seed` and step meets the same ones."
     )
     temperature: NonNegative = setting(0.7, "In place of `sampling.temperature`; 0 is greedy.")
     top_k: Count | None = setting(20, "In place of `sampling.top_k`.")
     top_p: Mass = setting(0.8, "In place of `sampling.top_p`.")
-    suites: Text | None = setting(
-        None,
+    suites: tuple[Entry, ...] = setting(
+        (),
         "A list of more environments to score on, each with a `name` and the keys in which it "
         "differs from this config.",
     )
@@ -82,6 +90,7 @@ class EvalConfig(Section):
 
     @property
     def trials(self) -> int:
+        """The number of trials that `tasks` and `trials_per_task` ask for."""
         return self.tasks * self.trials_per_task
 
     @pydantic.model_validator(mode="after")
@@ -92,12 +101,15 @@ class EvalConfig(Section):
 
     @property
     def sampling(self) -> SamplingConfig:
+        """The sampling settings of an evaluation. A temperature of 0 becomes a top-k of 1."""
         if not self.temperature:
             return SamplingConfig(top_k=1)
         return SamplingConfig(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
 
 
 class CheckpointConfig(Section):
+    """The settings that decide when checkpoints are saved, and which ones are kept."""
+
     every: Count = setting(10, "The last step is saved too.", adjustable=True)
     keep: Count = setting(2, "How many of the latest are kept.", adjustable=True)
     keep_every: Count | None = setting(
@@ -120,11 +132,13 @@ class CheckpointConfig(Section):
     )
 
     def keeps(self, step: int) -> bool:
-        """For good."""
+        """Returns whether `keep_every` keeps the checkpoint of a step permanently."""
         return self.keep_every is not None and step % self.keep_every == 0
 
 
 class LogConfig(Section):
+    """The settings that decide what a run logs, and where."""
+
     trials_every: Count = setting(10, "How often training trials are written out.", adjustable=True)
     trials: CountOrZero = setting(8, "How many, then and at each evaluation.", adjustable=True)
     profile_step: Count | None = setting(
@@ -140,6 +154,8 @@ class LogConfig(Section):
 
 
 class MeshConfig(Section):
+    """The sizes of the three axes of the device mesh."""
+
     data: Count | None = setting(
         None,
         "Replicas that each hold all weights. A size that is `null` is chosen.",
@@ -154,6 +170,8 @@ class MeshConfig(Section):
 
 
 class ClusterConfig(Section):
+    """The settings for joining other hosts, and for the compilation cache."""
+
     auto_detect: bool = setting(
         False,
         "Join the other hosts of a Cloud TPU slice or a Slurm step. The presets of the paper's "

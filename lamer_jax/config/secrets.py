@@ -21,38 +21,46 @@ _VALUE = re.compile(
 
 
 def refuse(value: Any, where: str) -> None:
-    """Raises an error, which does not quote it, if plain data holds what looks like a secret."""
-    for path in _secrets(value, where):
+    """Raises an error if plain data holds what looks like a secret.
+
+    The message gives the secret's dotted path, which begins with `where`, and never its value.
+    """
+    paths = list(_secret_paths(value, where))
+    if paths:
         raise LamerError(
-            f"{path} looks like a secret, and would be stored with the results. Remove it, and "
+            f"{paths[0]} looks like a secret, and would be stored with the results. Remove it, and "
             "pass it in an environment variable: Hugging Face reads HF_TOKEN, an endpoint "
             "OPENAI_API_KEY, and your own code can read any. If it is no secret, rename it."
         )
 
 
-def removed(value: Any) -> Any:
-    """Returns plain data without the entries that `refuse` would refuse."""
+def removed(value: Any, name: str = "") -> Any:
+    """Returns plain data, which stands under `name`, without what `refuse` would refuse."""
     if isinstance(value, dict):
-        return {k: removed(v) for k, v in value.items() if not _is_secret(k, v)}
+        return {key: removed(item, key) for key, item in value.items() if not _is_secret(key, item)}
     if isinstance(value, list):
-        return [removed(each) for each in value if not _is_secret("", each)]
+        return [removed(item, name) for item in value if not _is_secret(name, item)]
     return value
 
 
-def _secrets(value: Any, path: str) -> Iterator[str]:
+def _secret_paths(value: Any, path: str) -> Iterator[str]:
+    """Yields the dotted path of each secret in `value`, which is itself at `path`."""
     if isinstance(value, dict):
-        for name, each in value.items():
-            yield from _secrets(each, f"{path}.{name}")
+        for name, item in value.items():
+            yield from _secret_paths(item, f"{path}.{name}")
     elif isinstance(value, list):
-        for each in value:
-            yield from _secrets(each, path)
-    elif _is_secret(path.rpartition(".")[2], value):
-        yield path
+        for item in value:
+            yield from _secret_paths(item, path)
+    else:
+        _, _, name = path.rpartition(".")
+        if _is_secret(name, value):
+            yield path
 
 
 def _is_secret(name: Any, value: Any) -> bool:
+    """Returns whether a value looks like a secret, by its name or by its text."""
     if not isinstance(value, str) or not value:
         return False
-    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
+    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()  # camelCase to snake_case
     is_token = _TOKEN_NAME.search(name) and len(value) >= _SHORTEST_TOKEN and value[0] not in "<["
     return bool(is_token or _NAME.search(name) or _VALUE.search(value))

@@ -1,4 +1,4 @@
-"""What the sections of a config are made of."""
+"""The base class and the field types from which the sections of a config are built."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -17,13 +17,13 @@ Mass = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 
 
-def one_of(*names: str) -> pydantic.AfterValidator:
-    """For a key that takes a built-in name, or the user's code as `module:name`."""
+def one_of(*names: str, code: str = "function") -> pydantic.AfterValidator:
+    """Returns a validator that accepts one of the built-in `names`, or code as `module:name`."""
 
     def check(value: str) -> str:
         if value not in names and not re.fullmatch(r"[\w.]+:\w+", value):
-            built_in = f"{', '.join(names)} or " * bool(names)
-            raise ValueError(f"should be {built_in}a function, written as module:function")
+            built_in = f"{', '.join(names)} or " if names else ""
+            raise ValueError(f"should be {built_in}a {code}, written as module:{code}")
         return value
 
     return pydantic.AfterValidator(check)
@@ -33,7 +33,7 @@ Code = Annotated[str, one_of()]
 
 
 def _one_message(expected: str) -> pydantic.WrapValidator:
-    """Pydantic would report each member of a union apart."""
+    """Returns a validator that reports one error for a union, and not one for each member."""
 
     def check(value: Any, validate: Any) -> Any:
         try:
@@ -51,13 +51,26 @@ BoolOrAuto = Annotated[bool | Literal["auto"], _one_message("auto, true or false
 
 
 class Section(pydantic.BaseModel):
-    """Frozen and strict: `true` is no number, and an unknown key is an error."""
+    """The base class of a config and its sections.
+
+    It is frozen and strict: `true` is not accepted as a number, and an unknown key is an error.
+    """
 
     model_config = pydantic.ConfigDict(
         frozen=True, strict=True, extra="forbid", allow_inf_nan=False
     )
 
+    def get(self, key: str) -> Any:
+        """Returns the value of a dotted key, or None for a key of another kind of environment."""
+        value: Any = self
+        for name in key.split("."):
+            value = getattr(value, name, None)
+        return value
+
 
 def setting(default: Any, meaning: str, adjustable: bool = False) -> Any:
-    """An `adjustable` key decides how long or how fast, so a resumed run may change it."""
+    """Returns the field of a setting, with its default and the description for `lamer keys`.
+
+    An `adjustable` key decides how long or how fast a run is, so a resumed run may change it.
+    """
     return Field(default, description=meaning, json_schema_extra={"adjustable": adjustable})

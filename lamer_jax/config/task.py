@@ -1,209 +1,151 @@
-"""The settings of what the agent meets: environment, trial, prompt and reply."""
+"""The settings of what the agent meets in any environment: the trial, prompt and reply."""
 
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import pydantic
 from pydantic import Field
 
-from lamer_jax.config.games import GAMES
-from lamer_jax.config.section import Code, Count, CountOrZero, Section, Text, setting
+from lamer_jax.config.hooks import HOOKS, is_users
+from lamer_jax.config.section import Count, CountOrZero, Section, Text, one_of, setting
 
 # The token limits that a sample of a text environment can set. `null` asks for that, and stands in
 # a config only until its experiment is built.
 MEASURED = (
-    *(f"prompt.{key}_tokens" for key in ("max", "observation", "summary", "menu", "action")),
+    "prompt.max_tokens",
+    "prompt.observation_tokens",
+    "prompt.summary_tokens",
+    "prompt.menu_tokens",
+    "prompt.action_tokens",
     "reply.trie_tokens",
 )
 # The limits that can cut a text. Those that nobody has set grow instead.
 LIMITS = (*MEASURED, "prompt.feedback_tokens", "prompt.remark_tokens")
 # The keys whose values a run may choose, as long as nobody has set them.
-ADAPTED = (*LIMITS, "credit.invalid_penalty", "env.version")
+ADAPTED = (*LIMITS, "credit.invalid_penalty", "env.version", "prompt.version")
+# The wordings in which `{n}` stands for the number of an attempt or a turn.
+NUMBERED_WORDINGS = (
+    "earlier_attempt",
+    "won",
+    "lost",
+    "remark",
+    "feedback",
+    "attempt_number",
+    "turn",
+)
+# The wordings in which `{reward}` stands for the reward of an attempt or a turn.
+REWARD_WORDINGS = ("won", "lost", "turn_reward")
+
+# A limit is null only until it is measured, so the type checker may treat it as a number.
 if TYPE_CHECKING:
     Limit = int
     LimitOrZero = int
     TrieLimit = int
 else:
-    Limit, LimitOrZero = Count | None, CountOrZero | None
+    Limit = Count | None
+    LimitOrZero = CountOrZero | None
     TrieLimit = Annotated[int, Field(ge=4, le=2**16)] | None
 
 
-def applies(key: str, game: str | None) -> bool:
-    """Whether a key of `env` can matter to the game of that `env.name`."""
-    row = GAMES.get(game or "")
-    return key == "name" or (row is not None and key in (*row.keys, *row.with_levels))
-
-
-class EnvConfig(Section):
-    name: Literal[*GAMES] = setting(  # type: ignore[valid-type]
-        "minesweeper",
-        "The games `minesweeper` and `sokoban`, the probes `signpost`, `lockers` and `maze`, the "
-        "text environments `webshop` and `alfworld`, the suites `gem` and `textarena`, a "
-        "`dataset` with a grader, or `custom`: a game or text environment of your own.",
-    )
-    size: Annotated[int, Field(ge=2, le=32)] = setting(
-        6,
-        "Rows and columns, Sokoban's outer wall included. Smaller levels of a file are padded to "
-        "it.",
-    )
-    reward: Literal["sparse", "shaped"] = setting(
-        "sparse",
-        "`sparse`: 10 for a win. `shaped`: also the game's smaller rewards, and for an invalid "
-        "reply −1 in MineSweeper, −0.1 in Sokoban; in WebShop, the score of a purchase that does "
-        "not win.",
-    )
-    mines: Count = setting(3, "MineSweeper: 1 to size² − 2.")
-    boxes: Count = setting(2, "Generated Sokoban levels: how many boxes.")
-    min_solution: Count = setting(
-        5, "Generated Sokoban levels: the fewest moves in a shortest solution."
-    )
-    max_solution: Count = setting(21, "And the most.")
-    max_moves: Count = setting(30, "Sokoban: moves in an attempt.")
-    moves_per_turn: Annotated[int, Field(ge=1, le=3)] = setting(3, "Sokoban: 1 to 3.")
-    levels: Text | None = setting(
-        None,
-        "Sokoban: a level file, in place of generated levels. Looked for beside the config file, "
-        "then in the current folder.",
-    )
-
-    data: Text | None = setting(
-        None,
-        "WebShop's or ALFWorld's files, or a dataset's JSONL, CSV or Parquet file. Looked for like "
-        "`env.levels`.",
-    )
-    goals: Literal["synthetic", "human"] = setting("synthetic", "WebShop: `synthetic` or `human`.")
-    nouns: Literal["spacy", "rule"] | None = setting(
-        None, "WebShop: `spacy` or `rule`. It has to be set."
-    )
-    split_by: Literal["goal", "product"] = setting(
-        "goal", "WebShop: what is held out, `goal` or `product`."
-    )
-    products: Annotated[int, Field(ge=1, le=2**21)] | None = setting(
-        None, "WebShop: the size of a synthetic catalogue, in place of `env.data`."
-    )
-    train_on: Literal["train", "valid_seen"] = setting(
-        "train", "ALFWorld: or `valid_seen`, for a copy without the training games."
-    )
-    id: Text | None = setting(
-        None,
-        "`gem` and `textarena`: the game, by the package's name for it. `dataset`: in place of "
-        "`env.data`, what Hugging Face's `load_dataset` is to load.",
-    )
-    grader: Code | None = setting(
-        None, "`dataset`: the grader, as `module:function`. Setting it sets `env.name` too."
-    )
-    question: Text = setting("question", "`dataset`: the field of a row that the agent is shown.")
-    group_by: Text | None = setting(
-        None,
-        "`dataset`: rows with the same value in this field are one task, and share a split. `null` "
-        "groups rows that ask the same question.",
-    )
-    version: Annotated[int, Field(ge=1, le=2)] = setting(
-        2,
-        "Datasets, suites and level files: 1 gives the tasks and splits of lamer-jax 0.2.0. The "
-        "runs that it has stored keep those.",
-    )
-    entry: Text | None = setting(
-        None, "`custom`: the class, as `module:Class`. Setting it sets `env.name` too."
-    )
-    args: Text = setting(
-        "{}",
-        "`custom` and the suites: the game's keyword arguments, as a mapping of plain values. "
-        "`dataset`: those of `load_dataset`. An override may set one, as `env.args.NAME`.",
-    )
-    workers: Annotated[int, Field(ge=0, le=1024)] = setting(
-        0, "Text environments: worker processes for each training process.", adjustable=True
-    )
-    timeout: Annotated[float, Field(gt=0, le=86_400)] = setting(
-        60.0,
-        "Seconds for one observation, with any construction, reset and replay that it needs.",
-        adjustable=True,
-    )
-    max_failures: Count = setting(
-        8, "Failed trials in one batch that stop the run.", adjustable=True
-    )
-
-    @pydantic.model_validator(mode="after")
-    def _keys_apply(self) -> Self:
-        """A setting that would change nothing is a mistake, and must not pass for a result."""
-        game, keys = self.name, (row := GAMES[self.name]).keys
-        if self.levels and row.with_levels:
-            game, keys = "the levels of a file", row.with_levels
-        for key, field in type(self).model_fields.items():
-            if key not in ("name", *keys) and getattr(self, key) != field.default:
-                raise ValueError(f"{key} has no effect on {game}: remove it, or use another preset")
-        if self.name == "custom" and self.entry is None:
-            raise ValueError("custom needs its class: set env.entry to module:Class")
-        if self.name == "dataset":
-            if self.grader is None:
-                raise ValueError("dataset needs a grader: set env.grader to module:function")
-            if (self.data is None) == (self.id is None):
-                raise ValueError(
-                    "dataset needs its rows: set either env.data to a file, or env.id to a "
-                    "Hugging Face dataset"
-                )
-            if self.data and self.args != "{}":
-                raise ValueError("args are for the dataset of env.id, and no file: remove them")
-        elif "id" in keys and self.id is None:
-            example = "game:" * (self.name == "gem") + "GuessTheNumber-v0"
-            raise ValueError(f"{self.name} needs a game: set env.id to one such as {example}")
-        if self.name == "webshop" and self.nouns is None:
-            raise ValueError("webshop needs a noun tagger: set env.nouns to spacy or rule")
-        if self.data and self.products:
-            raise ValueError("products makes up a catalogue: set it to null to use env.data")
-        return self
-
-
 class TrialConfig(Section):
+    """The settings of a trial: its attempts, their turns, and what the agent remembers."""
+
     attempts: Annotated[int, Field(ge=1, le=64)] = setting(
-        3, "At most 64. A trial ends at its first win."
+        3, "The most attempts in a trial, at most 64."
     )
     turns: Annotated[int, Field(ge=1, le=1024)] = setting(7, "Turns in an attempt, at most 1,024.")
-    memory: Literal["both", "trajectories", "reflections", "none"] = setting(
+    schedule: Annotated[str, one_of(*HOOKS["trial.schedule"].built_in)] = setting(
+        "until_win",
+        "What follows an attempt. `until_win` repeats the task until it is won, `all_attempts` "
+        "goes on after a win, and `new_tasks` plays each attempt on a new task. It can also be "
+        "[your own](between-attempts.md#schedules) `module:function`.",
+    )
+    shared_first_attempt: bool = setting(
+        False, "In training, the trials of a task branch from one first attempt that they share."
+    )
+    memory: Annotated[str, one_of(*HOOKS["trial.memory"].built_in, code="class")] = setting(
         "both",
-        "What is shown of earlier attempts: `both`, `trajectories`, `reflections` or `none`. "
-        "Reflections are sampled only if they are shown.",
+        "What is shown of earlier attempts: `both`, `trajectories`, `reflections`, one running "
+        "`note`, `none`, or [your own](between-attempts.md#memory) `module:class`. Reflections are "
+        "sampled only if they are shown.",
+    )
+    reflections: bool = setting(
+        False, "With a memory rule of your own: whether the agent reflects after an attempt."
     )
 
     @property
+    def remembers(self) -> bool:
+        """Whether a later attempt is shown anything of the earlier ones."""
+        return self.memory != "none" and self.attempts > 1
+
+    @property
     def reflects(self) -> bool:
-        return self.memory in ("both", "reflections") and self.attempts > 1
+        """Whether the agent writes reflections between its attempts."""
+        if is_users("trial.memory", self.memory):
+            return self.reflections and self.attempts > 1
+        return self.memory in ("both", "reflections", "note") and self.attempts > 1
+
+    @property
+    def ends_at_a_win(self) -> bool:
+        """Whether it is certain that no attempt follows a win."""
+        return self.schedule == "until_win"
+
+    @property
+    def branches(self) -> bool:
+        """Whether the trials of a training task share their first attempt."""
+        return self.shared_first_attempt and self.attempts > 1
 
     @property
     def max_steps(self) -> int:
         """The most turns and reflections that one trial can have."""
-        return self.attempts * self.turns + self.reflects * (self.attempts - 1)
+        reflections = self.attempts - 1 if self.reflects else 0
+        return self.attempts * self.turns + reflections
 
 
 class WordingConfig(Section):
+    """The texts that replace parts of an environment's own prompt."""
+
     rules: str | None = setting(
         None,
-        "Opens every prompt, before the initial observation. In each of these texts `{default}` "
-        "stands for the environment's own, which is also what `null` gives.",
+        "Opens every prompt. In each of these texts `{default}` stands for the environment's own, "
+        "which is also what `null` gives.",
     )
+    review: str | None = setting(None, "After the rules, in the prompt of a reflection.")
+    opening: str | None = setting(None, "Before the initial observation.")
     earlier_attempt: str | None = setting(None, "Before an earlier attempt. `{n}` is its number.")
+    earlier_start: str | None = setting(
+        None, "Before that attempt's initial observation, if the schedule chooses starts."
+    )
+    won: str | None = setting(None, "After attempt `{n}`, if it was won. `{reward}` is its reward.")
+    lost: str | None = setting(None, "The same, if it was not won.")
+    feedback: str | None = setting(None, "Before an environment's feedback on attempt `{n}`.")
     remark: str | None = setting(None, "Before the remark on attempt `{n}`.")
     remark_end: str | None = setting(None, "After a remark.")
-    feedback: str | None = setting(None, "Before an environment's feedback on attempt `{n}`.")
+    no_remark: str | None = setting(
+        None, "In place of an empty or invalid remark, if the memory has no trajectories."
+    )
+    attempt_number: str | None = setting(
+        None, "After the memory, if that holds an attempt. `{n}` is the number of this attempt."
+    )
+    restart: str | None = setting(None, "After that, at the first turn on a repeated task.")
     this_attempt: str | None = setting(None, "Before this attempt's turns.")
     no_turns: str | None = setting(None, "In their place, while there are none.")
     turn: str | None = setting(None, "Before the action of turn `{n}`.")
+    dead_end: str | None = setting(None, "Ends a turn of Sokoban that has led to a dead end.")
+    turn_reward: str | None = setting(None, "After a turn's action. `{reward}` is its reward.")
     act: str | None = setting(None, "Ends a turn's prompt. Ask for `<action>…</action>` in it.")
     reflect: str | None = setting(None, "Ends a reflection's prompt. Ask for `<remark>…</remark>`.")
 
     @pydantic.model_validator(mode="after")
     def _numbers_exist(self) -> Self:
         for name, text in self:
-            if "{n}" in (text or "") and name not in (
-                "earlier_attempt",
-                "remark",
-                "feedback",
-                "turn",
-            ):
+            if "{n}" in (text or "") and name not in NUMBERED_WORDINGS:
                 raise ValueError(f"{name} has no number to put for {{n}}: remove that")
         return self
 
 
 class PromptConfig(Section):
+    """The settings of a prompt: its token limits, how much history it shows, and its wording."""
+
     max_tokens: Limit = setting(
         2048,
         "If you set it, a longer prompt loses its oldest history. The rules, the opening, the "
@@ -228,10 +170,16 @@ class PromptConfig(Section):
     system: Text | None = setting(
         None, "A system message; `null` leaves that to the model's chat template."
     )
+    version: Annotated[int, Field(ge=1, le=2)] = setting(
+        2,
+        "The version of the built-in wording. A stored run keeps its own, which was 1 up to 0.2.0.",
+    )
     wording: WordingConfig = WordingConfig()
 
 
 class ReplyConfig(Section):
+    """The settings of a reply: its token limits, its form, and the mask on its tokens."""
+
     max_tokens: Count = setting(1024, "The limit for a turn.")
     reflection_tokens: Count = setting(1024, "The limit for a reflection.")
     thinking_tokens: CountOrZero = setting(
@@ -268,4 +216,5 @@ class ReplyConfig(Section):
 
     @property
     def longest(self) -> int:
+        """The larger of the token limits for a turn and for a reflection, without thinking."""
         return max(self.max_tokens, self.reflection_tokens)

@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lamer_jax.config import Config
+from lamer_jax.config.hooks import CODE_KEYS, HOOKS
 from lamer_jax.errors import LamerError
 
-OF_TASKS = ("env.entry", "env.grader")
-OF_EVALUATION = (*OF_TASKS, "credit.advantage_function")
-OF_TRAINING = (*OF_EVALUATION, "loss.function", "optim.function", "train.filter", "train.callback")
+# The keys whose code is imported to list tasks, to evaluate, and to train.
+OF_TASKS = tuple(key for key in CODE_KEYS if key.startswith("env."))
+OF_EVALUATION = ("env.entry", *(key for key, hook in HOOKS.items() if hook.in_evaluation))
+OF_TRAINING = CODE_KEYS
 
 
 class Code(NamedTuple):
@@ -34,31 +36,33 @@ def named_by(configs: Iterable[Config], keys: Iterable[str] = OF_TRAINING) -> It
     """Yields the user's code that those keys name, in configs of one environment each."""
     for config in configs:
         for key in keys:
-            section, name = key.split(".")
-            entry = getattr(getattr(config, section), name)
+            entry = config.get(key)
             if not entry or ":" not in entry or (key == "optim.function" and _is_optax(entry)):
                 continue
-            yield Code(key, entry, config.env.args if key in OF_TASKS else "")
+            arguments = str(config.get("env.args")) if key in OF_TASKS else ""
+            yield Code(key, entry, arguments)
 
 
 def remember(configs: Iterable[Config]) -> None:
-    """Notes in the user's cache that they have run this code."""
-    with contextlib.suppress(OSError):  # Without the note they are asked to trust it.
+    """Records in the user's cache that they have run the code that these configs name."""
+    with contextlib.suppress(OSError):  # Without a record, the user is asked to trust it.
         for code in named_by(configs):
-            _note(code).parent.mkdir(parents=True, exist_ok=True)
-            _note(code).touch()
+            marker = _marker_file(code)
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
 
 
 def check(stored: Iterable[Code], workdir: os.PathLike | str, trusted: bool) -> None:
     """Raises an error unless all the code that only the config of `workdir` names may run."""
     for code in stored:
-        if _is_inside(code.entry.partition(":")[0], Path(workdir).resolve()):
+        module, _, _ = code.entry.partition(":")
+        if _is_inside(module, Path(workdir).resolve()):
             raise LamerError(
                 f"The config of {workdir} names {code.entry}, which is a file inside that workdir. "
                 f"If you have read it and want to run it, give --config.{code.key}={code.entry}, "
                 "or move it out of the workdir."
             )
-        if not trusted and not _note(code).exists():
+        if not trusted and not _marker_file(code).exists():
             raise LamerError(
                 f"The config of {workdir} would run the code {code.entry} ({code.key}), which you "
                 "have not run with these arguments on this machine. If you trust it, give "
@@ -70,21 +74,25 @@ def _is_optax(entry: str) -> bool:
     return entry.startswith(("optax:", "optax.contrib:"))
 
 
-def _note(code: Code) -> Path:
-    """Its name does not depend on the workdir's place, so a run can be moved."""
+def _marker_file(code: Code) -> Path:
+    """Returns the file whose existence records that the user has run `code`.
+
+    Its name does not depend on where the workdir is, so a run can be moved.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return cache / "lamer-jax-own-code" / hashlib.sha256(json.dumps(code).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps(code).encode()).hexdigest()
+    return cache / "lamer-jax-own-code" / digest
 
 
 def _is_inside(module: str, folder: Path) -> bool:
     """Returns whether importing a module would run a file in `folder`. Nothing is imported."""
-    search = [*sys.path, os.getcwd()]
+    search_path = [*sys.path, os.getcwd()]
     for name in module.split("."):
-        places = [Path(place, name) for place in search]
+        places = [Path(place, name) for place in search_path]
         stems = [stem for place in places for stem in (place, place / "__init__")]
         for suffix in importlib.machinery.all_suffixes():
             files = (Path(f"{stem}{suffix}") for stem in stems)
             if any(file.exists() and file.resolve().is_relative_to(folder) for file in files):
                 return True
-        search = [str(place) for place in places if place.is_dir()]
+        search_path = [str(place) for place in places if place.is_dir()]
     return False

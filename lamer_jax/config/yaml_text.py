@@ -1,4 +1,4 @@
-"""YAML, read without its guesses at types."""
+"""Reads YAML without letting it guess the types of values."""
 
 import json
 import math
@@ -12,11 +12,16 @@ import yaml
 from lamer_jax.errors import LamerError, first_line
 
 NULLS = ("", "~", "null", "Null", "NULL", "None")
-_MAX_BYTES, _MAX_EXPANDED = 2**20, 2**22
+_MAX_BYTES = 2**20
+_MAX_EXPANDED = 2**22  # the limit on a document's size with its aliases expanded
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
 def read_mapping(path: Path) -> yaml.MappingNode:
+    """Returns the mapping that a YAML file holds.
+
+    Raises an error if the file is unreadable, too large, invalid, or holds anything else.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
@@ -41,12 +46,16 @@ def read_mapping(path: Path) -> yaml.MappingNode:
 
 
 def composed(text: str | bytes) -> yaml.Node | None:
-    """The only way in for YAML. Aliases can multiply, so they are measured before any use."""
+    """Parses YAML into nodes whose scalars are all text. An empty document gives None.
+
+    All YAML is read through this function. Nested aliases can multiply a document's size, so it
+    measures the expanded size before any use, and raises `ValueError` if that is too large.
+    """
     sizes: dict[int, float] = {}
 
     def size(node: yaml.Node) -> float:
         if id(node) not in sizes:
-            sizes[id(node)] = math.inf  # if it turns out to hold itself
+            sizes[id(node)] = math.inf  # This makes a node that contains itself too large.
             if isinstance(node, yaml.ScalarNode):
                 inside: float = len(node.value)
             elif isinstance(node, yaml.SequenceNode):
@@ -65,28 +74,33 @@ def composed(text: str | bytes) -> yaml.Node | None:
 
 
 def plain(node: yaml.Node) -> Any:
-    """For values whose types no schema knows: numbers, truth values and null, unless quoted."""
+    """Returns a node as plain Python data, for values whose types no schema knows.
+
+    A scalar without quotes may become a number, a boolean or None. Any other scalar stays text.
+    """
     if isinstance(node, yaml.MappingNode):
         return {key.value: plain(value) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):
         return [plain(item) for item in node.value]
     if isinstance(node, yaml.ScalarNode) and node.style is None:
-        if node.value in NULLS or node.value.lower() in ("true", "false"):
-            return {"true": True, "false": False}.get(node.value.lower())
+        if node.value in NULLS:
+            return None
+        if node.value.lower() in ("true", "false"):
+            return node.value.lower() == "true"
         if _NUMBER.fullmatch(node.value):
             return int(node.value) if node.value.lstrip("+-").isdigit() else float(node.value)
     return node.value
 
 
 def typed(text: str, origin: str) -> Any:
-    """A flag's value. In brackets or quotes it is YAML."""
+    """Returns a flag's text as plain data. Text that opens with a bracket or a quote is YAML."""
     if text.startswith(("[", "{", "'", '"')):
         return json.loads(arguments(f"value: {text}", origin))["value"]
     return plain(yaml.ScalarNode("", text)) if text else text
 
 
 def check_distinct(node: yaml.Node, path: Path) -> None:
-    """YAML itself would keep the last of two equal keys."""
+    """Raises an error if a mapping has a key twice, where YAML itself would keep the last value."""
     if isinstance(node, yaml.MappingNode):
         seen = set()
         for key, value in node.value:
@@ -95,12 +109,13 @@ def check_distinct(node: yaml.Node, path: Path) -> None:
                 raise LamerError(f"{key.value} is given twice ({path}, line {line}). Keep one.")
             seen.add(key.value)
             check_distinct(value, path)
-    for item in node.value if isinstance(node, yaml.SequenceNode) else ():
-        check_distinct(item, path)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            check_distinct(item, path)
 
 
 def arguments(given: Any, origin: str) -> str:
-    """`env.args` as JSON, from a mapping, a node or text."""
+    """Returns `env.args` as JSON, given a mapping, a YAML node, or text in JSON or YAML."""
     try:
         value = plain(given) if isinstance(given, yaml.Node) else given
         if isinstance(value, str):
@@ -108,7 +123,7 @@ def arguments(given: Any, origin: str) -> str:
                 value = json.loads(value)
             except ValueError:
                 node = composed(value)
-                value = node and plain(node)
+                value = None if node is None else plain(node)
         if value is not None and not isinstance(value, Mapping):
             raise ValueError("it has no names")
         return json.dumps(dict(value or {}), sort_keys=True)

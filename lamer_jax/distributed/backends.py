@@ -1,4 +1,4 @@
-"""What a run needs of JAX's backends: a CPU beside the accelerator, and patient collectives.
+"""Sets up JAX's backends for a run: a CPU beside the accelerator, and long collective timeouts.
 
 Both are fixed for the whole process when the backends start. XLA reads its limits from `XLA_FLAGS`
 alone, and not from a program's compiler options. JAX is imported only for the checks.
@@ -10,9 +10,10 @@ from pathlib import Path
 
 from lamer_jax.errors import LamerError, first_line
 
-# The same for every config, as JAX puts XLA_FLAGS into the keys of its compilation cache.
-_WARN_SECONDS, _END_SECONDS = 3_600, 86_400
-# The flag that ends a wait, and the one that warns of it. XLA aborts at a name that it does not
+# No config changes these, because JAX puts XLA_FLAGS into the keys of its compilation cache.
+_WARN_SECONDS = 3_600
+_END_SECONDS = 86_400
+# Maps each flag that ends a wait to the one that warns of it. XLA aborts at a name that it does not
 # know, and some of these differ from the names of its DebugOptions.
 _LIMITS = {
     "xla_cpu_collective_call_terminate_timeout_seconds": (
@@ -25,54 +26,68 @@ _LIMITS = {
     "xla_gpu_executable_terminate_timeout": "xla_gpu_executable_warn_stuck_timeout",
 }
 
-_asked: str | None = None  # the user's platforms, if the CPU was added to them
+_user_platforms: str | None = None  # the user's platforms, if the CPU was added to them
 
 
 def add_cpu() -> None:
-    """JAX puts a callback's arguments on a CPU device. The first platform stays the default."""
-    global _asked
+    """Adds the CPU to the platforms that the user has chosen, unless JAX has started.
+
+    JAX puts a callback's arguments on a CPU device. The first platform stays the default.
+    """
+    global _user_platforms
     jax = sys.modules.get("jax")
-    asked = jax.config.jax_platforms if jax else os.environ.get("JAX_PLATFORMS")
-    if not asked or "cpu" in asked.split(",") or _started():
+    platforms = jax.config.jax_platforms if jax else os.environ.get("JAX_PLATFORMS")
+    if not platforms or "cpu" in platforms.split(",") or _started():
         return
-    _asked = asked
+    _user_platforms = platforms
     if jax:
-        jax.config.update("jax_platforms", f"{asked},cpu")
+        jax.config.update("jax_platforms", f"{platforms},cpu")
     else:
-        os.environ["JAX_PLATFORMS"] = f"{asked},cpu"
+        os.environ["JAX_PLATFORMS"] = f"{platforms},cpu"
 
 
 def raise_limits() -> None:
-    """Lets devices wait for one that is calling an environment, or whose rollout is longer."""
-    if not _started() and (missing := _missing_flags()):
+    """Raises XLA's collective timeouts in `XLA_FLAGS`, unless JAX has started.
+
+    Devices have to wait for one that is calling an environment, or whose rollout is longer.
+    """
+    if _started():
+        return
+    missing = _missing_flags()
+    if missing:
         os.environ["XLA_FLAGS"] = " ".join([_given_flags(), *missing]).strip()
 
 
 def start() -> None:
-    """With a CPU added, JAX would pass over a missing GPU in silence."""
+    """Starts the backends if `add_cpu` added a CPU, and raises if the user's platform is missing.
+
+    With a CPU added, JAX would silently pass over a missing GPU.
+    """
     import jax.extend.backend
 
-    if _asked is None:
+    if _user_platforms is None:
         return
     try:
-        fault = "it finds no such device" if set(jax.extend.backend.backends()) == {"cpu"} else None
+        only_cpu = set(jax.extend.backend.backends()) == {"cpu"}
+        cause = "it finds no such device" if only_cpu else None
     except RuntimeError as error:
-        fault = first_line(error)
-    if fault:
+        cause = first_line(error)
+    if cause:
         raise LamerError(
-            f"JAX_PLATFORMS is {_asked}, but JAX cannot start that: {fault}. Check the driver and "
-            "JAX's extra for that platform, or unset JAX_PLATFORMS."
+            f"JAX_PLATFORMS is {_user_platforms}, but JAX cannot start that: {cause}. "
+            "Check the driver and JAX's extra for that platform, or unset JAX_PLATFORMS."
         )
 
 
 def has_cpu() -> bool:
+    """Returns whether JAX has a CPU backend. Asking starts the backends."""
     import jax.extend.backend
 
     return "cpu" in jax.extend.backend.backends()
 
 
 def impatience(platform: str) -> str | None:
-    """What to tell the user if the backends started before `raise_limits`."""
+    """Returns a warning if the backends started before `raise_limits` could act, or else None."""
     flags = [flag for flag in _missing_flags() if flag.startswith(f"--xla_{platform}_")]
     if not flags:
         return None
@@ -84,6 +99,7 @@ def impatience(platform: str) -> str | None:
 
 
 def _started() -> bool:
+    """Returns whether JAX's backends have started, without starting them."""
     if "jax" not in sys.modules:
         return False
     from jax._src import xla_bridge  # Every public way to ask would start them.
@@ -92,7 +108,10 @@ def _started() -> bool:
 
 
 def _given_flags() -> str:
-    """XLA takes a value that does not start with a dash for the name of a file of flags."""
+    """Returns the flags that `XLA_FLAGS` gives.
+
+    XLA takes a value that does not start with a dash for the name of a file of flags.
+    """
     given = os.environ.get("XLA_FLAGS", "").strip()
     if not given or given.startswith("-"):
         return given
@@ -105,6 +124,7 @@ def _given_flags() -> str:
 
 
 def _missing_flags() -> list[str]:
+    """Returns the timeout flags that have to be added to `XLA_FLAGS`."""
     given = {flag.lstrip("-").partition("=")[0] for flag in _given_flags().split()}
     missing = []
     for end, warn in _LIMITS.items():

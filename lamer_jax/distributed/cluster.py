@@ -35,19 +35,33 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, *given: str | None) -> "Address | None":
+        """Parses the values of `--coordinator`, `--processes` and `--process_id`, in that order.
+
+        Returns None if none is given, and raises if only some are given or one is invalid.
+        """
         if all(value is None for value in given):
             return None
-        found = re.fullmatch(r"(\S+:(\d{1,5})) (\d{1,6}) (\d{1,6})", " ".join(map(str, given)))
-        if not found or not 0 < int(found[2]) < 2**16 or int(found[4]) >= int(found[3]):
+        match = re.fullmatch(
+            r"(?P<coordinator>\S+:(?P<port>\d{1,5})) (?P<processes>\d{1,6}) (?P<id>\d{1,6})",
+            " ".join(map(str, given)),
+        )
+        if (
+            not match
+            or not 0 < int(match["port"]) < 2**16
+            or int(match["id"]) >= int(match["processes"])
+        ):
             raise LamerError(
                 "Give all of --coordinator=HOST:PORT (that of process 0), --processes=N and "
                 "--process_id=I, with I from 0 to N - 1."
             )
-        return cls(found[1], int(found[3]), int(found[4]))
+        return cls(match["coordinator"], int(match["processes"]), int(match["id"]))
 
 
 def detected(config: ClusterConfig) -> str | None:
-    """The kind of cluster, slurm or tpu, if the config asks for one. Uses no network."""
+    """Returns the kind of cluster that this process is in, "slurm" or "tpu", or else None.
+
+    It looks only if `cluster.auto_detect` is set, and uses no network.
+    """
     if not config.auto_detect:
         return None
     if "SLURM_STEP_NODELIST" in os.environ and os.environ.get("SLURM_NTASKS", "1") != "1":
@@ -56,13 +70,14 @@ def detected(config: ClusterConfig) -> str | None:
 
 
 def _has_tpu() -> bool:
+    """Returns whether this host has TPU chips and libtpu, and `JAX_PLATFORMS` allows them."""
     chips = glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")
     wanted = "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
     return bool(chips and wanted and importlib.util.find_spec("libtpu"))
 
 
 def join(config: ClusterConfig, address: Address | None = None) -> bool:
-    """Returns whether there is a cluster, once all of its processes have joined.
+    """Joins the cluster and waits for all of its processes. Returns whether there is a cluster.
 
     Every run comes here before it uses JAX, so this also sets what the backends start with.
     """
@@ -118,7 +133,11 @@ def join(config: ClusterConfig, address: Address | None = None) -> bool:
 
 
 def leave(status: int, message: str = "", at_once: bool = False) -> None:
-    """Reports a failure, and bounds the time for which JAX waits for the others to exit too."""
+    """Prints `message` before the process exits, and limits how long JAX waits for the others.
+
+    In a cluster, the process ends with `status` after a grace period, or immediately with
+    `at_once`. Outside a cluster, this only prints.
+    """
     if at_once and _last_words.started:
         _last_words.set(message)  # Until the very end, JAX's threads may log the lost connection.
         sys.stdout.flush()
@@ -141,16 +160,18 @@ class _LastWords:
     small child process keeps the latest line, and prints it when its input closes.
     """
 
-    _CODE = "import sys; *_, last = '', *sys.stdin; sys.stderr.write(last.lstrip())"
+    _CODE = "import sys; lines = ['', *sys.stdin]; sys.stderr.write(lines[-1].lstrip())"
 
     def __init__(self) -> None:
         self._child: subprocess.Popen | None = None
 
     @property
     def started(self) -> bool:
+        """Whether a message has ever been set, which happens only when a cluster is joined."""
         return self._child is not None
 
     def set(self, line: str) -> None:
+        """Replaces the message, and starts the child if needed. An empty line prints nothing."""
         if self._child is None:
             command = [sys.executable, "-I", "-S", "-c", self._CODE]
             self._child = subprocess.Popen(

@@ -15,12 +15,13 @@ from lamer_jax.errors import first_line
 
 @contextlib.contextmanager
 def cached_in(folder: str | None) -> Iterator[None]:
-    """Leaves JAX as it was afterwards, and does nothing if JAX has a cache already.
+    """Keeps compiled programs in `folder` within the block, and then restores JAX's settings.
 
-    The cache is never in the workdir: it holds machine code, and workdirs get passed around.
+    It does nothing if `folder` is None or unusable, or if JAX has a cache already. The cache is
+    never in the workdir: it holds machine code, and workdirs get passed around.
     """
-    theirs = jax.config.values["jax_compilation_cache_dir"]
-    if folder is None or any(hosts.gather(bool(theirs))) or not _usable(folder):
+    existing_cache = jax.config.values["jax_compilation_cache_dir"]
+    if folder is None or any(hosts.gather(bool(existing_cache))) or not _usable(folder):
         yield
         return
     settings = {"jax_compilation_cache_dir": os.path.expanduser(folder)}
@@ -35,7 +36,10 @@ def cached_in(folder: str | None) -> Iterator[None]:
 
 
 def _usable(folder: str) -> bool:
-    """Only process 0 writes to the cache, so it helps only if every process sees that folder."""
+    """Returns whether all processes share a writable `folder`, and tells the user if not.
+
+    Only process 0 writes to the cache, so the cache helps only if every process sees the folder.
+    """
     name = hosts.gather(f".probe-{uuid.uuid4()}")[0]
 
     def probe() -> epath.Path:
@@ -51,18 +55,19 @@ def _usable(folder: str) -> bool:
             seen = probe().exists()
         shared = all(hosts.gather(seen))
         hosts.on_leader(probe().unlink)()
-        fault = None if shared else f"the hosts do not share {folder}"
+        cause = None if shared else f"the hosts do not share {folder}"
     except Exception as error:  # A bucket's libraries raise many kinds.
-        fault = first_line(error)
-    if fault:
+        cause = first_line(error)
+    if cause:
         hosts.say(
-            f"Compiled programs are not kept: {fault}. Set cluster.compilation_cache to a folder "
+            f"Compiled programs are not kept: {cause}. Set cluster.compilation_cache to a folder "
             "or a bucket that all hosts can write to, or to null."
         )
-    return fault is None
+    return cause is None
 
 
 def _apply(settings: dict[str, str]) -> None:
+    """Updates JAX's config, and resets the cache so that it reads the new settings."""
     for name, value in settings.items():
         jax.config.update(name, value)
     compilation_cache.reset_cache()

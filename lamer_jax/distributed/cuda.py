@@ -1,4 +1,4 @@
-"""What a process on NVIDIA GPUs has to settle before JAX starts."""
+"""Prepares a process on NVIDIA GPUs, before JAX starts."""
 
 import ctypes
 import functools
@@ -19,7 +19,9 @@ def preload_nvrtc_builtins() -> None:
     and so does not find the copy beside itself unless that has been loaded already.
     """
     package = importlib.util.find_spec("nvidia")
-    for folder in (package and package.submodule_search_locations) or []:
+    if package is None:
+        return
+    for folder in package.submodule_search_locations or []:
         for library in Path(folder).glob("*/lib/libnvrtc-builtins.so.*"):
             ctypes.CDLL(str(library))
 
@@ -36,20 +38,21 @@ def gpus_of_slurm_task() -> list[int] | None:
         return None
     tasks = _tasks_on_this_node()
     on_node = int(os.environ.get("SLURM_GPUS_ON_NODE", visible))
-    asked_for_each = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
-    if visible == 1 or visible < on_node or asked_for_each == str(visible):
+    gpus_per_task = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    if visible == 1 or visible < on_node or gpus_per_task == str(visible):
         return list(range(visible))
     if visible % tasks:
         raise LamerError(
             f"This node has {tasks} Slurm tasks for {visible} GPUs, which do not divide evenly. "
             f"Set --ntasks-per-node to 1 or {visible}, or choose GPUs with JAX_LOCAL_DEVICE_IDS."
         )
-    share, rank = visible // tasks, int(os.environ["SLURM_LOCALID"])
+    share = visible // tasks
+    rank = int(os.environ["SLURM_LOCALID"])
     return list(range(rank * share, (rank + 1) * share))
 
 
 def _tasks_on_this_node() -> int:
-    """Slurm lists the tasks of each node in a form such as `2(x3),1`."""
+    """Returns this node's number of tasks, from Slurm's list in a form such as `2(x3),1`."""
     counts = []
     listed = os.environ["SLURM_STEP_TASKS_PER_NODE"]
     for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):

@@ -1,4 +1,7 @@
-"""What the processes of a run agree on. Every process calls these, in the same order."""
+"""Keeps the processes of a run in agreement.
+
+Every process calls these functions, in the same order.
+"""
 
 import contextlib
 import functools
@@ -18,27 +21,28 @@ from lamer_jax.errors import LamerError, first_line
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_ROOM = 4096  # messages are padded to a multiple of this, so that few sizes are compiled
-_LINK_FAULT = re.compile("gloo|nccl|coordinat|heartbeat|barrier", re.I)
+_PADDING_BYTES = 4096  # Messages are padded to a multiple of this, so that few sizes are compiled.
+_CONNECTION_ERROR = re.compile("gloo|nccl|coordinat|heartbeat|barrier", re.I)
 
 
 def leads() -> bool:
-    """Whether this is the process that writes and prints."""
+    """Returns whether this is process 0, which writes the files and prints."""
     return jax.process_index() == 0
 
 
 def gather(value: T) -> list[T]:
-    """Every process's `value`, which must survive JSON."""
+    """Returns every process's `value`, in order of process. The value must survive JSON."""
     if jax.process_count() == 1:
         return [value]
     data = json.dumps(value).encode()
     size = int(multihost_utils.process_allgather(np.int32(len(data))).max())
-    padded = np.frombuffer(data.ljust(size + -size % _ROOM), np.uint8)
+    padding = -size % _PADDING_BYTES
+    padded = np.frombuffer(data.ljust(size + padding), np.uint8)
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
 def fetch(tree: Any) -> Any:
-    """Whole NumPy arrays on every process."""
+    """Returns the arrays of `tree` as whole NumPy arrays, on every process."""
     jax.block_until_ready(tree)  # Raises a program's failure, at which copying would abort.
     if jax.process_count() == 1:
         return jax.device_get(tree)
@@ -47,19 +51,22 @@ def fetch(tree: Any) -> Any:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """For work without collectives. A failure on one process stops them all."""
+    """Makes an error in the block on one process stop all processes.
+
+    The block must not contain collectives.
+    """
     try:
         yield
     except Exception as error:
         gather(str(error) or type(error).__name__)
         raise
-    for process, fault in enumerate(gather(None)):
-        if fault is not None:
-            raise LamerError(f"On process {process}: {fault}")
+    for process, message in enumerate(gather(None)):
+        if message is not None:
+            raise LamerError(f"On process {process}: {message}")
 
 
 def on_leader(function: Callable[P, T]) -> Callable[P, T]:
-    """Makes a function run on one process, and give all of them its result or its error."""
+    """Wraps `function` to run on process 0 only, and give all processes its result or error."""
 
     @functools.wraps(function)
     def shared(*args: P.args, **kwargs: P.kwargs) -> Any:
@@ -71,36 +78,42 @@ def on_leader(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def say(text: str) -> None:
-    """Once for all processes."""
+    """Writes a note to standard error, once for all processes."""
     if leads():
         console.say(text)
 
 
 def show(result: str) -> None:
-    """The same, on standard output."""
+    """Prints a result to standard output, once for all processes."""
     if leads():
         print(result)
 
 
 def check_same(settings: dict[str, Any]) -> None:
-    """Processes that differ would hang, or train on a mixture."""
+    """Raises unless all processes have the same `settings`.
+
+    Processes that differ would hang, or train on a mixture.
+    """
     first, *others = gather(settings)
-    for process, theirs in enumerate(others, 1):
-        for key in first.keys() | theirs.keys() if theirs != first else ():
-            if first.get(key) != theirs.get(key):
+    for process, other in enumerate(others, 1):
+        if other == first:
+            continue
+        for key in first.keys() | other.keys():
+            if first.get(key) != other.get(key):
                 raise LamerError(
-                    f"{key} is {first.get(key)} on process 0, but {theirs.get(key)} on process "
+                    f"{key} is {first.get(key)} on process 0, but {other.get(key)} on process "
                     f"{process}. Give every host the same command, files and software."
                 )
 
 
 def is_loss(error: Exception) -> bool:
-    """A collective or a barrier fails when a process is gone."""
-    return jax.process_count() > 1 and bool(_LINK_FAULT.search(str(error)))
+    """Returns whether `error` is a collective or barrier that failed because of a lost process."""
+    return jax.process_count() > 1 and bool(_CONNECTION_ERROR.search(str(error)))
 
 
 @contextlib.contextmanager
 def losses_explained() -> Iterator[None]:
+    """Turns the errors that a lost process causes within the block into `HostLost`."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:

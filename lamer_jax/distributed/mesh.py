@@ -21,7 +21,7 @@ _ONE_HOST = 8  # the most imagined devices that are taken to belong to one proce
 
 @dataclasses.dataclass(frozen=True)
 class Imagined:
-    """Devices that a program can be lowered for, though they are not here."""
+    """Devices that a program can be lowered for, although this machine does not have them."""
 
     number: int
     platform: str
@@ -48,7 +48,10 @@ def arrange(
     kernels: Kernels,
     cost: Callable[[Shape], Any],
 ) -> Hardware:
-    """Fills in what `config` leaves open with the mesh of least `cost`, for a batch of `trials`."""
+    """Returns the hardware to run a batch of `trials` on: a mesh of `devices`, and `kernels`.
+
+    The axes that `config` leaves unset get the sizes of least `cost`.
+    """
     if isinstance(devices, Imagined):
         shape = _choose(config, trials, arch, devices.number, devices.number <= _ONE_HOST, cost)
         return Hardware(jax.sharding.AbstractMesh(tuple(shape), MESH_AXES, _AUTO), kernels)
@@ -64,6 +67,10 @@ def arrange(
 
 
 def describe(hardware: Hardware, available: int) -> str:
+    """Returns the devices in words, such as "2 of 4 gpu devices (data 2, fsdp 1, tensor 1)".
+
+    If only one device is `available`, the result is the platform's name.
+    """
     mesh = hardware.mesh
     count = mesh.size if mesh.size == available else f"{mesh.size} of {available}"
     axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
@@ -72,7 +79,7 @@ def describe(hardware: Hardware, available: int) -> str:
 
 def working_shapes(devices: int, trials: int, arch: Architecture) -> list[Shape]:
     """Returns the meshes of that many devices that divide both the model and the batch."""
-    return [shape for shape in _shapes(devices) if not _fault(shape, trials, arch)]
+    return [shape for shape in _shapes(devices) if not _why_unfit(shape, trials, arch)]
 
 
 def _choose(
@@ -80,10 +87,14 @@ def _choose(
     trials: int,
     arch: Architecture,
     count: int,
-    fewer: bool,
+    may_idle: bool,
     cost: Callable[[Shape], Any],
 ) -> Shape:
-    """With `fewer`, the mesh may leave some of the `count` devices idle."""
+    """Returns the mesh of least `cost` that agrees with `config` and divides the work.
+
+    With `may_idle`, the mesh may leave some of the `count` devices idle. If there is no such mesh,
+    the error says why, and suggests meshes that work.
+    """
     given = {axis: size for axis, size in config.model_dump().items() if size}
 
     def working(devices: int) -> list[Shape]:
@@ -92,11 +103,15 @@ def _choose(
     def agrees(shape: Shape) -> bool:
         return given.items() <= shape._asdict().items()
 
-    most = next(n for n in range(count, 0, -1) if working(n)) if fewer else count
-    wanted = count if given else most
-    if fewer and len(given) == len(MESH_AXES):
+    max_usable = count
+    if may_idle:
+        while not working(max_usable):  # One device always works.
+            max_usable -= 1
+    wanted = count if given else max_usable
+    if may_idle and len(given) == len(MESH_AXES):
         wanted = min(count, math.prod(given.values()))
-    if fitting := list(filter(agrees, working(wanted))):
+    fitting = list(filter(agrees, working(wanted)))
+    if fitting:
         return fitting[0] if len(fitting) == 1 else min(fitting, key=cost)
 
     if not given:
@@ -105,24 +120,33 @@ def _choose(
             f"Make train.tasks x train.trials_per_task a multiple of {count}."
         )
     asked = ", ".join(f"mesh.{axis} is {size}" for axis, size in given.items())
-    if nearest := sorted(filter(agrees, _shapes(wanted)), key=lambda shape: shape.tensor):
-        fault = _fault(nearest[0], trials, arch)
+    nearest = sorted(filter(agrees, _shapes(wanted)), key=lambda shape: shape.tensor)
+    if nearest:
+        cause = _why_unfit(nearest[0], trials, arch)
     else:
-        fault = f"data x fsdp x tensor must be {count}, the number of devices"
-    if options := sorted(working(most), key=cost)[:3]:
-        mend = f"Leave mesh unset, or use {'; or '.join(map(str, options))}"
+        cause = f"data x fsdp x tensor must be {count}, the number of devices"
+    options = sorted(working(max_usable), key=cost)[:3]
+    if options:
+        fix = f"Leave mesh unset, or use {'; or '.join(map(str, options))}"
     else:
-        mend = f"Make train.tasks x train.trials_per_task a multiple of {count}"
-    raise LamerError(f"{asked}, but {fault}. {mend}.")
+        fix = f"Make train.tasks x train.trials_per_task a multiple of {count}"
+    raise LamerError(f"{asked}, but {cause}. {fix}.")
 
 
 def _shapes(count: int) -> list[Shape]:
+    """Returns every mesh of exactly `count` devices."""
     divisors = [n for n in range(1, count + 1) if count % n == 0]
-    pairs = [(fsdp, tensor) for fsdp in divisors for tensor in divisors]
-    return [Shape(count // (f * t), f, t) for f, t in pairs if count % (f * t) == 0]
+    shapes = []
+    for fsdp in divisors:
+        for tensor in divisors:
+            data, remainder = divmod(count, fsdp * tensor)
+            if remainder == 0:
+                shapes.append(Shape(data, fsdp, tensor))
+    return shapes
 
 
-def _fault(shape: Shape, trials: int, arch: Architecture) -> str | None:
+def _why_unfit(shape: Shape, trials: int, arch: Architecture) -> str | None:
+    """Returns which axis of `shape` fails to divide the model or the batch, or None if all do."""
     for name, size, whole, what in (
         ("tensor", shape.tensor, arch.kv_heads, f"the model's {arch.kv_heads} key-value heads"),
         ("tensor", shape.tensor, arch.mlp, f"the model's MLP size, {arch.mlp}"),

@@ -26,11 +26,13 @@ def deferred_signals() -> Iterator[list[int]]:
         with contextlib.suppress(OSError):
             os.write(2, b"\nSaving when the running program returns. kill -9 stops at once.\n")
 
+    old_handlers = {}
     # Only the main thread can set handlers.
-    main = threading.current_thread() is threading.main_thread()
-    before = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if main}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            old_handlers[number] = signal.signal(number, note)
     try:
         yield received
     finally:
-        for number, handler in before.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""Held-out pass@k."""
+"""Scores a player on held-out tasks."""
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
@@ -7,51 +7,32 @@ from typing import Any
 import numpy as np
 
 from lamer_jax import console
-from lamer_jax.distributed import hosts
+from lamer_jax.algorithm.bound import BoundEnvironment
+from lamer_jax.algorithm.review import Report, review
 from lamer_jax.errors import Diverged
-from lamer_jax.evaluation import exploration, overlap
+from lamer_jax.evaluation import exploration, overlap, reply_checks, transcripts
 from lamer_jax.evaluation.exploration import Scores
+from lamer_jax.evaluation.players import Player
 from lamer_jax.evaluation.swapped_memory import MemoryPool
-from lamer_jax.experiment import out_of_memory, transcripts
-from lamer_jax.experiment.programs import Experiment
-from lamer_jax.model.decoder import Decoder
+from lamer_jax.evaluation.totals import totals
 from lamer_jax.rollout import metrics
 from lamer_jax.rollout.attempts import Attempts
 from lamer_jax.rollout.progress import MemoryOverride
-from lamer_jax.rollout.sizes import RolloutSizes
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.tasks.failures import NoScore
 from lamer_jax.view.transcript import Transcript
 
-# (experiment, step, the first trial's number, overrides) -> a batch's [trials, 1] on the host and,
-# with overrides, their memories
-Play = Callable[[Experiment, int, int, MemoryOverride | None], tuple[Trials, Any]]
-# (experiment, a batch's [trials, 1], step, the first trial's number)
-Keep = Callable[[Experiment, Trials, int, int], None]
-
-
-def sampled(model: Decoder) -> Play:
-    """By the compiled rollout."""
-
-    def play(
-        experiment: Experiment, step: int, first: int, overrides: MemoryOverride | None
-    ) -> tuple[Trials, Any]:
-        def run(sizes: RolloutSizes) -> tuple[Trials, Any]:
-            if overrides is None:
-                return hosts.fetch(experiment.eval_rollout(model, step, first)), None
-            return hosts.fetch(experiment.eval_rollout_with_memory(model, step, first, overrides))
-
-        return out_of_memory.retried(experiment, lambda: experiment.sizes.evaluation, run)
-
-    return play
+# Takes the environment, a batch of [trials, 1, steps], the step, and the first trial's number.
+Keep = Callable[[BoundEnvironment, Trials, int, int], None]
+_OF_USERS = ("custom", "dataset")
 
 
 def held_out(
-    experiment: Experiment,
-    player: Play,
+    env: BoundEnvironment,
+    player: Player,
     step: int,
     progress: bool,
-    report: Callable[[list[str]], Any],
+    report: Report,
     trained: Sequence[overlap.Trained] | None,
     keep: Keep | None = None,
 ) -> tuple[Scores, list[Transcript]]:
@@ -59,23 +40,27 @@ def held_out(
 
     `trained` are the tasks of the model's run, or None if they are unknown.
     """
-    config, batch = experiment.config, experiment.eval_batch
-    settings, attempts = config.eval, config.trial.attempts
+    config = env.config
+    settings = config.eval
+    batch = env.eval_batch
+    attempts = config.trial.attempts
     swapped = settings.memory == "swapped"
 
     def play(
         overrides: Callable[[int], MemoryOverride] | None,
     ) -> Iterator[tuple[int, Trials, Any]]:
-        none_left, unplayed = True, 0
+        """Yields the first trial's number, the trials and their memories, for each batch."""
+        all_failed = True
+        unplayed = 0
         for first in range(0, settings.trials, batch):
-            trials, memories = player(
-                experiment, step, first, overrides(first) if overrides else None
+            trials, memories = player.play(
+                env, step, first, overrides(first) if overrides else None
             )
             # A short last batch is played in full, so that one program serves, and then cut.
             trials = Trials._make(field[: settings.trials - first] for field in trials)
             last = first + batch >= settings.trials
-            experiment.review(trials, report, alone=last and none_left)
-            none_left &= bool((trials.failed | trials.raised).any(-1).all())
+            review(env, trials, report, alone=last and all_failed)
+            all_failed &= bool((trials.failed | trials.raised).any(-1).all())
             unplayed += int(trials.failed.any(-1).sum())
             if not np.isfinite(trials.log_probs).all():
                 raise Diverged(
@@ -88,24 +73,47 @@ def held_out(
             raise NoScore(unplayed, settings.trials)
 
     sums: collections.Counter = collections.Counter()
-    pool, records, short = MemoryPool(experiment), [], 0
-    some: list[Transcript] = []
-    total = settings.trials * (1 + swapped)
+    pool = MemoryPool(env)
+    records = []
+    remarks: set[int] = set()
+    short_swaps = 0
+    shown: list[Transcript] = []
+    total = 2 * settings.trials if swapped else settings.trials
     with console.progress_bar(
         progress, total=total, desc="eval", unit="trial", leave=False, delay=5
     ) as bar:
-        for _, trials, memories in play(lambda _: pool.unused()) if swapped else ():
-            pool.add(trials, memories)
+        if swapped:
+            # An ordinary evaluation comes first, to collect the memories that are swapped in.
+            for _, trials, memories in play(lambda _: pool.unused()):
+                pool.add(trials, memories)
         for first, trials, _ in play(None if settings.memory == "own" else pool.overrides):
-            sums.update(experiment.totals(trials, attempts))
+            sums.update(totals(env, trials, attempts))
+            remarks |= metrics.distinct_remarks(trials)
+            if step == first == 0:
+                reply_checks.warn(env, trials)
             records.append(Attempts.of(trials, attempts))
             if keep:
-                keep(experiment, trials, step, first)
-            short += pool.short(first, trials) if swapped else 0
-            wanted = config.log.trials - len(some)
-            some += transcripts.of_evaluation(experiment, trials, step, wanted, first)
+                keep(env, trials, step, first)
+            if swapped:
+                short_swaps += pool.short(first, trials)
+            wanted = config.log.trials - len(shown)
+            shown += transcripts.of_evaluation(env, trials, step, wanted, first)
     record = Attempts(*map(np.concatenate, zip(*records, strict=True)))
-    row = metrics.summarise(dict(sums)) | ({"short_swaps": short} if swapped else {})
-    scores = exploration.scores(row, record, experiment.tasks.evaluated, settings)
-    count = overlap.count(scores.outcomes.tasks, experiment.tasks, trained, step)
-    return scores._replace(metrics=scores.metrics | {"eval/trained_tasks": count}), some
+    row = metrics.summarise(dict(sums) | {"distinct_reflections": len(remarks)})
+    if env.game.has_wins and config.env.name in _OF_USERS and _is_only_scored(record):
+        console.say_once(
+            "No attempt has won, and their rewards differ. If nothing counts as a win here, give "
+            "the environment has_wins = False, or a dataset env.has_wins: false. The headline is "
+            "then each attempt's return."
+        )
+    if swapped:
+        row["short_swaps"] = short_swaps
+    scores = exploration.scores(row, record, env.tasks.evaluated, settings, env.game.has_wins)
+    trained_tasks = overlap.count(scores.outcomes.tasks, env.tasks, trained, step)
+    return scores._replace(metrics=scores.metrics | {"eval/trained_tasks": trained_tasks}), shown
+
+
+def _is_only_scored(attempts: Attempts) -> bool:
+    """Returns whether no attempt has won, although some have earned more than others."""
+    rewards = attempts.reward[attempts.path != 0]
+    return not attempts.won.any() and len(np.unique(rewards)) > 1

@@ -1,4 +1,4 @@
-"""95% intervals in which the task is the unit: trials of one task tell much the same."""
+"""95% intervals in which the task is the unit, because the trials of one task are correlated."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,112 +6,176 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.special
 
-_Z = 1.959964
+_Z = 1.959964  # the 97.5% quantile of the normal distribution
 
 
 class Outcomes(NamedTuple):
-    """An evaluation by distinct task, without the trials that failed."""
+    """An evaluation's trials and wins for each distinct task, without the trials that failed."""
 
     tasks: np.ndarray  # uint64[tasks], in order
     trials: np.ndarray  # int[tasks]
     wins: np.ndarray  # int[tasks, attempts]: within the first 1, 2, ... attempts
+    returns: np.ndarray | None = None  # float[tasks, attempts], if the environment has no wins
 
     @classmethod
-    def of(cls, tasks: np.ndarray, won: np.ndarray) -> "Outcomes":
-        """From each trial's task, and bool[trials, attempts]."""
-        distinct, which, trials = np.unique(tasks, return_inverse=True, return_counts=True)
-        wins = np.zeros((len(distinct), won.shape[1]), int)
-        np.add.at(wins, which, np.logical_or.accumulate(won, -1))
-        return cls(distinct, trials, wins)
+    def of(
+        cls, tasks: np.ndarray, won: np.ndarray, rewards: np.ndarray | None = None
+    ) -> "Outcomes":
+        """Returns the outcomes of trials, from their tasks and the attempts that they won.
+
+        `tasks` is uint64[trials]. `won` and any `rewards` are [trials, attempts].
+        """
+        wins = np.logical_or.accumulate(won, -1).astype(int)
+        return cls(tasks, np.ones(len(tasks), int), wins, rewards).merged()
+
+    def merged(self) -> "Outcomes":
+        """Returns the outcomes with one entry for each distinct task, in order."""
+        distinct, task_index = np.unique(self.tasks, return_inverse=True)
+
+        def sum_by_task(values: np.ndarray) -> np.ndarray:
+            sums = np.zeros((len(distinct), *values.shape[1:]), values.dtype)
+            np.add.at(sums, task_index, values)
+            return sums
+
+        returns = None if self.returns is None else sum_by_task(self.returns)
+        return Outcomes(distinct, sum_by_task(self.trials), sum_by_task(self.wins), returns)
+
+    @property
+    def sums(self) -> np.ndarray:
+        """What the headline is a mean of, [tasks, attempts]: any returns, or else the wins."""
+        return self.wins if self.returns is None else self.returns
 
     def as_json(self) -> dict[str, Any]:
-        """Ids are strings, since many readers of JSON would round them."""
+        """Returns the outcomes for JSON. Ids are strings, since many readers would round them."""
         ids = [f"{task:016x}" for task in self.tasks.tolist()]
-        return {"tasks": ids, "trials": self.trials.tolist(), "wins": self.wins.tolist()}
+        stored = {"tasks": ids, "trials": self.trials.tolist(), "wins": self.wins.tolist()}
+        if self.returns is not None:
+            stored["returns"] = self.returns.tolist()
+        return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Outcomes":
+        """Returns the outcomes that `as_json` has stored."""
         ids = np.array([int(task, 16) for task in stored["tasks"]], np.uint64)
-        return cls(ids, np.array(stored["trials"]), np.array(stored["wins"]))
+        returns = np.array(stored["returns"]) if "returns" in stored else None
+        return cls(ids, np.array(stored["trials"]), np.array(stored["wins"]), returns)
+
+
+def mean_interval(sums: np.ndarray, trials: np.ndarray) -> tuple[float | None, float | None]:
+    """Returns Student's interval for the mean of a number, from its sums and counts by task.
+
+    Both ends are None for a single task.
+    """
+    if len(trials) < 2:
+        return None, None
+    mean, half_width = paired((sums / trials)[None], trials)
+    return mean - half_width, mean + half_width
 
 
 def interval(wins: np.ndarray, trials: np.ndarray) -> tuple[float, float]:
-    """Wilson's interval for the share of wins, from each task's counts.
+    """Returns Wilson's interval for the share of wins. Both arguments are int[tasks].
 
-    The trials count as so many independent ones as would give the variance of a resampling of
-    tasks, and as fewer where few tasks leave that variance in doubt (Korn and Graubard). They count
-    at least as they would if a task's trials all ended alike, and at most as themselves.
+    The effective sample size is the number of independent trials that would give the variance of a
+    resampling of tasks. It is smaller where few tasks leave that variance in doubt (Korn and
+    Graubard). It is at least what it would be if a task's trials all ended alike, and at most the
+    number of trials.
     """
-    total, tasks = trials.sum(), len(trials)
+    total = trials.sum()
+    tasks = len(trials)
     share = wins.sum() / total
-    count = least = total**2 / (trials**2).sum()
+    least_size = total**2 / (trials**2).sum()
+    effective_size = least_size
     if tasks > 1:
-        variance = _variance(wins / trials, trials) * (_t(tasks - 1) / _Z) ** 2
-        count = np.clip(share * (1 - share) / max(variance, 1e-300), least, total)
-    pull = _Z**2 / count
-    centre, half = share + pull / 2, np.sqrt(pull * (share * (1 - share) + pull / 4))
-    low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
-    # However alike these tasks are, a share of others that they have all missed may be unlike them.
-    missed = _Z**2 / (least + _Z**2)
-    low, high = min(low, 1 - missed), max(high, missed)
+        variance = _variance(wins / trials, trials) * (_t_quantile(tasks - 1) / _Z) ** 2
+        effective_size = np.clip(share * (1 - share) / max(variance, 1e-300), least_size, total)
+    shrinkage = _Z**2 / effective_size
+    centre = share + shrinkage / 2
+    half_width = np.sqrt(shrinkage * (share * (1 - share) + shrinkage / 4))
+    low = (centre - half_width) / (1 + shrinkage)
+    high = (centre + half_width) / (1 + shrinkage)
+    # However alike these tasks are, the sample may have missed a share of tasks that differ.
+    missed = _Z**2 / (least_size + _Z**2)
+    low = min(low, 1 - missed)
+    high = max(high, missed)
     return float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
 
 
 def difference(
     ours: Sequence[Outcomes], theirs: Sequence[Outcomes], k: int
 ) -> tuple[float, float, float] | None:
-    """Our pass@k less theirs, with its interval over new tasks and new seeds.
+    """Returns our pass@k or return@k minus theirs, and its interval over new tasks and seeds.
 
-    Each side has the same seeds, or one has a single one. Only tasks that all have played count.
-    With a single seed the interval is over tasks alone. None if under two tasks are shared.
+    Both sides have the same seeds, or one side has a single seed. Only tasks that all have played
+    count. With a single seed the interval is over tasks alone. The result is None if fewer than two
+    tasks are shared.
     """
     shared = ours[0].tasks
-    for each in (*ours, *theirs):
-        shared = np.intersect1d(shared, each.tasks)
+    for outcomes in (*ours, *theirs):
+        shared = np.intersect1d(shared, outcomes.tasks)
     if len(shared) < 2:
         return None
 
-    def table(side: Sequence[Outcomes]) -> tuple[np.ndarray, np.ndarray]:
-        """The rates [seeds, tasks], and the trials of each task."""
-        picked = [(one, np.searchsorted(one.tasks, shared)) for one in side]
-        rates = np.array([one.wins[at, k - 1] / one.trials[at] for one, at in picked])
-        return rates, np.mean([one.trials[at] for one, at in picked], 0)
+    def rates_and_trials(side: Sequence[Outcomes]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the means, float[seeds, tasks], and the mean trials, float[tasks]."""
+        rates, trials = [], []
+        for seed in side:
+            index = np.searchsorted(seed.tasks, shared)
+            rates.append(seed.sums[index, k - 1] / seed.trials[index])
+            trials.append(seed.trials[index])
+        return np.array(rates), np.mean(trials, 0)
 
-    (a, weights), (b, more) = table(ours), table(theirs)
-    mean, half = paired(a - b, weights + more)
-    half = half or 3 / len(shared)  # No task shows a difference: the rule of three.
-    return mean, max(mean - half, -1), min(mean + half, 1)
+    our_rates, our_trials = rates_and_trials(ours)
+    their_rates, their_trials = rates_and_trials(theirs)
+    mean, half_width = paired(our_rates - their_rates, our_trials + their_trials)
+    if ours[0].returns is not None:
+        return mean, mean - half_width, mean + half_width
+    if not half_width:  # All tasks show the same difference, so the rule of three applies.
+        half_width = 3 / len(shared)
+    return mean, max(mean - half_width, -1), min(mean + half_width, 1)
 
 
 def ratio_by_task(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """A value for each task, whose plain mean is sum(sums) / sum(counts), and varies as that."""
+    """Returns a value for each task, whose plain mean is sum(sums) / sum(counts).
+
+    The mean also varies between samples of tasks as that ratio does. All arrays are [tasks].
+    """
     ratio = sums.sum() / counts.sum()
     return ratio + (sums - ratio * counts) / counts.mean()
 
 
 def paired(gaps: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """The mean of differences [seeds, tasks], and half its interval over both: 0 if all agree."""
-    by_seed, seeds = np.average(gaps, 1, weights), len(gaps)
-    parts = [(_variance(gaps.mean(0), weights), len(weights) - 1)]
-    variance = parts[0][0]
+    """Returns the mean of paired differences, and half of its interval over tasks and seeds.
+
+    `gaps` is float[seeds, tasks], and `weights` is [tasks]. The interval's width is 0 if all
+    differences agree.
+    """
+    seeds = len(gaps)
+    by_seed = np.average(gaps, 1, weights)
+    task_variance = _variance(gaps.mean(0), weights)
+    variance = task_variance
+    components = [task_variance]
+    degrees_of_freedom = [len(weights) - 1]
     if seeds > 1:
-        parts.append((by_seed.var(ddof=1) / seeds, seeds - 1))
-        # Both hold the noise of single trials, which has to count once.
+        seed_variance = by_seed.var(ddof=1) / seeds
+        components.append(seed_variance)
+        degrees_of_freedom.append(seeds - 1)
+        # Both variances hold the noise of single trials, which has to count only once.
         noise = sum(_variance(row, weights) for row in gaps - gaps.mean(0)) / seeds / (seeds - 1)
-        variance = max(parts[0][0] + parts[1][0] - noise, parts[0][0], parts[1][0])
+        variance = max(task_variance + seed_variance - noise, task_variance, seed_variance)
     mean = float(by_seed.mean())
     if variance < 1e-20:
         return mean, 0
-    # Banerjee's weighting of t, which unlike Satterthwaite's holds up with two seeds
-    t = np.sqrt(np.average([_t(n) ** 2 for _, n in parts], weights=[v for v, _ in parts]))
+    # This is Banerjee's weighting of t, which unlike Satterthwaite's holds up with two seeds.
+    t = np.sqrt(np.average([_t_quantile(n) ** 2 for n in degrees_of_freedom], weights=components))
     return mean, float(t * np.sqrt(variance))
 
 
 def _variance(values: np.ndarray, weights: np.ndarray) -> float:
-    """Of the weighted mean, were tasks drawn again with replacement: the jackknife's."""
-    others = ((values * weights).sum() - values * weights) / (weights.sum() - weights)
-    return float((len(values) - 1) * others.var())
+    """Returns the jackknife's variance of the weighted mean, under a resampling of tasks."""
+    leave_one_out = ((values * weights).sum() - values * weights) / (weights.sum() - weights)
+    return float((len(values) - 1) * leave_one_out.var())
 
 
-def _t(freedom: int) -> float:
-    return float(scipy.special.stdtrit(freedom, 0.975))
+def _t_quantile(degrees_of_freedom: int) -> float:
+    """Returns the 97.5% quantile of Student's t distribution."""
+    return float(scipy.special.stdtrit(degrees_of_freedom, 0.975))

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lamer_jax.algorithm.core import Algorithm
+from lamer_jax.algorithm.environments import Member, environment_digests, open_members
 from lamer_jax.config import trust
-from lamer_jax.config.files import environments
+from lamer_jax.config.overrides import environments
 from lamer_jax.errors import LamerError
-from lamer_jax.experiment.environments import Member, environment_digests, open_members
-from lamer_jax.experiment.programs import Experiment
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.tasks.identities import Tasks
 
@@ -22,30 +22,32 @@ class Trained(NamedTuple):
 
 
 def training_tasks(
-    experiment: Experiment, run: Workdir | None, init_step: int | None = None
+    algorithm: Algorithm, run: Workdir | None, init_step: int | None = None
 ) -> list[Trained] | None:
-    """Returns those of the model's run, and of each run that `train.init_from` leads back to.
+    """Returns the training tasks of a run, and of each run that `train.init_from` leads back to.
 
-    `run` is None for the experiment's own run, which then starts from `init_step` of the earlier
+    `run` is None for the algorithm's own run, which then starts from `init_step` of the earlier
     one. The result is None if some of the tasks cannot be listed again.
     """
-    config, members = experiment.config, experiment.members
-    found: list[Trained] = []
-    until, visited = None, set[str]()
+    config, members = algorithm.config, algorithm.environments.members
+    training: list[Trained] = []
+    until = None
+    visited: set[str] = set()
     try:
         while True:
             if run is not None:
                 if run.absolute in visited:  # A later run has taken the earlier one's place.
                     return None
                 visited.add(run.absolute)
-                config, members = run.config(), _members_of(run, experiment.members)
+                config = run.config()
+                members = _members_of(run, algorithm.environments.members)
                 init_step = init_step_of(run.rows())
             trained = [member for member in members if member.trains]
             if any(map(_imitates_listed_tasks, trained)):
                 return None
-            found += [Trained(member.tasks, until) for member in trained]
+            training += [Trained(member.tasks, until) for member in trained]
             if config.train.init_from is None:
-                return found
+                return training
             run = Workdir(config.train.init_from)
             until = init_step
             if until is None:  # Its weights are those of some step up to its latest.
@@ -62,7 +64,10 @@ def init_step_of(rows: Sequence[Mapping[str, Any]]) -> int | None:
 def count(
     played: np.ndarray, evaluation: Tasks, training: Sequence[Trained] | None, step: int
 ) -> int | None:
-    """How many of the distinct tasks that were `played` had been trained on by `step`, if known."""
+    """Returns how many of the `played` tasks had been trained on by `step`, or None if unknown.
+
+    `played` is uint64[tasks], the ids of distinct tasks.
+    """
     related = _related(evaluation, training)
     if related is None:
         return None
@@ -71,13 +76,22 @@ def count(
 
 
 def note(evaluation: Tasks, training: Sequence[Trained] | None) -> str | None:
-    """On tasks that the run may not have met yet, but that it draws from."""
-    others = [tasks for tasks, _ in _related(evaluation, training) or () if tasks is not evaluation]
-    splits = [tasks.environment.training_split() for tasks in others]
-    if not (listed := [split for split in splits if split is not None]):
+    """Returns a note on the evaluation's tasks that are in a training split, or None if none are.
+
+    The run draws from that split, though it may not have met these tasks yet.
+    """
+    splits = []
+    for trained in _related(evaluation, training) or ():
+        if trained.tasks is evaluation:
+            continue
+        split = trained.tasks.environment.training_split()
+        if split is not None:
+            splits.append(split)
+    if not splits:
         return None
     tasks = np.unique(evaluation.evaluated)
-    if not (shared := np.isin(tasks, np.concatenate(listed)).sum()):
+    shared = np.isin(tasks, np.concatenate(splits)).sum()
+    if not shared:
         return None
     return f"{shared} of these {len(tasks)} tasks are in the run's training split."
 
@@ -90,7 +104,7 @@ def trust_others(run: Workdir, known: Sequence[Member]) -> None:
 
 
 def _members_of(run: Workdir, known: Sequence[Member]) -> list[Member]:
-    """Opens a run's environments, or raises an error if they are not as it has had them."""
+    """Opens a run's environments, or raises an error if their tasks have changed since."""
     trust_others(run, known)
     members = open_members(run.config(), known=known)
     changed = run.changed(environment_digests(member for member in members if member.trains))
@@ -100,25 +114,36 @@ def _members_of(run: Workdir, known: Sequence[Member]) -> list[Member]:
 
 
 def _imitates_listed_tasks(member: Member) -> bool:
-    """Saved trials do not say which tasks they are of. Only a generator keeps those apart."""
+    """Returns whether the warm start imitates saved trials in an environment that lists its tasks.
+
+    Saved trials do not say which tasks they are of. Only a generator keeps such tasks apart from
+    the held-out ones.
+    """
     imitates = member.config.warm_steps and member.config.train.warm_start.trials
-    return bool(imitates) and member.environment.count_tasks("train") is not None
+    return bool(imitates) and member.game.count_tasks("train") is not None
 
 
 def _related(evaluation: Tasks, training: Sequence[Trained] | None) -> list[Trained] | None:
-    """Those that may have a task in common with it. None if their ids mean nothing there."""
+    """Returns the entries of `training` that may have a task in common with the evaluation.
+
+    The result is None if `training` is unknown, or if its ids cannot be compared with the
+    evaluation's.
+    """
     if training is None:
         return None
-    ours, related = evaluation.environment, []
-    of_the_run = any(tasks.environment.config == ours.config for tasks, _ in training)
+    evaluated = evaluation.environment
+    related = []
+    is_trained_on = any(tasks.environment.config == evaluated.config for tasks, _ in training)
     for trained in training:
-        theirs = trained.tasks.environment
-        if theirs.entry != ours.entry:
+        trained_on = trained.tasks.environment
+        if trained_on.entry != evaluated.entry:
             # Built-in games have no task in common. A user's may be made from another.
-            if not (of_the_run or (theirs.row.rules and ours.row.rules)):
+            if not (is_trained_on or (trained_on.row.rules and evaluated.row.rules)):
                 return None
-        elif not theirs.shares_ids(ours):
+        elif not trained_on.shares_ids(evaluated):
             return None
-        elif theirs.config != ours.config or not (ours.splits_are_apart and ours.holds_out):
+        elif trained_on.config != evaluated.config or not (
+            evaluated.splits_are_apart and evaluated.holds_out
+        ):
             related.append(trained)
     return related

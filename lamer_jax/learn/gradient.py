@@ -39,7 +39,7 @@ class Batch(NamedTuple):
     """What is trained on. Arrays begin with [tasks, trials, steps], or in a minibatch [steps]."""
 
     trials: Trials
-    advantage: jax.Array
+    advantage: jax.Array  # one for each step, or float[..., max_reply]: one for each token
     value_target: jax.Array | None = None  # for a model with a value head
     old_log_probs: jax.Array | None = None  # float[..., max_reply], in place of the sampler's
 
@@ -60,7 +60,7 @@ def gradient(
     that went through the model.
     """
     chex.assert_rank(minibatch.trials.tokens, 2)
-    chex.assert_equal_shape([minibatch.trials.reward, minibatch.advantage])
+    chex.assert_equal_shape_prefix([minibatch.trials.reward, minibatch.advantage], 1)
     hardware = setup.hardware
     return hardware.on_each(
         functools.partial(_device_gradient, setup),
@@ -70,19 +70,24 @@ def gradient(
 
 
 def no_stats(objective: Objective, reference: Decoder | None, batch: Batch) -> Stats:
-    """Zeros, under the names that `gradient` has for its statistics."""
-    logits, tokens = jnp.zeros((1, 1)), blank_tokens(1)
-    anchor = None if reference is None else logits
-    some = Predictions(logits, anchor, logits == 0, tokens.reply, tokens.mask)
-    names = jax.eval_shape(functools.partial(token_loss, objective=objective), some, tokens)
-    valued = objective.values and batch.value_target is not None
-    return dict.fromkeys([*names, *["value_loss"] * bool(valued)], jnp.float32(0))
+    """Returns a zero for each of the statistics that `gradient` returns."""
+    logits = jnp.zeros((1, 1))
+    tokens = blank_tokens(1)
+    reference_logits = None if reference is None else logits
+    blank = Predictions(logits, reference_logits, logits == 0, tokens.reply, tokens.mask)
+    names = list(jax.eval_shape(functools.partial(token_loss, objective=objective), blank, tokens))
+    if objective.values is not None and batch.value_target is not None:
+        names.append("value_loss")
+    return dict.fromkeys(names, jnp.float32(0))
 
 
 def _device_gradient(
     setup: Setup, model: Decoder, minibatch: Batch, reference: Decoder | None, on_policy: jax.Array
 ) -> tuple[Decoder, Stats, jax.Array]:
-    """Every device packs the whole minibatch alike, and replicas take the microbatches in turn."""
+    """Computes `gradient` on one device's shards.
+
+    Every device packs the whole minibatch alike, and the replicas take the microbatches in turn.
+    """
     steps, replicas = minibatch.trials, setup.hardware.replicas
     length = setup.microbatching.tokens
     packing = pack(steps, length, replicas)
@@ -91,11 +96,12 @@ def _device_gradient(
     def add(turn: jax.Array, totals: tuple[Decoder, Stats]) -> tuple[Decoder, Stats]:
         # A replica with none left reads an empty one: the others need its shards of the weights.
         packed = read_microbatch(steps, packing, turn * replicas + sharding.replica(), length)
-        more = _microbatch_gradient(setup, model, minibatch, reference, packed, on_policy)
-        return _add(totals, more)
+        contribution = _microbatch_gradient(setup, model, minibatch, reference, packed, on_policy)
+        return _add(totals, contribution)
 
-    nothing = _zeros(model.trained()), no_stats(setup.objective, reference, minibatch)
-    grads, stats = jax.lax.fori_loop(0, -(-packing.microbatches // replicas), add, nothing)
+    zeros = _zeros(model.trained()), no_stats(setup.objective, reference, minibatch)
+    turns = -(-packing.microbatches // replicas)
+    grads, stats = jax.lax.fori_loop(0, turns, add, zeros)
     tokens = (packing.end - packing.shared).sum()
     return sharding.total_gradient(grads), sharding.total(stats), tokens
 
@@ -108,43 +114,51 @@ def _microbatch_gradient(
     packed: Microbatch,
     on_policy: jax.Array,
 ) -> tuple[Decoder, Stats]:
-    """The number of reply tokens varies, and a loop of varying length has no reverse mode.
+    """Returns what one microbatch adds to the gradient and to the statistics.
 
-    So each chunk of them is differentiated on the spot, and the sum goes back through the trunk.
+    The number of reply tokens varies, and a loop of varying length has no reverse mode. So each
+    chunk of them is differentiated on the spot, and the sum goes back through the trunk.
     """
     steps, objective = minibatch.trials, setup.objective
 
     def trunk(trained: Decoder) -> tuple[jax.Array, Heads]:
         return hidden_states(setup, model.updated(trained), steps, packed)
 
-    anchor = None if reference is None else trunk(reference)
+    reference_output = None if reference is None else trunk(reference)
     (hidden, heads), backward = jax.vjp(trunk, model.trained())
     chunks = Chunks.of(packed, setup.hardware.platform)
     tokens, old = _reply_tokens(minibatch, packed, on_policy)
 
-    linear = None
+    tangent = None
     if needs_whole_replies(objective.function):  # A reply may span chunks, so read all first.
         log_prob = reply_log_probs(setup, steps, heads, hidden, packed)
-        linear = _Linear.of(objective.function, old.applied(tokens._replace(log_prob=log_prob)))
+        tangent = _Tangent.of(objective.function, old.applied(tokens._replace(log_prob=log_prob)))
 
     @jax.named_scope("logits")
     def add_chunk(chunk: jax.Array, carry: tuple) -> tuple:
-        (d_hidden, d_heads, stats), rows = carry, chunks.rows(chunk)
-        own = objective if linear is None else objective._replace(function=take_rows(linear, rows))
-        loss = functools.partial(_chunk_loss, setup._replace(objective=own), minibatch)
-        anchored = None if anchor is None else anchor[1].tokens.logits(take_rows(anchor[0], rows))
-        (g_heads, g_hidden), more = jax.grad(loss, (0, 1), has_aux=True)(
-            heads, *take_rows((hidden, packed, tokens, old), rows), anchored
+        d_hidden, d_heads, stats = carry
+        rows = chunks.rows(chunk)
+        chunk_objective = objective
+        if tangent is not None:
+            chunk_objective = objective._replace(function=take_rows(tangent, rows))
+        loss = functools.partial(_chunk_loss, setup._replace(objective=chunk_objective), minibatch)
+        reference_logits = None
+        if reference_output is not None:
+            reference_hidden, reference_heads = reference_output
+            reference_logits = reference_heads.tokens.logits(take_rows(reference_hidden, rows))
+        (chunk_d_heads, chunk_d_hidden), chunk_stats = jax.grad(loss, (0, 1), has_aux=True)(
+            heads, *take_rows((hidden, packed, tokens, old), rows), reference_logits
         )
-        d_heads, stats = _add((d_heads, stats), (g_heads, more))
-        return d_hidden.at[rows].set(g_hidden, mode="drop"), d_heads, stats
+        d_heads, stats = _add((d_heads, stats), (chunk_d_heads, chunk_stats))
+        return d_hidden.at[rows].set(chunk_d_hidden, mode="drop"), d_heads, stats
 
-    nothing = *_zeros((hidden, heads)), no_stats(objective, reference, minibatch)
-    d_hidden, d_heads, stats = jax.lax.fori_loop(0, chunks.number, add_chunk, nothing)
-    return backward((d_hidden, d_heads))[0], stats
+    zeros = _zeros(hidden), _zeros(heads), no_stats(objective, reference, minibatch)
+    d_hidden, d_heads, stats = jax.lax.fori_loop(0, chunks.number, add_chunk, zeros)
+    (grads,) = backward((d_hidden, d_heads))
+    return grads, stats
 
 
-class _Linear(NamedTuple):
+class _Tangent(NamedTuple):
     """A loss function's tangent: it has the same value and gradient, but token by token."""
 
     loss: jax.Array
@@ -152,8 +166,12 @@ class _Linear(NamedTuple):
     slope: jax.Array
 
     @classmethod
-    def of(cls, function: LossFunction, tokens: ReplyTokens) -> "_Linear":
-        """A reply's tokens all have the same weight in the loss, so that can come afterwards."""
+    def of(cls, function: LossFunction, tokens: ReplyTokens) -> "_Tangent":
+        """Returns the tangent of `function` at `tokens.log_prob`.
+
+        A reply's tokens all have the same weight in the loss, so the weights can be applied
+        afterwards.
+        """
 
         def total(log_prob: jax.Array) -> tuple[jax.Array, Any]:
             loss, metrics = function(tokens._replace(log_prob=log_prob))
@@ -170,13 +188,18 @@ class _Linear(NamedTuple):
 def _reply_tokens(
     minibatch: Batch, packed: Microbatch, on_policy: jax.Array
 ) -> tuple[ReplyTokens, OldPolicy]:
-    """[length], with 0 for the new log-probabilities. No reply spans two microbatches."""
+    """Returns a microbatch's reply tokens and their old policy, with arrays of [length].
+
+    The new log-probabilities are still 0. No reply spans two microbatches.
+    """
     step, index, mask = packed.step, packed.reply_index, packed.trained
     sampled = jnp.where(mask, minibatch.trials.log_probs[step, index], 0)
     old = sampled
     if minibatch.old_log_probs is not None:
         old = jnp.where(mask, minibatch.old_log_probs[step, index], 0)
-    advantage = jnp.where(mask, minibatch.advantage[step], 0)
+    is_by_token = minibatch.advantage.ndim == 2
+    advantage = minibatch.advantage[step, index] if is_by_token else minibatch.advantage[step]
+    advantage = jnp.where(mask, advantage, 0)
     reply = jnp.maximum(jnp.cumsum(mask & (index == 0)) - 1, 0)
     tokens = ReplyTokens(jnp.zeros_like(sampled), sampled, advantage, mask, reply)
     return tokens, OldPolicy(old, jnp.broadcast_to(on_policy, mask.shape))
@@ -192,7 +215,7 @@ def _chunk_loss(
     old: OldPolicy,
     reference_logits: jax.Array | None,
 ) -> tuple[jax.Array, Stats]:
-    """What the tokens of `hidden`, [tokens, width], add to the minibatch's loss and means."""
+    """Returns what the tokens of `hidden`, [tokens, width], add to the loss and the statistics."""
     steps, step, objective = minibatch.trials, chunk.step, setup.objective
     predicted = predictions(setup, steps, heads, hidden, chunk, reference_logits)
     # The devices of a replica all compute its loss, so each counts a part of it.

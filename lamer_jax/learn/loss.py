@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import LossConfig
-from lamer_jax.fusion import settled
+from lamer_jax.fusion import unfused
 
 _MAX_LOG_RATIO = 20.0  # far inside the clipped region; keeps exp, and so the gradient, finite
 
@@ -19,7 +19,7 @@ class ReplyTokens(NamedTuple):
 
     log_prob: jax.Array  # of the sampled token, under the weights as they are
     old_log_prob: jax.Array  # the same under the weights that sampled it
-    advantage: jax.Array  # that of its reply
+    advantage: jax.Array  # that of its reply, unless each token was given its own
     mask: jax.Array  # bool: it is a reply's token. Elsewhere the three above are 0.
     reply: jax.Array  # int: which reply it belongs to, from 0
 
@@ -33,38 +33,49 @@ class ReplyTokens(NamedTuple):
 
 
 def clip(tokens: ReplyTokens, config: LossConfig) -> tuple[jax.Array, Metrics]:
-    """PPO's, and the paper's: each token has its own ratio r of new to old probability."""
+    """Returns PPO's clipped loss, which the paper uses, and its metrics, each [tokens].
+
+    Each token has its own ratio r of new to old probability.
+    """
     return clipped_policy_loss(tokens.log_prob - tokens.old_log_prob, tokens.advantage, config)
 
 
 def gspo(tokens: ReplyTokens, config: LossConfig) -> tuple[jax.Array, Metrics]:
-    """arXiv 2507.18071: a reply's tokens share one ratio, exp(mean of log r)."""
-    log_ratio = tokens.reply_mean(tokens.log_prob - tokens.old_log_prob)
+    """Returns GSPO's loss (arXiv 2507.18071) and its metrics, each [tokens].
+
+    A reply's tokens share one ratio, exp(mean of log r). This is that paper's token-level form. It
+    has the same gradient while a reply's tokens have one advantage, and otherwise gives each token
+    its own.
+    """
+    shared = jax.lax.stop_gradient(tokens.reply_mean(tokens.log_prob - tokens.old_log_prob))
+    log_ratio = shared + (tokens.log_prob - jax.lax.stop_gradient(tokens.log_prob))
     return clipped_policy_loss(log_ratio, tokens.advantage, config)
 
 
 def cispo(tokens: ReplyTokens, config: LossConfig) -> tuple[jax.Array, Metrics]:
-    """arXiv 2506.13585: -stop_gradient(clip(r, 1 - clip_low, 1 + clip_high)) A log p"""
+    """Returns CISPO's loss (arXiv 2506.13585) and its metrics, each [tokens].
+
+    The loss is -stop_gradient(clip(r, 1 - clip_low, 1 + clip_high)) A log p.
+    """
     ratio = jax.lax.stop_gradient(_ratio(tokens.log_prob - tokens.old_log_prob))
     weight = jnp.clip(ratio, 1 - config.clip_low, 1 + config.clip_high)
     return -weight * tokens.advantage * tokens.log_prob, {"clip_fraction": weight != ratio}
 
 
-FUNCTIONS = {"clip": clip, "gspo": gspo, "cispo": cispo}
-
-
 def clipped_policy_loss(
     log_ratio: jax.Array, advantage: jax.Array, config: LossConfig
 ) -> tuple[jax.Array, Metrics]:
-    """Elementwise:
+    """Returns the clipped policy loss of each element, and whether it was clipped.
 
-    max(-A r, -A clip(r, 1 - clip_low, 1 + clip_high)), and where A < 0 at most -A dual_clip.
+    The loss is max(-A r, -A clip(r, 1 - clip_low, 1 + clip_high)). Where A < 0, it is at most -A
+    dual_clip.
     """
     ratio = _ratio(log_ratio)
     plain = -advantage * ratio
     bounded = -advantage * jnp.clip(ratio, 1 - config.clip_low, 1 + config.clip_high)
     clipped = bounded > plain
-    loss, dual_clipped = jnp.where(clipped, bounded, plain), jnp.zeros_like(clipped)
+    loss = jnp.where(clipped, bounded, plain)
+    dual_clipped = jnp.zeros_like(clipped)
     if config.dual_clip is not None:
         dual_clipped = (advantage < 0) & (ratio > config.dual_clip)
         loss = jnp.where(dual_clipped, -advantage * config.dual_clip, loss)
@@ -74,16 +85,19 @@ def clipped_policy_loss(
 def clipped_value_loss(
     value: jax.Array, old_value: jax.Array, target: jax.Array, config: LossConfig
 ) -> jax.Array:
-    """Elementwise, max((V - G)^2, (V' - G)^2) / 2, with V' clipped to the old V +- value_clip."""
+    """Returns the clipped value loss of each element.
+
+    The loss is max((V - G)^2, (V' - G)^2) / 2, where V' is V clipped to the old V +- value_clip.
+    """
     chex.assert_equal_shape([value, old_value, target])
     bounded = old_value + jnp.clip(value - old_value, -config.value_clip, config.value_clip)
     return jnp.maximum((value - target) ** 2, (bounded - target) ** 2) / 2
 
 
 def kl_divergence(log_probs: jax.Array, reference: jax.Array) -> jax.Array:
-    """sum(p (log p - log q)) over the last axis: exact, as both distributions are at hand."""
+    """Returns the exact KL divergence, sum(p (log p - log q)), over the last axis."""
     chex.assert_equal_shape([log_probs, reference])
-    return settled(jnp.exp(log_probs) * (log_probs - reference)).sum(-1)
+    return unfused(jnp.exp(log_probs) * (log_probs - reference)).sum(-1)
 
 
 def _ratio(log_ratio: jax.Array) -> jax.Array:

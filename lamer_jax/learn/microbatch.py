@@ -56,6 +56,7 @@ class Chunks(NamedTuple):
 
     @classmethod
     def of(cls, packed: Microbatch, platform: str) -> "Chunks":
+        """Returns the chunks of a microbatch, in the size that suits the platform."""
         length = len(packed.tokens)
         size = logit_rows(length, platform)
         (places,) = jnp.nonzero(packed.trained, size=length + size, fill_value=length)
@@ -74,7 +75,7 @@ def logit_rows(length: int, platform: str) -> int:
 def hidden_states(
     setup: Setup, model: Decoder, steps: Trials, packed: Microbatch
 ) -> tuple[jax.Array, Heads]:
-    """Returns float[length, width] for a microbatch of [steps], and the heads that read it."""
+    """Returns a microbatch's hidden states, float[length, width], and the heads that read them."""
     depth = min(steps.tokens.shape[-1], len(packed.tokens))
     attend = tree_attention(packed.positions, depth, setup.hardware.kernels)
     hidden, _ = model(
@@ -99,11 +100,13 @@ def predictions(
 ) -> Predictions:
     """Returns the logits of `hidden`, [tokens, width], with the masks that the sampler had."""
     step, index = chunk.step, chunk.reply_index
-    masks = steps.grammar_states[step, index], steps.legal[step], steps.limit[step] - index
+    states = steps.grammar_states[step, index]
+    legal = steps.legal[step]
+    tokens_left = steps.limit[step] - index
     return Predictions(
         logits=heads.tokens.logits(hidden),
         reference_logits=reference_logits,
-        allowed=jax.vmap(setup.grammar.allowed)(*masks),
+        allowed=jax.vmap(setup.grammar.allowed)(states, legal, tokens_left),
         sampled=steps.tokens[step, steps.prompt_length[step] + index],
         reflection=steps.reflection[step],
     )
@@ -118,10 +121,10 @@ def reply_log_probs(
     @jax.named_scope("logits")
     def read_chunk(chunk: jax.Array, log_prob: jax.Array) -> jax.Array:
         rows = chunks.rows(chunk)
-        found, *_ = setup.objective.read(
-            predictions(setup, steps, heads, *take_rows((hidden, packed), rows))
-        )
-        return log_prob.at[rows].set(found, mode="drop")
+        chunk_hidden, chunk_packed = take_rows((hidden, packed), rows)
+        predicted = predictions(setup, steps, heads, chunk_hidden, chunk_packed)
+        chunk_log_prob, _, _ = setup.objective.read(predicted)
+        return log_prob.at[rows].set(chunk_log_prob, mode="drop")
 
     return jax.lax.fori_loop(0, chunks.number, read_chunk, jnp.zeros(len(hidden)))
 

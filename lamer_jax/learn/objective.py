@@ -27,7 +27,11 @@ class Predictions(NamedTuple):
 
 
 class Objective(NamedTuple):
-    """`token_loss`, weighted by `token_weights`, plus the mean of `values` over steps."""
+    """What an update minimises.
+
+    That is `token_loss`, weighted by `token_weights`, plus `value_weight` times the mean of
+    `values` over steps.
+    """
 
     # -> each token's log-probability, its terms of the whole distribution, and their metrics
     read: Callable[[Predictions], tuple[jax.Array, jax.Array, Metrics]]
@@ -65,25 +69,27 @@ def token_loss(
     chex.assert_rank(predictions.logits, 2)
     chex.assert_equal_shape([predictions.logits, predictions.allowed])
     chex.assert_shape([predictions.sampled, *tokens], predictions.logits.shape[:1])
-    log_prob, regulariser, measured = objective.read(predictions)
+    log_prob, regulariser, policy_metrics = objective.read(predictions)
     tokens = tokens._replace(log_prob=jnp.where(tokens.mask, log_prob, 0))
     gap = jnp.abs(tokens.log_prob - tokens.old_log_prob)
-    loss, own = objective.function(tokens if old is None else old.applied(tokens))
-    return own | measured | {"loss": loss + regulariser, "logprob_gap": gap}
+    loss, loss_metrics = objective.function(tokens if old is None else old.applied(tokens))
+    return loss_metrics | policy_metrics | {"loss": loss + regulariser, "logprob_gap": gap}
 
 
 def token_weights(steps: Trials, aggregation: str) -> jax.Array:
-    """float[steps]: what the loss of each of a step's reply tokens counts in the minibatch's.
+    """Returns the weight of each step's reply tokens in the minibatch's loss, float[steps].
 
     token:     1 / reply tokens
     reply:     1 / (its reply's length x replies)
     constant:  1 / (the longest reply allowed x replies)
+    sum:       1
     """
     length, replies = steps.reply_length, steps.live.sum().astype(jnp.float32)
     count = {
         "token": length.sum(),
         "reply": length * replies,
         "constant": steps.log_probs.shape[-1] * replies,
+        "sum": jnp.float32(1),
     }[aggregation]
     return jnp.broadcast_to(1 / jnp.maximum(count, 1), length.shape)
 
@@ -91,7 +97,10 @@ def token_weights(steps: Trials, aggregation: str) -> jax.Array:
 def read_policy(
     predictions: Predictions, config: LossConfig, sampling: SamplingConfig
 ) -> tuple[jax.Array, jax.Array, Metrics]:
-    """log pi(token), and -entropy_bonus H(pi) + kl_weight KL(pi || reference)"""
+    """Returns each token's log-probability, its regulariser and their metrics, each [tokens].
+
+    The regulariser is -entropy_bonus H(pi) + kl_weight KL(pi || reference).
+    """
     logits, reference, allowed, sampled, reflection = predictions
     policy = jax.vmap(log_policy, (0, 0, None, 0))
     log_probs = policy(logits, allowed, sampling, sampled)
@@ -102,9 +111,11 @@ def read_policy(
     regulariser = -bonus * metrics["entropy"]
     if reference is not None:
         # Without top-k and top-p, under which the two policies would have different supports.
-        whole = SamplingConfig(temperature=sampling.temperature)
-        both = (policy(each, allowed, whole, None) for each in (logits, reference))
-        metrics["kl"] = kl_divergence(*both)
+        untruncated = SamplingConfig(temperature=sampling.temperature)
+        metrics["kl"] = kl_divergence(
+            policy(logits, allowed, untruncated, None),
+            policy(reference, allowed, untruncated, None),
+        )
         regulariser += config.kl_weight * metrics["kl"]
     return _of_sampled(log_probs, sampled), regulariser, metrics
 
@@ -112,6 +123,7 @@ def read_policy(
 def reinforcement(
     function: LossFunction, config: LossConfig, sampling: SamplingConfig
 ) -> Objective:
+    """Returns the objective of reinforcement learning, with `function` as its policy loss."""
     return Objective(
         functools.partial(read_policy, config=config, sampling=sampling),
         function,
@@ -121,7 +133,20 @@ def reinforcement(
     )
 
 
+def likelihood(sampling: SamplingConfig) -> Objective:
+    """Returns the objective sum(advantage log pi(token)), with the policy of the sampler."""
+
+    def read(predictions: Predictions) -> tuple[jax.Array, jax.Array, Metrics]:
+        policy = jax.vmap(log_policy, (0, 0, None, 0))
+        log_probs = policy(predictions.logits, predictions.allowed, sampling, predictions.sampled)
+        log_prob = _of_sampled(log_probs, predictions.sampled)
+        return log_prob, jnp.zeros_like(log_prob), {}
+
+    return Objective(read, lambda tokens: (tokens.advantage * tokens.log_prob, {}), "sum")
+
+
 def _read_unmasked(predictions: Predictions) -> tuple[jax.Array, jax.Array, Metrics]:
+    """Returns log-probabilities over the whole vocabulary, with no regulariser and no metrics."""
     log_prob = _of_sampled(jax.nn.log_softmax(predictions.logits), predictions.sampled)
     return log_prob, jnp.zeros_like(log_prob), {}
 
@@ -131,16 +156,30 @@ IMITATION = Objective(_read_unmasked, lambda tokens: (-tokens.log_prob, {}))
 
 
 def blank_tokens(count: int) -> ReplyTokens:
-    kinds = (*[jnp.float32] * 3, jnp.bool, jnp.int32)
-    return ReplyTokens(*(jnp.zeros(count, kind) for kind in kinds))
+    """Returns `count` reply tokens whose fields are all 0, for tracing a loss function."""
+    return ReplyTokens(
+        log_prob=jnp.zeros(count, jnp.float32),
+        old_log_prob=jnp.zeros(count, jnp.float32),
+        advantage=jnp.zeros(count, jnp.float32),
+        mask=jnp.zeros(count, jnp.bool),
+        reply=jnp.zeros(count, jnp.int32),
+    )
 
 
 def needs_whole_replies(function: LossFunction) -> bool:
-    """One that never reads `reply` cannot tell a reply's other tokens, so it needs none of them."""
+    """Returns whether a loss function reads `ReplyTokens.reply`.
+
+    A function that never reads it cannot tell which tokens share a reply, so it needs no whole
+    replies.
+    """
     jaxpr = jax.make_jaxpr(lambda tokens: function(tokens))(blank_tokens(8)).jaxpr
-    read = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
-    return any(var is jaxpr.invars[ReplyTokens._fields.index("reply")] for var in read)
+    reply = jaxpr.invars[ReplyTokens._fields.index("reply")]
+    used = list(jaxpr.outvars)
+    for equation in jaxpr.eqns:
+        used.extend(equation.invars)
+    return any(var is reply for var in used)
 
 
 def _of_sampled(log_probs: jax.Array, sampled: jax.Array) -> jax.Array:
+    """Picks each sampled token's entry from [tokens, vocab], which gives [tokens]."""
     return jax.vmap(lambda row, token: row[token])(log_probs, sampled)

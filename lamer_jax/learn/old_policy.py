@@ -4,19 +4,19 @@ The sampler and the update round differently, so the sampler's log-probabilities
 other than 1 even for the same weights. Until a weight has moved, the old log-probabilities are
 therefore the new ones, which costs nothing. After that they are the sampler's, unless the loss
 would mistake the rounding for a change of the policy. Then a forward pass computes them again.
-"""
 
-import functools
+A batch shows by itself whether a weight has moved: `Trials.policy_hash` covers the weights that
+sampled it. So the update stays a pure function, and is right for a batch that is used twice.
+"""
 
 import jax
 import jax.numpy as jnp
 
+from envs_jax.splits import mix
 from lamer_jax.config import LossConfig, SamplingConfig
-from lamer_jax.learn.microbatch import Setup, hidden_states, reply_log_probs
-from lamer_jax.learn.packing import pack, read_microbatch
-from lamer_jax.model import sharding
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.trials import Trials
+from lamer_jax.text.ids import fingerprint
 
 # The narrowest clipping range that rounding in each dtype seldom leaves.
 _SAFE_RANGE = {"float32": 1e-4, "bfloat16": 0.1}
@@ -33,28 +33,29 @@ def feels_rounding(loss: LossConfig, sampling: SamplingConfig, dtype: str) -> bo
     return min(loss.clip_low, loss.clip_high) < _SAFE_RANGE[dtype]
 
 
-def log_probs(model: Decoder, steps: Trials, setup: Setup) -> jax.Array:
-    """Returns float[steps, max_reply]: `steps.log_probs` as the update computes them."""
-    hardware = setup.hardware
-    on_each_device = hardware.on_each(
-        functools.partial(_device_log_probs, setup),
-        in_specs=(hardware.specs(model), jax.P()),
-        out_specs=jax.P(),
+def with_policy_hash(params: Decoder, trials: Trials) -> Trials:
+    """Returns the trials, marked as sampled by these weights."""
+    return trials._replace(policy_hash=_policy_hashes(params, trials))
+
+
+def is_on_policy(params: Decoder, trials: Trials) -> jax.Array:
+    """Returns bool[]: these very weights have sampled the batch, and nobody has changed it."""
+    return ((_policy_hashes(params, trials) == trials.policy_hash) | ~trials.live).all()
+
+
+def _policy_hashes(params: Decoder, trials: Trials) -> jax.Array:
+    """Returns the `Trials.policy_hash` that these weights give.
+
+    The hash also covers each step's tokens and log-probabilities. A batch in which a user has
+    replaced those is no longer one that the weights have sampled.
+    """
+
+    def hash_sum(x: jax.Array, axis: int | None) -> jax.Array:
+        return mix(jax.lax.bitcast_convert_type(x, jnp.uint32)).sum(axis, dtype=jnp.uint32)
+
+    leaves = jax.tree.leaves(params.trained())
+    weights_hash = fingerprint(jnp.stack([hash_sum(x.astype(jnp.float32), None) for x in leaves]))
+    step_hashes = fingerprint(trials.tokens) + mix(
+        hash_sum(trials.log_probs.astype(jnp.float32), -1)
     )
-    return on_each_device(model, steps)
-
-
-def _device_log_probs(setup: Setup, model: Decoder, steps: Trials) -> jax.Array:
-    length, replicas = setup.microbatching.tokens, setup.hardware.replicas
-    packing = pack(steps, length, replicas)
-
-    @jax.named_scope("old_policy")
-    def add(turn: jax.Array, table: jax.Array) -> jax.Array:
-        packed = read_microbatch(steps, packing, turn * replicas + sharding.replica(), length)
-        hidden, heads = hidden_states(setup, model, steps, packed)
-        found = reply_log_probs(setup, steps, heads, hidden, packed)
-        return table.at[packed.step, packed.reply_index].add(found)
-
-    turns = -(-packing.microbatches // replicas)
-    table = jax.lax.fori_loop(0, turns, add, jnp.zeros(steps.log_probs.shape))
-    return sharding.total_of_replicas(table)
+    return jnp.where(trials.live, mix(weights_hash + step_hashes) | 1, 0).astype(jnp.uint32)

@@ -10,7 +10,8 @@ from envs_jax.splits import mix
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.ids import common_prefix
 
-_LEVELS, _SHORTEST_PIECE = 64, 4
+_LEVELS = 64  # the most pieces into which `_depth_first` cuts a context
+_SHORTEST_PIECE = 4  # tokens
 _FILL_LEVELS = 32  # that are tried, to spread a minibatch evenly over the replicas
 
 
@@ -38,7 +39,9 @@ def share(steps: Trials) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Orders [steps], and returns `step`, `shared` and `end` as for one endless microbatch."""
     chex.assert_shape(steps.tokens, (len(steps.reply_length), None))
     order = _depth_first(steps)
-    live, tokens, prompt = steps.live[order], steps.tokens[order], steps.prompt_length[order]
+    live = steps.live[order]
+    tokens = steps.tokens[order]
+    prompt = steps.prompt_length[order]
     end = jnp.where(live, prompt + steps.reply_length[order] - 1, 0)
     # A step owns each token that predicts its reply, so the prompt's last token is never shared.
     shared = jnp.minimum(jnp.roll(end, 1).at[0].set(0), jnp.maximum(prompt - 1, 0))
@@ -75,6 +78,7 @@ def count_microbatches(steps: Trials, lengths: jax.Array) -> jax.Array:
 
 
 def _counts(shared: jax.Array, end: jax.Array, fills: jax.Array) -> jax.Array:
+    """Returns the number of microbatches for each of the int[n] `fills`."""
     return jax.vmap(lambda fill: _place(shared, end, fill, 0)[-1])(fills)
 
 
@@ -88,12 +92,14 @@ def _place(
     steps_left = jnp.cumsum((end > 0)[::-1])[::-1]
 
     def place(carry: tuple, step: tuple) -> tuple[tuple, tuple]:
-        (number, used), (end, shared, left) = carry, step
+        number, used = carry
+        end, shared, left = step
         too_long = used + end - shared > fill
         needed_elsewhere = left < wanted - number
         starts_anew = (too_long | needed_elsewhere) & (used > 0) & (end > 0)
         number += starts_anew
-        used, shared = (jnp.where(starts_anew, 0, x) for x in (used, shared))
+        used = jnp.where(starts_anew, 0, used)
+        shared = jnp.where(starts_anew, 0, shared)
         return (number, used + end - shared), (number, used, shared)
 
     empty = jnp.int32(0), jnp.int32(0)
@@ -102,11 +108,13 @@ def _place(
 
 
 def read_microbatch(steps: Trials, packing: Packing, number: jax.Array, length: int) -> Microbatch:
+    """Returns microbatch `number` of a packing of [steps], with arrays of [length]."""
     index = number * length + jnp.arange(length)
     owner = jnp.searchsorted(packing.offset, index, side="right") - 1
     positions = packing.shared[owner] + index - packing.offset[owner]
     filled = positions < packing.end[owner]
-    step, positions = packing.step[owner] * filled, positions * filled
+    step = packing.step[owner] * filled
+    positions = positions * filled
     reply_index = positions - (steps.prompt_length[step] - 1)
     trained = filled & (reply_index >= 0)
     return Microbatch(
@@ -115,9 +123,10 @@ def read_microbatch(steps: Trials, packing: Packing, number: jax.Array, length: 
 
 
 def _depth_first(steps: Trials) -> jax.Array:
-    """An order in which contexts with a common prefix are neighbours, and unused steps last.
+    """Returns an order of the steps in which contexts with a common prefix are neighbours.
 
-    It is a radix sort on hashes of the contexts' pieces. A collision only makes for less sharing.
+    Unused steps come last. This is a radix sort on hashes of the contexts' pieces. A collision only
+    makes for less sharing.
     """
     count, depth = steps.tokens.shape
     piece = max(-(-depth // _LEVELS), _SHORTEST_PIECE)

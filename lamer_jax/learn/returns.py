@@ -12,7 +12,10 @@ from lamer_jax.config import CreditConfig
 
 
 def improvements(reward: jax.Array, attempt: jax.Array) -> jax.Array:
-    """MAGE's reward (arXiv 2603.03680): an attempt's last turn pays back R of the one before."""
+    """Returns MAGE's rewards (arXiv 2603.03680), which measure improvement between attempts.
+
+    The total reward of the previous attempt is subtracted at each attempt's last turn.
+    """
     before = jnp.where(attempt == attempt[:, None] - 1, reward, 0).sum(-1)
     return reward - jnp.where(_last_turn(attempt), before, 0)
 
@@ -20,7 +23,9 @@ def improvements(reward: jax.Array, attempt: jax.Array) -> jax.Array:
 def returns(
     reward: jax.Array, attempt: jax.Array, reflection: jax.Array, config: CreditConfig
 ) -> jax.Array:
-    """The return G of each step, with g_t the discounted reward of the attempt from turn t on.
+    """Computes the return G of each step.
+
+    With g_t the discounted reward of the attempt from turn t on:
 
     paper:    G_t^(n) = g_t^(n) + gamma_traj G_0^(n+1)
     release:  G_t^(n) = g_t^(n) + gamma_step^(last - t) gamma_traj G_0^(n+1)
@@ -28,16 +33,17 @@ def returns(
     A reflection gets G_0 of the attempt that follows it.
     """
     chex.assert_equal_shape([reward, attempt, reflection])
-    fade = config.gamma_step if config.rule == "release" else 1.0
+    across_discount = config.gamma_step if config.rule == "release" else 1.0
 
     def backward(carry: tuple, step: tuple) -> tuple[tuple, jax.Array]:
         within, across = carry
         reward, last_turn, reflection = step
-        turn = (
-            reward + jnp.where(last_turn, 0, config.gamma_step * within),
-            jnp.where(last_turn, config.gamma_traj * (within + across), fade * across),
+        turn_within = reward + jnp.where(last_turn, 0, config.gamma_step * within)
+        turn_across = jnp.where(
+            last_turn, config.gamma_traj * (within + across), across_discount * across
         )
-        within, across = (jnp.where(reflection, a, b) for a, b in zip(carry, turn, strict=True))
+        within = jnp.where(reflection, within, turn_within)
+        across = jnp.where(reflection, across, turn_across)
         return (within, across), within + across
 
     steps = (reward, _last_turn(attempt), reflection)
@@ -51,7 +57,7 @@ def lambda_returns(
     value: jax.Array,
     config: CreditConfig,
 ) -> jax.Array:
-    """GAE's target: G, with each later G in it replaced by M = lambda G + (1 - lambda) V.
+    """Returns GAE's target: G, with each later G in it replaced by M = lambda G + (1 - lambda) V.
 
     With X = gamma_traj M_0^(n+1), an attempt's last turn gets r + X, a reflection M_(t+1), and
 
@@ -78,7 +84,9 @@ def lambda_returns(
 def scores(
     reward: jax.Array, attempt: jax.Array, reflection: jax.Array, config: CreditConfig
 ) -> jax.Array:
-    """The score of each step before its penalty, with R^(n) the sum of attempt n's rewards.
+    """Returns the score of each step before its penalty.
+
+    With R^(n) the sum of attempt n's rewards:
 
     paper:    R^(n) + sum over m > n of gamma_traj^(m - n) R^(m)
     release:  R^(n) for a turn, and 0 for a reflection
@@ -91,4 +99,5 @@ def scores(
 
 
 def _last_turn(attempt: jax.Array) -> jax.Array:
+    """Returns whether each step is the last of its attempt."""
     return attempt != jnp.append(attempt[1:], -1)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from lamer_jax.learn import old_policy
 from lamer_jax.learn.flops import useful_flops
-from lamer_jax.learn.gradient import Batch, gradient, no_stats
+from lamer_jax.learn.gradient import Batch, Stats, gradient, no_stats
+from lamer_jax.learn.log_probs import forward_log_probs
 from lamer_jax.learn.microbatch import Setup
 from lamer_jax.learn.optimizer import Optimizer, learning_rate, placed_like
 from lamer_jax.model.decoder import Decoder
@@ -16,33 +16,55 @@ from lamer_jax.model.sharding import Hardware
 from lamer_jax.rollout.progress import select
 from lamer_jax.rollout.trials import Trials
 
-_ADAMW = Optimizer()
-
 
 class TrainState(NamedTuple):
-    """The model, and the optimizer's state for the weights that are trained."""
+    """All that training changes. It is a pytree.
 
-    model: Decoder
+    `params` are the model's weights, and under LoRA the frozen ones too. `optimizer` is optax's
+    state for the trained weights. `step` counts the batches so far, and sets the learning rate.
+    With a KL term, `reference` holds the trained weights as they began.
+    """
+
+    params: Decoder
     optimizer: optax.OptState
-    reference: Decoder | None = None  # those weights as they began, for the KL term
+    step: jax.Array
+    reference: Decoder | None = None
 
     @classmethod
     def start(
-        cls, model: Decoder, keep_reference: bool = False, optimizer: Optimizer = _ADAMW
+        cls, params: Decoder, keep_reference: bool = False, optimizer: Optimizer | None = None
     ) -> "TrainState":
-        reference = jax.tree.map(jnp.copy, model.trained()) if keep_reference else None
-        return cls(model, optimizer.init(model.trained()), reference)
+        """Returns the state of step 0. `Algorithm.init` does that with a config's optimizer."""
+        reference = jax.tree.map(jnp.copy, params.trained()) if keep_reference else None
+        optimizer = optimizer or Optimizer()
+        return cls(params, optimizer.init(params.trained()), jnp.int32(0), reference)
 
     def placed(self, hardware: Hardware) -> "TrainState":
-        """Its shapes, each with its sharding."""
+        """Returns the state's shapes, each with its sharding."""
         state = hardware.placed(self)
-        return state._replace(optimizer=placed_like(state.optimizer, state.model))
+        return state._replace(optimizer=placed_like(state.optimizer, state.params))
+
+
+class _Carry(NamedTuple):
+    """The state of the update's loop between two minibatches."""
+
+    trained: Decoder  # the trained weights
+    optimizer_state: optax.OptState
+    sums: Stats  # over the minibatches whose update was applied
+    counts: jax.Array  # int[3]: updates applied, updates skipped as not finite, and tokens
+    flops: jax.Array
+    logprob_gap: jax.Array  # of the first minibatch that has tokens; NaN until then
+    on_policy: jax.Array  # bool: the weights are still those that sampled the batch
+
+
+def without_groups(batch: Batch, kept: jax.Array) -> Batch:
+    """Returns the batch with only unused steps in the groups that are not `kept`, bool[tasks]."""
+    return select(kept, batch, jax.tree.map(jnp.zeros_like, batch))
 
 
 def update(
     state: TrainState,
     batch: Batch,
-    step: jax.Array,
     optimizer: Optimizer,
     setup: Setup,
     kept: jax.Array | None = None,
@@ -57,11 +79,15 @@ def update(
     1 until a weight has moved, and with `old_pass` the old log-probabilities are computed again
     before that. See `old_policy.py`.
     """
-    rate, base, reference = learning_rate(optimizer.config, step), state.model, state.reference
-    (tasks, per_task, depth), size = batch.advantage.shape, setup.train.minibatch_trials
+    step = state.step + 1
+    rate = learning_rate(optimizer.config, step)
+    base, reference = state.params, state.reference
+    tasks, per_task, depth = batch.trials.reward.shape
+    size = setup.train.minibatch_trials
     filled: int | jax.Array = tasks * per_task // size
     if kept is not None:
-        batch = select(kept, batch, jax.tree.map(jnp.zeros_like, batch))
+        batch = without_groups(batch, kept)
+        # Move the kept groups to the front, so that they fill the first minibatches.
         batch = jax.tree.map(lambda x: x[jnp.argsort(~kept, stable=True)], batch)
         filled = -(-kept.sum() * per_task // size)
     minibatches = jax.tree.map(lambda x: x.reshape(-1, size * depth, *x.shape[3:]), batch)
@@ -72,43 +98,65 @@ def update(
         old = _old_log_probs(base, minibatches.trials, setup, first_needed, last)
         minibatches = minibatches._replace(old_log_probs=old)
 
-    def on_minibatch(i: jax.Array, carry: tuple) -> tuple:
-        now, sums, counts, flops, gap, unmoved = carry
+    def on_minibatch(i: jax.Array, carry: _Carry) -> _Carry:
         minibatch = jax.tree.map(lambda x: x[i % filled], minibatches)
-        grads, stats, tokens = gradient(base.updated(now[0]), minibatch, reference, setup, unmoved)
+        model = base.updated(carry.trained)
+        grads, stats, tokens = gradient(model, minibatch, reference, setup, carry.on_policy)
         with jax.named_scope("optimizer"):
-            stats["grad_norm"] = norm = optax.tree.norm(grads)
-            used = jnp.isfinite(norm) & minibatch.trials.live.any()  # All may have failed.
-            moved = optimizer.apply(now[0], grads, now[1], rate, stats["loss"])
-            moved = optax.tree.where(used, moved, now)
-            unmoved &= _equal(moved[0], now[0])
+            norm = optax.tree.norm(grads)
+            stats["grad_norm"] = norm
+            # A minibatch has no live step if all of its trials have failed.
+            applied = jnp.isfinite(norm) & minibatch.trials.live.any()
+            proposed = optimizer.apply(
+                carry.trained, grads, carry.optimizer_state, rate, stats["loss"]
+            )
+            unchanged = carry.trained, carry.optimizer_state
+            trained, optimizer_state = optax.tree.where(applied, proposed, unchanged)
+            still_on_policy = carry.on_policy & _equal(trained, carry.trained)
         # Only the first minibatch meets the weights that did the sampling.
-        gap = jnp.where((counts[-1] == 0) & (tokens > 0), stats["logprob_gap"], gap)
-        sums = {name: total + jnp.where(used, stats[name], 0) for name, total in sums.items()}
-        counts += jnp.stack([used, ~jnp.isfinite(norm), tokens])
-        flops += useful_flops(base.arch, minibatch.trials)
-        return moved, sums, counts, flops, gap, unmoved
+        tokens_so_far = carry.counts[-1]
+        is_first = (tokens_so_far == 0) & (tokens > 0)
+        logprob_gap = jnp.where(is_first, stats["logprob_gap"], carry.logprob_gap)
+        sums = {
+            name: total + jnp.where(applied, stats[name], 0) for name, total in carry.sums.items()
+        }
+        return _Carry(
+            trained=trained,
+            optimizer_state=optimizer_state,
+            sums=sums,
+            counts=carry.counts + jnp.stack([applied, ~jnp.isfinite(norm), tokens]),
+            flops=carry.flops + useful_flops(base.arch, minibatch.trials),
+            logprob_gap=logprob_gap,
+            on_policy=still_on_policy,
+        )
 
     zero = jnp.float32(0)
-    nothing = no_stats(setup.objective, reference, batch) | {"grad_norm": zero}
-    first = (base.trained(), state.optimizer), nothing, jnp.zeros(3, jnp.int32), zero, zero / 0
-    (trained, moments), sums, (updates, skipped, tokens), flops, gap, _ = jax.lax.fori_loop(
-        0, setup.train.epochs * filled, on_minibatch, (*first, jnp.asarray(on_policy))
+    initial = _Carry(
+        trained=base.trained(),
+        optimizer_state=state.optimizer,
+        sums=no_stats(setup.objective, reference, batch) | {"grad_norm": zero},
+        counts=jnp.zeros(3, jnp.int32),
+        flops=zero,
+        logprob_gap=zero / 0,
+        on_policy=jnp.asarray(on_policy),
     )
-    metrics = {name: total / updates for name, total in sums.items()} | {
-        "logprob_gap": gap,
-        "largest_weight": jnp.stack([jnp.abs(w).max() for w in jax.tree.leaves(trained)]).max(),
+    final = jax.lax.fori_loop(0, setup.train.epochs * filled, on_minibatch, initial)
+    updates, skipped, tokens = final.counts
+    weights = jax.tree.leaves(final.trained)
+    metrics = {name: total / updates for name, total in final.sums.items()} | {
+        "logprob_gap": final.logprob_gap,
+        "largest_weight": jnp.stack([jnp.abs(weight).max() for weight in weights]).max(),
         "learning_rate": rate,
         "skipped_updates": skipped,
         "update_tokens": tokens,
-        "update_flops": flops,
+        "update_flops": final.flops,
     }
     if kept is not None:
         metrics |= {
             "dropped_groups": 1 - kept.mean(),
             "kept_tokens": batch.trials.reply_length.sum(),
         }
-    return TrainState(base.updated(trained), moments, reference), metrics
+    return TrainState(base.updated(final.trained), final.optimizer_state, step, reference), metrics
 
 
 def _old_log_probs(
@@ -118,10 +166,11 @@ def _old_log_probs(
 
     def replace(i: jax.Array, table: jax.Array) -> jax.Array:
         steps = jax.tree.map(lambda x: x[i], minibatches)
-        return table.at[i].set(old_policy.log_probs(model, steps, setup))
+        return table.at[i].set(forward_log_probs(model, steps, setup))
 
     return jax.lax.fori_loop(first, last, replace, minibatches.log_probs)
 
 
 def _equal(a: Decoder, b: Decoder) -> jax.Array:
+    """Returns whether two trees of weights are exactly equal, bool[]."""
     return jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all()

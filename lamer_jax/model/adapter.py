@@ -1,4 +1,4 @@
-"""LoRA in PEFT's files: its names, and reading a folder of them."""
+"""Names and reads the files in which PEFT stores a LoRA adapter."""
 
 import re
 from pathlib import Path
@@ -9,23 +9,33 @@ import numpy as np
 from lamer_jax.errors import LamerError
 from lamer_jax.model.architecture import Lora, read_json
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 MATRICES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # With any of these, a matrix becomes something else than W + scale B A.
-_VARIANTS = ["use_dora", "use_qalora", "use_bdlora", "alpha_pattern", "layer_replication"]
-_VARIANTS += ["alora_invocation_tokens", "arrow_config", "fan_in_fan_out"]
-# The other ways to begin, such as PiSSA, also change the base model.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_VARIANTS = [
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "alpha_pattern",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "fan_in_fan_out",
+]
+# Other initializations, such as PiSSA, also change the base model.
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 _MERGE = "Merge it into its model with PEFT's merge_and_unload(), and give that folder."
 
 
 def file_name(name: str) -> str:
-    """What PEFT calls a factor such as `layers.0.mlp.up_proj.lora_a`."""
-    return f"base_model.model.model.{name[:-1]}{name[-1].upper()}.weight"
+    """Returns PEFT's name for a factor such as `layers.0.mlp.up_proj.lora_a`."""
+    stem, letter = name[:-1], name[-1]
+    return f"base_model.model.model.{stem}{letter.upper()}.weight"
 
 
 def describe(lora: Lora, base: str, revision: str | None) -> dict[str, Any]:
-    """The content of `CONFIG`."""
+    """Returns the content of `CONFIG` for an adapter of the model `base`."""
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -41,14 +51,17 @@ def describe(lora: Lora, base: str, revision: str | None) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    """Reads an adapter's config, and raises a `LamerError` unless it describes plain LoRA."""
     config = read_json(folder / CONFIG)
-    unknown = [key for key in _VARIANTS if config.get(key)]
-    unknown += ["peft_type"] * (config.get("peft_type") != "LORA")
-    unknown += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
-    if unknown:
+    unsupported = [key for key in _VARIANTS if config.get(key)]
+    if config.get("peft_type") != "LORA":
+        unsupported.append("peft_type")
+    if config.get("init_lora_weights", True) not in _PLAIN_INITIALIZATIONS:
+        unsupported.append("init_lora_weights")
+    if unsupported:
         raise LamerError(
-            f"{folder} holds an adapter that is not plain LoRA: its {unknown[0]} is "
-            f"{config.get(unknown[0])}. {_MERGE}"
+            f"{folder} holds an adapter that is not plain LoRA: its {unsupported[0]} is "
+            f"{config.get(unsupported[0])}. {_MERGE}"
         )
     if type(config.get("lora_alpha")) not in (int, float) or not np.isfinite(config["lora_alpha"]):
         raise LamerError(f"{folder / CONFIG} has no number for lora_alpha. Copy it again.")
@@ -65,25 +78,35 @@ def largest_rank(folder: Path) -> int:
 
 
 class Adapter:
-    """What an adapter adds to each matrix of its base model."""
+    """The low-rank change that an adapter adds to each matrix of its base model."""
 
     def __init__(self, folder: Path, file: Any, shapes: dict[str, tuple[int, ...]]) -> None:
-        """`file` is its open safetensors file, and `shapes` are those of the decoder's weights."""
-        config, unused = read_config(folder), set(file.keys())
-        self.factors: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # scale B, and A
+        """Reads the factors, and checks them against the base model.
+
+        `file` is the adapter's open safetensors file. `shapes` are those of the decoder's weights.
+        """
+        config = read_config(folder)
+        unused = set(file.keys())
+        self.factors: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # (scale * B, A) by weight
         for name, shape in shapes.items():
             module = re.fullmatch(rf"(.*\.({'|'.join(MATRICES)}))\.weight", name)
-            names = {file_name(f"{module[1]}.lora_{x}") for x in "ab"} if module else {""}
-            if names <= unused:
-                a, b = (file.get_tensor(each).astype(np.float32) for each in sorted(names))
-                if (a.shape, b.shape) != ((len(a), shape[1]), (shape[0], len(a))):
-                    raise LamerError(
-                        f"The adapter in {folder} does not fit {name} of its base model. Name the "
-                        f"right one as base_model_name_or_path in {CONFIG}."
-                    )
-                rank = len(a) ** (0.5 if config.get("use_rslora") else 1)
-                self.factors[name] = np.float32(config["lora_alpha"] / rank) * b, a
-                unused -= names
+            if module is None:
+                continue
+            name_a = file_name(f"{module[1]}.lora_a")
+            name_b = file_name(f"{module[1]}.lora_b")
+            if name_a not in unused or name_b not in unused:
+                continue
+            a = file.get_tensor(name_a).astype(np.float32)
+            b = file.get_tensor(name_b).astype(np.float32)
+            rank = len(a)
+            if (a.shape, b.shape) != ((rank, shape[1]), (shape[0], rank)):
+                raise LamerError(
+                    f"The adapter in {folder} does not fit {name} of its base model. Name the "
+                    f"right one as base_model_name_or_path in {CONFIG}."
+                )
+            divisor = rank**0.5 if config.get("use_rslora") else rank
+            self.factors[name] = np.float32(config["lora_alpha"] / divisor) * b, a
+            unused -= {name_a, name_b}
         if unused:
             raise LamerError(
                 f"The adapter in {folder} has {min(unused)}, which is no LoRA factor of a layer "
@@ -96,8 +119,11 @@ class Adapter:
             )
 
     def added(self, name: str, index: Any, weight: np.ndarray) -> np.ndarray:
-        """`weight` is that slice of the base model's matrix."""
+        """Returns `weight`, the slice `index` of the matrix `name`, with the adapter added."""
         if name not in self.factors:
             return weight
-        (b, a), (rows, columns) = self.factors[name], (*np.index_exp[index], slice(None))[:2]
+        b, a = self.factors[name]
+        slices = np.index_exp[index]
+        rows = slices[0]
+        columns = slices[1] if len(slices) > 1 else slice(None)
         return weight.astype(np.float32) + b[rows] @ a[:, columns]

@@ -83,7 +83,7 @@ def read_architecture(folder: Path) -> Architecture:
     try:
         config = transformers.AutoConfig.for_model(family, **raw)
     except Exception as error:  # The library raises many kinds.
-        raise LamerError(f"{path} is not valid: {first_line(error)}. Mend that entry.") from error
+        raise LamerError(f"{path} is not valid: {first_line(error)}. Fix that entry.") from error
     rope = config.rope_parameters
     unsupported = {
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
@@ -124,7 +124,7 @@ def read_architecture(folder: Path) -> Architecture:
 
 
 def read_end_tokens(folder: Path) -> set[int]:
-    """Every id that the model's config or its generation config names as an end token."""
+    """Returns every id that the model's config or generation config names as an end token."""
     ids: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
         listed = read_json(path).get("eos_token_id") if path.exists() else None

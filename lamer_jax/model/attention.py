@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.model.matmul import einsum
+from lamer_jax.model.visibility import sees
 
 # (q [B, T, heads, D], k and v [B, T, kv_heads, D], layer cache) -> (output like q, layer cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
@@ -31,7 +32,7 @@ class Kernels:
     platform: str = "cpu"
     cache: Kernel = "blockwise"  # in the rollout; with `pallas`, prefill is blockwise
     update: Kernel = "blockwise"
-    reason: str = ""  # why it is not the platform's quickest
+    reason: str = ""  # why it is not the platform's fastest
     float32: bool = False  # `plain` widens its inputs, as the card has no bfloat16 products
     failed_check: bool = False  # `plain` stands in for a kernel that has failed at start-up
 
@@ -99,33 +100,43 @@ def _no_gradient_for_the_mask() -> Iterator[None]:
 
 
 def causal(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-    """Each row of the batch is one whole sequence."""
+    """Computes causal attention, as an `Attend` for which each row is one whole sequence."""
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[-1])
     scores = einsum("btkgd,bskd->bkgts", grouped, k, out=jnp.float32) * q.shape[-1] ** -0.5
-    weights = jax.nn.softmax(jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, HIDDEN))
+    index = jnp.arange(q.shape[1])
+    weights = jax.nn.softmax(jnp.where(sees(index[:, None], index), scores, HIDDEN))
     return einsum("bkgts,bskd->btkgd", weights.astype(v.dtype), v).reshape(q.shape), cache
 
 
 class Softmax(NamedTuple):
     """A softmax over keys that come a block at a time. Arrays are [B, kv_heads, group, T, ...]."""
 
-    largest: jax.Array  # score
-    total: jax.Array  # of exp(score - largest)
+    largest: jax.Array  # the largest score so far
+    total: jax.Array  # the sum of exp(score - largest)
     weighted: jax.Array  # the values, summed with those weights
 
     @classmethod
     def start(cls, shape: tuple[int, ...]) -> "Softmax":
+        """Returns the state before any key, for queries of shape [B, kv_heads, group, T, D]."""
         column = jnp.zeros((*shape[:-1], 1))
         return cls(column + HIDDEN, column, jnp.zeros(shape))
 
     def add(self, scores: jax.Array, values: jax.Array) -> "Softmax":
-        """`values` is [B, kv_heads, S, D]. After a visible key, a hidden one adds exactly 0."""
-        now = jnp.maximum(self.largest, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - now), jnp.exp(self.largest - now)
-        more = einsum("bkgts,bksd->bkgtd", weights.astype(values.dtype), values, out=jnp.float32)
-        total = fade * self.total + weights.sum(-1, keepdims=True)
-        return Softmax(now, total, fade * self.weighted + more)
+        """Returns the state after one more block of S keys.
+
+        `scores` is [B, kv_heads, group, T, S], and `values` is [B, kv_heads, S, D]. After a visible
+        key, a hidden one adds exactly 0.
+        """
+        largest = jnp.maximum(self.largest, scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - largest)
+        rescale = jnp.exp(self.largest - largest)
+        weighted = einsum(
+            "bkgts,bksd->bkgtd", weights.astype(values.dtype), values, out=jnp.float32
+        )
+        total = rescale * self.total + weights.sum(-1, keepdims=True)
+        return Softmax(largest, total, rescale * self.weighted + weighted)
 
     @property
     def mean(self) -> jax.Array:
+        """The attention output over the keys so far, [B, kv_heads, group, T, D]."""
         return self.weighted / self.total

@@ -29,14 +29,19 @@ class _View(NamedTuple):
 
 
 def block_size(depth: int) -> int:
-    """How many queries share one set of keys, if no context is longer than `depth`."""
+    """Returns how many queries share one set of keys, if no context is longer than `depth`."""
     return 16 if depth <= 256 else 128
 
 
 def tree_attention(positions: jax.Array, depth: int, platform: str = "cpu") -> Attend:
-    """For one microbatch, [1, T], with T a multiple of `block_size`. Time is linear in T."""
+    """Returns the attention function of one microbatch with int[T] `positions`.
+
+    It takes a batch of [1, T] tokens, where T is a multiple of `block_size`. No context is longer
+    than `depth`. Time is linear in T.
+    """
     block = block_size(depth)
-    tile, blocks = _TILE[platform] * block, len(positions) // block
+    tile = _TILE[platform] * block
+    blocks = len(positions) // block
     view = _view(positions.reshape(blocks, block), depth, tile)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
@@ -53,7 +58,7 @@ def tree_attention(positions: jax.Array, depth: int, platform: str = "cpu") -> A
 
 
 def _view(position: jax.Array, depth: int, tile: int) -> _View:
-    """From int[blocks, block]."""
+    """Returns the keys and the mask of int[blocks, block] positions, cut into tiles."""
     blocks, block = position.shape
     keys, visible, used = stack_view(position, depth + -(block + depth) % tile)
     return _View(
@@ -65,23 +70,28 @@ def _view(position: jax.Array, depth: int, tile: int) -> _View:
 
 @jax.custom_vjp
 def _flash(q: jax.Array, k: jax.Array, v: jax.Array, view: _View) -> jax.Array:
-    """q is [rounds, blocks, kv_heads, group, block, D], as is the result; k is [T, kv_heads, D]."""
+    """Computes attention one tile at a time.
+
+    q and the result are [rounds, blocks, kv_heads, group, block, D]. k and v are [T, kv_heads, D].
+    """
     return _forward(q, k, v, view)[0]
 
 
-def _read(q: jax.Array, k: jax.Array, v: jax.Array, view: _View, tile: jax.Array) -> tuple:
-    """One round's scores [blocks, kv_heads, group, block, tile], with the keys and values."""
+def _read_tile(q: jax.Array, k: jax.Array, v: jax.Array, view: _View, tile: jax.Array) -> tuple:
+    """Returns a tile's scores, [blocks, kv_heads, group, block, tile], its keys and its values."""
     keys, values = (x.at[view.keys[:, tile]].get(mode="clip").swapaxes(1, 2) for x in (k, v))
     scores = einsum("bkgtd,bksd->bkgts", q, keys, out=jnp.float32) * q.shape[-1] ** -0.5
     return jnp.where(view.visible[:, tile, None, None], scores, HIDDEN), keys, values
 
 
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, view: _View) -> tuple[jax.Array, tuple]:
+    """Returns the output of `_flash`, and what its backward pass needs."""
+
     def one_round(part: tuple[jax.Array, _View]) -> tuple[jax.Array, jax.Array]:
         q, view = part
 
         def add_tile(tile: jax.Array, sums: Softmax) -> Softmax:
-            scores, _, values = _read(q, k, v, view, tile)
+            scores, _, values = _read_tile(q, k, v, view, tile)
             return sums.add(scores, values)
 
         sums = jax.lax.fori_loop(0, view.tiles.max(), add_tile, Softmax.start(q.shape))
@@ -92,6 +102,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, view: _View) -> tuple[jax
 
 
 def _backward(saved: tuple, d_out: jax.Array) -> tuple:
+    """Returns the gradients of q, k and v. Each tile's scores are computed again."""
     q, k, v, view, out, log_sum = saved
     mean = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
     product: Callable[..., jax.Array] = functools.partial(einsum, out=jnp.float32)
@@ -99,28 +110,29 @@ def _backward(saved: tuple, d_out: jax.Array) -> tuple:
     def one_round(d_kv: tuple, part: tuple) -> tuple[tuple, jax.Array]:
         q, d_out, log_sum, mean, view = part
         # On a CPU this spares each tile the transposing of its scores.
-        turned = [jnp.moveaxis(x, -1, 2) for x in (q, d_out)]
+        transposed = [jnp.moveaxis(x, -1, 2) for x in (q, d_out)]
 
         def add_tile(tile: jax.Array, sums: tuple) -> tuple:
-            scores, keys, values = _read(q, k, v, view, tile)
+            d_kv, d_q = sums
+            scores, keys, values = _read_tile(q, k, v, view, tile)
             weights = jnp.exp(scores - log_sum)
             d_weights = product("bkgtd,bksd->bkgts", d_out, values)
             d_scores = (weights * (d_weights - mean) * q.shape[-1] ** -0.5).astype(q.dtype)
-            more = (
+            tile_d_kv = (
                 jax.lax.optimization_barrier(product("bkdgt,bkgts->bkds", x, y))
-                for x, y in zip(turned, (d_scores, weights), strict=True)
+                for x, y in zip(transposed, (d_scores, weights), strict=True)
             )
             d_kv = tuple(
                 old.at[view.keys[:, tile]].add(jnp.moveaxis(new, -1, 1), mode="clip")
-                for old, new in zip(sums[0], more, strict=True)
+                for old, new in zip(d_kv, tile_d_kv, strict=True)
             )
-            return d_kv, sums[1] + product("bkgts,bksd->bkgtd", d_scores, keys)
+            return d_kv, d_q + product("bkgts,bksd->bkgtd", d_scores, keys)
 
         d_kv, d_q = jax.lax.fori_loop(0, view.tiles.max(), add_tile, (d_kv, jnp.zeros(q.shape)))
         return d_kv, d_q.astype(q.dtype)
 
-    nothing = jnp.zeros(k.shape), jnp.zeros(v.shape)
-    (d_k, d_v), d_q = jax.lax.scan(one_round, nothing, (q, d_out, log_sum, mean, view))
+    zeros = jnp.zeros(k.shape), jnp.zeros(v.shape)
+    (d_k, d_v), d_q = jax.lax.scan(one_round, zeros, (q, d_out, log_sum, mean, view))
     return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), None
 
 

@@ -11,6 +11,7 @@ from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import ALIGNMENT, HIDDEN, Attend, Kernels, Softmax, masked
 from lamer_jax.model.matmul import einsum
 from lamer_jax.model.sharding import pieces
+from lamer_jax.model.visibility import sees
 
 # Keys and values, in the layout that the kernel reads, so that no step has to rearrange them:
 # [lanes, length, kv_heads, head_size] for `masked`, and else [lanes, kv_heads, length, head_size].
@@ -35,15 +36,20 @@ class SharedPrefix(NamedTuple):
 
 
 def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str, kernels: Kernels) -> Cache:
-    """For a model that computes in `dtype`."""
+    """Returns a cache of zeros with at least `length` positions in each lane.
+
+    `dtype` is the model's compute dtype. `LayerCache` gives the shapes.
+    """
     # For each write to bfloat16, a CPU would convert the whole cache to float32 and back.
     if kernels.platform == "cpu" or kernels.float32:
         dtype = "float32"
     heads = arch.kv_heads // pieces("kv_heads")
     if kernels.cache == "pallas":
         length += -length % KEYS_AT_ONCE[kernels.platform]
-    axes = (length + -length % ALIGNMENT, heads) if kernels.cache in _MASKED else (heads, length)
-    shape = (lanes, *axes, arch.head_size)
+    if kernels.cache in _MASKED:
+        shape = (lanes, length + -length % ALIGNMENT, heads, arch.head_size)
+    else:
+        shape = (lanes, heads, length, arch.head_size)
     return tuple((jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(arch.layers))
 
 
@@ -60,11 +66,14 @@ def copy_positions(
     cache: Cache, source: jax.Array, target: jax.Array, start: jax.Array, kernels: Kernels
 ) -> Cache:
     """Copies `copy_length` positions between lanes: those from `start` on, or the last ones."""
-    axis, count = _position_axis(kernels), copy_length(cache, kernels)
+    axis = _position_axis(kernels)
+    count = copy_length(cache, kernels)
 
     def copy(array: jax.Array) -> jax.Array:
-        shape, corner = [1, *array.shape[1:]], [jnp.int32(0)] * 3
-        shape[axis], corner[axis - 1] = count, start
+        shape = [1, *array.shape[1:]]
+        shape[axis] = count
+        corner = [jnp.int32(0)] * 3  # on the axes after the lane
+        corner[axis - 1] = start
         piece = jax.lax.dynamic_slice(array, (source, *corner), shape)
         # Fused with the write, the read would keep XLA from updating the array in place.
         piece = jax.lax.optimization_barrier(piece)
@@ -93,6 +102,7 @@ def cached(
     """
     chex.assert_rank(positions, 2)
     chex.assert_equal_shape([positions, live])
+    # For a single query, a kernel takes the mask as a length: it `sees` the keys up to itself.
     # An idle row reads one key: over none, a softmax is NaN.
     lengths = jnp.where(live, positions, 0).max(-1).astype(jnp.int32) + 1
     rows = jnp.arange(len(positions)) if lanes is None else lanes
@@ -110,7 +120,7 @@ def cached(
             if single:
                 out = masked(queries, keys, values, kernels.cache, lengths=lengths)
             else:
-                visible = jnp.arange(keys.shape[1]) <= positions[..., None]
+                visible = sees(positions[..., None], jnp.arange(keys.shape[1]))
                 out = masked(queries, keys, values, kernels.cache, visible=visible)
         elif kernels.cache == "pallas" and single and lanes is None:
             out = _paged(queries, cache, lengths, kernels.platform)
@@ -175,7 +185,7 @@ def _blockwise(
     platform: str,
     shared: SharedPrefix | None,
 ) -> jax.Array:
-    """Reads every row as far as the longest is `filled`, in a loop."""
+    """Attends to the cache block by block, as far as the longest row is `filled`."""
     _, kv_heads, length, size = cache[0].shape
     block = KEYS_AT_ONCE[platform]
     if length <= 2 * block:  # A loop would save too little.
@@ -183,13 +193,14 @@ def _blockwise(
     grouped = q.reshape(*q.shape[:2], kv_heads, -1, size).transpose(0, 2, 3, 1, 4)
 
     def add_block(number: Any, sums: Softmax) -> Softmax:
-        start = jnp.minimum(number * block, length - block)  # The last overlaps.
+        start = jnp.minimum(number * block, length - block)  # The last block overlaps.
         keys, values = (_read_block(part, lanes, start, block) for part in cache)
         index = start + jnp.arange(block)
-        visible = (index >= number * block) & (index <= positions[..., None])
+        visible = (index >= number * block) & sees(positions[..., None], index)
         return sums.add(jnp.where(visible[:, None, None], _scores(grouped, keys), HIDDEN), values)
 
-    first, sums = jnp.int32(0), Softmax.start(grouped.shape)
+    first = jnp.int32(0)
+    sums = Softmax.start(grouped.shape)
     if shared is not None:
         first = shared.length // block
         sums = _attend_to_shared(grouped, cache, shared.lanes, first, block)
@@ -226,13 +237,15 @@ def _read_block(part: jax.Array, lanes: jax.Array | None, start: Any, block: int
 
 
 def _scores(q: jax.Array, keys: jax.Array) -> jax.Array:
+    """Returns the scaled scores, float32[B, kv_heads, group, T, S]."""
     return einsum("bkgtd,bksd->bkgts", q, keys, out=jnp.float32) * q.shape[-1] ** -0.5
 
 
 def _paged(q: jax.Array, cache: LayerCache, lengths: jax.Array, platform: str) -> jax.Array:
-    """JAX's TPU kernel, which reads each lane as far as its own length. Others interpret it.
+    """Attends with JAX's paged TPU kernel, which reads each lane only to its own length.
 
-    Each key-value head of each lane counts as a sequence. Then the cache, as it lies, is the pages.
+    Other platforms interpret the kernel. Each key-value head of each lane counts as a sequence, so
+    the cache serves as the pages without being rearranged.
     """
     from jax.experimental.pallas import tpu  # Pallas is slow to import.
     from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention

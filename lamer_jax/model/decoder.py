@@ -27,10 +27,13 @@ Run = Callable[..., jax.Array]  # (a function, *its arguments) -> its result
 
 # A model from scratch starts with nearly even attention, quiet MLPs and small embeddings, so that
 # every token of the prompt reaches the logits. With all gains 1 it learns to use its memory late.
-_QK_GAIN, _MLP_GAIN, _EMBED_GAIN, _HEAD_GAIN = 0.3, 0.05, 0.16, 0.5
+_QK_GAIN = 0.3
+_MLP_GAIN = 0.05
+_EMBED_GAIN = 0.16
+_HEAD_GAIN = 0.5
 
 
-def _plainly(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+def _without_remat(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
     return function(*args)
 
 
@@ -39,8 +42,11 @@ def _with_remat(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
 
 
 class SelfAttention(nnx.Module):
+    """Grouped-query self-attention with RoPE."""
+
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
-        heads, kv_heads = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
+        heads = arch.heads * arch.head_size
+        kv_heads = arch.kv_heads * arch.head_size
         width, bias = arch.width, arch.qkv_bias
         linear = functools.partial(Linear, rngs, arch.lora, arch.adapter_rank)
         self.head_size = arch.head_size
@@ -55,11 +61,13 @@ class SelfAttention(nnx.Module):
 
     @property
     def input_projections(self) -> tuple[Linear, ...]:
+        """The query, key and value projections, which all read the same input."""
         return self.q_proj, self.k_proj, self.v_proj
 
     def __call__(
         self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
+        """Maps [B, T, width] to [B, T, width], and also returns the layer's new cache."""
         q, k, v = (
             projected.reshape(*x.shape[:-1], -1, self.head_size)
             for projected in apply_all(x, self.input_projections, self.joined_in)
@@ -72,6 +80,8 @@ class SelfAttention(nnx.Module):
 
 
 class SwiGLU(nnx.Module):
+    """The gated MLP, down(silu(gate(x)) * up(x))."""
+
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
         linear = functools.partial(Linear, rngs, arch.lora, arch.adapter_rank)
         self.gate_proj = linear(mlp=arch.mlp, embed=arch.width)
@@ -82,9 +92,11 @@ class SwiGLU(nnx.Module):
 
     @property
     def input_projections(self) -> tuple[Linear, ...]:
+        """The gate and up projections, which both read the same input."""
         return self.gate_proj, self.up_proj
 
-    def __call__(self, x: jax.Array, run: Run = _plainly) -> jax.Array:
+    def __call__(self, x: jax.Array, run: Run = _without_remat) -> jax.Array:
+        """Maps [..., width] to [..., width]. `run` calls the activation and `down_proj`."""
         gate, up = apply_all(x, self.input_projections, self.joined_in)
         return run(SwiGLU._output, self, gate, up)
 
@@ -94,6 +106,8 @@ class SwiGLU(nnx.Module):
 
 
 class Layer(nnx.Module):
+    """One transformer layer: attention and then the MLP, each with a norm and a residual."""
+
     def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
         self.input_layernorm = RMSNorm(arch.width, arch.norm_eps)
         self.self_attn = SelfAttention(arch, rngs)
@@ -104,12 +118,15 @@ class Layer(nnx.Module):
     def __call__(
         self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None, run: Run
     ) -> tuple[jax.Array, LayerCache | None]:
-        """`run` calls the parts that are cheap to compute again."""
-        y, cache = self.self_attn(
-            run(RMSNorm.__call__, self.input_layernorm, x), rope, attend, cache
-        )
+        """Maps [B, T, width] to [B, T, width], and also returns the layer's new cache.
+
+        `run` calls the parts that are cheap to compute again.
+        """
+        normed = run(RMSNorm.__call__, self.input_layernorm, x)
+        y, cache = self.self_attn(normed, rope, attend, cache)
         x = x + y
-        return x + self.mlp(run(RMSNorm.__call__, self.post_attention_layernorm, x), run), cache
+        normed = run(RMSNorm.__call__, self.post_attention_layernorm, x)
+        return x + self.mlp(normed, run), cache
 
 
 class Decoder(nnx.Module):
@@ -142,16 +159,15 @@ class Decoder(nnx.Module):
         """
         x = self.embed_tokens.look_up(tokens, self.dtype)
         rope = rotation(positions, self.arch)
-        run = _with_remat if remat_elementwise and not remat else _plainly
+        run = _with_remat if remat_elementwise and not remat else _without_remat
 
         def apply(layer: Layer, x: jax.Array, layer_cache: LayerCache | None) -> Any:
             return layer(x, rope, attend, layer_cache, run)
 
         caches = []
         for index, layer in enumerate(self.layers):
-            x, layer_cache = (jax.checkpoint(apply) if remat else apply)(
-                layer, x, cache[index] if cache else None
-            )
+            apply_layer = jax.checkpoint(apply) if remat else apply
+            x, layer_cache = apply_layer(layer, x, cache[index] if cache else None)
             caches.append(layer_cache)
         return self.norm(x), tuple(caches)
 
@@ -163,9 +179,10 @@ class Decoder(nnx.Module):
     def in_compute_dtype(self) -> "Decoder":
         """Returns a copy whose matrices are in the compute dtype, with their FSDP shards joined."""
         model = jax.tree.map(lambda x: x, self)  # a copy
-        for _, linear in nnx.iter_graph(model) if self.arch.adapter_rank else ():
-            if isinstance(linear, Linear):
-                linear.weight = linear.without_adapter()
+        if self.arch.adapter_rank:
+            for _, module in nnx.iter_graph(model):
+                if isinstance(module, Linear):
+                    module.weight = module.without_adapter()
         return map_weights(lambda w: gather(w, self.dtype if w[...].ndim == 2 else None), model)
 
     def for_sampling(self) -> "Decoder":
@@ -181,16 +198,18 @@ class Decoder(nnx.Module):
         return model
 
     def trained(self) -> "Decoder":
-        """The same tree with None in place of each frozen weight."""
+        """Returns the same tree with None in place of each frozen weight."""
         if self.arch.lora is None and not self.arch.adapter_rank:
             return self
         if self.arch.lora is None:
             return map_weights(
                 lambda w: None if "adapter" in w.logical_axes else w.get_value(), self
             )
-        added = {"rank", "value"}
-        return map_weights(lambda w: w.get_value() if added & {*w.logical_axes} else None, self)
+        trained_axes = {"rank", "value"}  # those of LoRA's factors and of the value head
+        return map_weights(
+            lambda w: w.get_value() if trained_axes & set(w.logical_axes) else None, self
+        )
 
     def updated(self, trained: "Decoder") -> "Decoder":
-        """This model with the weights that `trained` holds."""
+        """Returns this model with the weights that `trained` holds in place of its own."""
         return jax.tree.map(lambda old, new: old if new is None else new, self, trained)

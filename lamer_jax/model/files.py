@@ -12,13 +12,23 @@ from lamer_jax.model.architecture import read_json
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _CONFIGS = ["config.json", "generation_config.json"]
-SMALL_FILES = [*_CONFIGS, "tokenizer*.json", "*.jinja"]
-SMALL_FILES += ["special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"]
+SMALL_FILES = [
+    *_CONFIGS,
+    "tokenizer*.json",
+    "*.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelFiles:
-    """The small files come first, so that a model is checked before its weights are fetched."""
+    """The location of a model's files.
+
+    The small files are fetched first, so that a model is checked before its weights are fetched.
+    """
 
     name: str
     folder: Path  # of the small files: the model's own, or a run's copy of them
@@ -27,14 +37,15 @@ class ModelFiles:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "ModelFiles":
-        """Takes a folder if there is one of that name, and otherwise asks the hub."""
-        own = cls._locate(name, revision)
-        if not (own.folder / adapter.CONFIG).exists():
-            return own
-        return cls(name, own._base().folder, own.revision, own.folder)
+        """Returns the files in the folder `name` if it exists, and otherwise asks the hub."""
+        located = cls._locate(name, revision)
+        if not (located.folder / adapter.CONFIG).exists():
+            return located
+        return cls(name, located._base().folder, located.revision, located.folder)
 
     @classmethod
     def _locate(cls, name: str, revision: str | None) -> "ModelFiles":
+        """Finds the folder of `name` itself, without following an adapter to its base model."""
         folder = Path(name).expanduser()
         if folder.is_dir():
             if revision is not None:
@@ -49,11 +60,15 @@ class ModelFiles:
         return cls(name, folder, revision=folder.name)
 
     def _base(self) -> "ModelFiles":
-        """Of an adapter. As in transformers, a model in the same folder comes first."""
+        """Returns the files of this adapter's base model.
+
+        As in transformers, a model in the same folder takes precedence.
+        """
         config = adapter.read_config(self.folder)
         if (self.folder / "config.json").exists():
             return self
-        name, revision = str(config.get("base_model_name_or_path")), config.get("revision")
+        name = str(config.get("base_model_name_or_path"))
+        revision = config.get("revision")
         try:
             base = self._locate(name, None if Path(name).is_dir() else revision)
             if (base.folder / adapter.CONFIG).exists():
@@ -67,7 +82,7 @@ class ModelFiles:
 
     @property
     def tokenizer(self) -> Path:
-        """Its folder. An adapter may bring its own."""
+        """The tokenizer's folder. An adapter may bring its own tokenizer."""
         if self.adapter and (self.adapter / "tokenizer_config.json").exists():
             return self.adapter
         return self.folder
@@ -83,22 +98,28 @@ class ModelFiles:
         return folder if (folder / adapter.CONFIG).exists() else None
 
     def small(self) -> dict[str, bytes]:
-        """The config, the tokenizer and the chat template, by file name."""
+        """Returns the contents of the config, tokenizer and chat template files, by name."""
         folders = dict.fromkeys(SMALL_FILES, self.tokenizer) | dict.fromkeys(_CONFIGS, self.folder)
-        paths = (path for pattern, folder in folders.items() for path in folder.glob(pattern))
+        paths: list[Path] = []
+        for pattern, folder in folders.items():
+            paths.extend(folder.glob(pattern))
         return {path.name: path.read_bytes() for path in sorted(paths, key=lambda path: path.name)}
 
     def weights(self) -> list[Path]:
-        """The safetensors files, downloaded if need be. An adapter's comes last."""
-        base = own = self._locate(self.name, self.revision)
-        names, added = [WEIGHTS], []
-        if (own.folder / adapter.CONFIG).exists():
-            base, added = own._base(), own._fetched([adapter.WEIGHTS])
+        """Returns the safetensors files, downloaded if necessary. An adapter's comes last."""
+        located = self._locate(self.name, self.revision)
+        base = located
+        adapter_weights = []
+        if (located.folder / adapter.CONFIG).exists():
+            base = located._base()
+            adapter_weights = located._fetch([adapter.WEIGHTS])
+        names = [WEIGHTS]
         if (base.folder / INDEX).exists() and not (base.folder / WEIGHTS).exists():
             names = sorted(set(read_json(base.folder / INDEX).get("weight_map", {}).values()))
-        return base._fetched(names) + added
+        return base._fetch(names) + adapter_weights
 
-    def _fetched(self, names: list[str]) -> list[Path]:
+    def _fetch(self, names: list[str]) -> list[Path]:
+        """Returns the paths of these weight files, downloaded first if the model is on the hub."""
         folder = _download(self.name, names, self.revision) if self.revision else self.folder
         for name in names:
             if not (folder / name).is_file():
@@ -122,6 +143,7 @@ def _commit(name: str, revision: str | None) -> str:
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """Downloads the files that match `patterns` from the hub, and returns their folder."""
     try:
         commit = _commit(name, revision)
         return Path(

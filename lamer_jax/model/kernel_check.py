@@ -21,7 +21,10 @@ from lamer_jax.model.tree_attention import tree_attention
 ATTENTION_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.04}
 
 # Each is long enough for several blocks of every kernel.
-_CACHE, _CHUNK, _LOG, _DEPTH = 1100, 256, 2048, 700
+_CACHE = 1100
+_CHUNK = 256
+_MICROBATCH = 2048
+_DEPTH = 700
 # Where each lane decodes: at both ends of the cache, and on either side of a block's edge.
 _DECODED = np.array([0, 1, 63, 128, 511, 512, 777, _CACHE - 1])
 # A prefill's rows: lane, first position and tokens. Two share a lane, and one is idle.
@@ -45,16 +48,17 @@ def checked(kernels: Kernels, arch: Architecture, dtype: str) -> Kernels:
         ("update", "update", update_errors),
     ):
         name = getattr(kernels, use)
-        fault = None if name == "plain" else _fault(measure, small, dtype, kernels)
-        if fault:
-            reason = f"{NAMES.get(name, name)} failed its check for the {stage}: {fault}"
-            reason = "; ".join(filter(None, [kernels.reason, reason]))
+        failure = None if name == "plain" else _failure(measure, small, dtype, kernels)
+        if failure:
+            reason = f"{NAMES.get(name, name)} failed its check for the {stage}: {failure}"
+            if kernels.reason:
+                reason = f"{kernels.reason}; {reason}"
             changes: dict[str, Any] = {use: "plain", "reason": reason, "failed_check": True}
             kernels = dataclasses.replace(kernels, **changes)
     return kernels
 
 
-def _fault(
+def _failure(
     measure: Callable[..., dict[str, float]], arch: Architecture, dtype: str, kernels: Kernels
 ) -> str | None:
     """Returns what is wrong with the kernel that `measure` tries, if anything."""
@@ -71,8 +75,12 @@ def _fault(
 
 
 def cache_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, float]:
-    """Of prefill and decoding, over a cache in which stale entries follow each context."""
-    rng, lanes = np.random.default_rng(0), len(_DECODED)
+    """Returns the relative errors of prefill and of decoding.
+
+    In the cache that they attend to, stale entries follow each context.
+    """
+    rng = np.random.default_rng(0)
+    lanes = len(_DECODED)
 
     def attend(qkv: tuple, cache: Any, positions: Any, live: Any, rows: Any) -> tuple:
         q, k, v = qkv
@@ -80,26 +88,29 @@ def cache_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, 
 
     @jax.jit
     def filled(k: jax.Array, v: jax.Array) -> Any:
-        """The cache's layout is the kernel's own, so it is written as a rollout would."""
+        """Returns a full cache. Its layout depends on the kernel, so it is written by `cached`."""
         positions = jnp.tile(jnp.arange(_CACHE), (lanes, 1))
-        q, cache = (
-            k.repeat(arch.heads // arch.kv_heads, 2),
-            empty_cache(arch, lanes, _CACHE, dtype, kernels)[0],
-        )
+        q = k.repeat(arch.heads // arch.kv_heads, 2)
+        cache = empty_cache(arch, lanes, _CACHE, dtype, kernels)[0]
         return attend((q, k, v), cache, positions, positions >= 0, jnp.arange(lanes))[1]
 
-    held = [_normal(rng, (lanes, _CACHE, arch.kv_heads, arch.head_size), dtype) for _ in "kv"]
-    cache, compiled = filled(*held), jax.jit(attend)
+    # The keys and values that the cache should hold, for the reference.
+    shape = (lanes, _CACHE, arch.kv_heads, arch.head_size)
+    contents = [_normal(rng, shape, dtype), _normal(rng, shape, dtype)]
+    cache = filled(*contents)
+    compiled = jax.jit(attend)
 
     def error(positions: np.ndarray, live: np.ndarray, rows: np.ndarray | None) -> float:
+        """Writes random tokens to the cache, and returns the error of their attention."""
         nonlocal cache
-        q, *new = qkv = _inputs(rng, arch, positions.shape, dtype)
+        qkv = _inputs(rng, arch, positions.shape, dtype)
+        q, *new = qkv
         out, cache = compiled(qkv, cache, positions, live, rows)
         lane = np.arange(lanes) if rows is None else rows
-        for old, part in zip(held, new, strict=True):
+        for old, part in zip(contents, new, strict=True):
             old[lane[np.nonzero(live)[0]], positions[live]] = part[live]
         visible = np.arange(_CACHE) <= positions[..., None]
-        return _error(out, _reference(q, held[0][lane], held[1][lane], visible), live)
+        return _error(out, _reference(q, contents[0][lane], contents[1][lane], visible), live)
 
     lane, first, count = _ROWS.T
     prefill = error(first[:, None] + np.arange(_CHUNK), np.arange(_CHUNK) < count[:, None], lane)
@@ -110,39 +121,46 @@ def cache_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, 
 
 
 def update_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, float]:
-    """Of a packed microbatch with branches and padding, and of its gradients."""
-    rng, contexts = np.random.default_rng(1), []
-    for first, end in [(0, _DEPTH), (300, 650), (649, 690), (1, 520), (0, 90), (40, 333)]:
-        contexts.append(np.arange(first, end))
-    positions = np.concatenate(contexts)
-    positions = np.pad(positions, (0, _LOG - len(positions)))
-    visible, stack = np.zeros((1, _LOG, _LOG), bool), list[int]()
+    """Returns the relative errors of the update's attention and of its gradients.
+
+    The case is a packed microbatch with branches and padding.
+    """
+    rng = np.random.default_rng(1)
+    branches = [(0, _DEPTH), (300, 650), (649, 690), (1, 520), (0, 90), (40, 333)]
+    positions = np.concatenate([np.arange(first, end) for first, end in branches])
+    positions = np.pad(positions, (0, _MICROBATCH - len(positions)))
+    visible = np.zeros((1, _MICROBATCH, _MICROBATCH), bool)
+    stack: list[int] = []
     for index, position in enumerate(positions):
         stack[position:] = [index]
         visible[0, index, stack] = True
 
-    def ours(positions: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def under_test(positions: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return tree_attention(positions, _DEPTH, kernels)(q, k, v, None)[0]
 
     def plain(visible: jax.Array, *qkv: jax.Array) -> jax.Array:
         return _reference(*qkv, visible)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def both_ways(function: Any, layout: jax.Array, qkv: tuple, d_out: jax.Array) -> tuple:
+    def output_and_gradients(
+        function: Any, layout: jax.Array, qkv: tuple, d_out: jax.Array
+    ) -> tuple:
         out, backward = jax.vjp(functools.partial(function, layout), *qkv)
         return out, *backward(d_out)
 
-    qkv = _inputs(rng, arch, (1, _LOG), dtype)
+    qkv = _inputs(rng, arch, (1, _MICROBATCH), dtype)
     inputs = qkv, _normal(rng, qkv[0].shape, dtype)
-    found = both_ways(ours, positions, *inputs)
-    wanted = both_ways(plain, visible, *jax.tree.map(lambda x: x.astype(np.float32), inputs))
-    out, *gradients = (_error(a, b) for a, b in zip(found, wanted, strict=True))
+    actual = output_and_gradients(under_test, positions, *inputs)
+    expected = output_and_gradients(
+        plain, visible, *jax.tree.map(lambda x: x.astype(np.float32), inputs)
+    )
+    out, *gradients = (_error(a, b) for a, b in zip(actual, expected, strict=True))
     return {"update": out, "gradients": float(np.max(gradients))}
 
 
 @jax.jit
 def _reference(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
-    """`visible` is bool[B, T, S]. It shares no code with the model."""
+    """Computes attention under `visible`, bool[B, T, S], with no code of the model's."""
     k, v = (x.astype(jnp.float32).repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bthd,bshd->bhts", q.astype(jnp.float32), k, precision="highest")
     weights = jax.nn.softmax(jnp.where(visible[:, None], scores / q.shape[-1] ** 0.5, -jnp.inf))
@@ -150,6 +168,7 @@ def _reference(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> 
 
 
 def _inputs(rng: np.random.Generator, arch: Architecture, rows: tuple, dtype: str) -> tuple:
+    """Returns random queries, keys and values, each [*rows, its heads, head_size]."""
     heads = arch.heads, arch.kv_heads, arch.kv_heads
     return tuple(_normal(rng, (*rows, count, arch.head_size), dtype) for count in heads)
 
@@ -158,10 +177,15 @@ def _normal(rng: np.random.Generator, shape: tuple, dtype: str) -> np.ndarray:
     return rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
 
 
-def _error(found: Any, wanted: Any, live: Any = ...) -> float:
-    """Relative to the token's own size, or for a small one to the median. Idle ones are finite."""
-    found, wanted = (np.asarray(x).astype(np.float32) for x in (found, wanted))
-    if not np.isfinite(found).all():
+def _error(actual: Any, expected: Any, live: Any = ...) -> float:
+    """Returns the largest relative error among the `live` tokens of [B, T, heads, D] arrays.
+
+    An error is relative to the token's own norm, or to the median norm if that is larger. The
+    result is infinite if any token, live or idle, is not finite.
+    """
+    actual, expected = (np.asarray(x).astype(np.float32) for x in (actual, expected))
+    if not np.isfinite(actual).all():
         return np.inf
-    off, size = (np.linalg.norm(x, axis=(2, 3))[live] for x in (found - wanted, wanted))
-    return float((off / np.maximum(size, np.median(size))).max())
+    distance = np.linalg.norm(actual - expected, axis=(2, 3))[live]
+    size = np.linalg.norm(expected, axis=(2, 3))[live]
+    return float((distance / np.maximum(size, np.median(size))).max())

@@ -8,36 +8,38 @@ from lamer_jax.model.attention import Kernel, Kernels
 _AMPERE = 8
 
 
-def choose_kernels(
-    device: Any, arch: Architecture, dtype: str, wanted: str = "auto", in_update: str = "auto"
-) -> Kernels:
-    """`wanted` is `model.attention`, and `in_update` is `train.attention`."""
-    platform, reason = device.platform, ""
+def choose_kernels(device: Any, arch: Architecture, dtype: str, wanted: str = "auto") -> Kernels:
+    """Returns the kernels for the rollout and the update. `wanted` is `model.attention`."""
+    platform = device.platform
+    reason = ""
     generation = _nvidia_generation(device) if platform == "gpu" else None
     cache: Kernel = "blockwise"
     fused: Kernel = "pallas"
     if platform == "gpu":
-        reason = _against_cudnn(generation, arch.head_size, dtype)
+        reason = _why_not_cudnn(generation, arch.head_size, dtype)
         cache = fused = "plain" if reason else "cudnn"
     elif platform == "tpu":
-        reason = _against_pages(arch.head_size, dtype)
+        reason = _why_not_paged(arch.head_size, dtype)
         cache = "blockwise" if reason else "pallas"
     update: Kernel = "blockwise" if platform == "cpu" else fused
-    if wanted != "auto":
+    if wanted == "blockwise_update":
+        update = "blockwise"
+    elif wanted != "auto":
         cache = update = "plain" if wanted == "plain" else "blockwise"
         reason = f"model.attention is {wanted}"
-    if in_update != "auto":
-        update = fused if in_update == "fused" else "blockwise"
-    old = generation is not None and generation < _AMPERE
-    return Kernels(platform, cache, update, reason, float32=old and "plain" in (cache, update))
+    before_ampere = generation is not None and generation < _AMPERE
+    float32 = before_ampere and "plain" in (cache, update)
+    return Kernels(platform, cache, update, reason, float32=float32)
 
 
 def _nvidia_generation(device: Any) -> int | None:
+    """Returns the major compute capability, or None if the card is not NVIDIA's."""
     major, dot, _ = str(getattr(device, "compute_capability", "")).partition(".")
     return int(major) if dot and major.isdigit() else None  # AMD's are like gfx942.
 
 
-def _against_cudnn(generation: int | None, head_size: int, dtype: str) -> str:
+def _why_not_cudnn(generation: int | None, head_size: int, dtype: str) -> str:
+    """Returns the reason why cuDNN cannot be used, or an empty string if it can."""
     if generation is None:
         return "cuDNN needs an NVIDIA card"
     if generation < _AMPERE:
@@ -49,7 +51,8 @@ def _against_cudnn(generation: int | None, head_size: int, dtype: str) -> str:
     return ""
 
 
-def _against_pages(head_size: int, dtype: str) -> str:
+def _why_not_paged(head_size: int, dtype: str) -> str:
+    """Returns the reason why the TPU's paged kernel cannot be used, or an empty string."""
     if dtype != "bfloat16":
         return f"the paged kernel would round {dtype} to bfloat16"
     if head_size % 128:

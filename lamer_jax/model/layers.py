@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from lamer_jax.fusion import settled
+from lamer_jax.fusion import unfused
 from lamer_jax.model.architecture import Architecture, Lora
 from lamer_jax.model.matmul import project, project_each
 from lamer_jax.model.sharding import TENSOR, gather, is_cut
 
 
 def parameter(value: jax.Array, *axes: str) -> nnx.Param:
-    """A weight, with the logical name of each axis for sharding."""
+    """Returns a weight that carries the logical name of each axis, for sharding."""
     return nnx.Param(value, logical_axes=axes, whole_shape=value.shape)
 
 
 class Linear(nnx.Module):
-    """`weight` is [out, in], as in Hugging Face files.
+    """A linear layer whose `weight` is [out, in], as in Hugging Face files.
 
     Rounding to bfloat16 would lose much of a small adapter that is merged into `weight`. So such a
     model also has the adapter's frozen factors, and applies them apart. A `weight` in float32
@@ -36,7 +36,10 @@ class Linear(nnx.Module):
         gain: float = 1,
         **axes: int,
     ) -> None:
-        """`axes` gives the logical name and size of the output axis, then of the input axis."""
+        """Initializes the weights.
+
+        `axes` gives the logical name and size of the output axis, and then of the input axis.
+        """
         (out_axis, out_size), (in_axis, in_size) = axes.items()
         weight = jax.random.normal(rngs.params(), (out_size, in_size)) * (gain * in_size**-0.5)
         self.weight = parameter(weight, *axes)
@@ -81,15 +84,15 @@ class Linear(nnx.Module):
 
 
 class JoinedLora(nnx.Module):
-    """For sampling: the LoRA factors of matrices that have the same input, joined into one pair.
+    """The LoRA factors of matrices with the same input, joined into one pair for sampling.
 
     A decoding step on a GPU then takes two products for all of these matrices, and not three for
     each. Adding B A to the weights would take one, but bfloat16 would round small updates away.
     """
 
     def __init__(self, linears: Sequence[Linear]) -> None:
-        self.a = nnx.data(jnp.concatenate([each.lora_a[...] for each in linears]))
-        self.b = nnx.data(jax.scipy.linalg.block_diag(*(each.lora_b[...] for each in linears)))
+        self.a = nnx.data(jnp.concatenate([linear.lora_a[...] for linear in linears]))
+        self.b = nnx.data(jax.scipy.linalg.block_diag(*(linear.lora_b[...] for linear in linears)))
 
 
 def apply_all(x: jax.Array, linears: Sequence[Linear], lora: JoinedLora | None) -> list[jax.Array]:
@@ -100,20 +103,22 @@ def apply_all(x: jax.Array, linears: Sequence[Linear], lora: JoinedLora | None) 
     ends = np.cumsum([y.shape[-1] for y in products])
     low_rank = jnp.split(project(reduced, lora.b), ends[:-1], axis=-1)
     return [
-        each.finish(x, *parts) for each, *parts in zip(linears, products, low_rank, strict=True)
+        linear.finish(x, product, change)
+        for linear, product, change in zip(linears, products, low_rank, strict=True)
     ]
 
 
 class Embedding(Linear):
-    """A row for each token, to embed tokens or to score them."""
+    """A matrix with a row for each token, which embeds tokens or scores them."""
 
     def look_up(self, tokens: jax.Array, dtype: str) -> jax.Array:
+        """Maps int[...] tokens to their embeddings, [..., width], in `dtype`."""
         rows = gather(self.weight)
         if not is_cut(self.weight, 0):
             return rows[tokens].astype(dtype)
         local = tokens - len(rows) * jax.lax.axis_index(TENSOR)
-        found = rows.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return jax.lax.psum(found.astype(dtype), TENSOR)
+        embedded = rows.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return jax.lax.psum(embedded.astype(dtype), TENSOR)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Projects [..., width] to float32[..., vocab]."""
@@ -136,25 +141,32 @@ class ValueHead(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
+    """Root-mean-square normalization of the last axis, computed in float32."""
+
     def __init__(self, size: int, eps: float) -> None:
         self.weight = parameter(jnp.ones(size), "norm")
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Maps [..., size] to the same shape and dtype."""
         y = x.astype(jnp.float32).reshape(-1, x.shape[-1])
         y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps)
         return (y * self.weight[...]).astype(x.dtype).reshape(x.shape)
 
 
 def rotation(positions: jax.Array, arch: Architecture) -> tuple[jax.Array, jax.Array]:
-    """RoPE's cosines and sines for int[..., T] positions, each [..., T, 1, head_size / 2]."""
+    """Returns RoPE's cosines and sines for int[..., T] positions.
+
+    Each is [..., T, 1, head_size / 2].
+    """
     frequency = arch.rope_theta ** -(np.arange(0, arch.head_size, 2) / arch.head_size)
-    if (scaling := arch.rope_scaling) is not None:
+    scaling = arch.rope_scaling
+    if scaling is not None:
         cycles = scaling.original_max_position_embeddings * frequency / (2 * np.pi)
         kept = np.interp(cycles, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
         frequency = frequency * (kept + (1 - kept) / scaling.factor)
     angle = positions[..., None, None] * frequency.astype(np.float32)
-    return settled((jnp.cos(angle), jnp.sin(angle)))
+    return unfused((jnp.cos(angle), jnp.sin(angle)))
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

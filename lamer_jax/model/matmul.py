@@ -1,4 +1,4 @@
-"""Matrix products, in the forms that are quick."""
+"""Matrix products, in the forms that are fast."""
 
 import functools
 import itertools
@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 _FEW_ROWS = 32
-_pinned = jax.lax.optimization_barrier  # XLA would turn each product back into its usual form.
+# Without barriers, XLA would turn each product back into its usual form.
+_barrier = jax.lax.optimization_barrier
 
 
 def einsum(equation: str, x: jax.Array, y: jax.Array, out: Any = None) -> jax.Array:
@@ -30,8 +31,12 @@ def einsum(equation: str, x: jax.Array, y: jax.Array, out: Any = None) -> jax.Ar
 
 @functools.partial(jax.jit, static_argnames="out")
 def project(x: jax.Array, matrix: jax.Array, out: Any = None) -> jax.Array:
-    """[..., in] times [out, in] gives [..., out]."""
-    rows, matrix = x.reshape(-1, x.shape[-1]), matrix.astype(x.dtype)
+    """Multiplies [..., in] by a `matrix` of [out, in], which gives [..., out].
+
+    The argument `out` is the result's dtype, by default that of `x`.
+    """
+    rows = x.reshape(-1, x.shape[-1])
+    matrix = matrix.astype(x.dtype)
     return _project(rows, matrix, out).reshape(*x.shape[:-1], len(matrix))
 
 
@@ -40,7 +45,7 @@ def project_each(x: jax.Array, matrices: list[jax.Array]) -> list[jax.Array]:
     """Returns `project(x, matrix)` for each of `matrices`."""
 
     def in_one_product() -> list[jax.Array]:
-        """XLA's kernel for a GPU reads the matrices where they lie, and makes no joined copy."""
+        """Multiplies by all matrices at once. On a GPU, XLA makes no joined copy of them."""
         ends = list(itertools.accumulate(map(len, matrices)))
         return jnp.split(project(x, jnp.concatenate(matrices)), ends[:-1], axis=-1)
 
@@ -51,12 +56,18 @@ def project_each(x: jax.Array, matrices: list[jax.Array]) -> list[jax.Array]:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _project(x: jax.Array, matrix: jax.Array, out: Any) -> jax.Array:
+    """Computes `project` for [rows, in], in the form that is fastest on the platform."""
+
     def usual() -> jax.Array:
         return einsum("ti,oi->to", x, matrix, out)
 
     def weights_first() -> jax.Array:
-        """A CPU's float32 kernels rearrange the right factor: for a few rows, most of the time."""
-        return _pinned(einsum("oi,it->ot", matrix, _pinned(x.T), out)).T
+        """Computes the product with the matrix as the left factor.
+
+        A CPU's float32 kernels rearrange the right factor, which for a few rows takes most of the
+        time.
+        """
+        return _barrier(einsum("oi,it->ot", matrix, _barrier(x.T), out)).T
 
     if len(x) > _FEW_ROWS or x.dtype != jnp.float32:
         return usual()
@@ -68,13 +79,15 @@ def _forward(x: jax.Array, matrix: jax.Array, out: Any) -> tuple[jax.Array, tupl
 
 
 def _backward(_: Any, saved: tuple, d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    (x, matrix), d_y = saved, d_y.astype(saved[0].dtype)
+    """Returns the gradients of `x` and of `matrix`."""
+    x, matrix = saved
+    d_y = d_y.astype(x.dtype)
 
     def least_copied() -> jax.Array:
-        """A CPU has to transpose one factor."""
+        """Returns the matrix's gradient with the least copying. A CPU has to transpose a factor."""
         if x.size + matrix.size < d_y.size:
-            return _pinned(einsum("it,to->io", _pinned(_pinned(x).T), d_y)).T
-        return einsum("ot,ti->oi", _pinned(_pinned(d_y).T), x)
+            return _barrier(einsum("it,to->io", _barrier(_barrier(x).T), d_y)).T
+        return einsum("ot,ti->oi", _barrier(_barrier(d_y).T), x)
 
     d_matrix = jax.lax.platform_dependent(
         cpu=least_copied, default=lambda: einsum("to,ti->oi", d_y, x)

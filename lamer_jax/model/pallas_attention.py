@@ -1,7 +1,7 @@
 """Flash attention over a packed microbatch, as Pallas kernels for the TPU.
 
-Token i sees token j exactly when j <= i < popped[j]. Scores exist for one pair of blocks at a time,
-in the chip's fast memory, and a pair in which nothing is visible is skipped.
+Scores exist for one pair of blocks at a time, in the chip's fast memory, and a pair in which
+nothing is visible is skipped.
 """
 
 import functools
@@ -14,12 +14,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from lamer_jax.model.attention import HIDDEN, Attend
+from lamer_jax.model.visibility import popped_at, sees
 
-_BLOCK, _LANES = 512, 128
+_BLOCK = 512
+_LANES = 128
 
 
 def tree_attention(positions: jax.Array, interpret: bool) -> Attend:
-    """Like `blockwise_attention.tree_attention`. With `interpret` it runs, slowly, anywhere."""
+    """Returns the attention function of one microbatch with int[T] `positions`.
+
+    It computes the same as `blockwise_attention.tree_attention`. With `interpret` it runs on any
+    platform, but slowly.
+    """
     length = len(positions)
     block = min(_BLOCK, length + -length % _LANES)
     padding = -length % block
@@ -33,26 +39,25 @@ def tree_attention(positions: jax.Array, interpret: bool) -> Attend:
 
 
 def _popped(positions: jax.Array) -> jax.Array:
-    """For each token, the index of the first later one that comes down to its position."""
+    """Returns int[T]: each token's `popped_at`."""
     index = jnp.arange(len(positions))
-
-    def first(j: jax.Array) -> jax.Array:
-        return jnp.where((index > j) & (positions <= positions[j]), index, len(index)).min()
-
-    return jax.lax.map(first, index, batch_size=_LANES)
+    return jax.lax.map(
+        lambda key: popped_at(key, positions[key], index, positions), index, batch_size=_LANES
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def _flash(
     q: jax.Array, k: jax.Array, v: jax.Array, popped: jax.Array, block: int, interpret: bool
 ) -> jax.Array:
-    """q and the result are [heads, T, D], and k and v [kv_heads, T, D]."""
+    """Computes attention. q and the result are [heads, T, D], and k and v are [kv_heads, T, D]."""
     return _forward(q, k, v, popped, block, interpret)[0]
 
 
 def _forward(
     q: jax.Array, k: jax.Array, v: jax.Array, popped: jax.Array, block: int, interpret: bool
 ) -> tuple[jax.Array, tuple]:
+    """Returns the output of `_flash`, and what its backward pass needs."""
     column = jax.ShapeDtypeStruct((*q.shape[:2], 1), jnp.float32)
     call = functools.partial(_call, q, k, v, popped, block, interpret)
     out, log_sum = call(_output_kernel, [], [q, column], [q, column, column])
@@ -60,6 +65,7 @@ def _forward(
 
 
 def _backward(block: int, interpret: bool, saved: tuple, d_out: jax.Array) -> tuple:
+    """Returns the gradients of q, k and v."""
     q, k, v, popped, out, log_sum = saved
     rows = [d_out, log_sum, (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)]
     call = functools.partial(_call, q, k, v, popped, block, interpret)
@@ -89,16 +95,19 @@ def _call(
     The kernel also gets the queries' `rows`. It accumulates in float32 blocks shaped like `sums`,
     and writes `outputs`: for each block of queries, or if `by_keys` for each block of keys.
     """
-    blocks, group = q.shape[1] // block, len(q) // len(k)
+    blocks = q.shape[1] // block
+    group = len(q) // len(k)
     grid = (len(k), blocks, group * blocks) if by_keys else (len(q), blocks, blocks)
 
     def pair(head: Any, outer: Any, inner: Any) -> tuple:
-        """The query head, the block of queries and the block of keys at a point of the grid."""
+        """Returns the query head, the query block and the key block at a point of the grid."""
         if by_keys:
             return head * group + jax.lax.div(inner, blocks), jax.lax.rem(inner, blocks), outer
         return head, outer, inner
 
     def spec(like: Any, of_keys: bool) -> pl.BlockSpec:
+        """Returns which block of the array `like` each point of the grid gets."""
+
         def where(*point: Any) -> tuple:
             head, i, j = pair(*point[:3])
             # Past the diagonal the block stays the same, and so is not fetched again.
@@ -110,16 +119,19 @@ def _call(
         return pl.BlockSpec((1, block) if like is popped else (None, block, like.shape[-1]), where)
 
     def body(reach: Any, popped: Any, q: Any, k: Any, *refs: Any) -> None:
+        """Runs `kernel` on one pair. `reach` is the latest `popped_at` in each block of keys."""
         _, i, j = pair(*map(pl.program_id, range(3)))
-        first, last = pl.program_id(2) == 0, pl.program_id(2) == grid[2] - 1
+        first = pl.program_id(2) == 0
+        last = pl.program_id(2) == grid[2] - 1
 
         def scores() -> jax.Array:
             row, column = (jax.lax.broadcasted_iota(jnp.int32, (block, block), d) for d in (0, 1))
             row, column = row + i * block, column + j * block
-            visible = (column <= row) & (row < popped[...])
+            visible = sees(row, column, popped[...])
             return jnp.where(visible, _dot(q[...], k[...], 1) * q.shape[-1] ** -0.5, HIDDEN)
 
-        kernel(first, (j <= i) & (i * block < reach[j]), last, scores, q, k, *refs)
+        live = (j <= i) & (i * block < reach[j])
+        kernel(first, live, last, scores, q, k, *refs)
 
     return pl.pallas_call(
         body,
@@ -128,8 +140,11 @@ def _call(
             num_scalar_prefetch=1,
             grid=grid,
             in_specs=[
-                *(spec(popped, True), spec(q, False), spec(k, True), spec(v, True)),
-                *(spec(x, False) for x in rows),
+                spec(popped, of_keys=True),
+                spec(q, of_keys=False),
+                spec(k, of_keys=True),
+                spec(v, of_keys=True),
+                *(spec(x, of_keys=False) for x in rows),
             ],
             out_specs=[spec(x, by_keys) for x in outputs],
             scratch_shapes=[pltpu.VMEM((block, x.shape[-1]), jnp.float32) for x in sums],
@@ -140,6 +155,7 @@ def _call(
 
 
 def _output_kernel(first: Any, live: Any, last: Any, scores: Callable, *refs: Any) -> None:
+    """Accumulates the output and the log-sum-exp of a block of queries, by an online softmax."""
     _, _, v, out, log_sum, weighted, largest, total = refs
 
     @pl.when(first)
@@ -150,11 +166,12 @@ def _output_kernel(first: Any, live: Any, last: Any, scores: Callable, *refs: An
     @pl.when(live)
     def add() -> None:
         score = scores()
-        now = jnp.maximum(largest[...], score.max(-1, keepdims=True))
-        weights, fade = jnp.exp(score - now), jnp.exp(largest[...] - now)
-        weighted[...] = fade * weighted[...] + _dot(weights, v[...])
-        total[...] = fade * total[...] + weights.sum(-1, keepdims=True)
-        largest[...] = now
+        new_largest = jnp.maximum(largest[...], score.max(-1, keepdims=True))
+        weights = jnp.exp(score - new_largest)
+        rescale = jnp.exp(largest[...] - new_largest)
+        weighted[...] = rescale * weighted[...] + _dot(weights, v[...])
+        total[...] = rescale * total[...] + weights.sum(-1, keepdims=True)
+        largest[...] = new_largest
 
     @pl.when(last)
     def end() -> None:
@@ -163,12 +180,13 @@ def _output_kernel(first: Any, live: Any, last: Any, scores: Callable, *refs: An
 
 
 def _d_query_kernel(first: Any, live: Any, last: Any, scores: Callable, *refs: Any) -> None:
-    _, k, *rest, d_q, sum_q = refs
+    """Accumulates the gradient of a block of queries."""
+    _, k, v, d_out, log_sum, mean, d_q, sum_q = refs
     pl.when(first)(lambda: _clear(sum_q))
 
     @pl.when(live)
     def add() -> None:
-        sum_q[...] += _dot(_d_scores(scores(), *rest)[1], k[...])
+        sum_q[...] += _dot(_d_scores(scores(), v, d_out, log_sum, mean)[1], k[...])
 
     @pl.when(last)
     def end() -> None:
@@ -176,6 +194,7 @@ def _d_query_kernel(first: Any, live: Any, last: Any, scores: Callable, *refs: A
 
 
 def _d_key_value_kernel(first: Any, live: Any, last: Any, scores: Callable, *refs: Any) -> None:
+    """Accumulates the gradients of a block of keys and of their values."""
     q, _, v, d_out, log_sum, mean, d_k, d_v, sum_k, sum_v = refs
     pl.when(first)(lambda: _clear(sum_k, sum_v))
 
@@ -193,7 +212,7 @@ def _d_key_value_kernel(first: Any, live: Any, last: Any, scores: Callable, *ref
 def _d_scores(
     score: jax.Array, v: Any, d_out: Any, log_sum: Any, mean: Any
 ) -> tuple[jax.Array, jax.Array]:
-    """The softmax's weights, and the gradient with respect to the unscaled scores."""
+    """Returns the softmax's weights, and the gradient with respect to the unscaled scores."""
     weights = jnp.exp(score - log_sum[...])
     return weights, weights * (_dot(d_out[...], v[...], 1) - mean[...]) * v.shape[-1] ** -0.5
 

@@ -17,7 +17,10 @@ from lamer_jax.model.attention import Kernels
 
 T = TypeVar("T")
 
-MESH_AXES = DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
+DATA = "data"
+FSDP = "fsdp"
+TENSOR = "tensor"
+MESH_AXES = (DATA, FSDP, TENSOR)
 
 # From an array's logical axis to the mesh axes that cut it. All other axes are whole.
 TABLE: dict[str, tuple[str, ...]] = {
@@ -39,7 +42,7 @@ class Hardware:
 
     @property
     def platform(self) -> str:
-        """cpu, gpu or tpu"""
+        """The kind of device: "cpu", "gpu" or "tpu"."""
         return self.kernels.platform
 
     @property
@@ -49,30 +52,35 @@ class Hardware:
 
     @property
     def everywhere(self) -> jax.NamedSharding:
+        """The sharding that gives every device a whole copy."""
         return jax.NamedSharding(self.mesh, jax.P())
 
     def by_task(self, tasks: int) -> jax.NamedSharding:
-        """For `Trials`, which stay where they were played unless replicas have shared a task."""
+        """Returns the sharding of `Trials` with that many tasks.
+
+        Trials stay where they were played, unless replicas have shared a task.
+        """
         if tasks % self.replicas:
             return self.everywhere
         return jax.NamedSharding(self.mesh, jax.P(TABLE["trials"]))
 
     def specs(self, tree: Any) -> Any:
-        """A `PartitionSpec` for each leaf: by the table for weights, and replicated for others."""
+        """Returns a `PartitionSpec` for each leaf. Only weights are cut, as `TABLE` says."""
 
         def spec(node: Any) -> Any:
             if not _is_weight(node):
                 return jax.P()
-            cuts = [axes or None for axes in _cuts(node, self.mesh.shape)]
+            cuts = [axes or None for axes in _cutting_axes(node, self.mesh.shape)]
             return jax.tree.map(lambda _: jax.P(*cuts), node)
 
         return jax.tree.map(spec, tree, is_leaf=_is_weight)
 
     def shardings(self, tree: Any) -> Any:
+        """Returns a `NamedSharding` for each leaf, as `specs` describes it."""
         return jax.tree.map(lambda spec: jax.NamedSharding(self.mesh, spec), self.specs(tree))
 
     def placed(self, tree: T) -> T:
-        """The shapes of `tree`, each with its sharding."""
+        """Returns the shapes of `tree`, each with its sharding."""
         return jax.tree.map(
             lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
             tree,
@@ -80,7 +88,7 @@ class Hardware:
         )
 
     def on_each(self, function: Callable, in_specs: Any, out_specs: Any) -> Callable:
-        """Runs `function` on every device's shards."""
+        """Returns a function that runs `function` on every device's shards."""
         # Unchecked, the transpose of a sum over devices is that sum again. `total_gradient`
         # relies on this.
         return jax.shard_map(
@@ -89,36 +97,37 @@ class Hardware:
 
 
 def pieces(axis: str) -> int:
-    """Into how many parts a logical axis is cut."""
-    return math.prod(_sizes()[name] for name in _spread(TABLE[axis]))
+    """Returns the number of parts into which a logical axis is cut."""
+    return math.prod(_mesh_sizes()[name] for name in _with_several_devices(TABLE[axis]))
 
 
 def replica() -> jax.Array | int:
-    """The number of this device's replica."""
-    axes = _spread(TABLE["trials"])
+    """Returns the index of this device's replica."""
+    axes = _with_several_devices(TABLE["trials"])
     return jax.lax.axis_index(axes) if axes else 0
 
 
 def leads_replica() -> jax.Array | bool:
-    return jax.lax.axis_index(TENSOR) == 0 if _spread((TENSOR,)) else True
+    """Returns whether this device is the first of its replica."""
+    return jax.lax.axis_index(TENSOR) == 0 if _with_several_devices((TENSOR,)) else True
 
 
 def from_leader(array: jax.Array) -> jax.Array:
     """Gives a replica's devices what its first one holds. The others must hold zeros."""
-    return jax.lax.psum(array, _spread((TENSOR,)))
+    return jax.lax.psum(array, _with_several_devices((TENSOR,)))
 
 
 def map_weights(function: Callable[[nnx.Param], Any], tree: T) -> T:
     """Replaces the array of each weight by what `function` makes of the weight."""
 
-    def one(weight: nnx.Param) -> Any:
+    def replace(weight: nnx.Param) -> Any:
         return jax.tree.map(lambda _: function(weight), weight)
 
-    return jax.tree.map(one, tree, is_leaf=_is_weight)
+    return jax.tree.map(replace, tree, is_leaf=_is_weight)
 
 
 def gather(weight: nnx.Param, dtype: Any = None) -> jax.Array:
-    """The weight in `dtype`, with its FSDP shards joined. The tensor axis stays cut."""
+    """Returns the weight in `dtype`, with its FSDP shards joined. The tensor axis stays cut."""
     array = weight[...]
     for dim, axis in enumerate(weight.logical_axes):
         if TABLE.get(axis) == (FSDP,) and is_cut(weight, dim):
@@ -127,17 +136,18 @@ def gather(weight: nnx.Param, dtype: Any = None) -> jax.Array:
 
 
 def is_cut(weight: nnx.Param, dim: int) -> bool:
+    """Returns whether this device holds only a part of the weight's axis `dim`."""
     return weight[...].shape[dim] < weight.whole_shape[dim]
 
 
 def total(tree: T) -> T:
-    """Sums over all devices."""
-    return jax.lax.psum(tree, _spread(MESH_AXES))
+    """Sums each array of `tree` over all devices."""
+    return jax.lax.psum(tree, _with_several_devices(MESH_AXES))
 
 
 def total_of_replicas(array: jax.Array) -> jax.Array:
     """Sums an array over the replicas. The devices of one replica must hold the same values."""
-    return jax.lax.psum(array, _spread(TABLE["trials"]))
+    return jax.lax.psum(array, _with_several_devices(TABLE["trials"]))
 
 
 def total_gradient(grads: T) -> T:
@@ -147,16 +157,20 @@ def total_gradient(grads: T) -> T:
     gradients add up. Along an axis that cuts the weight there are no copies.
     """
 
-    def one(grad: nnx.Param) -> jax.Array:
-        cut = sum(_cuts(grad, _sizes()), ())
-        return jax.lax.psum(grad[...], tuple(a for a in _spread(MESH_AXES) if a not in cut))
+    def sum_over_copies(grad: nnx.Param) -> jax.Array:
+        cut = {axis for axes in _cutting_axes(grad, _mesh_sizes()) for axis in axes}
+        copied = tuple(axis for axis in _with_several_devices(MESH_AXES) if axis not in cut)
+        return jax.lax.psum(grad[...], copied)
 
-    return map_weights(one, grads)
+    return map_weights(sum_over_copies, grads)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def _join(shard: jax.Array, dim: int, dtype: Any) -> jax.Array:
-    """Weights travel in the compute dtype, and gradients are summed in the weights' own."""
+    """Joins a weight's FSDP shards along `dim`.
+
+    Weights travel in the compute dtype, and gradients are summed in the weights' own dtype.
+    """
     return jax.lax.all_gather(shard.astype(dtype), FSDP, axis=dim, tiled=True)
 
 
@@ -177,20 +191,24 @@ def _is_weight(node: Any) -> bool:
     return isinstance(node, nnx.Param)
 
 
-def _cuts(weight: nnx.Param, sizes: Any) -> list[tuple[str, ...]]:
-    """The mesh axes that cut each of a weight's axes. An odd vocabulary, say, stays whole."""
-    return [
-        tuple(a for a in TABLE.get(axis, ()) if sizes.get(a, 1) > 1 and length % sizes[a] == 0)
-        for axis, length in zip(weight.logical_axes, weight.whole_shape, strict=True)
-    ]
+def _cutting_axes(weight: nnx.Param, sizes: Any) -> list[tuple[str, ...]]:
+    """Returns the mesh axes that cut each of a weight's axes.
+
+    An axis that does not divide evenly, such as an odd vocabulary, stays whole.
+    """
+    cuts = []
+    for axis, length in zip(weight.logical_axes, weight.whole_shape, strict=True):
+        candidates = [name for name in TABLE.get(axis, ()) if sizes.get(name, 1) > 1]
+        cuts.append(tuple(name for name in candidates if length % sizes[name] == 0))
+    return cuts
 
 
-def _sizes() -> dict[str, int]:
-    """The mesh axes of the `shard_map` that is being traced."""
+def _mesh_sizes() -> dict[str, int]:
+    """Returns the size of each mesh axis of the `shard_map` that is being traced."""
     mesh = jax.sharding.get_abstract_mesh()
     return {axis: mesh.shape[axis] for axis in mesh.manual_axes}
 
 
-def _spread(axes: tuple[str, ...]) -> tuple[str, ...]:
-    """Those of `axes` that have several devices."""
-    return tuple(axis for axis in axes if _sizes().get(axis, 1) > 1)
+def _with_several_devices(axes: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns those of the mesh `axes` that have more than one device."""
+    return tuple(axis for axis in axes if _mesh_sizes().get(axis, 1) > 1)

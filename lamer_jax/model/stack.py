@@ -1,19 +1,21 @@
-"""What the tokens of a packed microbatch see.
+"""The keys that a block of queries of a packed microbatch needs: its own, and the stack's.
 
-It records a stack: a token at position p first pops all that stands at p or above, and sees what is
-then on the stack. So a block of queries needs only itself and the stack at its start.
+`visibility.py` explains the stack.
 """
 
 import jax
 import jax.numpy as jnp
 
+from lamer_jax.model.visibility import popped_at, sees
+
 
 def stack_view(position: jax.Array, depth: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """From int[blocks, block]. A block's keys are its own tokens, and then the stack.
+    """Returns the keys of each block of int[blocks, block] positions, and the mask over them.
 
-    Returns the keys' indices into the microbatch, int[blocks, block + depth], which of them each
-    query sees, bool[blocks, block, block + depth], and how many of them matter, int[blocks]. Every
-    query sees itself.
+    A block's keys are its own tokens, and then the stack as it is at the block's start. The results
+    are the keys' indices into the microbatch, int[blocks, block + depth], which of them each query
+    sees, bool[blocks, block, block + depth], and how many of them matter, int[blocks]. Every query
+    sees itself.
     """
     blocks, block = position.shape
     index = jnp.arange(blocks * block).reshape(blocks, block)
@@ -23,9 +25,16 @@ def stack_view(position: jax.Array, depth: int) -> tuple[jax.Array, jax.Array, j
     latest = latest.at[jnp.arange(blocks)[:, None] + 1, position].max(index, mode="drop")
     keys = jnp.concatenate([index, jax.lax.cummax(latest)], axis=1)
 
-    # A key has been popped once a later token has come down to its position.
-    sees_stack = jnp.arange(depth) < jax.lax.cummin(position, axis=1)[..., None]
-    later = jnp.tri(block, k=-1, dtype=bool)
-    lowest_since = jax.lax.cummin(jnp.where(later, position[..., None], depth), axis=1)
-    sees_block = jnp.tri(block, dtype=bool) & (position[:, None] < lowest_since)
-    return keys, jnp.concatenate([sees_block, sees_stack], axis=-1), block + position[:, 0]
+    def mask(position: jax.Array) -> jax.Array:
+        """Returns which keys each query of one block sees, bool[block, block + depth].
+
+        Indices count from the block's start, so the stack is at -1. The first token pops stale
+        levels.
+        """
+        query = jnp.arange(block)
+        key = jnp.concatenate([query, jnp.full(depth, -1)])
+        key_position = jnp.concatenate([position, jnp.arange(depth)])
+        popped = jax.vmap(popped_at, (0, 0, None, None))(key, key_position, query, position)
+        return sees(query[:, None], key, popped)
+
+    return keys, jax.vmap(mask)(position), block + position[:, 0]

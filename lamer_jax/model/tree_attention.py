@@ -15,7 +15,10 @@ _BLOCK = 1024
 
 
 def tree_attention(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
-    """For one microbatch with int[T] `positions`, in which no context is longer than `depth`."""
+    """Returns the attention function of one microbatch with int[T] `positions`.
+
+    No context in the microbatch may be longer than `depth`.
+    """
     chex.assert_rank(positions, 1)
     if kernels.update == "blockwise":
         return blockwise_attention.tree_attention(positions, depth, kernels.platform)
@@ -27,29 +30,32 @@ def tree_attention(positions: jax.Array, depth: int, kernels: Kernels) -> Attend
 
 
 def call_shape(length: int, depth: int) -> tuple[int, int, int]:
-    """The blocks that a microbatch makes for `masked`, and the queries and keys of each."""
+    """Returns a microbatch's number of blocks for `masked`, and the queries and keys per block."""
     blocks = -(-length // _BLOCK)
     block = -(-length // (blocks * ALIGNMENT)) * ALIGNMENT
-    return blocks, block, block + (depth + -depth % ALIGNMENT) * (blocks > 1)
+    keys = block
+    if blocks > 1:  # A single block starts with an empty stack.
+        keys += depth + -depth % ALIGNMENT
+    return blocks, block, keys
 
 
 def _in_one_call(positions: jax.Array, depth: int, kernels: Kernels) -> Attend:
-    """Each block of queries is a row of the batch, with its own keys.
+    """Returns attention in which each block of queries is a row of a batch, with its own keys.
 
     cuDNN skips nothing for a mask. This way a query costs one block and one context, and not the
     whole microbatch.
     """
     length = len(positions)
-    blocks, block, count = call_shape(length, depth)
+    blocks, block, key_count = call_shape(length, depth)
     padding = blocks * block - length
     position = jnp.pad(positions, (0, padding)).reshape(blocks, block)
     keys, visible, used = stack_view(position, depth + -depth % ALIGNMENT)
-    keys, visible = keys[:, :count], visible[..., :count]
+    keys, visible = keys[:, :key_count], visible[..., :key_count]
     # The keys that no query sees are out of bounds, so they read as 0 and get no gradient.
-    keys = jnp.where(jnp.arange(count) < used[:, None], keys, length)
+    keys = jnp.where(jnp.arange(key_count) < used[:, None], keys, length)
 
     def gathered(x: jax.Array, dtype: Any) -> jax.Array:
-        """By way of float32, in which the gradients of a key's copies then add up."""
+        """Gathers each block's keys or values in float32, in which their gradients then add up."""
         return x[0].astype(jnp.float32).at[keys].get(mode="fill", fill_value=0).astype(dtype)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:

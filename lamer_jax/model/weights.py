@@ -18,10 +18,11 @@ from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.decoder import Decoder
 
 _HEAD = "lm_head.weight"
+_COMPARED_ROWS = 4096  # of the head and the embedding, at a time
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
-    """A pytree's arrays under names such as `layers.0.mlp.up_proj.weight`, in leaf order."""
+    """Returns a pytree's arrays in leaf order, by names such as `layers.0.mlp.up_proj.weight`."""
     names = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
@@ -31,7 +32,7 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 
 
 def abstract_decoder(arch: Architecture, dtype: str) -> Decoder:
-    """A decoder with shapes in place of weights. Frozen matrices need no more than `dtype`."""
+    """Returns a decoder with shapes in place of weights. Frozen matrices have `dtype`."""
 
     def build() -> Decoder:
         model = Decoder(arch, nnx.Rngs(0), dtype)
@@ -41,7 +42,7 @@ def abstract_decoder(arch: Architecture, dtype: str) -> Decoder:
 
 
 def file_name(name: str) -> str:
-    """What Hugging Face files call one of the decoder's weights."""
+    """Returns the name that Hugging Face files give one of the decoder's weights."""
     return name if name.startswith("lm_head") else f"model.{name}"
 
 
@@ -65,7 +66,7 @@ class WeightFiles(contextlib.ExitStack):
             else:
                 self._files.update(dict.fromkeys(file.keys(), file))
         shapes = {file_name(name): shape for name, shape in self.shapes.items()}
-        _check(self._files, shapes, paths[0].parent if paths else Path())
+        _check_headers(self._files, shapes, paths[0].parent if paths else Path())
         if arch.tied and _HEAD in self._files and not self._head_is_the_embedding():
             raise LamerError(
                 f"config.json in {paths[0].parent} ties the embeddings, but the weights hold an "
@@ -74,44 +75,55 @@ class WeightFiles(contextlib.ExitStack):
             )
 
     def _head_is_the_embedding(self) -> bool:
-        names = _HEAD, file_name("embed_tokens.weight")
-        head, embedding = (self._files[name].get_slice(name) for name in names)
+        embedding_name = file_name("embed_tokens.weight")
+        head = self._files[_HEAD].get_slice(_HEAD)
+        embedding = self._files[embedding_name].get_slice(embedding_name)
         rows = embedding.get_shape()[0]
-        parts = (slice(first, min(first + 4096, rows)) for first in range(0, rows, 4096))
-        return head.get_shape() == embedding.get_shape() and all(
-            np.array_equal(head[part], embedding[part]) for part in parts
+        if head.get_shape() != embedding.get_shape():
+            return False
+        parts = (
+            slice(first, min(first + _COMPARED_ROWS, rows))
+            for first in range(0, rows, _COMPARED_ROWS)
         )
+        return all(np.array_equal(head[part], embedding[part]) for part in parts)
 
     def read(
         self, name: str, index: Any = slice(None), dtype: Any = np.float32, merged: bool = True
     ) -> np.ndarray:
+        """Returns the slice `index` of a weight, with any adapter added if `merged`.
+
+        Raises a `LamerError` if the slice holds NaN or infinity.
+        """
         stored = file_name(name)
         weight = self._files[stored].get_slice(stored)[index]
-        for each in self._adapters if merged else ():
-            weight = each.added(name, index, weight)
+        if merged:
+            for lora in self._adapters:
+                weight = lora.added(name, index, weight)
         weight = weight.astype(dtype, copy=False)
         if not np.isfinite(weight).all():
             raise LamerError(f"The weight {stored} holds NaN or infinity. Use undamaged files.")
         return weight
 
     def factor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Returns a factor such as `layers.0.mlp.up_proj.adapter_a`, filled up with 0."""
+        """Returns a factor such as `layers.0.mlp.up_proj.adapter_a`, zero-padded to `shape`."""
         module, _, kind = name.rpartition(".")
-        whole = np.zeros(shape, np.float32)
-        for each in self._adapters:
-            if f"{module}.weight" in each.factors:
-                b, a = each.factors[f"{module}.weight"]
-                found = a if kind == "adapter_a" else b
-                if len(a) > shape[0 if kind == "adapter_a" else 1]:
-                    raise LamerError(
-                        f"The adapter's {module} has a larger rank than {adapter.CONFIG} gives. "
-                        "Copy both files again."
-                    )
-                whole[: found.shape[0], : found.shape[1]] = found
-        return whole
+        padded = np.zeros(shape, np.float32)
+        for lora in self._adapters:
+            if f"{module}.weight" not in lora.factors:
+                continue
+            b, a = lora.factors[f"{module}.weight"]
+            factor = a if kind == "adapter_a" else b
+            max_rank = shape[0] if kind == "adapter_a" else shape[1]
+            if len(a) > max_rank:
+                raise LamerError(
+                    f"The adapter's {module} has a larger rank than {adapter.CONFIG} gives. "
+                    "Copy both files again."
+                )
+            padded[: factor.shape[0], : factor.shape[1]] = factor
+        return padded
 
     def fingerprint(self) -> bytes:
-        """The first row of every weight: enough to tell one fine-tuned model from another."""
+        """Returns the first row of every weight, which tells one fine-tuned model from another."""
         return b"".join(self.read(name, slice(1)).tobytes() for name in self.shapes)
 
 
@@ -124,16 +136,9 @@ def load_decoder(like: Decoder, paths: Sequence[Path]) -> Decoder:
     with WeightFiles(like.arch, paths) as files:
 
         def load(name: str, leaf: Any) -> jax.Array:
-            read: Callable[[Any], np.ndarray]
             if name not in files.shapes and isinstance(leaf, jax.Array):
                 return leaf
-            if name in files.shapes:
-                merged = leaf.dtype == np.float32 or not like.arch.adapter_rank  # See `Linear`.
-                read = functools.partial(files.read, name, dtype=leaf.dtype, merged=merged)
-            elif ".adapter_" in name:
-                read = files.factor(name, leaf.shape).astype(leaf.dtype).__getitem__
-            else:
-                read = np.zeros(leaf.shape, leaf.dtype).__getitem__
+            read = _reader(files, like.arch, name, leaf)
             array = jax.make_array_from_callback(leaf.shape, leaf.sharding or default, read)
             return array.block_until_ready()  # or copies would queue up in the host's memory
 
@@ -141,7 +146,41 @@ def load_decoder(like: Decoder, paths: Sequence[Path]) -> Decoder:
     return jax.tree.unflatten(jax.tree.structure(like), weights)
 
 
+def load_when_run(like: Decoder, paths: Sequence[Path]) -> Decoder:
+    """Does what `load_decoder` does, in a program that is being traced.
+
+    The program reads the files when it runs, so that the weights are none of its constants.
+    """
+    leaves = named_leaves(like)
+    shapes = {name: x for name, x in leaves.items() if isinstance(x, jax.ShapeDtypeStruct)}
+
+    def read() -> dict[str, np.ndarray]:
+        with WeightFiles(like.arch, paths) as files:
+            return {
+                name: _reader(files, like.arch, name, shape)(slice(None))
+                for name, shape in shapes.items()
+            }
+
+    WeightFiles(like.arch, paths).close()  # A bad file should raise now, and not in the callback.
+    unplaced = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in shapes.items()}
+    leaves |= jax.pure_callback(read, unplaced)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves.values())
+
+
+def _reader(
+    files: WeightFiles, arch: Architecture, name: str, like: Any
+) -> Callable[[Any], np.ndarray]:
+    """Returns a function from an index to that part of a weight."""
+    if name in files.shapes:
+        merged = like.dtype == np.float32 or not arch.adapter_rank  # See `Linear`.
+        return functools.partial(files.read, name, dtype=like.dtype, merged=merged)
+    if ".adapter_" in name:
+        return files.factor(name, like.shape).astype(like.dtype).__getitem__
+    return np.zeros(like.shape, like.dtype).__getitem__
+
+
 def _open(path: Path) -> Any:
+    """Opens a safetensors file, or raises a `LamerError` if it is damaged."""
     try:
         return safetensors.safe_open(path, framework="numpy")
     except (OSError, safetensors.SafetensorError) as error:
@@ -151,8 +190,10 @@ def _open(path: Path) -> Any:
         ) from error
 
 
-def _check(files: dict[str, Any], shapes: dict[str, tuple[int, ...]], folder: Path) -> None:
-    def refuse(problem: str) -> LamerError:
+def _check_headers(files: dict[str, Any], shapes: dict[str, tuple[int, ...]], folder: Path) -> None:
+    """Raises a `LamerError` unless the files hold just the weights of `shapes`, unquantized."""
+
+    def mismatch(problem: str) -> LamerError:
         return LamerError(
             f"The weights in {folder} do not match config.json: {problem}. "
             "Take all the files from one unquantized causal language model."
@@ -160,13 +201,13 @@ def _check(files: dict[str, Any], shapes: dict[str, tuple[int, ...]], folder: Pa
 
     for name, shape in shapes.items():
         if name not in files:
-            raise refuse(f"{name} is missing")
-        found = files[name].get_slice(name)
-        if tuple(found.get_shape()) != shape:
-            raise refuse(f"{name} has shape {tuple(found.get_shape())}, not {shape}")
-        if found.get_dtype() not in ("F32", "F16", "BF16"):
-            raise refuse(f"{name} has type {found.get_dtype()}")
+            raise mismatch(f"{name} is missing")
+        tensor = files[name].get_slice(name)
+        if tuple(tensor.get_shape()) != shape:
+            raise mismatch(f"{name} has shape {tuple(tensor.get_shape())}, not {shape}")
+        if tensor.get_dtype() not in ("F32", "F16", "BF16"):
+            raise mismatch(f"{name} has type {tensor.get_dtype()}")
     for name in sorted(files.keys() - shapes.keys()):
         # Some files repeat a tied embedding, or store RoPE's frequencies.
         if name != _HEAD and not name.endswith("inv_freq"):
-            raise refuse(f"the decoder has no place for {name}")
+            raise mismatch(f"the decoder has no place for {name}")

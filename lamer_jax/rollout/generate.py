@@ -31,7 +31,7 @@ class Context(NamedTuple):
     key: jax.Array
     filled: jax.Array  # how many of `tokens` are in the cache
     reused: jax.Array  # how many of them this step did not have to compute
-    dropped: jax.Array
+    dropped: jax.Array  # how many tokens of history did not fit into the prompt
     lane_passes: jax.Array  # see `Trials`
     value: jax.Array
     entropy: jax.Array
@@ -71,12 +71,16 @@ def open_context(
 
 
 def reusable(tokens: jax.Array, prompt_length: jax.Array, in_cache: Ids) -> jax.Array:
-    """The last token goes through the model in any case: it gives the first logits."""
+    """Returns how many leading tokens of one lane's prompt can be taken from the cache.
+
+    The prompt's last token always goes through the model, because it gives the first logits.
+    """
     kept = jnp.minimum(in_cache.length, prompt_length - 1)
     return jnp.minimum(kept, common_prefix(tokens, in_cache.tokens))
 
 
 def finished(grammar: Grammar, context: Context) -> jax.Array:
+    """Returns whether each lane's reply has ended or reached its limit, bool[lanes]."""
     ended = grammar.outcome(context.grammar_state) != RUNNING
     return ended | (context.reply.length >= context.limit)
 
@@ -112,6 +116,7 @@ def decode(
     shared = shared_prefix(context, active, group) if group > 1 else None
 
     def sample(lane: Context, lane_logits: jax.Array) -> Context:
+        """Appends one token to a lane's reply, from its [vocab] logits."""
         index, state = lane.reply.length, lane.grammar_state
         allowed = grammar.allowed(state, lane.legal, lane.limit - index)
         log_probs = log_policy(lane_logits, allowed, sampling)
@@ -138,12 +143,17 @@ def decode(
         hidden, cache = model(tokens, positions, attend, cache)
         counted = context._replace(lane_passes=context.lane_passes + len(busy) / busy.sum())
         if model.value_head is not None:
-            first, value = context.reply.length == 0, model.value_head.estimate(hidden[:, 0])
+            first = context.reply.length == 0
+            value = model.value_head.estimate(hidden[:, 0])
             counted = counted._replace(value=jnp.where(first, value, context.value))
         sampled = jax.vmap(sample)(counted, model.head.logits(hidden[:, 0]))
-        return sampled if quorum == 1 else select(busy, sampled, context), cache
+        if quorum == 1:
+            return sampled, cache
+        return select(busy, sampled, context), cache
 
     def unfinished(carry: tuple[Context, Cache]) -> jax.Array:
-        return (active & finished(grammar, carry[0])).sum() < jnp.minimum(quorum, active.sum())
+        context, _ = carry
+        replies = (active & finished(grammar, context)).sum()
+        return replies < jnp.minimum(quorum, active.sum())
 
     return jax.lax.while_loop(unfinished, one_token, (context, cache))

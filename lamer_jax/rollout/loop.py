@@ -14,7 +14,8 @@ from lamer_jax.model.attention import Kernels
 from lamer_jax.model.cache import Cache, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import TABLE, Hardware
-from lamer_jax.rollout import generate, progress
+from lamer_jax.rollout import branching, generate, progress
+from lamer_jax.rollout.branching import Round
 from lamer_jax.rollout.generate import Context
 from lamer_jax.rollout.prefill import prefill
 from lamer_jax.rollout.progress import MemoryOverride, Progress, select
@@ -23,7 +24,7 @@ from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.dialogue import Dialogue
 from lamer_jax.text.game import INVALID
 from lamer_jax.text.ids import Ids
-from lamer_jax.text.prompt import Memory
+from lamer_jax.text.writer import Attempt
 
 
 class Probe(NamedTuple):
@@ -36,12 +37,15 @@ class Probe(NamedTuple):
 
 
 class _Loop(NamedTuple):
-    trial: jax.Array  # int[lanes]: which one each lane plays; past the last if the lane is idle
+    """The state of one replica's rollout between two passes."""
+
+    ticket: jax.Array  # int[lanes]: the place of each lane's trial in the queue
     progress: Progress  # [lanes]
     context: Context  # [lanes]
     cache: Cache
     record: Trials  # [trials, steps]
-    memories: Memory | None  # [trials]
+    remembered: Attempt | None  # [trials, attempts - 1], under `overrides`
+    trunks: Progress | None  # [tasks]: see `branching.py`
 
 
 def rollout(
@@ -56,13 +60,15 @@ def rollout(
     hardware: Hardware,
     probe: Probe | None = None,
     overrides: MemoryOverride | None = None,
-) -> tuple[Trials, Memory | None]:
+    environment: int = 0,
+) -> tuple[Trials, Attempt | None]:
     """Plays one trial for each of the [tasks, trials] keys, on the tasks of `Dialogue.task_keys`.
 
     Each replica plays an equal share, and waits for no other. A token's randomness comes from its
     trial's key, its step and its index, so the replica and the lane that draw it do not matter.
 
-    With `overrides`, one for each trial, it also returns each trial's own memory. Both are flat.
+    With `overrides`, one for each trial, it also returns each trial's own attempts. Both are flat.
+    `environment` is recorded in the trials.
     """
     tasks, per_task = trial_keys.shape
     # A task whose trials go to several replicas is drawn on each.
@@ -72,10 +78,11 @@ def rollout(
     play = functools.partial(
         _play, dialogue, split, sampling, sizes, hardware.kernels, probe or Probe()
     )
-    shared_out = jax.P(TABLE["trials"])
-    specs = hardware.specs(model), shared_out, shared_out, shared_out
-    trials, memories = hardware.on_each(play, specs, shared_out)(model, *keys, overrides)
+    by_replica = jax.P(TABLE["trials"])
+    specs = hardware.specs(model), by_replica, by_replica, by_replica
+    trials, memories = hardware.on_each(play, specs, by_replica)(model, *keys, overrides)
     trials = jax.tree.map(lambda x: x.reshape(tasks, per_task, *x.shape[1:]), trials)
+    trials = trials._replace(environment=jnp.where(trials.live, environment, trials.environment))
     return jax.lax.with_sharding_constraint(trials, hardware.by_task(tasks)), memories
 
 
@@ -90,30 +97,49 @@ def _play(
     task_keys: jax.Array,
     trial_keys: jax.Array,
     overrides: MemoryOverride | None,
-) -> tuple[Trials, Memory | None]:
-    """One replica's [trials, steps]. Lanes advance on their own, and a free one takes the next."""
+) -> tuple[Trials, Attempt | None]:
+    """Plays one replica's share of the trials, and returns their [trials, steps] and memories.
+
+    Lanes advance on their own, and a free lane takes the next trial.
+    """
     model = model.for_sampling()
-    count, per_task = trial_keys.size, trial_keys.shape[1]
+    count = trial_keys.size
+    per_task = trial_keys.shape[1]
     lanes = min(sizes.lanes, count)
     prepared = dialogue.prepare(task_keys, split)
     quorum = max(min(dialogue.quorum, lanes // 2), replies_awaited(kernels.platform, lanes))
     # A task's trials start in neighbouring lanes. Trials of different tasks share the rules.
-    group = math.gcd(lanes, per_task) if math.gcd(lanes, per_task) > 1 else lanes
+    group = math.gcd(lanes, per_task)
+    if group == 1:
+        group = lanes
+
+    seeds = jax.vmap(progress.seed_of)(task_keys)
 
     @jax.named_scope("reset")
     def begin(trial: jax.Array, wanted: jax.Array) -> Progress:
-        task = jnp.minimum(trial, count - 1) // per_task
+        """Returns the start of each lane's `trial`. Only the lanes that are `wanted` need one."""
+        trial = jnp.minimum(trial, count - 1)
+        task = trial // per_task
         starts = dialogue.open(jax.tree.map(lambda x: x[task], prepared), wanted, split)
-        return jax.vmap(functools.partial(progress.begin, dialogue))(starts)
+        override = jax.tree.map(lambda x: x[trial], overrides)
+        return jax.vmap(functools.partial(progress.begin, dialogue))(starts, seeds[task], override)
+
+    @jax.named_scope("reset")
+    def restart(now: Progress, active: jax.Array) -> Progress:
+        """Gives each lane that begins a later attempt the start that its schedule has chosen."""
+        if not dialogue.rules.chooses_starts:
+            return now
+        wanted = active & now.restarts
+        starts = dialogue.reopen(now.start, now.chosen, wanted)
+        restarted = jax.vmap(functools.partial(progress.restart, dialogue))(now, starts)
+        return select(wanted, restarted, now)
 
     @jax.named_scope("prompt")
     @jax.vmap
     def open_context(trial: jax.Array, now: Progress, in_cache: Ids) -> Context:
-        trial = jnp.minimum(trial, count - 1)
-        key = jax.random.fold_in(trial_keys.ravel()[trial], now.step)
-        prompt, dropped = progress.prompt(
-            dialogue, now, jax.tree.map(lambda x: x[trial], overrides)
-        )
+        """Returns the context of a lane's next step."""
+        key = jax.random.fold_in(trial_keys.ravel()[jnp.minimum(trial, count - 1)], now.step)
+        prompt, dropped = progress.prompt(dialogue, now)
         legal = dialogue.legal(now.state)
         limit = probe.limit(key, dialogue.grammar.limit(now.reflection))
         return generate.open_context(
@@ -123,18 +149,20 @@ def _play(
     close_contexts = jax.vmap(functools.partial(close_context, dialogue))
 
     def donors(trial: jax.Array) -> jax.Array:
-        """For each lane, the one that plays the earliest trial of the same task."""
+        """Returns, for each lane, the lane that plays the earliest trial of the same task."""
         same = trial[:, None] // per_task == trial // per_task
         return jnp.where(same, trial, trial.max() + 1).argmin(-1)
 
     def mark(phase: str, context: Context) -> Context:
+        """Tells the probe that a phase has ended."""
         return context._replace(filled=probe.mark(phase, context.filled))
 
-    def iterate(loop: _Loop) -> _Loop:
-        active, context = loop.trial < count, mark("game", loop.context)
-        context, cache = prefill(
-            model, sizes, kernels, context, loop.cache, active, donors(loop.trial)
-        )
+    def iterate(queue: Round, loop: _Loop) -> _Loop:
+        """Prefills, decodes, applies the finished replies, and gives free lanes new trials."""
+        trial = queue.trial(loop.ticket)
+        active = trial < count
+        context = mark("game", loop.context)
+        context, cache = prefill(model, sizes, kernels, context, loop.cache, active, donors(trial))
         context, cache = generate.decode(
             model,
             dialogue.grammar,
@@ -150,30 +178,54 @@ def _play(
 
         replied = active & generate.finished(dialogue.grammar, context)
         first = jax.vmap(progress.first_turn)(loop.progress)
-        served = dialogue.serve(context.reply, first, replied & ~loop.progress.reflection)
+        wanted = replied & ~loop.progress.reflection
+        served = dialogue.serve(context.reply, first, loop.progress.attempt, wanted)
         after, steps = close_contexts(loop.progress, context, served)
-        replying = jnp.where(replied, loop.trial, count)
+        replying = jnp.where(replied, trial, count)
         record = _put(loop.record, (replying, loop.progress.step), steps)
-        memories = loop.memories and _put(loop.memories, replying, after.history.memory)
+        remembered = loop.remembered
+        if after.override is not None:
+            remembered = _put(remembered, replying, after.override.attempts)
+        freed = replied & queue.is_over(after)
+        trunks = queue.keep(loop.trunks, trial, after, freed)
 
-        freed = replied & after.done
-        trial = jnp.where(freed, loop.trial.max() + jnp.cumsum(freed), loop.trial)
+        ticket = jnp.where(freed, loop.ticket.max() + jnp.cumsum(freed), loop.ticket)
+        trial = queue.trial(ticket)
         now = select(replied, after, loop.progress)
-        now = select(freed, begin(trial, freed & (trial < count)), now)
+        now = select(freed, queue.resume(begin(trial, freed & (trial < count)), trial), now)
+        now = restart(now, trial < count)
         opened = open_context(trial, now, Ids(context.tokens, context.filled))
-        return _Loop(trial, now, select(replied, opened, context), cache, record, memories)
+        context = select(replied, opened, context)
+        return _Loop(ticket, now, context, cache, record, remembered, trunks)
 
-    trial = jnp.arange(lanes)
-    first = begin(trial, trial < count)
-    context = open_context(trial, first, Ids.empty(lanes, dialogue.max_context))
-    served = jax.eval_shape(dialogue.serve, context.reply, first.reflection, first.reflection)
-    record = jax.tree.map(
-        lambda x: jnp.zeros((count, dialogue.trial.max_steps, *x.shape[1:]), x.dtype),
-        jax.eval_shape(close_contexts, first, context, served)[1],
-    )
-    cache = empty_cache(model.arch, lanes, dialogue.longest_context, model.dtype, kernels)
-    loop = _Loop(trial, first, context, cache, record, overrides and overrides.memory)
-    *_, record, memories = jax.lax.while_loop(lambda x: (x.trial < count).any(), iterate, loop)
+    def play(queue: Round, record: Trials | None) -> _Loop:
+        """Plays the trials of a round, and adds their steps to `record`, or to an empty one."""
+        ticket = jnp.arange(lanes)
+        trial = queue.trial(ticket)
+        first = restart(queue.resume(begin(trial, trial < count), trial), trial < count)
+        context = open_context(trial, first, Ids.empty(lanes, dialogue.max_context))
+        if record is None:
+            flags = first.reflection
+            served = jax.eval_shape(dialogue.serve, context.reply, flags, first.attempt, flags)
+            _, steps = jax.eval_shape(close_contexts, first, context, served)
+            shape = count, dialogue.trial.max_steps
+            record = jax.tree.map(lambda x: jnp.zeros((*shape, *x.shape[1:]), x.dtype), steps)
+        cache = empty_cache(model.arch, lanes, dialogue.longest_context, model.dtype, kernels)
+        remembered = None if overrides is None else overrides.attempts
+        loop = _Loop(ticket, first, context, cache, record, remembered, queue.trunks)
+        return jax.lax.while_loop(
+            lambda x: (queue.trial(x.ticket) < count).any(), functools.partial(iterate, queue), loop
+        )
+
+    if split == "train" and dialogue.trial.branches:
+        tasks = jnp.arange(0, count, per_task)
+        like_trunks = jax.eval_shape(begin, tasks, tasks < count)
+        like_record = jax.eval_shape(lambda: play(Round(), None).record)
+        record = branching.in_two_rounds(play, like_trunks, like_record)
+        memories = None
+    else:
+        loop = play(Round(), None)
+        record, memories = loop.record, loop.remembered
     if not dialogue.can_fail:
         return record, memories
     blank = jax.tree.map(jnp.zeros_like, record)._replace(failed=record.failed)
@@ -181,6 +233,7 @@ def _play(
 
 
 def _put(table: Any, where: Any, rows: Any) -> Any:
+    """Writes `rows` into each array of `table`. An index that is out of bounds writes nothing."""
     return jax.tree.map(lambda x, y: x.at[where].set(y, mode="drop"), table, rows)
 
 
@@ -222,5 +275,10 @@ def close_context(
         cut_reply=dialogue.grammar.reached_limit(
             context.reply.length, context.limit, context.grammar_states
         ),
+        environment=jnp.int32(0),
+        policy_hash=jnp.uint32(0),
+        shared=jnp.array(False),
+        remark_length=jnp.asarray(result.remark_length),
+        remark_hash=jnp.asarray(result.remark_hash),
         **result.info._asdict(),
     )

@@ -19,6 +19,8 @@ from lamer_jax.text.ids import Ids
 
 
 class OneLane:
+    """A sampler with a single lane, which reuses its cache from one call to the next."""
+
     def __init__(
         self,
         model: Decoder,
@@ -27,14 +29,17 @@ class OneLane:
         sizes: RolloutSizes,
         hardware: Hardware,
     ) -> None:
-        kernels, length, whole = hardware.kernels, dialogue.max_context, jax.P()
+        kernels = hardware.kernels
+        length = dialogue.max_context
+        replicated = jax.P()
 
         def sample(
-            model: Decoder, context: Context, known: Ids, cache: Cache, given: jax.Array | None
+            model: Decoder, context: Context, in_cache: Ids, cache: Cache, given: jax.Array | None
         ) -> tuple[tuple[Ids, jax.Array], Ids, Cache]:
-            kept = reusable(context.tokens, context.prompt_length, known)
+            kept = reusable(context.tokens, context.prompt_length, in_cache)
             lanes = jax.tree.map(lambda x: x[None], context._replace(filled=kept))
-            active, donor = jnp.ones(1, bool), jnp.zeros(1, jnp.int32)
+            active = jnp.ones(1, bool)
+            donor = jnp.zeros(1, jnp.int32)
             lanes, cache = prefill(model, sizes, kernels, lanes, cache, active, donor)
             policy = sampling if given is None else SamplingConfig()
             lanes, cache = decode(
@@ -43,9 +48,9 @@ class OneLane:
             context = jax.tree.map(lambda x: x[0], lanes)
             return (context.reply, context.log_probs), Ids(context.tokens, context.filled), cache
 
-        prepare = hardware.on_each(lambda model: model.for_sampling(), whole, whole)
+        prepare = hardware.on_each(lambda model: model.for_sampling(), replicated, replicated)
         self._model = jax.jit(prepare)(model)
-        self._sample = jax.jit(hardware.on_each(sample, whole, whole), donate_argnums=3)
+        self._sample = jax.jit(hardware.on_each(sample, replicated, replicated), donate_argnums=3)
         self._empty = lambda: jax.device_put(
             (Ids.empty(length), empty_cache(model.arch, 1, length, model.dtype, kernels)),
             hardware.everywhere,
@@ -53,11 +58,15 @@ class OneLane:
         self._kept: tuple[Ids, Cache] | None = None
 
     def __call__(self, context: Context, key: jax.Array) -> list[int]:
+        """Samples a reply to an unbatched `context`, and returns its token ids."""
         (tokens, length), _ = self._run(context._replace(key=key), None)
         return tokens[:length].tolist()
 
     def log_prob(self, context: Context, reply: Sequence[int]) -> float:
-        """Under the mask, at temperature 1, and with no top-k or top-p."""
+        """Returns the log-probability of `reply`, or -inf if it is longer than the limit.
+
+        It is taken under the mask, at temperature 1, and with no top-k or top-p.
+        """
         if len(reply) > context.limit:
             return -math.inf
         given = np.pad(np.array(reply, np.int32), (0, len(context.log_probs) - len(reply)))
@@ -65,7 +74,9 @@ class OneLane:
         return float(log_probs[: len(reply)].sum())
 
     def _run(self, context: Context, given: np.ndarray | None) -> tuple[Ids, np.ndarray]:
-        (known, cache), self._kept = self._kept or self._empty(), None  # An interrupt loses it.
-        found, known, cache = self._sample(self._model, context, known, cache, given)
-        self._kept = known, cache
-        return jax.device_get(found)
+        """Returns a reply, sampled unless it is `given`, and its tokens' log-probabilities."""
+        in_cache, cache = self._kept or self._empty()
+        self._kept = None  # The call donates the cache, so an interrupt loses it.
+        sampled, in_cache, cache = self._sample(self._model, context, in_cache, cache, given)
+        self._kept = in_cache, cache
+        return jax.device_get(sampled)

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import SamplingConfig
-from lamer_jax.fusion import settled
+from lamer_jax.fusion import unfused
 
 _BANNED = -1e30  # finite, so that 0 * log(0) is 0 in the entropy and in its gradient
 _BLOCK = 512  # tokens, in `draw`
@@ -15,7 +15,9 @@ _FAN_IN = 16  # in `_top_k`
 def log_policy(
     logits: jax.Array, allowed: jax.Array, config: SamplingConfig, sampled: jax.Array | None = None
 ) -> jax.Array:
-    """Log-probabilities [vocab] after the mask, the temperature, top-k and top-p, in that order.
+    """Returns the policy's log-probabilities, [vocab], from [vocab] logits.
+
+    The mask `allowed`, the temperature, top-k and top-p are applied in that order.
 
     The loss passes the token that was `sampled`. It stays in the support even if an update has
     since pushed it out of the top k or p, where its ratio would be 0.
@@ -31,37 +33,41 @@ def log_policy(
 
 
 def entropy(log_probs: jax.Array) -> jax.Array:
-    """-sum(p log p) over the last axis"""
-    return -settled(jnp.exp(log_probs) * log_probs).sum(-1)
+    """Returns -sum(p log p) over the last axis."""
+    return -unfused(jnp.exp(log_probs) * log_probs).sum(-1)
 
 
 def draw(key: jax.Array, log_probs: jax.Array) -> jax.Array:
-    """Samples a token: from a large vocabulary first a block, and then a token in it.
+    """Samples a token from [vocab] log-probabilities.
 
-    That takes a few hundred random numbers, not one for each token. Inverting the cumulative sum
-    would take only one, but then rounding would often change the token.
+    From a large vocabulary it draws first a block, and then a token in that block. That takes a few
+    hundred random numbers, not one for each token. Inverting the cumulative sum would take only
+    one, but then rounding would often change the token.
     """
     if len(log_probs) <= _BLOCK:
         return jax.random.categorical(key, log_probs)
     blocks = jnp.pad(log_probs, (0, -len(log_probs) % _BLOCK), constant_values=_BANNED)
-    blocks, (outer, inner) = blocks.reshape(-1, _BLOCK), jax.random.split(key)
-    block = jax.random.categorical(outer, jnp.log(jnp.exp(blocks).sum(-1)))
-    return block * _BLOCK + jax.random.categorical(inner, blocks[block])
+    blocks = blocks.reshape(-1, _BLOCK)
+    block_key, token_key = jax.random.split(key)
+    block = jax.random.categorical(block_key, jnp.log(jnp.exp(blocks).sum(-1)))
+    return block * _BLOCK + jax.random.categorical(token_key, blocks[block])
 
 
 def _least_kept(logits: jax.Array, config: SamplingConfig) -> jax.Array:
-    """The lowest logit that top-k and top-p keep. Neither sorts the vocabulary."""
+    """Returns the lowest logit that top-k and top-p keep. Neither sorts the vocabulary."""
     if config.top_k is not None and config.top_k < len(logits):
         logits = logits[_top_k(logits, config.top_k)]
     if config.top_p == 1:
         return logits.min()
-    share = jax.nn.softmax(logits)
-    bits = jax.lax.bitcast_convert_type(share, jnp.int32)  # These are in the shares' order.
+    probs = jax.nn.softmax(logits)
+    # Read as integers, non-negative floats keep their order.
+    bits = jax.lax.bitcast_convert_type(probs, jnp.int32)
 
     def try_bit(i: jax.Array, bound: jax.Array) -> jax.Array:
-        """Builds the highest bound at or above which the shares still reach top_p."""
+        """Sets the next bit of `bound` if the probabilities at or above it still reach top_p."""
         higher = bound | (1 << (30 - i))
-        return jnp.where(jnp.where(bits >= higher, share, 0).sum() >= config.top_p, higher, bound)
+        mass = jnp.where(bits >= higher, probs, 0).sum()
+        return jnp.where(mass >= config.top_p, higher, bound)
 
     def search(unroll: bool) -> jax.Array:
         return jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0), unroll=unroll)
@@ -72,7 +78,7 @@ def _least_kept(logits: jax.Array, config: SamplingConfig) -> jax.Array:
 
 
 def _top_k(values: jax.Array, k: int) -> jax.Array:
-    """The indices of the k largest, which lie in the k blocks with the largest maxima.
+    """Returns the indices of the k largest values, which lie in the k blocks of largest maxima.
 
     For k above 16, a GPU's own top-k would sort the whole vocabulary at each token.
     """

@@ -37,11 +37,15 @@ def prefill(
     common = jnp.where(donor == jnp.arange(lanes), 0, common)
 
     def can_copy(carry: _Carry) -> jax.Array:
-        return (carry[0] < common) & (carry[0][donor] >= common)
+        """Returns which lanes lack a common prefix that their donor already holds, bool[lanes]."""
+        filled, _, _ = carry
+        return (filled < common) & (filled[donor] >= common)
 
     @jax.named_scope("copy_lane")
     def copy(carry: _Carry) -> _Carry:
-        (filled, reused, cache), lane = carry, can_copy(carry).argmax()
+        """Copies one piece of the cache to the first lane that `can_copy`."""
+        filled, reused, cache = carry
+        lane = can_copy(carry).argmax()
         cache = copy_positions(cache, donor[lane], lane, filled[lane], kernels)
         end = jnp.minimum(filled[lane] + copy_length(cache, kernels), common[lane])
         return filled.at[lane].set(end), reused.at[lane].set(end), cache
@@ -51,21 +55,24 @@ def prefill(
 
     @jax.named_scope("prefill")
     def one_pass(carry: _Carry) -> _Carry:
+        """Runs the model on one batch of rows. Lanes that wait for a donor get none."""
         filled, reused, cache = carry
         lacking = jnp.where(filled < common, 0, jnp.maximum(goal - filled, 0))
-        wanted = -(-lacking // chunk)
-        ends, row = jnp.cumsum(wanted), jnp.arange(rows)
+        rows_needed = -(-lacking // chunk)
+        ends = jnp.cumsum(rows_needed)
+        row = jnp.arange(rows)
         lane = jnp.minimum((ends <= row[:, None]).sum(-1), lanes - 1)
-        offset = (row - (ends - wanted)[lane])[:, None] * chunk + jnp.arange(chunk)
+        offset = (row - (ends - rows_needed)[lane])[:, None] * chunk + jnp.arange(chunk)
         live = offset < lacking[lane, None]
         positions = jnp.minimum(filled[lane, None] + offset, length - 1)
         tokens = context.tokens[lane[:, None], positions]
         _, cache = model(tokens, positions, cached(positions, live, lane, kernels), cache)
         return copy_all((filled.at[lane].add(live.sum(-1)), reused, cache))
 
-    filled, reused, cache = jax.lax.while_loop(
-        lambda carry: (carry[0] < goal).any(),
-        one_pass,
-        copy_all((context.filled, context.reused, cache)),
-    )
+    def unfinished(carry: _Carry) -> jax.Array:
+        filled, _, _ = carry
+        return (filled < goal).any()
+
+    copied = copy_all((context.filled, context.reused, cache))
+    filled, reused, cache = jax.lax.while_loop(unfinished, one_pass, copied)
     return context._replace(filled=filled, reused=reused), cache

@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -35,27 +37,74 @@ class Trials(NamedTuple):
     dropped_tokens: jax.Array  # history that did not fit into the prompt
     reused_tokens: jax.Array  # the part of the prompt that was in the cache already
     lane_passes: jax.Array  # float: the reply's tokens, and its share of the idle lanes' passes
-    # These are 0 but for a text environment.
-    score: jax.Array  # its side value after a turn
+    # The next four are 0, except in a text environment.
+    score: jax.Array  # the environment's side value after a turn
     kind: jax.Array  # of the task, as an index into its `kinds`
     trimmed: jax.Array  # this turn's pages or legal actions that did not fit
     failed: jax.Array  # bool: it could not be played. All other fields of the trial are then 0.
-    # A rollout fills these too. They have defaults for `Trials` that are built by hand.
-    entropy: Any = None  # of the distributions that the reply's tokens were drawn from, summed
-    choice: Any = None  # uint32: 1 + a game's action, or a hash of a text action; 0 for none
-    done: Any = None  # bool: the game itself has ended with this turn
-    cut_feedback: Any = None  # bool: this turn's feedback did not fit
-    metrics: Any = None  # uint32[..., slots, 2]: a hash of a name, or 0, and a float32's bits
-    raised: Any = None  # bool: the environment raised on this reply, which lost the trial
-    cut_history: Any = None  # bool: later prompts show only part of this summary, action or remark
-    cut_reply: Any = None  # bool: the reply, or its thinking, reached its limit
+    entropy: jax.Array  # of the distributions that the reply's tokens were drawn from, summed
+    choice: jax.Array  # uint32: 1 + a game's action, or a hash of a text action; 0 for none
+    done: jax.Array  # bool: the game itself has ended with this turn
+    cut_feedback: jax.Array  # bool: this turn's feedback did not fit
+    metrics: jax.Array  # uint32[..., slots, 2]: a hash of a name, or 0, and a float32's bits
+    raised: jax.Array  # bool: the environment raised on this reply, which lost the trial
+    cut_history: jax.Array  # bool: later prompts show only part of this summary, action or remark
+    cut_reply: jax.Array  # bool: the reply, or its thinking, reached its limit
+    environment: jax.Array  # its index among the environments of the run
+    policy_hash: jax.Array  # uint32: of the step and of the weights that sampled it
+    shared: jax.Array  # bool: a turn of the first attempt that all trials of its task share
+    remark_length: jax.Array  # the tokens of a reflection's remark; 0 if that is blank or invalid
+    remark_hash: jax.Array  # uint32: of such a remark's tokens, and otherwise 0
 
     @property
     def live(self) -> jax.Array:
-        """Which steps happened."""
+        """Which steps happened, bool[tasks, trials, steps]."""
         return self.reply_length > 0
+
+    @property
+    def is_copy(self) -> jax.Array:
+        """Which steps repeat a `shared` one of an earlier trial, bool[tasks, trials, steps]."""
+        return self.shared & (self.shared.cumsum(1) > 1)
+
+    @property
+    def reply_mask(self) -> jax.Array:
+        """Which entries of `log_probs` are a reply's tokens, bool[tasks, trials, steps, tokens]."""
+        return self.reply_length[..., None] > np.arange(self.log_probs.shape[-1])
+
+    def with_prompts(self, tokens: Any, lengths: Any) -> "Trials":
+        """Returns the same replies after other prompts. `log_probs` stay those of the sampler.
+
+        `tokens` is int[tasks, trials, steps, width], with the chat template, and the first
+        `lengths` of them count. Each step that happened needs at least one.
+        """
+        new, prompt_length = _replace_prompts(
+            self.only("tokens", "prompt_length", "reply_length", "log_probs"), tokens, lengths
+        )
+        return self._replace(tokens=new, prompt_length=prompt_length)
+
+    def only(self, *names: str) -> "Trials":
+        """Returns the trials with None in all other fields, which a program then does not get."""
+        fields = dict.fromkeys(Trials._fields) | {name: getattr(self, name) for name in names}
+        return Trials(**fields)  # type: ignore[arg-type]
+
+
+@jax.jit
+def _replace_prompts(
+    trials: Trials, prompts: jax.Array, lengths: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the `tokens` and `prompt_length` of steps whose replies follow the new prompts."""
+    chex.assert_equal_shape([trials.reply_length, lengths, prompts[..., 0]])
+    width = prompts.shape[-1]
+    lengths = jnp.where(trials.live, jnp.clip(lengths, 1, width), 0).astype(jnp.int32)
+    index = jnp.arange(width + trials.log_probs.shape[-1])
+    in_reply = index - lengths[..., None]
+    source = trials.prompt_length[..., None] + in_reply
+    replies = jnp.take_along_axis(trials.tokens, source, axis=-1, mode="clip")
+    replies = jnp.where(in_reply < trials.reply_length[..., None], replies, 0)
+    prompts = prompts.at[..., index].get(mode="clip").astype(jnp.int32)
+    return jnp.where(in_reply < 0, prompts, replies), lengths
 
 
 def won_within(trials: Trials, attempts: int) -> jax.Array:
-    """bool[tasks, trials, attempts]: whether the first 1, 2, ... attempts held a win."""
+    """Returns whether the first 1, 2, ... attempts held a win, bool[tasks, trials, attempts]."""
     return (trials.won[..., None] & (trials.attempt[..., None] <= np.arange(attempts))).any(-2)

@@ -8,7 +8,7 @@ from lamer_jax.sizing.job import Job
 
 Parts = dict[str, int]  # bytes, by what they hold
 
-_SIZED = ("KV cache", "activations")
+_SIZED = ("KV cache", "activations")  # the parts that depend on the chosen sizes
 
 
 def sized_bytes(parts: Parts) -> int:
@@ -22,7 +22,7 @@ def fixed_bytes(parts: Parts) -> int:
 
 
 def state(job: Job) -> Parts:
-    """Returns what stays on a device between the programs."""
+    """Returns the bytes that stay on a device between the programs."""
     weights = job.weights
     return {
         "weights": weights.model_bytes // job.shards,
@@ -31,49 +31,52 @@ def state(job: Job) -> Parts:
 
 
 def rollout(job: Job, sizes: RolloutSizes, trials: int) -> Parts:
-    """Returns what a device holds while a batch of `trials` is played."""
-    arch, context = job.arch, job.lengths.longest_context
+    """Returns the bytes that a device holds while a batch of `trials` is played."""
+    arch = job.arch
+    context = job.lengths.longest_context
     if job.fsdp > 1:
-        copied = job.weights.total
+        copied_weights = job.weights.total
     elif job.dtype != "float32":
-        copied = job.weights.trained
+        copied_weights = job.weights.trained
     else:
-        copied = 0
+        copied_weights = 0
     prefilled = sizes.prefill_lanes * sizes.prefill_tokens
     if job.kernels.cache == "plain":
         scores = 3 * 4 * prefilled * context * arch.heads // job.tensor
     else:
         scores = prefilled * context * job.itemsize  # the mask
-    rows = sizes.prefill_lanes * context * job.cache_bytes // arch.layers
+    cache_rows = sizes.prefill_lanes * context * job.cache_bytes // arch.layers
     logits = 3 * 4 * sizes.lanes * arch.vocab
     return state(job) | {
-        "sampling copy": copied * job.itemsize // job.tensor,
+        "sampling copy": copied_weights * job.itemsize // job.tensor,
         "KV cache": sizes.lanes * context * job.cache_bytes,
-        "activations": prefilled * job.activation_bytes + scores + rows + logits,
+        "activations": prefilled * job.activation_bytes + scores + cache_rows + logits,
         "trials": 2 * job.lengths.record_bytes * trials // job.replicas,
     }
 
 
 def update(job: Job, microbatching: Microbatching) -> Parts:
-    """Returns what a device holds during the update."""
-    arch, (tokens, remat) = job.arch, microbatching
-    kept_by_attention, passing = _attention(job, tokens)
+    """Returns the bytes that a device holds during the update."""
+    arch = job.arch
+    tokens, remat = microbatching
+    kept_by_attention, temporary = _attention(job, tokens)
     layer = tokens * job.activation_bytes + kept_by_attention
-    kept = tokens * arch.width * job.itemsize if remat else layer
+    kept_per_layer = tokens * arch.width * job.itemsize if remat else layer
     head = job.head_weights // job.tensor
+    logits = 4 * 4 * arch.vocab * logit_rows(tokens, job.device.platform)
     return state(job) | {
         # The sum so far, and one microbatch's.
         "gradients": 2 * 4 * job.weights.trained // job.shards,
-        "activations": arch.layers * kept + 2 * layer + passing,
-        "logits": 4 * 4 * arch.vocab * logit_rows(tokens, job.device.platform)
-        + 4 * head * (1 if arch.lora else 3),
+        "activations": arch.layers * kept_per_layer + 2 * layer + temporary,
+        "logits": logits + 4 * head * (1 if arch.lora else 3),
         "trials": 2 * job.lengths.record_bytes * job.batches.trials,
     }
 
 
 def _attention(job: Job, tokens: int) -> tuple[int, int]:
-    """Returns what one layer's attention keeps for its backward pass, and what it needs beside."""
-    kernel, heads = job.kernels.update, job.arch.heads // job.tensor
+    """Returns the bytes that a layer's attention keeps for its gradient, and its temporary ones."""
+    kernel = job.kernels.update
+    heads = job.arch.heads // job.tensor
     if kernel not in ("plain", "cudnn"):
         return 0, 4 * 4 * SCORES_AT_ONCE[job.device.platform]
     blocks, queries, keys = call_shape(tokens, min(job.lengths.longest_context, tokens))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import psutil
 
-JAX_SHARE = 0.75  # of a GPU's memory, what JAX takes unless it is told otherwise
+JAX_SHARE = 0.75  # the share of a GPU's memory that JAX takes by default
 GPUS_IN_A_HOST = 8
 
 
@@ -43,8 +43,14 @@ class Device(NamedTuple):
 
 
 def find_card(device_kind: str) -> Card | None:
-    """Looks a card up by its whole name. Its PCIe and NVL versions have other limits."""
-    return next((card for card in CARDS.values() if card.name == device_kind), None)
+    """Returns the card with exactly that name, or None.
+
+    The whole name must match, because a card's PCIe and NVL versions have other limits.
+    """
+    for card in CARDS.values():
+        if card.name == device_kind:
+            return card
+    return None
 
 
 def describe(platform: str, memory: int, dtype: str, kind: str = "") -> Device:
@@ -80,7 +86,8 @@ def capacity(device: Any) -> int:
 def free_bytes(device: Any) -> float:
     """Returns the bytes that a program could allocate on a device right now."""
     if device.platform == "cpu":
-        used, (container, address_space) = psutil.Process().memory_info(), _process_limits()
+        used = psutil.Process().memory_info()
+        container, address_space = _process_limits()
         free = min(
             psutil.virtual_memory().available, container - used.rss, address_space - used.vms
         )
@@ -95,7 +102,7 @@ def _is_attached(device: Any) -> bool:
 
 
 def _process_limits() -> tuple[int, int]:
-    """Returns the bytes that its control groups allow this process, and those of `ulimit -v`."""
+    """Returns this process's limits in bytes: that of its control groups, and `ulimit -v`."""
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     unlimited = 2**63
     return (
@@ -105,12 +112,19 @@ def _process_limits() -> tuple[int, int]:
 
 
 def _control_group_limits(root: Path = Path("/")) -> list[int]:
-    """Containers and Slurm set these, on the process's own group or on one above it."""
-    membership, limits = root / "proc/self/cgroup", []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
+    """Returns the memory limits, in bytes, of this process's control group and those above it.
+
+    Containers and Slurm set these limits.
+    """
+    membership = root / "proc/self/cgroup"
+    if not membership.exists():
+        return []
+    limits = []
+    for line in membership.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue
+        # Version 1 of control groups names its controllers, and version 2 does not.
         name = "memory.limit_in_bytes" if controllers else "memory.max"
         for level in (Path(group), *Path(group).parents):
             file = root / "sys/fs/cgroup" / controllers / level.relative_to("/") / name

@@ -62,11 +62,12 @@ class Job:
 
     @property
     def replicas(self) -> int:
+        """How many copies of the model work side by side, each on `tensor` devices."""
         return self.data * self.fsdp
 
     @property
     def shards(self) -> int:
-        """Into how many parts the weights and the optimizer's state are cut."""
+        """The number of parts into which the weights and the optimizer's state are cut."""
         return self.fsdp * self.tensor
 
     @property
@@ -83,22 +84,23 @@ class Job:
 
     @property
     def head_weights(self) -> int:
+        """How many weights the matrix that computes the logits has."""
         return self.arch.vocab * self.arch.width
 
     @property
     def cache_bytes(self) -> int:
-        """What one token adds to the KV cache on one device."""
-        wide = self.kernels.platform == "cpu" or self.kernels.float32
+        """The bytes that one token adds to the KV cache on one device."""
+        is_float32 = self.kernels.platform == "cpu" or self.kernels.float32
         entries = 2 * self.arch.layers * self.arch.kv_heads * self.arch.head_size
-        return entries * (4 if wide else self.itemsize) // self.tensor
+        return entries * (4 if is_float32 else self.itemsize) // self.tensor
 
     @property
     def activation_bytes(self) -> int:
-        """What one layer computes for one token on one device, without attention's scores."""
+        """The bytes that a layer computes for a token on one device, without attention's scores."""
         arch = self.arch
-        cut = 4 * arch.mlp + 4 * arch.heads * arch.head_size
+        sharded = 4 * arch.mlp + 4 * arch.heads * arch.head_size
         itemsize = 4 if self.kernels.platform == "cpu" else self.itemsize
-        return (cut // self.tensor + 4 * arch.width) * itemsize
+        return (sharded // self.tensor + 4 * arch.width) * itemsize
 
     @property
     def prefilled_tokens(self) -> float:

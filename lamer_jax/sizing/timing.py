@@ -43,7 +43,10 @@ def prefill(job: Job, sizes: RolloutSizes, trials: int) -> float:
     one_pass = _pass(job, job.layer_weights, sizes.prefill_lanes * sizes.prefill_tokens) + reading
 
     def passes(prompts: float, tokens: int, together: float) -> float:
-        """On average, a prompt's last row is half empty, and so is the last pass of a round."""
+        """Estimates the passes for `prompts` of `tokens` each, which come `together` at a time.
+
+        On average, a prompt's last row is half empty, and so is the last pass of a round.
+        """
         rows = together * max(tokens / sizes.prefill_tokens + 0.5, 1)
         return prompts / together * max(rows / sizes.prefill_lanes + 0.5, 1)
 
@@ -58,7 +61,9 @@ def prefill(job: Job, sizes: RolloutSizes, trials: int) -> float:
 
 def microbatch(job: Job, microbatching: Microbatching) -> float:
     """Estimates the seconds of one microbatch's forward and backward pass, without its logits."""
-    device, weights, (tokens, remat) = job.device, job.weights, microbatching
+    device = job.device
+    weights = job.weights
+    tokens, remat = microbatching
     seconds = _passes_in_the_update(job, remat) * _pass(job, job.layer_weights, tokens)
     seconds += 3 * 4 * weights.trained / job.shards / device.bandwidth  # to add up the gradients
     gathered = (3 if remat else 2) * weights.total * job.itemsize
@@ -67,7 +72,9 @@ def microbatch(job: Job, microbatching: Microbatching) -> float:
 
 def update(job: Job, microbatching: Microbatching) -> float:
     """Estimates the seconds of a batch's update."""
-    batches, lengths, tokens = job.batches, job.lengths, microbatching.tokens
+    batches = job.batches
+    lengths = job.lengths
+    tokens = microbatching.tokens
     # Each microbatch after the first repeats a prompt's prefix.
     repeated = lengths.prompt - lengths.added if lengths.steps > 1 else lengths.prompt
     room = max(tokens - repeated - lengths.reply / 2, 1)
@@ -82,7 +89,8 @@ def update(job: Job, microbatching: Microbatching) -> float:
 
 def least_rollout(job: Job, lanes: int, trials: int) -> float:
     """Returns a lower bound on the seconds in which a replica plays its `trials`."""
-    device, lengths = job.device, job.lengths
+    device = job.device
+    lengths = job.lengths
     weights = (job.layer_weights + job.head_weights) / job.tensor
     tokens = trials * lengths.steps * lengths.reply
     read = tokens / min(lanes, trials) * weights * job.itemsize
@@ -94,7 +102,8 @@ def least_rollout(job: Job, lanes: int, trials: int) -> float:
 
 def least_update(job: Job, remat: bool) -> float:
     """Returns a lower bound on the seconds of a batch's update."""
-    batches, replies = job.batches, job.lengths.steps * job.lengths.reply
+    batches = job.batches
+    replies = job.lengths.steps * job.lengths.reply
     layers = _passes_in_the_update(job, remat) * (job.prefilled_tokens + replies)
     head = _passes_in_the_update(job, remat=False) * replies
     flops = 2 * (layers * job.layer_weights + head * job.head_weights)
@@ -102,17 +111,22 @@ def least_update(job: Job, remat: bool) -> float:
 
 
 def _passes_in_the_update(job: Job, remat: bool) -> int:
-    """Counts in forward passes. Frozen weights need no gradient, which saves one."""
+    """Returns the cost of a forward and backward pass, in units of a forward pass.
+
+    Frozen weights need no gradient, which saves one unit, and remat adds one.
+    """
     return (2 if job.arch.lora else 3) + (1 if remat else 0)
 
 
 def _mean_context(job: Job) -> float:
+    """Returns the mean number of tokens that a token of a reply attends to."""
     return job.lengths.prompt + job.lengths.reply / 2
 
 
 def _pass(job: Job, weights: int, tokens: int) -> float:
-    """Estimates a forward pass of `tokens` through that many `weights`."""
-    arch, device = job.arch, job.device
+    """Estimates the seconds of a forward pass of `tokens` through that many `weights`."""
+    arch = job.arch
+    device = job.device
     attention = 4 * arch.layers * arch.heads * arch.head_size * _mean_context(job)
     arithmetic = tokens * (2 * weights + attention) / job.tensor / (_EFFICIENCY * device.flops)
     moved = weights * job.itemsize / job.tensor
@@ -128,7 +142,7 @@ def _pass(job: Job, weights: int, tokens: int) -> float:
 
 
 def _collective(job: Job, size: float, replicas: int) -> float:
-    """Estimates the gathering or the scattering of `size` bytes among `replicas`."""
+    """Estimates the seconds to gather or scatter `size` bytes among `replicas`."""
     if replicas == 1:
         return 0.0
     link = job.device.link

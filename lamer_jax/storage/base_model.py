@@ -13,8 +13,15 @@ from lamer_jax.storage.workdir import Workdir
 
 @contextlib.contextmanager
 def kept(workdir: Workdir | None, config: ModelConfig) -> Iterator[ModelFiles | None]:
-    """The workdir's copy of them, if it has one. It is put on a disk, as it may be in a bucket."""
-    if workdir is None or config.from_scratch or not (files := workdir.base_model()):
+    """Yields the workdir's copy of the model's config and tokenizer, or None if it has none.
+
+    The copy is put in a temporary folder on a disk, because the workdir may be in a bucket.
+    """
+    if workdir is None or config.from_scratch:
+        yield None
+        return
+    files = workdir.base_model()
+    if not files:
         yield None
         return
     with tempfile.TemporaryDirectory(prefix="lamer-base-model-") as folder:
@@ -24,11 +31,20 @@ def kept(workdir: Workdir | None, config: ModelConfig) -> Iterator[ModelFiles | 
 
 
 def note(files: ModelFiles | None, workdir: Workdir) -> str | None:
-    """If the model's folder is no longer as the run has kept it. The hub is not asked."""
-    if files is None or files.revision or not (folder := Path(files.name)).is_dir():
+    """Returns a note if the model's local folder differs from the run's copy, `files`.
+
+    The hub is not asked.
+    """
+    if files is None or files.revision:
         return None
-    now, then = ModelFiles(files.name, folder).small(), files.small()
-    if (then | now if (folder / adapter.CONFIG).exists() else now) == then:
+    folder = Path(files.name)
+    if not folder.is_dir():
+        return None
+    current = ModelFiles(files.name, folder).small()
+    original = files.small()
+    if (folder / adapter.CONFIG).exists():
+        current = original | current  # An adapter's folder may lack its base model's files.
+    if current == original:
         return None
     return (
         f"The config, tokenizer or chat template in {folder} has changed. The run keeps those "

@@ -21,12 +21,13 @@ from lamer_jax.model.weights import named_leaves
 from lamer_jax.storage.best import Best
 from lamer_jax.storage.checksums import checksums
 
-# The stored format: the folder for each field of `TrainState`. That of any optimizer is `adam`.
-_ITEMS = {"model": "model", "optimizer": "adam", "reference": "reference"}
+# The stored format: the folder for each field of `TrainState`. Every optimizer's folder is `adam`.
+# The state's step is the checkpoint's own number.
+_ITEMS = {"params": "model", "optimizer": "adam", "reference": "reference"}
 
 
-class _Mismatch(ValueError):
-    """Of a checksum, which unlike a file that cannot be read shows on every process."""
+class _ChecksumMismatch(ValueError):
+    """An array does not match its checksum. Unlike a read error, this shows on every process."""
 
 
 class _Unreadable(LamerError):
@@ -34,8 +35,8 @@ class _Unreadable(LamerError):
 
 
 @dataclasses.dataclass
-class _Kept:
-    """Orbax's `PreservationPolicy`: the latest, the best, and those that are kept for good.
+class _RetentionPolicy:
+    """Orbax's `PreservationPolicy`, which keeps the latest, best and permanent checkpoints.
 
     Weights show that they have diverged only in the step after them. So the latest checkpoint that
     is known to be sound stays too.
@@ -46,19 +47,23 @@ class _Kept:
     sound: int = -1  # the last step whose weights have given a finite gradient
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Returns whether to keep each of Orbax's checkpoints."""
         steps = [checkpoint.step for checkpoint in checkpoints]
         surplus = self.surplus(steps)
         return [step not in surplus for step in steps]
 
     def surplus(self, steps: Sequence[int]) -> list[int]:
-        """Returns those of the checkpoints that need not be kept."""
+        """Returns the `steps` whose checkpoints need not be kept."""
         sound = max((step for step in steps if step <= self.sound), default=min(steps, default=0))
-        kept = {*sorted(steps)[-self.config.keep :], self.best.among(list(steps)), sound}
+        latest = sorted(steps)[-self.config.keep :]
+        kept = {*latest, self.best.among(list(steps)), sound}
         return [step for step in steps if step not in kept and not self.config.keeps(step)]
 
 
 class Checkpoints:
-    """Arrays are stored under plain names, free of Flax's and Optax's classes and of any mesh.
+    """Saves and restores the checkpoints in a folder.
+
+    Arrays are stored under plain names, free of Flax's and Optax's classes and of any mesh.
 
     Without `saving` the folder is only read. Leaving the context waits for a save in progress.
     """
@@ -68,9 +73,9 @@ class Checkpoints:
     ) -> None:
         self._folder = epath.Path(folder if "://" in str(folder) else os.path.abspath(folder))
         self._timeout = (saving or CheckpointConfig()).timeout
-        self._kept = _Kept(saving, best or Best(saving)) if saving else None
+        self._retention = _RetentionPolicy(saving, best or Best(saving)) if saving else None
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=self._kept,
+            preservation_policy=self._retention,
             create=saving is not None,
             cleanup_tmp_directories=saving is not None,
             # For the writes, and for each barrier at which the hosts meet around them.
@@ -91,21 +96,27 @@ class Checkpoints:
                 self._manager.close()
 
     def latest(self) -> int | None:
+        """Returns the step of the latest checkpoint, or None if there is none."""
         return self._manager.latest_step()
 
     def steps(self) -> list[int]:
+        """Returns the steps of all checkpoints, in rising order."""
         return sorted(self._manager.all_steps())
 
     def choose(self, step: int | None) -> int:
-        """Returns `step` if there is such a checkpoint, and for None the latest."""
-        if not (steps := self.steps()):
+        """Returns `step`, or the latest step for None. Raises an error if it has no checkpoint."""
+        steps = self.steps()
+        if not steps:
             raise LamerError(f"{self._folder} holds no checkpoint yet. Train for longer first.")
         if step is not None and step not in steps:
             raise LamerError(f"There is no checkpoint of step {step}. Choose from {steps}.")
         return steps[-1] if step is None else step
 
     def save(self, step: int, state: TrainState) -> None:
-        """Returns once the arrays are on the host; the files are written in the background."""
+        """Starts to save `state` as the checkpoint of `step`.
+
+        It returns once the arrays are on the host. The files are written in the background.
+        """
         items = {name: _arrays(tree) for name, tree in _stored(state).items()}
         sums = {name: checksums(arrays) for name, arrays in items.items()}
         args = ocp.args.Composite(**{name: ocp.args.StandardSave(x) for name, x in items.items()})
@@ -113,38 +124,47 @@ class Checkpoints:
             self._manager.save(step, args=args, force=True, custom_metadata={"checksums": sums})
 
     def confirm(self, step: int) -> None:
-        """Takes note that the weights up to `step` are sound, and deletes what is surplus then."""
-        assert self._kept is not None
-        self._kept.sound = step
-        if self._kept.surplus(self.steps()):
+        """Records that the weights up to `step` are sound, and deletes surplus checkpoints."""
+        assert self._retention is not None
+        self._retention.sound = step
+        if self._retention.surplus(self.steps()):
             self.wait()  # for the checkpoint that takes their place
             with self._writing():
-                for surplus in self._kept.surplus(self.steps()):
+                for surplus in self._retention.surplus(self.steps()):
                     self._manager.delete(surplus)
 
     def prepare(self, state: TrainState) -> None:
         """Compiles what a save needs, so that no later step has to."""
-        arrays = (array for tree in _stored(state).values() for array in _arrays(tree).values())
-        checksums({f"{x.shape} {x.dtype} {x.sharding}": x for x in arrays})
+        one_of_each_kind = {}
+        for tree in _stored(state).values():
+            for array in _arrays(tree).values():
+                one_of_each_kind[f"{array.shape} {array.dtype} {array.sharding}"] = array
+        checksums(one_of_each_kind)
 
     def wait(self) -> None:
+        """Waits for a save in progress, and raises an error if it has failed."""
         with self._writing():
             self._manager.wait_until_finished()
 
     def restore(self, step: int, like: TrainState) -> TrainState:
-        """Onto the shardings of `like`, whichever saved it. Frozen weights are None."""
-        with self._naming_a_good_one(step, _stored(like)):
-            found = self._restore(step, _stored(like))
-        return like._replace(
-            **{field: found[item] for field, item in _ITEMS.items() if item in found}
-        )
+        """Returns the state of `step` with the shardings of `like`, whichever mesh saved it.
+
+        Frozen weights are None in the result.
+        """
+        with self._suggesting_a_readable_step(step, _stored(like)):
+            restored = self._restore(step, _stored(like))
+        fields = {field: restored[item] for field, item in _ITEMS.items() if item in restored}
+        number = jax.make_array_from_callback((), like.step.sharding, lambda _: np.int32(step))
+        return like._replace(**fields, step=number)
 
     def restore_model(self, step: int, like: Decoder) -> Decoder:
-        with self._naming_a_good_one(step, items := {"model": like.trained()}):
+        """Returns the trained weights of `step` with the shardings of `like`."""
+        items = {"model": like.trained()}
+        with self._suggesting_a_readable_step(step, items):
             return self._restore(step, items)["model"]
 
     def read(self, step: int, like: Decoder, names: list[str]) -> dict[str, np.ndarray]:
-        """Those of the named weights that are stored, in the host's memory."""
+        """Returns those of the named weights that `like` has, read into the host's memory."""
         part = {name: leaf for name, leaf in named_leaves(like).items() if name in names}
         kinds = dict.fromkeys(part, ocp.RestoreArgs(restore_type=np.ndarray))
         args = ocp.args.PyTreeRestore(part, kinds, partial_restore=True)
@@ -154,20 +174,29 @@ class Checkpoints:
         return arrays
 
     def _verify(self, step: int, item: str, arrays: dict[str, Any]) -> None:
-        """The files have no checksums of their own for arrays. Nor has one of version 0.1.0."""
+        """Raises `_ChecksumMismatch` if an array differs from the one that was saved.
+
+        Orbax's files have no checksums of their own for arrays. A checkpoint of version 0.1.0 lacks
+        ours too, and is not checked.
+        """
         stored = (self._manager.metadata(step).custom_metadata or {}).get("checksums", {})
-        for name, found in checksums(arrays).items() if stored else ():
-            if stored.get(item, {}).get(name) != found:
-                raise _Mismatch(f"it is damaged, as {item}/{name} does not match its checksum")
+        if not stored:
+            return
+        for name, checksum in checksums(arrays).items():
+            if stored.get(item, {}).get(name) != checksum:
+                raise _ChecksumMismatch(
+                    f"it is damaged, as {item}/{name} does not match its checksum"
+                )
 
     @contextlib.contextmanager
-    def _naming_a_good_one(self, step: int, like: dict[str, Any]) -> Iterator[None]:
+    def _suggesting_a_readable_step(self, step: int, like: dict[str, Any]) -> Iterator[None]:
+        """Adds the latest readable checkpoint's step to an error about an unreadable one."""
         try:
             yield
         except _Unreadable as error:
-            if jax.process_count() > 1 and not isinstance(error.__cause__, _Mismatch):
-                raise  # The others may have read their shards, and would not look on.
-            traceback.clear_frames(error.__traceback__)  # There may be no room for two.
+            if jax.process_count() > 1 and not isinstance(error.__cause__, _ChecksumMismatch):
+                raise  # Other processes may have read their shards, and would not join the search.
+            traceback.clear_frames(error.__traceback__)  # Two states may not fit in memory.
             for other in sorted(set(self._manager.all_steps()) - {step}, reverse=True):
                 with contextlib.suppress(LamerError):
                     self._restore(other, like)
@@ -179,6 +208,7 @@ class Checkpoints:
             ) from error
 
     def _restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
+        """Reads and verifies each item of `like`, and returns trees of the same structure."""
         targets = {item: _arrays(tree) for item, tree in like.items()}
         self.check_shapes(step, like["model"])
         args = {item: ocp.args.StandardRestore(target) for item, target in targets.items()}
@@ -194,6 +224,7 @@ class Checkpoints:
         }
 
     def check_shapes(self, step: int, like: Decoder) -> None:
+        """Raises an error unless the checkpoint has each weight of `like`, in the same shape."""
         with self._reading(step):
             stored = self._manager.item_metadata(step)["model"].tree
             shapes = {name: tuple(array.shape) for name, array in stored.items()}
@@ -206,6 +237,7 @@ class Checkpoints:
                 )
 
     def _reading(self, step: int) -> contextlib.AbstractContextManager[None]:
+        """Returns a context that turns errors in reading a checkpoint into `_Unreadable`."""
         return _explained(
             f"Cannot read {self._folder / str(step)}",
             "If a run has just replaced it, try again. If it is damaged, move it away: the "
@@ -215,6 +247,7 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turns errors and timeouts in saving into a `LamerError` that says what to do."""
         what = f"Cannot save to {self._folder}"
         with _explained(
             what, "Check the disk's space and permissions, then resume with the same command."
@@ -222,7 +255,7 @@ class Checkpoints:
             try:
                 yield
             except TimeoutError as error:
-                if error.errno is not None:  # The system's, and not Orbax's.
+                if error.errno is not None:  # The timeout is the system's, and not Orbax's.
                     raise
                 raise LamerError(
                     f"{what}: it was not done within {self._timeout} s. Raise checkpoint.timeout "
@@ -231,17 +264,19 @@ class Checkpoints:
 
 
 def _stored(state: TrainState) -> dict[str, Any]:
-    fields = state._replace(model=state.model.trained())._asdict()
-    return {_ITEMS[name]: tree for name, tree in fields.items() if jax.tree.leaves(tree)}
+    """Returns the parts of a state that are saved, by the name of their folder."""
+    fields = state._replace(params=state.params.trained())._asdict()
+    return {item: fields[name] for name, item in _ITEMS.items() if jax.tree.leaves(fields[name])}
 
 
 def _arrays(tree: Any) -> dict[str, Any]:
-    """An optimizer's state may be one bare array, which has no name."""
+    """Returns a tree's arrays by name. An optimizer's state may be one array without a name."""
     return {name or "state": array for name, array in named_leaves(tree).items()}
 
 
 @contextlib.contextmanager
-def _explained(what: str, mend: str, kind: type[LamerError] = LamerError) -> Iterator[None]:
+def _explained(what: str, advice: str, kind: type[LamerError] = LamerError) -> Iterator[None]:
+    """Turns a storage error into a `kind` that says `what` failed, and why, and gives `advice`."""
     try:
         yield
     except LamerError:
@@ -250,4 +285,4 @@ def _explained(what: str, mend: str, kind: type[LamerError] = LamerError) -> Ite
         # A device or a host has failed, and the files are not to blame.
         if isinstance(error, jax.errors.JaxRuntimeError) or exhausted(error) or is_loss(error):
             raise
-        raise kind(f"{what}: {first_line(error)[:200]}. {mend}") from error
+        raise kind(f"{what}: {first_line(error)[:200]}. {advice}") from error

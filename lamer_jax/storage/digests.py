@@ -1,19 +1,14 @@
-"""What decides a run's meaning but is not in its config, and what a change of it calls for."""
+"""Compares digests, which cover what decides a run's meaning but is not in its config."""
 
 from collections.abc import Iterable, Iterator
 
 from lamer_jax.config import EnvConfig, ModelConfig
+from lamer_jax.config.hooks import HOOKS
 from lamer_jax.errors import LamerError
 
 # For each key that can name a function, the digest that also covers the code that it uses.
-USED_BY = {
-    "credit.advantage_function": "advantage",
-    "loss.function": "loss",
-    "optim.function": "optimizer",
-    "train.filter": "filter",
-    "env.grader": "grader",
-}
-# What each digest is of. That of one environment among several is called KIND:NAME.
+USED_BY = {key: hook.digest for key, hook in HOOKS.items() if hook.digest}
+# What each kind of digest covers. The digest of one environment among several is named KIND:NAME.
 MEANINGS = {
     "levels": "the levels of env.levels",
     "tasks": "the environment's data or training tasks",
@@ -34,22 +29,23 @@ _KEPT_BY_THE_RUN = ("weights", "revision", "tokenizer")
 
 
 def changed(stored: dict[str, str], found: dict[str, str]) -> set[str]:
-    """The names of those that both have, and that differ."""
+    """Returns the names of the digests that are in both mappings, with different values."""
     return {name for name, digest in found.items() if stored.get(name, digest) != digest}
 
 
 def describe(changed: Iterable[str]) -> str:
+    """Returns what the named digests cover, in the order of `MEANINGS`, joined by semicolons."""
     parts = sorted(digest.partition(":") for digest in changed)
-    found = (
-        MEANINGS[k] + f" in {name}" * bool(name)
-        for k in MEANINGS
-        for kind, _, name in parts
-        if kind == k
-    )
-    return "; ".join(dict.fromkeys(found))
+    descriptions = []
+    for known_kind, meaning in MEANINGS.items():
+        for kind, _, environment in parts:
+            if kind == known_kind:
+                descriptions.append(f"{meaning} in {environment}" if environment else meaning)
+    return "; ".join(dict.fromkeys(descriptions))
 
 
 def warnings(changed: set[str], run: object) -> Iterator[str]:
+    """Yields a warning if any digests have `changed` for the run in the folder `run`."""
     if changed:
         yield (
             f"Warning: since the run in {run} began, this has changed: {describe(changed)}. "
@@ -60,10 +56,13 @@ def warnings(changed: set[str], run: object) -> Iterator[str]:
 def check_resumable(
     changed: set[str], env: EnvConfig, model: ModelConfig, run: object, file: object
 ) -> None:
-    """`file` holds the run's digests."""
+    """Raises an error if the `changed` digests forbid resuming the run in the folder `run`.
+
+    `file` is the path of the run's stored digests, which the error may name.
+    """
     if "levels" in changed:
         raise LamerError(
-            f"{env.levels} holds other levels than when the run in {run} began. Put them "
+            f"{env.get('levels')} holds other levels than when the run in {run} began. Put them "
             "back, or choose another --workdir."
         )
     if "tasks" in changed:
@@ -83,13 +82,14 @@ def check_resumable(
 
 
 def check_model(changed: set[str], model: ModelConfig, run: object) -> None:
-    """Refuses a model to which the checkpoints do not belong."""
+    """Raises an error if the `changed` digests show that the checkpoints are another model's."""
     if "vocabulary" in changed:
         raise LamerError(
             f"The model in {run} was trained from scratch, on other symbols than this game has. "
-            "Keep env.name, env.size, env.moves_per_turn and prompt.wording, and for Sokoban "
-            "levels over 10x10 their size, in train.mix and eval.suites too. An environment must "
-            "keep its symbols. A new run can take over these weights with train.init_from."
+            "Keep env.name, env.size, env.moves_per_turn, trial.schedule and prompt.wording, and "
+            "for Sokoban levels over 10x10 their size, in train.mix and eval.suites too. An "
+            "environment and a memory rule must keep their symbols. A new run can take over these "
+            "weights with train.init_from."
         )
     if "base" in changed:
         raise LamerError(

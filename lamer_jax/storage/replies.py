@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lamer_jax.config import Config, trust
-from lamer_jax.config.files import environments
+from lamer_jax.config.overrides import environments
 from lamer_jax.errors import LamerError
 from lamer_jax.storage.workdir import Workdir
+from lamer_jax.view.headline import has_score
 from lamer_jax.view.transcript import Transcript
 
-POLICY, _REPLIES = "policy.json", "replies.jsonl"
+POLICY = "policy.json"
+_REPLIES = "replies.jsonl"
 _PROOFS = 8  # how many stored replies a policy has to repeat
 
 
@@ -25,27 +27,31 @@ class Answer(NamedTuple):
 
 
 class Replies:
-    """What a policy has answered, by what was asked. With a workdir, it is also on the disk.
+    """A cache of a policy's replies by request. With a workdir, it is also kept on the disk.
 
     A name or an address does not tell one model from another. So before the replies of an earlier
     call are used, the policy has to give some of them again, unless it is known to be the `same`.
     """
 
     def __init__(self, workdir: Workdir | None, same: bool = False) -> None:
-        self._workdir, self._lock = workdir, threading.Lock()
+        self._workdir = workdir
+        self._lock = threading.Lock()
         self._known: dict[str, Answer] = {}
         if workdir and (workdir.path / _REPLIES).exists():
             for line in (workdir.path / _REPLIES).read_bytes().splitlines():
                 with contextlib.suppress(ValueError, TypeError):  # A kill may have cut one short.
                     key, *answer = json.loads(line)
                     self._known[key] = Answer(*answer)
-        self._to_ask = self._unproven = 0 if same else min(len(self._known), _PROOFS)
+        proofs = 0 if same else min(len(self._known), _PROOFS)
+        self._to_ask = proofs  # stored replies that are still to be requested again
+        self._unproven = proofs  # stored replies that the policy has yet to repeat
         self._waiting: list[str] = []  # new replies, which are not written before the proof
 
     def __len__(self) -> int:
         return len(self._known)
 
     def get(self, asked: Any) -> Answer | None:
+        """Returns the known reply to a request, or None."""
         return self._known.get(_digest(asked))
 
     def wants_proof(self) -> bool:
@@ -55,6 +61,10 @@ class Replies:
             return self._to_ask >= 0
 
     def keep(self, asked: Any, answer: Answer) -> None:
+        """Stores a new reply, or counts a repeated one as proof that the policy is the same.
+
+        With a workdir, it raises an error if the reply differs from the stored one.
+        """
         key = _digest(asked)
         with self._lock:
             if key not in self._known:
@@ -69,14 +79,19 @@ class Replies:
                     "it is the same one, give --same-policy, or in Python same_policy=True."
                 )
             if self._workdir and self._waiting and self._unproven <= 0:
-                self._workdir.append(_REPLIES, "".join(f"\n{x}" for x in self._waiting).encode())
+                lines = "".join(f"\n{line}" for line in self._waiting)
+                self._workdir.append(_REPLIES, lines.encode())
                 self._waiting.clear()
 
 
 @contextlib.contextmanager
 def claimed(workdir: Workdir, config: Config, policy: dict[str, Any]) -> Iterator[None]:
-    """`policy` describes it. The folder must be new, or hold that very evaluation."""
-    path, description = workdir.path / POLICY, json.dumps(policy, sort_keys=True) + "\n"
+    """Locks a folder for the evaluation of the policy that `policy` describes.
+
+    The folder must be new, or hold that same evaluation.
+    """
+    path = workdir.path / POLICY
+    description = json.dumps(policy, sort_keys=True) + "\n"
     if workdir.config_file.exists() and not (path.exists() and path.read_text() == description):
         raise LamerError(f"{workdir.path} holds a run, or another policy. Choose another --log.")
     with workdir.claim(config, {}):
@@ -96,7 +111,7 @@ def finish(
 
     The results of an earlier evaluation in this folder move to a folder within it.
     """
-    if any(earlier.get("eval/pass@1") is not None for earlier in workdir.rows()):
+    if any(has_score(earlier) for earlier in workdir.rows()):
         workdir.set_aside(["metrics.jsonl", "outcomes.json", "trials"])
     workdir.rewind(-1)
     workdir.log(row)

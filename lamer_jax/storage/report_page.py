@@ -1,11 +1,14 @@
 """The HTML page about some runs, from their workdirs alone."""
 
+import itertools
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 
-from lamer_jax.config.files import flatten
+from lamer_jax.config.comparing import arm_of
+from lamer_jax.config.overrides import flatten
 from lamer_jax.errors import printable
-from lamer_jax.storage.workdir import Workdir, arm_of
+from lamer_jax.storage.workdir import Workdir
 from lamer_jax.view import pages
 from lamer_jax.view.runs import Logged, arms_of
 from lamer_jax.view.series import chart_data
@@ -13,26 +16,33 @@ from lamer_jax.view.summary import all_settings, summary
 from lamer_jax.view.transcript import Transcript
 
 MAX_RUNS = 256
-_MAX_TRIALS, _MAX_CHARACTERS = 400, 8 * 2**20  # of all runs together
+# Limits on the trials that a page shows, for all of its runs together.
+_MAX_TRIALS = 400
+_MAX_CHARACTERS = 8 * 2**20
 
 
 def page(workdirs: Sequence[Workdir]) -> str:
-    common = os.path.commonpath([os.path.dirname(f"/{w.absolute}") for w in workdirs])
-    runs, experiments, trials, partial = [], [], [], False
+    """Returns an HTML page with the runs' summary, settings, curves and a sample of trials."""
+    common = os.path.commonpath([os.path.dirname(f"/{workdir.absolute}") for workdir in workdirs])
+    runs = []
+    experiments = []
+    trials = []
+    partial = False
     for workdir in workdirs:
-        name, config = printable(os.path.relpath(f"/{workdir.absolute}", common)), workdir.config()
+        name = printable(os.path.relpath(f"/{workdir.absolute}", common))
+        config = workdir.config()
         runs.append(Logged(name, flatten(config), workdir.rows()))
         experiments.append(repr([arm_of(config), workdir.digests()]))
-        found, whole = _sample(workdir, 1 / len(workdirs))
-        trials += [(name, trial) for trial in found]
-        partial |= not whole
+        sample, is_complete = _sample(workdir, 1 / len(workdirs))
+        trials += [(name, trial) for trial in sample]
+        partial |= not is_complete
     arms = arms_of(runs, experiments)
     return pages.render(
         "report.html",
         summary=summary(arms),
         settings=[all_settings(arm) for arm in arms],
         curves=pages.packed(chart_data(arms)),
-        trials=pages.packed([_entry(*each) for each in trials]),
+        trials=pages.packed([_entry(run, trial) for run, trial in trials]),
         count=len(trials),
         partial=partial,
         envs=sorted({trial.env for _, trial in trials}),
@@ -41,40 +51,55 @@ def page(workdirs: Sequence[Workdir]) -> str:
 
 
 def _entry(run: str, trial: Transcript) -> dict[str, str]:
-    """For `viewer.js`. Only an evaluation meets the same `task` again."""
+    """Returns a trial as `viewer.js` reads it.
+
+    `task` is empty for a training trial, because only an evaluation meets the same task again.
+    """
     phase = "train" if trial.split == "train" else "eval"
     place = trial.environment, trial.train_step, phase, trial.task, trial.trial
     task = trial.environment, trial.split, trial.task, trial.task_id, trial.trial
+    id_parts = [str(part) for part in place if part != ""]
     return {
-        "id": ".".join(map(str, [run, *filter(str, place)])),
+        "id": ".".join([run, *id_parts]),
         "run": run,
         "environment": trial.environment,
         "phase": phase,
         "step": str(trial.train_step),
         "outcome": trial.outcome,
-        "task": repr(task) * (phase == "eval"),
+        "task": repr(task) if phase == "eval" else "",
         "html": pages.render("trial.html", trial=trial, run=run),
     }
 
 
 def _sample(workdir: Workdir, share: float) -> tuple[list[Transcript], bool]:
-    """Trials from all over the run, the latest first, and whether those are all."""
-    found: list[Transcript] = []
-    size, whole = 0, True
-    for trial in (t for step in _spread(workdir.trial_steps()) for t in workdir.transcripts(step)):
+    """Returns trials from all over the run, the latest first, and whether those are all.
+
+    `share` is the fraction of the page's limits that this run may use.
+    """
+    sample: list[Transcript] = []
+    size = 0
+    is_complete = True
+    steps = _spread(workdir.trial_steps())
+    for trial in itertools.chain.from_iterable(map(workdir.transcripts, steps)):
         size += sum(len(s.prompt) + len(s.reply) + 3 * len(s.after) for s in trial.steps)
-        if found and (len(found) >= share * _MAX_TRIALS or size > share * _MAX_CHARACTERS):
-            whole = False
+        if sample and (len(sample) >= share * _MAX_TRIALS or size > share * _MAX_CHARACTERS):
+            is_complete = False
             break
-        found.append(trial)
-    return sorted(found, key=lambda trial: -trial.train_step), whole
+        sample.append(trial)
+    return sorted(sample, key=lambda trial: -trial.train_step), is_complete
 
 
 def _spread(steps: list[int]) -> Iterator[int]:
-    """The last, the first, and then the middles of ever smaller gaps."""
-    yield from dict.fromkeys([*steps[-1:], *steps[:1]])
-    gaps = [(0, len(steps) - 1)]
-    for low, high in gaps:
+    """Yields each step once: the last, the first, and then the middles of ever smaller gaps."""
+    if not steps:
+        return
+    yield steps[-1]
+    if steps[0] != steps[-1]:
+        yield steps[0]
+    gaps = deque([(0, len(steps) - 1)])
+    while gaps:
+        low, high = gaps.popleft()
         if high - low > 1:
-            yield steps[middle := (low + high) // 2]
-            gaps += [(middle, high), (low, middle)]
+            middle = (low + high) // 2
+            yield steps[middle]
+            gaps.extend([(middle, high), (low, middle)])

@@ -10,12 +10,17 @@ from etils import epath
 
 from lamer_jax.distributed.hosts import on_leader
 from lamer_jax.storage.workdir import Workdir
+from lamer_jax.view.headline import is_evaluation
 
 
 @on_leader
 def of_run(workdir: Workdir) -> dict[str, Any]:
-    """What a study needs of it. `rows` are the evaluated ones, and the rest is of the last."""
-    rows = [row for row in workdir.rows() if "eval/pass@1" in row]
+    """Returns what a study needs to know of a run.
+
+    `rows` are the rows of the evaluated steps. `outcomes` and `saved` refer to the last of those
+    steps.
+    """
+    rows = [row for row in workdir.rows() if is_evaluation(row)]
     last = rows[-1]["step"] if rows else -1
     return {
         "digests": workdir.digests() if workdir.config_file.exists() else {},
@@ -28,7 +33,7 @@ def of_run(workdir: Workdir) -> dict[str, Any]:
 
 @on_leader
 def read(file: os.PathLike) -> Any:
-    """Its JSON, or None if it is not there or a kill has cut it short."""
+    """Returns a file's JSON, or None if the file is missing or a kill has cut it short."""
     try:
         return json.loads(epath.Path(file).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -37,7 +42,11 @@ def read(file: os.PathLike) -> Any:
 
 @on_leader
 def write(folder: str | os.PathLike, files: Mapping[str, bytes]) -> None:
-    """Replaces each whole, as the shards of a study may read it or write it meanwhile."""
+    """Writes `files`, which maps names to contents, into a folder.
+
+    Each file is replaced atomically, because other shards of a study may read or write it
+    meanwhile.
+    """
     epath.Path(folder).mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         partial = epath.Path(folder, f".{uuid.uuid4()}.partial")

@@ -10,16 +10,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
-from lamer_jax.config.files import flatten
+from lamer_jax.config.overrides import flatten
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.storage.results import write
 from lamer_jax.storage.workdir import Workdir, find_workdirs
 
-TABLE_VERSION, _KEY = 1, b"lamer_jax"
+TABLE_VERSION = 1
+_METADATA_KEY = b"lamer_jax"
 
 
 class Evaluation(NamedTuple):
-    """Its trials, and what a Parquet file keeps beside them."""
+    """An evaluation's table of trials, and what a Parquet file keeps beside them."""
 
     trials: pa.Table
     settings: dict[str, Any]
@@ -27,42 +28,49 @@ class Evaluation(NamedTuple):
     metrics: dict[str, Any]
 
     def write(self, out: str | os.PathLike) -> None:
-        facts = {"version": TABLE_VERSION} | self._asdict() | {"trials": None}
-        table = self.trials.replace_schema_metadata({_KEY: json.dumps(facts)})
-        pq.write_table(table, content := io.BytesIO())
+        """Writes a Parquet file of the trials, with the other fields in its metadata."""
+        metadata = {"version": TABLE_VERSION} | self._asdict() | {"trials": None}
+        table = self.trials.replace_schema_metadata({_METADATA_KEY: json.dumps(metadata)})
+        content = io.BytesIO()
+        pq.write_table(table, content)
         path = Workdir(out).path
         write(path.parent, {path.name: content.getvalue()})
 
     @classmethod
     def read(cls, file: str | os.PathLike) -> "Evaluation":
+        """Returns the evaluation in a file that `write` has made."""
         try:
             with epath.Path(file).expanduser().open("rb") as stream:
                 table = pq.ParquetFile(stream).read(use_threads=False)
-            facts = json.loads(table.schema.metadata[_KEY])
+            metadata = json.loads(table.schema.metadata[_METADATA_KEY])
         except (OSError, pa.ArrowException, LookupError, TypeError, ValueError) as error:
             cause = first_line(error) if isinstance(error, OSError) else "it is not one of ours"
             raise LamerError(
                 f"Cannot read {file}: {cause}. Give a file as `lamer eval --out` writes it."
             ) from None
-        if facts["version"] > TABLE_VERSION:
+        if metadata["version"] > TABLE_VERSION:
             raise LamerError(f"{file} is of a later release. Upgrade lamer-jax.")
-        return cls(table, *(facts[name] for name in cls._fields[1:]))
+        return cls(table, metadata["settings"], metadata["digests"], metadata["metrics"])
 
 
 def check_out(out: str | os.PathLike) -> None:
-    """Before the evaluation, which may be long."""
+    """Raises an error unless `out` names a new Parquet file that can be written.
+
+    Call it before the evaluation, which may take long.
+    """
     path = Workdir(out).path
     if path.suffix.lower() != ".parquet" or path.is_dir():
         raise LamerError(f"Cannot keep the trials in {out}. Name a file that ends in .parquet.")
     if path.exists():
         raise LamerError(f"{out} exists already. Name a new file, or delete that one first.")
-    folder = next(each for each in (*path.parents, path.parent) if each.exists())
+    ancestors = (*path.parents, path.parent)
+    folder = next(ancestor for ancestor in ancestors if ancestor.exists())  # the nearest one
     if "://" not in str(folder) and not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise LamerError(f"Cannot write {out}, as {folder} takes no files. Choose another place.")
 
 
 def load_runs(workdirs: str | os.PathLike | Sequence[str | os.PathLike]) -> pa.Table:
-    """The runs in those workdirs, or in folders of them, as one `pyarrow.Table`.
+    """Returns the runs in those workdirs, or in folders of them, as one `pyarrow.Table`.
 
     It has a row for each run and step, and the columns `workdir`, every key of the config, `step`
     and every metric. No model is built.
@@ -71,8 +79,10 @@ def load_runs(workdirs: str | os.PathLike | Sequence[str | os.PathLike]) -> pa.T
 
 
 def _runs(workdirs: Sequence[Workdir]) -> Iterator[pa.Table]:
+    """Yields the table of each run, with its settings repeated in every row."""
     for workdir in workdirs:
-        settings, rows = {"workdir": str(workdir.path)} | flatten(workdir.config()), workdir.rows()
+        settings = {"workdir": str(workdir.path)} | flatten(workdir.config())
+        rows = workdir.rows()
         names = dict.fromkeys(["step", *(name for row in rows for name in row)])
         columns = {key: pa.repeat(value, len(rows)) for key, value in settings.items()}
         yield pa.table(columns | {name: [row.get(name) for row in rows] for name in names})

@@ -1,7 +1,6 @@
-"""From a study's design to its arms."""
+"""Expands a study's design into its arms."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +9,13 @@ from typing import Any
 from lamer_jax.config import METHODS, PROMPTING_METHODS, Config
 from lamer_jax.config.games import GAMES, PROBES
 from lamer_jax.config.keys import check_key, is_section
+from lamer_jax.config.overrides import flatten
 from lamer_jax.errors import LamerError
-from lamer_jax.studies.design import Design, Settings
+from lamer_jax.studies.design import Arms, Design, Settings
 
 MAX_ARMS = 1024
-_WITHIN = ("env.args.", "train.mix.", "eval.suites.", "overlay")  # The config judges these itself.
+# The config itself checks the keys that start with these.
+_UNCHECKED_PREFIXES = ("env.args.", "train.mix.", "eval.suites.", "overlay")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,52 +27,86 @@ class Arm:
     train: dict[str, Any] = dataclasses.field(default_factory=dict)
     test: dict[str, Any] = dataclasses.field(default_factory=dict)
     untrained: bool = False
-    most_seeds: int | None = None  # It takes only the first so many of the study's.
+    most_seeds: int | None = None  # If set, the arm uses only this many of the study's first seeds.
 
     @property
     def scripted(self) -> bool:
+        """Whether the agent is a scripted player rather than a method."""
         return self.agent not in METHODS
 
 
 def arms_of(design: Design, config: Config, agents: Sequence[str]) -> list[Arm]:
-    """`config` is what relative values refer to."""
+    """Returns the arms of a design, for the methods and scripted players in `agents`.
+
+    Relative values, such as `{times: 3}`, refer to `config`.
+    """
     _check_needs(design, config, agents)
+    common = _common_settings(design, config)
+    varied = _dotted(design.vary, config)
+    arms: dict[tuple[str, str], Arm] = {}
+    for entry in design.arms:
+        for agent, train in itertools.product(_agents_of(entry, agents), entry.train):
+            train_grid = _dotted(train, config)
+            test_grid = _dotted(entry.test, config)
+            grid = train_grid | test_grid
+            for key in varied:
+                if key in grid or key in common:
+                    raise LamerError(f"The study sets {key} itself. Do not vary it too.")
+            _check_size(len(arms), grid | varied)
+            for train_point, test_point, varied_point in itertools.product(
+                _points(train_grid, config), _points(test_grid, config), _points(varied, config)
+            ):
+                entry_name = _name(entry.name, train_point | test_point, grid)
+                varied_name = _name(None, varied_point, varied)
+                name = ", ".join(part for part in (entry_name, varied_name) if part)
+                arm = Arm(
+                    agent,
+                    condition=name,
+                    train=common | train_point | varied_point,
+                    test=test_point,
+                    untrained=entry.untrained,
+                    most_seeds=entry.first_seeds,
+                )
+                if arms.setdefault((agent, name), arm) != arm:
+                    raise LamerError(f"Two arms of {agent} are called {name!r}. Name them apart.")
+    _check_methods_are_used(design, agents, {arm.agent for arm in arms.values()})
+    return list(arms.values())
+
+
+def _common_settings(design: Design, config: Config) -> Settings:
+    """Returns the settings that every run of the study gets."""
     common = _dotted(design.set, config)
     if design.tunes:
         common = {"eval.split": "validation"} | common
-    for key in (key for key, value in common.items() if isinstance(value, list)):
-        if key not in ("train.mix", "eval.suites"):
+    for key, value in common.items():
+        if isinstance(value, list) and key not in ("train.mix", "eval.suites"):
             raise LamerError(f"Under set, {key} takes a single value. Move a list to vary.")
-    common = {key: _value(key, value, config) for key, value in common.items()}
-    varied, found = _dotted(design.vary, config), dict[tuple[str, str], Arm]()
-    for arms in design.arms:
-        chosen = [a for a in agents if arms.methods is None or a in arms.methods]
-        for agent, grid in itertools.product(["lamer"] if arms.untrained else chosen, arms.train):
-            grid, tests = _dotted(grid, config), _dotted(arms.test, config)
-            for key in varied.keys() & (grid | tests | common).keys():
-                raise LamerError(f"The study sets {key} itself. Do not vary it too.")
-            _check_size(len(found), grid | tests | varied)
-            for train, test, more in itertools.product(
-                *(_points(each, config) for each in (grid, tests, varied))
-            ):
-                name = _name(arms.name, train | test, grid | tests)
-                name = ", ".join(filter(None, (name, _name(None, more, varied))))
-                own = common | train | more, test, arms.untrained, arms.first_seeds
-                arm = Arm(agent, name, *own)
-                if found.setdefault((agent, name), arm) != arm:
-                    raise LamerError(f"Two arms of {agent} are called {name!r}. Name them apart.")
-    if idle := [a for a in agents if a in METHODS and all(a != agent for agent, _ in found)]:
-        used = dict.fromkeys(method for arms in design.arms for method in arms.methods or ())
-        raise LamerError(f"This study varies {', '.join(used)} alone. Leave out {idle[0]}.")
-    return list(found.values())
+    return {key: _value(key, value, config) for key, value in common.items()}
+
+
+def _agents_of(entry: Arms, agents: Sequence[str]) -> list[str]:
+    """Returns the agents that get arms from one entry of the design's `arms`."""
+    if entry.untrained:
+        return ["lamer"]
+    return [agent for agent in agents if entry.methods is None or agent in entry.methods]
+
+
+def _check_methods_are_used(design: Design, agents: Sequence[str], used: set[str]) -> None:
+    """Raises if a method among `agents` has no arm."""
+    unused = [agent for agent in agents if agent in METHODS and agent not in used]
+    if unused:
+        methods = dict.fromkeys(method for entry in design.arms for method in entry.methods or ())
+        raise LamerError(f"This study varies {', '.join(methods)} alone. Leave out {unused[0]}.")
 
 
 def _check_needs(design: Design, config: Config, agents: Sequence[str]) -> None:
+    """Raises if the config or the agents do not suit the design."""
     for key, wanted in design.needs.items():
         if bool(_setting(config, key)) != wanted:
             state = "set" if wanted else "unset"
             raise LamerError(f"This study needs a config with {key} {state}. Take another.")
-    if design.tunes and (untrained := sorted(set(agents) & set(PROMPTING_METHODS))):
+    untrained = sorted(set(agents) & set(PROMPTING_METHODS))
+    if design.tunes and untrained:
         raise LamerError(f"{untrained[0]} does not train, and has nothing to tune. Leave it out.")
     if design.figure == "optima" and (config.env.name not in PROBES or config.train.mix):
         raise LamerError(
@@ -80,31 +115,38 @@ def _check_needs(design: Design, config: Config, agents: Sequence[str]) -> None:
         )
 
 
-def _check_size(before: int, grid: Settings) -> None:
-    if before + math.prod(len(v) for v in grid.values() if isinstance(v, list)) > MAX_ARMS:
+def _check_size(arms_so_far: int, grid: Settings) -> None:
+    """Raises if the arms of `grid` would take the study over `MAX_ARMS`."""
+    new_arms = math.prod(len(values) for values in grid.values() if isinstance(values, list))
+    if arms_so_far + new_arms > MAX_ARMS:
         raise LamerError(f"This study has over {MAX_ARMS:,} arms. Vary fewer keys or values.")
 
 
 def _dotted(settings: Mapping[str, Any], config: Config, prefix: str = "") -> Settings:
-    """Sections may be nested. `difficulty` is the key that makes the config's game harder."""
-    found: Settings = {}
+    """Returns settings under dotted keys, which it checks. Their sections may be nested.
+
+    `difficulty` stands for the key that makes the config's game harder.
+    """
+    flat: Settings = {}
     for name, value in settings.items():
         key = _difficulty(config) if prefix + name == "difficulty" else prefix + name
         if key in ("seed", "method"):
             raise LamerError(f"A study sets {key} itself. Use its {key}s, or --{key}s.")
         if is_section(key) and isinstance(value, Mapping):
-            found |= _dotted(value, config, f"{key}.")
+            flat |= _dotted(value, config, f"{key}.")
             continue
-        if not key.startswith(_WITHIN):
+        if not key.startswith(_UNCHECKED_PREFIXES):
             check_key(key, "the study")
         if isinstance(value, list) and not value:
             raise LamerError(f"The study has no value for {key}. List some.")
-        found[key] = value
-    return found
+        flat[key] = value
+    return flat
 
 
 def _difficulty(config: Config) -> str:
-    if (key := GAMES[config.env.name].harder) is None or config.env.levels or config.train.mix:
+    """Returns the key that makes the config's game harder."""
+    key = GAMES[config.env.name].harder
+    if key is None or config.get("env.levels") or config.train.mix:
         raise LamerError(
             "Only MineSweeper and generated Sokoban levels can be made harder. For ALFWorld's "
             "unseen kinds of task, or for a mix with eval.suites, run the study main."
@@ -113,50 +155,69 @@ def _difficulty(config: Config) -> str:
 
 
 def _points(grid: Settings, config: Config) -> Iterator[Settings]:
-    each = [
-        [_value(k, x, config) for x in (v if isinstance(v, list) else [v])] for k, v in grid.items()
-    ]
-    return (dict(zip(grid, values, strict=True)) for values in itertools.product(*each))
+    """Returns each combination of the grid's values, with relative values resolved."""
+    choices = []
+    for key, given in grid.items():
+        values = given if isinstance(given, list) else [given]
+        choices.append([_value(key, value, config) for value in values])
+    return (dict(zip(grid, values, strict=True)) for values in itertools.product(*choices))
 
 
 def _value(key: str, value: Any, config: Config) -> Any:
-    """`{times: 3}` and `{plus: 1}` are relative to the config's value, or to that `of` a key."""
-    if not isinstance(value, Mapping) or key.startswith(("env.args", *_WITHIN)):
+    """Resolves a relative value, and returns any other value unchanged.
+
+    `{times: 3}` and `{plus: 1}` are relative to the config's value of `key`, or of the key that
+    `of` names. An integer is rounded down, and a changed float to two significant digits.
+    """
+    if not isinstance(value, Mapping) or key.startswith(("env.args", *_UNCHECKED_PREFIXES)):
         return value
     base = _setting(config, str(value.get("of", key)))
-    times, plus = value.get("times", 1), value.get("plus", 0)
-    numbers = all(type(number) in (int, float) for number in (base, times, plus))
-    if not numbers or value.keys() - {"times", "plus", "of"}:
+    times = value.get("times", 1)
+    plus = value.get("plus", 0)
+    all_numbers = all(type(number) in (int, float) for number in (base, times, plus))
+    if not all_numbers or value.keys() - {"times", "plus", "of"}:
         raise LamerError(
             f"The study gives {key} the value {value}. Give a plain one or, for a number that the "
             "config has, one like {times: 3} or {plus: 1}."
         )
     if isinstance(base, int):
-        return max(math.floor(base * times + plus), min(base, 1))
-    return base if (times, plus) == (1, 0) else float(f"{base * times + plus:.2g}")
+        lowest = min(base, 1)  # A positive count stays positive.
+        return max(math.floor(base * times + plus), lowest)
+    if times == 1 and plus == 0:
+        return base
+    return float(f"{base * times + plus:.2g}")
 
 
 def _setting(config: Config, key: str) -> Any:
-    if key not in ("eval.trials", "train.trials"):
-        check_key(key, "the study")
-    return functools.reduce(getattr, key.split("."), config)
+    """Returns the config's value of a dotted key."""
+    if key in ("eval.trials", "train.trials"):
+        return config.get(key)
+    check_key(key, "the study")
+    return flatten(config)[key]
 
 
 def _name(template: str | None, point: Settings, grid: Settings) -> str:
-    """By default each key's last word and its value. `{key}` and `{value}` are of the last list."""
-    words = [key.rpartition(".")[2] for key in point]
-    shown = [
-        (word if words.count(word) == 1 else key, _shown(value), isinstance(grid[key], list))
-        for word, (key, value) in zip(words, point.items(), strict=True)
-    ]
+    """Returns the name of one point of a grid.
+
+    Without a template, the name lists each key's last word and its value. Keys that share their
+    last word are written in full. In a template, `{key}` and `{value}` refer to the last key for
+    which the grid has a list.
+    """
+    last_words = [key.rpartition(".")[2] for key in point]
+    labels = {}
+    for key, word in zip(point, last_words, strict=True):
+        labels[key] = word if last_words.count(word) == 1 else key
     if template is None:
-        return ", ".join(f"{key} {value}" for key, value, _ in shown)
-    for key, value, _ in [each for each in shown if each[2]][-1:]:
-        return template.replace("{key}", key).replace("{value}", value)
-    return template
+        return ", ".join(f"{labels[key]} {_shown(value)}" for key, value in point.items())
+    list_keys = [key for key in point if isinstance(grid[key], list)]
+    if not list_keys:
+        return template
+    key = list_keys[-1]
+    return template.replace("{key}", labels[key]).replace("{value}", _shown(point[key]))
 
 
 def _shown(value: Any) -> str:
+    """Returns a value as an arm's name shows it."""
     if isinstance(value, float):
         return f"{value:.12g}"
     if value is None or isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""A study's file: what it compares. The built-in ones are in `files`."""
+"""Reads a study's file, which says what it compares. The built-in studies are in `files`."""
 
 import os
 from pathlib import Path
@@ -21,6 +21,7 @@ Settings = dict[str, Any]  # A list stands for each of its values.
 
 
 def _listed(value: Any) -> Any:
+    """Wraps a single value in a list, and leaves a list or None unchanged."""
     return value if isinstance(value, list) or value is None else [value]
 
 
@@ -32,10 +33,10 @@ class _Part(pydantic.BaseModel):
 
 
 class Arms(_Part):
-    """An arm for each method, and each combination of values."""
+    """One entry of a study's `arms`: an arm for each method and each combination of values."""
 
     name: str | None = None
-    methods: Annotated[list[Method] | None, Listed] = None  # of the study's, only these
+    methods: Annotated[list[Method] | None, Listed] = None  # a subset of the study's methods
     train: Annotated[list[Settings], Listed, Field(min_length=1)] = [{}]
     test: Settings = {}
     untrained: bool = False
@@ -43,6 +44,8 @@ class Arms(_Part):
 
 
 class Design(_Part):
+    """The contents of a study's file. docs/studies.md describes each key."""
+
     title: str | None = None
     config: str | None = None
     methods: Annotated[list[Method] | None, Listed, Field(min_length=1)] = None
@@ -58,27 +61,38 @@ class Design(_Part):
 
 
 def read_design(source: str | os.PathLike) -> Design:
+    """Returns the design of a built-in study, or of the file at `source`.
+
+    A `config` that is not a preset is first looked for beside that file.
+    """
     path = _FILES / f"{source}.yaml" if source in BUILT_IN else Path(source).expanduser()
     if not path.is_file():
         raise LamerError(
             f"Name a study first: {source} is no file, and none of {', '.join(BUILT_IN)}."
             f"{suggest(str(source), BUILT_IN)}"
         )
-    check_distinct(root := read_mapping(path), path)
+    root = read_mapping(path)
+    check_distinct(root, path)
     try:
         given = {key: value for key, value in plain(root).items() if value is not None}
         design = Design.model_validate(given)
     except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(
-            str(part + 1 if isinstance(part, int) else part) for part in problem["loc"]
-        )
-        if problem["type"] == "extra_forbidden":
-            known = list((Arms if len(problem["loc"]) > 1 else Design).model_fields)
-            hint = suggest(str(problem["loc"][-1]), known) or f" A study has {', '.join(known)}."
-            raise LamerError(f"Unknown key {where} in {path}.{hint}") from None
-        raise LamerError(f"In {path}, {where}: {problem['msg']}. See docs/studies.md.") from None
+        raise LamerError(_describe_error(error, path)) from None
     if design.config and design.config not in presets():
-        beside = path.parent / Path(design.config).expanduser()
-        return design.model_copy(update={"config": str(beside)}) if beside.exists() else design
+        config_file = path.parent / Path(design.config).expanduser()
+        if config_file.exists():
+            return design.model_copy(update={"config": str(config_file)})
     return design
+
+
+def _describe_error(error: pydantic.ValidationError, path: Path) -> str:
+    """Returns a message about the first problem in a study's file. Its list items count from 1."""
+    problem = error.errors()[0]
+    location = problem["loc"]
+    where = ".".join(str(part + 1 if isinstance(part, int) else part) for part in location)
+    if problem["type"] == "extra_forbidden":
+        section = Arms if len(location) > 1 else Design
+        known = list(section.model_fields)
+        hint = suggest(str(location[-1]), known) or f" A study has {', '.join(known)}."
+        return f"Unknown key {where} in {path}.{hint}"
+    return f"In {path}, {where}: {problem['msg']}. See docs/studies.md."

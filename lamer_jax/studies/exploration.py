@@ -17,43 +17,65 @@ GAMMA_KEY = "credit.gamma_traj"
 
 
 class Optima:
-    """pass@1, pass@2, … of a config's probe."""
+    """The exact optima of a config's probe.
+
+    `best` and `myopic` are float[attempts]: the pass@1, pass@2, … of the best and of the myopic
+    policy. `turning_point` is the `gamma_traj` at which the solver turns from guessing to looking,
+    or None if it never does.
+    """
 
     def __init__(self, config: Config) -> None:
-        self._problem = find(str(GAMES[config.env.name].rules))(), config.trial.attempts
-        self.best, self.myopic = probes.best(*self._problem), probes.myopic(*self._problem)
-        self.turning_point = probes.turning_point(*self._problem)
+        make_probe = find(str(GAMES[config.env.name].rules))
+        self._probe = make_probe()
+        self._attempts = config.trial.attempts
+        self.best = probes.best(self._probe, self._attempts)
+        self.myopic = probes.myopic(self._probe, self._attempts)
+        self.turning_point = probes.turning_point(self._probe, self._attempts)
 
     def at(self, gamma: float) -> np.ndarray:
-        return probes.best(*self._problem, gamma)
+        """Returns float[attempts]: each pass@k of the optimal policy for that `gamma_traj`."""
+        return probes.best(self._probe, self._attempts, gamma)
 
 
 def by_gamma(results: Sequence[Result]) -> dict[float, Result]:
+    """Returns the results of the arms that set `gamma_traj`, by its value."""
     return {r.arm.train[GAMMA_KEY]: r for r in results if GAMMA_KEY in r.arm.train}
 
 
 def markdown(results: Sequence[Result], optima: Optima) -> str:
-    """How much of the gap between the optima each arm closes, and where the policy turns."""
-    last, (low, high) = f"pass@{len(optima.best)}", (optima.myopic[-1], optima.best[-1])
-    if optima.turning_point is None or high == low:
+    """Returns a table of how much of the gap between the optima each arm closes.
+
+    A note below it says where the policy turns from guessing to looking.
+    """
+    last = f"pass@{len(optima.best)}"
+    myopic = optima.myopic[-1]
+    best = optima.best[-1]
+    if optima.turning_point is None or best == myopic:
         return (
-            f"\nWith so few attempts, or so many, both optima have a {last} of {100 * low:.1f}.\n"
+            "\nWith so few attempts, or so many, both optima have a "
+            f"{last} of {100 * myopic:.1f}.\n"
         )
-    rows = [["agent", last, "gap closed", "least and most", "the solver's, at that gamma_traj"]]
-    rows += [[name, f"{100 * x:.1f}", "", "", ""] for name, x in (("best", high), ("myopic", low))]
+    rows = [
+        ["agent", last, "gap closed", "least and most", "the solver's, at that gamma_traj"],
+        ["best", f"{100 * best:.1f}", "", "", ""],
+        ["myopic", f"{100 * myopic:.1f}", "", "", ""],
+    ]
     for result in results:
-        closed = [100 * (value - low) / (high - low) for value in result.values(last)]
+        closed = [100 * (value - myopic) / (best - myopic) for value in result.values(last)]
+        mean = statistics.mean(closed)
+        span = f"{min(closed):.0f}, {max(closed):.0f}"
         gamma = result.arm.train.get(GAMMA_KEY)
-        mean, span = statistics.mean(closed), f"{min(closed):.0f}, {max(closed):.0f}"
         solved = "" if gamma is None else f"{100 * optima.at(gamma)[-1]:.1f}"
         rows.append([result.label, tables.cell(result, last), f"{mean:.0f}", span, solved])
     note = "The gap is that from the myopic optimum to the best, and closed is in percent of it."
-    return f"\n{tables.table(rows)}\n{note} {_turn(by_gamma(results), optima, last)}\n"
+    turning_note = _turning_note(by_gamma(results), optima, last)
+    return f"\n{tables.table(rows)}\n{note} {turning_note}\n"
 
 
 def draw(axes: Any, results: Sequence[Result], optima: Optima) -> None:
-    """The last pass@k over gamma_traj, with a point for each seed."""
-    last, gammas = f"pass@{len(optima.best)}", np.linspace(0, 1, 201)
+    """Plots the last pass@k over `gamma_traj`, with a point for each seed."""
+    last = f"pass@{len(optima.best)}"
+    gammas = np.linspace(0, 1, 201)
     axes.plot(gammas, [100 * optima.at(g)[-1] for g in gammas], "k--", label="solver")
     learned = {gamma: 100 * np.array(r.values(last)) for gamma, r in by_gamma(results).items()}
     axes.plot(list(learned), [values.mean() for values in learned.values()], "C0", label="lamer")
@@ -63,14 +85,19 @@ def draw(axes: Any, results: Sequence[Result], optima: Optima) -> None:
     axes.legend(frameon=False, loc="lower right")
 
 
-def _turn(results: dict[float, Result], optima: Optima, last: str) -> str:
-    """A policy looks if it is nearer to the solver's first that does than to the myopic one."""
+def _turning_note(results: dict[float, Result], optima: Optima, last: str) -> str:
+    """Returns a note on where the solver starts to look, and on how many seeds look.
+
+    A seed counts as looking if its score is nearer to that of the solver's first policy that looks
+    than to that of the myopic policy.
+    """
     assert optima.turning_point is not None
     middle = (optima.myopic[-1] + optima.at(optima.turning_point)[-1]) / 2
-    looking = {
-        gamma: [v > middle for v in result.values(last)] for gamma, result in results.items()
-    }
-    seeds = ", ".join(f"{sum(each)} of {len(each)} at {g:g}" for g, each in looking.items())
+    counts = []
+    for gamma, result in results.items():
+        looks = [value > middle for value in result.values(last)]
+        counts.append(f"{sum(looks)} of {len(looks)} at {gamma:g}")
+    seeds = ", ".join(counts)
     return (
         f"The solver turns from guessing to looking at gamma_traj {optima.turning_point:.3f}. "
         f"Seeds that look, with {last} above {100 * middle:.1f}: {seeds or 'lamer was not run'}."

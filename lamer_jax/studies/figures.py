@@ -22,17 +22,16 @@ def figure(
     columns: Sequence[str] = (),
     optima: exploration.Optima | None = None,
 ) -> bytes:
-    """A PNG, of a kind that `Design.figure` can name."""
-    last = f"pass@{results[0].attempts}"
+    """Returns the results as a PNG. `kind` is a value of `Design.figure`."""
+    last = results[0].last
     height = max(3.6, 0.24 * len(results)) if kind != "optima" else 3.6
     picture = Figure(figsize=(9.5, height), layout="constrained")
     if kind == "bars":
         _bars(picture.subplots(), results, last)
     elif kind == "columns":
-        shown = columns[:2] or [last]
-        for axes, metric in zip(
-            picture.subplots(1, len(shown), sharey=True, squeeze=False)[0], shown, strict=True
-        ):
+        metrics = columns[:2] or [last]
+        panels = picture.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
+        for axes, metric in zip(panels, metrics, strict=True):
             _bars(axes, results, metric)
     elif optima:
         left, right = picture.subplots(1, 2, sharey=True)
@@ -42,82 +41,131 @@ def figure(
         exploration.draw(right, results, optima)
         left.set_ylim(0, 103)
     elif kind == "conditions":
-        for axes, metric in zip(picture.subplots(1, 2), ("pass@1", last), strict=True):
+        for axes, metric in zip(
+            picture.subplots(1, 2), (f"{results[0].headline}@1", last), strict=True
+        ):
             _by_condition(axes, results, metric)
     else:
-        learning = any(len(rows) > 1 for result in results for rows in result.curves.values())
-        left, *rest = picture.subplots(1, 1 + learning, sharey=True, squeeze=False)[0]
-        _by_attempt(left, results)
-        for right in rest:
-            _by_step(right, results, last)
-    if (legend := picture.axes[0].get_legend_handles_labels())[0]:
-        picture.legend(*legend, loc="outside right center", frameon=False)
+        has_curves = any(len(rows) > 1 for result in results for rows in result.curves.values())
+        panels = picture.subplots(1, 2 if has_curves else 1, sharey=True, squeeze=False)[0]
+        _by_attempt(panels[0], results)
+        if has_curves:
+            _by_step(panels[1], results, last)
+    handles, labels = picture.axes[0].get_legend_handles_labels()
+    if handles:
+        picture.legend(handles, labels, loc="outside right center", frameon=False)
     for axes in picture.axes:
         axes.grid(alpha=0.3)
         axes.set_axisbelow(True)
     picture.suptitle(title, parse_math=False)
-    picture.savefig(png := io.BytesIO(), format="png", dpi=100)
+    png = io.BytesIO()
+    picture.savefig(png, format="png", dpi=100)
     return png.getvalue()
 
 
 def point(rows: Sequence[dict[str, Any]], metric: str) -> tuple[float, float, float]:
-    """The mean of a pass@k over the seeds' evaluations, and the two ends of its band."""
-    values = [v for row in rows if (v := row.get(f"eval/{metric}")) is not None] or [np.nan]
+    """Returns the mean of a metric over the seeds, and the low and high ends of its band.
+
+    `rows` has one evaluation for each seed.
+    """
+    key = f"eval/{metric}"
+    values = [row[key] for row in rows if row.get(key) is not None] or [np.nan]
     low, high = min(values), max(values)
     if len(rows) == 1:
-        ends = [rows[0].get(f"eval/{metric.replace('@', end)}") for end in ("_low@", "_high@")]
-        low, high = (low if end is None else end for end in ends)
+        interval_low = rows[0].get(key.replace("@", "_low@"))
+        interval_high = rows[0].get(key.replace("@", "_high@"))
+        if interval_low is not None:
+            low = interval_low
+        if interval_high is not None:
+            high = interval_high
     return float(np.mean(values)), low, high
 
 
 def _literal(text: str) -> str:
-    """Matplotlib reads what stands between two $ as a formula."""
+    """Escapes each $, because Matplotlib reads the text between two of them as a formula."""
     return text.replace("$", r"\$")
 
 
 def _line(axes: Any, x: Sequence, points: Sequence[tuple], result: Result, number: int) -> None:
-    mean, low, high = 100 * np.array(points).T
-    style = "o" + (":" if result.arm.scripted else "-" if number < 10 else "--")
+    """Plots values of `point` as a line with a band. `number` picks the colour."""
+    scale = 100 if is_share(result.last) else 1
+    mean, low, high = scale * np.array(points).T
+    if result.arm.scripted:
+        style = "o:"
+    elif number < 10:
+        style = "o-"
+    else:  # Matplotlib's colours repeat after ten.
+        style = "o--"
     label = _literal(result.arm.agent if isinstance(x[0], str) else result.label)
     axes.plot(x, mean, style, color=f"C{number}", markersize=3, label=label)
     axes.fill_between(x, low, high, color=f"C{number}", alpha=0.2, linewidth=0)
 
 
+def _label(axes: Any, metric: str) -> None:
+    """Names the vertical axis. That of a share is in percent, and starts at 0."""
+    if is_share(metric):
+        axes.set(ylabel=f"{metric}, %")
+        axes.autoscale()
+        axes.set_ylim(bottom=0)
+    else:
+        axes.set(ylabel=metric)
+
+
 def _by_attempt(axes: Any, results: Sequence[Result]) -> None:
+    """Plots each arm's final headline over k."""
     for number, result in enumerate(results):
         ks = range(1, result.attempts + 1)
-        _line(axes, ks, [point(result.finals, f"pass@{k}") for k in ks], result, number)
-    axes.set(xlabel="attempts k", ylabel="pass@k, %", ylim=(0, None))
+        _line(
+            axes, ks, [point(result.finals, f"{result.headline}@{k}") for k in ks], result, number
+        )
+    axes.set(xlabel="attempts k")
+    _label(axes, f"{results[0].headline}@k")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _by_step(axes: Any, results: Sequence[Result], metric: str) -> None:
+    """Plots each arm's metric over the training steps at which all of its seeds have a value."""
     for number, result in enumerate(results):
-        points: dict[int, list[dict[str, Any]]] = {}
-        for row in (row for rows in result.curves.values() for row in rows):
-            if row.get(f"eval/{metric}") is not None:
-                points.setdefault(row.get("step", 0), []).append(row)
-        steps = sorted(step for step, seeds in points.items() if len(seeds) == len(result.curves))
+        rows_by_step: dict[int, list[dict[str, Any]]] = {}
+        for curve in result.curves.values():
+            for row in curve:
+                if row.get(f"eval/{metric}") is not None:
+                    rows_by_step.setdefault(row.get("step", 0), []).append(row)
+        seeds = len(result.curves)
+        steps = sorted(step for step, rows in rows_by_step.items() if len(rows) == seeds)
         if len(steps) > 1:
-            _line(axes, steps, [point(points[step], metric) for step in steps], result, number)
-    axes.set(xlabel="training step", ylabel=f"{metric}, %")
+            points = [point(rows_by_step[step], metric) for step in steps]
+            _line(axes, steps, points, result, number)
+    axes.set(xlabel="training step")
+    _label(axes, metric)
 
 
 def _by_condition(axes: Any, results: Sequence[Result], metric: str) -> None:
+    """Plots each agent's final metric over the conditions of its arms."""
     for number, agent in enumerate(dict.fromkeys(result.arm.agent for result in results)):
-        own = [result for result in results if result.arm.agent == agent]
-        points = [point(result.finals, metric) for result in own]
-        _line(axes, [_literal(result.arm.condition) for result in own], points, own[0], number)
-    axes.set(ylabel=f"{metric}, %", ylim=(0, None))
+        agent_results = [result for result in results if result.arm.agent == agent]
+        points = [point(result.finals, metric) for result in agent_results]
+        conditions = [_literal(result.arm.condition) for result in agent_results]
+        _line(axes, conditions, points, agent_results[0], number)
+    _label(axes, metric)
 
 
 def _bars(axes: Any, results: Sequence[Result], metric: str) -> None:
-    scale, unit = (100, ", %") if is_share(metric) else (1, ", bits" * (metric == "diversity"))
+    """Draws a bar for each arm's final metric, with whiskers for the range of its seeds."""
+    if is_share(metric):
+        scale, unit = 100, ", %"
+    elif metric == "diversity":
+        scale, unit = 1, ", bits"
+    else:
+        scale, unit = 1, ""
     agents = list(dict.fromkeys(result.arm.agent for result in results))
     for place, result in enumerate(results):
-        if len(values := scale * np.array(result.values(metric))):
-            mean, colour = values.mean(), f"C{agents.index(result.arm.agent)}"
-            reach = np.maximum([[mean - values.min()], [values.max() - mean]], 0)
-            axes.barh(-place, mean, xerr=reach if len(values) > 1 else None, color=colour)
+        values = scale * np.array(result.values(metric))
+        if len(values) == 0:
+            continue
+        mean = values.mean()
+        colour = f"C{agents.index(result.arm.agent)}"
+        whiskers = np.maximum([[mean - values.min()], [values.max() - mean]], 0)
+        axes.barh(-place, mean, xerr=whiskers if len(values) > 1 else None, color=colour)
     axes.set_yticks(-np.arange(len(results)), [_literal(result.label) for result in results])
     axes.set(xlabel=f"{metric.replace('_', ' ')}{unit}")

@@ -8,7 +8,7 @@ import yaml
 from etils import epath
 
 from lamer_jax.config import Config
-from lamer_jax.config.files import environments
+from lamer_jax.config.overrides import environments
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError, printable
 from lamer_jax.storage.report_page import MAX_RUNS, page
@@ -24,43 +24,50 @@ from lamer_jax.view.caveats import caveats
 
 
 def write_results(request: Request, cells: Sequence[Cell]) -> list[dict[str, Any]]:
+    """Writes the files of a finished study, and prints its table. Returns the lines of its CSV."""
     from lamer_jax.studies.figures import figure
 
-    name, design, out = request.name, request.design, epath.Path(request.out)
+    name = request.name
+    design = request.design
+    out = epath.Path(request.out)
     by_arm: dict[tuple[str, str], list[Cell]] = {}
     for cell in cells:
         by_arm.setdefault((cell.arm.agent, cell.arm.condition), []).append(cell)
-    every = [_result(own[0].arm, own, out) for own in by_arm.values()]
-    results = [result for result in every if not result.finals[0].get("left_out")]
+    all_results = [_result(arm_cells[0].arm, arm_cells, out) for arm_cells in by_arm.values()]
+    results = [result for result in all_results if not result.finals[0].get("left_out")]
+    returns = ["return@k"] if any(result.headline == "return" for result in results) else []
     notes = [
-        *_sizes([cell.source.config for cell in cells], design.columns),
-        *_notes(every, results),
+        *_setup_notes([cell.source.config for cell in cells], [*returns, *design.columns]),
+        *_result_notes(all_results, results),
     ]
     for column in design.columns:
-        if not any(r.values(m) for r in results for m in tables.by_environment(r, [column])):
+        if not any(_has_column(result, column) for result in results):
             notes.append(f"No evaluation has a value for eval/{column}.")
 
     title = f"{design.title or name}: {Path(str(design.config)).stem}"
     sections = [f"# {title}\n", tables.markdown(results, design.columns), *notes, ""]
-    optima = exploration.Optima(request.config) if design.figure == "optima" else None
-    solved = exploration.markdown(results, optima) if optima else ""
-    text, lines = (
-        printable("\n".join(sections) + solved + tables.differences(results)),
-        tables.lines(results),
-    )
+    optima = None
+    if design.figure == "optima" and request.config.trial.ends_at_a_win:  # as the solver assumes
+        optima = exploration.Optima(request.config)
+    optima_table = exploration.markdown(results, optima) if optima else ""
+    text = printable("\n".join(sections) + optima_table + tables.differences(results))
+    lines = tables.lines(results)
     files = {f"{name}.md": text, f"{name}.csv": tables.as_csv(lines)}
     if design.tunes:
         files["tuned.yaml"] = yaml.safe_dump(tables.best(results), sort_keys=False)
     picture = figure(design.figure, title, results, design.columns, optima)
-    if earlier := parts.set_aside(request, lines):
+
+    earlier = parts.set_aside(request, lines)
+    if earlier:
         hosts.say(f"The earlier table has results of another experiment. It is kept in {earlier}.")
     contents = {file: content.encode() for file, content in files.items()}
     write(out, contents | {f"{name}.png": picture} | parts.record(request))
     hosts.show(text)
     hosts.say(f"Wrote {name}.md, {name}.csv and {name}.png to {out}.")
+
     runs = dict.fromkeys(cell.source.folder for cell in cells if isinstance(cell.source, Training))
     if request.config.log.report and 0 < len(runs) <= MAX_RUNS:
-        report = page([*map(Workdir, runs)]) if hosts.leads() else ""
+        report = page([Workdir(folder) for folder in runs]) if hosts.leads() else ""
         write(out, {f"{name}.html": report.encode()})
         hosts.say(f"Their curves and trials are in {name}.html.")
     if design.tunes:
@@ -71,42 +78,62 @@ def write_results(request: Request, cells: Sequence[Cell]) -> list[dict[str, Any
 
 
 def _result(arm: Arm, cells: Sequence[Cell], out: epath.Path) -> tables.Result:
+    """Reads the stored evaluations of one arm, which has one cell for each seed."""
     curves = {cell.seed: cell.source.scores() or [] for cell in cells}
     if not all(curves.values()):
         raise LamerError(f"Results in {out} have changed meanwhile. Run the study again.")
     return tables.Result(arm, curves, tuple(cell.source.outcomes() for cell in cells))
 
 
-def _sizes(configs: Sequence[Config], columns: Sequence[str]) -> Iterator[str]:
-    sizes = dict.fromkeys(
-        f"{own.eval.trials:,} trials a seed{f' in {where}' * bool(where)}, on the split "
-        f"`{own.eval.split}`"
-        for config in configs
-        for where, own in environments(config).items()
-    )
-    yield (
-        f"Percent of {'; '.join(sizes)}. "
+def _has_column(result: tables.Result, column: str) -> bool:
+    """Returns whether the arm has a value for that column in any environment."""
+    return any(result.values(metric) for metric in tables.by_environment(result, [column]))
+
+
+def _setup_notes(configs: Sequence[Config], columns: Sequence[str]) -> Iterator[str]:
+    """Yields the notes on the evaluations' sizes, the table's units and the starting weights."""
+    sizes = []
+    for config in configs:
+        for name, env_config in environments(config).items():
+            where = f" in {name}" if name else ""
+            trials, split = env_config.eval.trials, env_config.eval.split
+            sizes.append(f"{trials:,} trials a seed{where}, on the split `{split}`")
+    legend = (
+        f"Percent of {'; '.join(dict.fromkeys(sizes))}. "
         "± is the standard deviation over seeds, and [ ] is the 95% interval of a single one, over "
-        "tasks." + " Diversity is in bits." * ("diversity" in columns)
+        "tasks."
     )
-    if plain := [c for c in columns if not tables.is_share(c) and c != "diversity"]:
-        yield f"Not in percent: {', '.join(plain)}."
-    if len(origins := {config.train.init_from for config in configs} - {None}) == 1:
+    if "diversity" in columns:
+        legend += " Diversity is in bits."
+    yield legend
+
+    unscaled = [name for name in columns if not tables.is_share(name) and name != "diversity"]
+    if unscaled:
+        yield f"Not in percent: {', '.join(unscaled)}."
+    origins = {config.train.init_from for config in configs} - {None}
+    if len(origins) == 1:
         yield f"Every method starts from the weights of {origins.pop()}."
 
 
-def _notes(every: Sequence[tables.Result], shown: Sequence[tables.Result]) -> Iterator[str]:
-    warned: dict[str, dict[str, None]] = {}  # the labels to which each caveat applies
-    for result in every:
-        if cause := result.finals[0].get("left_out"):
+def _result_notes(
+    all_results: Sequence[tables.Result], shown: Sequence[tables.Result]
+) -> Iterator[str]:
+    """Yields the notes on arms that were left out or stopped early, and on their caveats."""
+    labels_by_caveat: dict[str, dict[str, None]] = {}  # The inner dicts are ordered sets.
+    for result in all_results:
+        cause = result.finals[0].get("left_out")
+        if cause:
             yield f"Left out: {cause}"
-        if stops := [row["step"] for row in result.finals if row.get(STOP)]:
+        stops = [row["step"] for row in result.finals if row.get(STOP)]
+        if stops:
             yield f"{result.label}: the callback stopped {len(stops)} run(s), at {stops}."
         for metric in tables.by_environment(result, ("failed_trials", "short_swaps")):
-            if count := sum(result.values(metric)):
+            count = sum(result.values(metric))
+            if count:
                 yield f"{result.label}: {metric} is {count}, over all seeds."
         for row in result.finals:
+            # Failed trials have their own note above.
             for caveat in caveats(row | {"eval/failed_trials": 0}):
-                warned.setdefault(caveat, {})[result.label] = None
-    for caveat, labels in warned.items():
+                labels_by_caveat.setdefault(caveat, {})[result.label] = None
+    for caveat, labels in labels_by_caveat.items():
         yield caveat if len(labels) == len(shown) else f"{'; '.join(labels)}: {caveat}"

@@ -8,10 +8,11 @@ from typing import Any
 
 from etils import epath
 
+from lamer_jax.config.comparing import essentials
 from lamer_jax.distributed.hosts import on_leader
 from lamer_jax.errors import LamerError
 from lamer_jax.storage import results
-from lamer_jax.storage.workdir import essentials, new_earlier_folder
+from lamer_jax.storage.workdir import new_earlier_folder
 from lamer_jax.studies.arms import Arm
 from lamer_jax.studies.plan import Cell
 from lamer_jax.studies.request import Request
@@ -25,50 +26,48 @@ def joined(request: Request, cells: Sequence[Cell], plan: Plan) -> list[Cell]:
 
     A part with another config or other overrides is a different experiment, and is not joined.
     """
-    found = {_identity(cell): cell for cell in cells}
+    by_identity = {_identity(cell): cell for cell in cells}
     order: list[tuple[str, str, int]] = []
-    for part in _earlier_parts(request):
-        design = request.design.model_copy(
-            update={k: part[k] for k in ("methods", "seeds", "vary")}
-        )
+    for part in _earlier_parts(request, _part(request)):
+        choices = {key: part[key] for key in ("methods", "seeds", "vary")}
+        design = request.design.model_copy(update=choices)
         try:
             _, earlier = plan(request._replace(design=design, tuned=part["tuned"]))
             finished = [
-                cell for cell in earlier if _identity(cell) in found or cell.source.scores()
+                cell for cell in earlier if _identity(cell) in by_identity or cell.source.scores()
             ]
-        except LamerError:  # Its code or its data has changed.
+        except LamerError:  # The part's code or data has changed.
             continue
-        order += map(_identity, finished)
-        found = {_identity(cell): cell for cell in finished} | found
-    return [found[key] for key in dict.fromkeys([*order, *found])]
+        order += [_identity(cell) for cell in finished]
+        by_identity = {_identity(cell): cell for cell in finished} | by_identity
+    return [by_identity[key] for key in dict.fromkeys([*order, *by_identity])]
 
 
 def record(request: Request) -> dict[str, bytes]:
-    """Returns the file that lists the parts so far, by its name."""
-    parts = [part for part in _earlier_parts(request) if part != _part(request)]
-    return {_file_name(request): json.dumps([*parts, _part(request)], indent=1).encode()}
+    """Returns the name and the content of the file that lists the parts so far."""
+    current = _part(request)
+    others = [part for part in _earlier_parts(request, current) if part != current]
+    return {_file_name(request): json.dumps([*others, current], indent=1).encode()}
 
 
 @on_leader
 def set_aside(request: Request, lines: Sequence[dict[str, Any]]) -> str | None:
-    """Copies the study's files to a new folder if its table has lines that the new one lacks.
+    """Copies the study's files to a new folder if the stored table has lines that `lines` lacks.
 
-    Returns that folder.
+    Returns that folder, or None if nothing was copied.
     """
     out = epath.Path(request.out)
     table = out / f"{request.name}.csv"
     if not table.exists():
         return None
     keys = ("agent", "condition", "seed")
-    new = {tuple(str(as_cell(line[key])) for key in keys) for line in lines}
-    old = csv.DictReader(io.StringIO(table.read_bytes().decode(errors="replace")))
-    if all(tuple(line.get(key) for key in keys) in new for line in old):
+    new_identities = {tuple(str(as_cell(line[key])) for key in keys) for line in lines}
+    old_lines = csv.DictReader(io.StringIO(table.read_bytes().decode(errors="replace")))
+    if all(tuple(line.get(key) for key in keys) in new_identities for line in old_lines):
         return None
     folder = new_earlier_folder(out)
-    for file in (
-        *(out / f"{request.name}.{kind}" for kind in ("csv", "md", "png")),
-        out / "tuned.yaml",
-    ):
+    files = [out / f"{request.name}.{suffix}" for suffix in ("csv", "md", "png")]
+    for file in [*files, out / "tuned.yaml"]:
         if file.exists():
             (folder / file.name).write_bytes(file.read_bytes())
     return str(folder)
@@ -83,18 +82,23 @@ def _file_name(request: Request) -> str:
 
 
 def _part(request: Request) -> dict[str, Any]:
-    """Returns what a request asks for, as JSON has it. A function stands there by its name."""
+    """Returns what a request asks for, as it reads back from JSON. Functions become their names."""
 
     def by_name(value: Any) -> str:
         return f"{value.__module__}:{value.__qualname__}" if callable(value) else str(value)
 
     design = request.design
-    part: dict[str, Any] = {"methods": design.methods, "seeds": design.seeds, "vary": design.vary}
-    experiment = essentials(request.config), request.config.train.steps
-    part |= {"tuned": request.tuned, "experiment": experiment}
+    part = {
+        "methods": design.methods,
+        "seeds": design.seeds,
+        "vary": design.vary,
+        "tuned": request.tuned,
+        "experiment": (essentials(request.config), request.config.train.steps),
+    }
     return json.loads(json.dumps(part, default=by_name))
 
 
-def _earlier_parts(request: Request) -> list[dict[str, Any]]:
+def _earlier_parts(request: Request, current: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the stored parts that belong to the same experiment as the `current` part."""
     parts = results.read(epath.Path(request.out, _file_name(request))) or []
-    return [part for part in parts if part["experiment"] == _part(request)["experiment"]]
+    return [part for part in parts if part["experiment"] == current["experiment"]]

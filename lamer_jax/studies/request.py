@@ -11,17 +11,22 @@ from lamer_jax.config.files import load_by_method, presets, read_config
 from lamer_jax.config.loading import check_stored_code
 from lamer_jax.errors import LamerError
 from lamer_jax.storage.workdir import Workdir
-from lamer_jax.studies.design import Design, read_design
+from lamer_jax.studies.design import BUILT_IN, Design, read_design
+
+_LONGEST_NAME = 200  # characters in a study's name, which leaves room for its files' suffixes
 
 
 class Request(NamedTuple):
-    name: str  # of its files
+    """A study together with the user's choices, as `requested` has checked them."""
+
+    name: str  # the stem of the study's output files
     design: Design  # with the config, the methods, the seeds and the keys that were asked for
     overrides: dict[str, Any]
     tuned: dict[str, dict[str, Any]]
     out: str
-    shard: tuple[int, int]
+    shard: tuple[int, int]  # this shard's number, from 0, and the number of shards
     config: Config  # before the study changes it
+    is_built_in: bool  # whether the design is one of the package's own files
 
 
 def requested(
@@ -36,10 +41,14 @@ def requested(
     shard: tuple[int, int],
     trust_remote_code: bool = False,
 ) -> Request:
-    design, overrides = Design() if source is None else read_design(source), dict(overrides or {})
-    for key in overrides.keys() & {"seed", "method"}:
-        raise LamerError(f"A study sets {key} itself. Use --{key}s.")
-    if not isinstance(config := config or design.config, str | os.PathLike):
+    """Checks the arguments of `lamer_jax.study`, and returns them as a `Request`."""
+    design = Design() if source is None else read_design(source)
+    overrides = dict(overrides or {})
+    for key in ("seed", "method"):
+        if key in overrides:
+            raise LamerError(f"A study sets {key} itself. Use --{key}s.")
+    config = config or design.config
+    if not isinstance(config, str | os.PathLike):
         raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
     if design.tunes and overrides.get("eval.split", "validation") != "validation":
         raise LamerError("A study that tunes chooses on the validation split. Remove eval.split.")
@@ -61,22 +70,23 @@ def requested(
         "methods": _values("methods", methods or design.methods or [base.method]),
         "seeds": _values("seeds", design.seeds if seeds is None else seeds),
     }
-    if unknown := [method for method in chosen["methods"] if method not in METHODS]:
-        raise LamerError(f"Unknown method {unknown[0]!r}. Choose from {', '.join(METHODS)}.")
+    for method in chosen["methods"]:
+        if method not in METHODS:
+            raise LamerError(f"Unknown method {method!r}. Choose from {', '.join(METHODS)}.")
     if not 0 <= shard[0] < shard[1]:
         raise LamerError(f"There is no shard {shard[0]} of {shard[1]}. Count from 0: 0/2 and 1/2.")
     folder = Workdir(out or Path("studies", Path(config).stem)).path
     if folder.exists() and (not folder.is_dir() or (folder / "config.yaml").exists()):
         raise LamerError(f"{folder} is a file or a run's workdir. Give --out a folder for studies.")
-    name = "-".join(["sweep" if source is None else Path(source).stem, *varied])
-    name = urllib.parse.quote(name, safe="")[:200]
+    stem = "sweep" if source is None else Path(source).stem
+    name = urllib.parse.quote("-".join([stem, *varied]), safe="")[:_LONGEST_NAME]
     by_method = load_by_method(str(tuned)) if tuned else {}
     design = design.model_copy(update=chosen)
-    return Request(name, design, overrides, by_method, str(folder), shard, base)
+    return Request(name, design, overrides, by_method, str(folder), shard, base, source in BUILT_IN)
 
 
 def _values(name: str, given: Any) -> list[Any]:
-    """Each once, and NumPy's as Python's."""
+    """Returns the distinct values of `given` in order, with NumPy's scalars as Python's."""
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         raise LamerError(f"{name} takes a list of values, and not {given!r:.60}. Put it in [ ].")
     values = [value.item() if hasattr(value, "item") else value for value in given]

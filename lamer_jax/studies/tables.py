@@ -9,103 +9,178 @@ from typing import Any, NamedTuple
 
 from lamer_jax.evaluation.intervals import Outcomes, difference
 from lamer_jax.studies.arms import Arm
+from lamer_jax.view.headline import headline, success_metrics
 from lamer_jax.view.metric_names import having
 
-_PASS = re.compile(r"eval/(.+/)?pass@(\d+)")
-# Where arms differ in these, one id need not mean one task.
-_OF_TASKS = re.compile(r"(^|\.)env\.(?!reward|grader|workers|timeout|max_failures)|^train\.mix$")
+_PASS = re.compile(r"eval/(?P<kind>.+/)?(pass|return)@(?P<k>\d+)")
+# If two arms differ in one of these keys, the same id may stand for different tasks.
+_TASK_KEYS = re.compile(r"(^|\.)env\.(?!reward|grader|workers|timeout|max_failures)|^train\.mix$")
 
 
 class Result(NamedTuple):
-    """Of one arm."""
+    """The evaluations of one arm, for each of its seeds."""
 
     arm: Arm
     curves: dict[int, list[dict[str, Any]]]  # for each seed, its evaluations in order
-    outcomes: tuple[Outcomes | None, ...] = ()  # and the last of them by task
+    outcomes: tuple[Outcomes | None, ...] = ()  # for each seed, its last evaluation by task
 
     @property
     def finals(self) -> list[dict[str, Any]]:
+        """The last evaluation of each seed."""
         return [rows[-1] for rows in self.curves.values()]
 
     @property
     def label(self) -> str:
-        return ", ".join(filter(None, (self.arm.agent, self.arm.condition)))
+        """The arm's name in tables and figures: its agent and its condition."""
+        return ", ".join(part for part in (self.arm.agent, self.arm.condition) if part)
+
+    @property
+    def headline(self) -> str:
+        """The name of the arm's headline, which is "pass", or "return" if there are no wins."""
+        return headline(self.finals[0])
+
+    @property
+    def last(self) -> str:
+        """The headline's metric for the last attempt, such as `pass@3`."""
+        return f"{self.headline}@{self.attempts}"
 
     @property
     def attempts(self) -> int:
-        found = map(_PASS.fullmatch, self.finals[0])
-        return max(int(each[2]) for each in found if each and not each[1])
+        """The number of attempts in the evaluation: the largest k that the headline has."""
+        matches = [_PASS.fullmatch(name) for name in self.finals[0]]
+        return max(int(match["k"]) for match in matches if match and not match["kind"])
 
     def values(self, metric: str) -> list[float]:
-        """One for each seed that has it."""
-        return [v for row in self.finals if (v := row.get(f"eval/{metric}")) is not None]
+        """Returns a metric's final value for each seed that has one. Omit the prefix `eval/`."""
+        key = f"eval/{metric}"
+        return [row[key] for row in self.finals if row.get(key) is not None]
 
 
 def markdown(results: Sequence[Result], columns: Sequence[str]) -> str:
-    """Shares are in percent. A kind of task gets a column for the last attempt."""
+    """Returns the main table: a row for each arm, with each pass@k and then `columns`.
+
+    Shares are in percent. Each kind of task gets a column for the last attempt.
+    """
     attempts = max(result.attempts for result in results)
-    kinds = [
-        name.removeprefix("eval/")
-        for name in results[0].finals[0]
-        if (found := _PASS.fullmatch(name)) and found[1] and int(found[2]) == attempts
-    ]
+    kinds = []
+    for name in results[0].finals[0]:
+        match = _PASS.fullmatch(name)
+        if match and match["kind"] and int(match["k"]) == attempts:
+            kinds.append(name.removeprefix("eval/"))
+    names = list(dict.fromkeys(result.headline for result in results))
+    if _win_again(results):
+        names.append("success")
     metrics = [
-        *(f"pass@{k + 1}" for k in range(attempts)),
+        *(f"{name}@{k + 1}" for name in names for k in range(attempts)),
         *kinds,
         *by_environment(results[0], columns),
     ]
     rows = [["agent", "seeds", *(name.replace("_", " ") for name in metrics)]]
-    rows += [[r.label, str(len(r.curves)), *(cell(r, name) for name in metrics)] for r in results]
+    for result in results:
+        cells = [cell(result, name) for name in metrics]
+        rows.append([result.label, str(len(result.curves)), *cells])
     return table(rows)
 
 
+def _win_again(results: Sequence[Result]) -> bool:
+    """Returns whether some trials have won more than one attempt."""
+    return any(success_metrics(row) for result in results for row in result.finals)
+
+
 def by_environment(result: Result, metrics: Sequence[str]) -> list[str]:
-    """Their names, for each environment that has them."""
-    where = {metric: having(result.finals[0], f"eval/{metric}") or [""] for metric in metrics}
-    return [f"{name}/{metric}".lstrip("/") for metric in metrics for name in where[metric]]
+    """Returns the name of each metric in each environment that has it.
+
+    A metric that no environment has keeps its plain name.
+    """
+    names = []
+    for metric in metrics:
+        environments = having(result.finals[0], f"eval/{metric}") or [""]
+        names += [f"{environment}/{metric}".lstrip("/") for environment in environments]
+    return names
 
 
 def differences(results: Sequence[Result]) -> str:
-    """A table of the first arm less each other one, among those that play the same tasks."""
-    firsts: dict[str, Result] = {}
-    rows = [["difference", "pass@1", f"pass@{results[0].attempts}"]]
-    for result in (result for result in results if not result.arm.most_seeds):
-        games = [x for x in (result.arm.train | result.arm.test).items() if _OF_TASKS.search(x[0])]
-        if (first := firsts.setdefault(str(games), result)) is not result:
-            gaps = (_gap(first, result, k) for k in (1, results[0].attempts))
+    """Returns a table of the first arm minus each other arm, among arms with the same tasks.
+
+    Arms with `most_seeds` are left out. The result is empty if there is no pair to compare.
+    """
+    attempts = results[0].attempts
+    first_by_tasks: dict[str, Result] = {}
+    name = results[0].headline
+    rows = [["difference", f"{name}@1", f"{name}@{attempts}"]]
+    for result in results:
+        if result.arm.most_seeds or result.headline != name:
+            continue
+        settings = result.arm.train | result.arm.test
+        task_settings = [(key, value) for key, value in settings.items() if _TASK_KEYS.search(key)]
+        first = first_by_tasks.setdefault(str(task_settings), result)
+        if first is not result:
+            gaps = [_gap(first, result, k) for k in (1, attempts)]
             rows.append([f"{first.label} − {result.label}", *gaps])
+    if len(rows) == 1:
+        return ""
+    unit = "In points" if name == "pass" else "In units of reward"
     note = (
-        "In points, paired by task and by seed, with 95% intervals over both. With a single seed "
+        f"{unit}, paired by task and by seed, with 95% intervals over both. With a single seed "
         "they are over tasks alone. A cell is empty where too few tasks were shared, or a run is "
         "of version 0.1.0, which kept no scores by task.\n"
     )
-    return f"\n{table(rows)}\n{note}" if rows[1:] else ""
+    return f"\n{table(rows)}\n{note}"
 
 
 def _gap(first: Result, second: Result, k: int) -> str:
-    sides = [dict(zip(each.curves, each.outcomes, strict=False)) for each in (first, second)]
-    seeds = [seed for seed in sides[0] if seed in sides[1]]
-    if min(map(len, sides)) > 1:  # A study that was run in parts may have other seeds for each.
-        sides = [{seed: side[seed] for seed in seeds} for side in sides]
-    ours, theirs = ([one for one in side.values() if one] for side in sides)
-    known = ours and theirs and [len(ours), len(theirs)] == [len(side) for side in sides]
-    found = (
-        difference(ours, theirs, k) if known and k <= min(first.attempts, second.attempts) else None
-    )
-    return "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * x for x in found)) if found else ""
+    """Returns the difference in the headline at k and its interval, or "" if it is unknown."""
+    first_by_seed = dict(zip(first.curves, first.outcomes, strict=False))
+    second_by_seed = dict(zip(second.curves, second.outcomes, strict=False))
+    first_seeds, second_seeds = list(first_by_seed), list(second_by_seed)
+    if len(first_seeds) > 1 and len(second_seeds) > 1:
+        # A study that was run in parts may have different seeds for each arm.
+        first_seeds = second_seeds = [seed for seed in first_seeds if seed in second_by_seed]
+    first_outcomes = _outcomes_at(first_by_seed, first_seeds)
+    second_outcomes = _outcomes_at(second_by_seed, second_seeds)
+    if not first_outcomes or not second_outcomes or k > min(first.attempts, second.attempts):
+        return ""
+    gap = difference(first_outcomes, second_outcomes, k)
+    if gap is None:
+        return ""
+    scale, digits = (100, 1) if is_share(first.last) else (1, 2)
+    mean, low, high = (f"{scale * value:+.{digits}f}" for value in gap)
+    return f"{mean} [{low}, {high}]"
+
+
+def _outcomes_at(by_seed: dict[int, Outcomes | None], seeds: Sequence[int]) -> list[Outcomes]:
+    """Returns the outcomes of `seeds`, or an empty list if any of them has none."""
+    outcomes = []
+    for seed in seeds:
+        seed_outcomes = by_seed[seed]
+        if seed_outcomes is None:
+            return []
+        outcomes.append(seed_outcomes)
+    return outcomes
 
 
 def table(rows: list[list[str]]) -> str:
-    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    return "".join(f"| {' | '.join(c.replace('|', '/') for c in row)} |\n" for row in rows)
+    """Returns rows as a Markdown table. The first row is the header."""
+    header, *body = rows
+    text = ""
+    for row in [header, ["---"] * len(header), *body]:
+        cells = [content.replace("|", "/") for content in row]
+        text += f"| {' | '.join(cells)} |\n"
+    return text
 
 
 def is_share(metric: str) -> bool:
-    return bool(re.search(r"(^|/)(pass@|repeated_|invalid_)[^/]*$", metric))
+    """Returns whether a metric is a share between 0 and 1, which is shown in percent."""
+    return bool(
+        re.search(r"(^|/)(pass@|success@|repeated_|invalid_|empty_|cut_reflections)[^/]*$", metric)
+    )
 
 
 def cell(result: Result, metric: str) -> str:
-    """Over seeds, the mean and the standard deviation. For one seed, its 95% interval."""
+    """Returns a metric's mean and standard deviation over seeds, as a table shows them.
+
+    A single seed gets its 95% interval instead, if the metric has one.
+    """
     scale, digits = (100, 1) if is_share(metric) else (1, 2)
     values = [scale * value for value in result.values(metric)]
     if not values:
@@ -113,25 +188,28 @@ def cell(result: Result, metric: str) -> str:
     text = f"{statistics.mean(values):.{digits}f}"
     if len(values) > 1:
         return f"{text} ± {statistics.stdev(values):.{digits}f}"
-    low, high = (result.values(metric.replace("@", f"_{end}@")) for end in ("low", "high"))
-    return (
-        f"{text} [{scale * low[0]:.1f}, {scale * high[0]:.1f}]" if low and "@" in metric else text
-    )
+    low = result.values(metric.replace("@", "_low@"))
+    high = result.values(metric.replace("@", "_high@"))
+    if low and "@" in metric:
+        return f"{text} [{scale * low[0]:.{digits}f}, {scale * high[0]:.{digits}f}]"
+    return text
 
 
 def lines(results: Sequence[Result]) -> list[dict[str, Any]]:
-    """One for each arm and seed, with its last evaluation's metrics and then the arm's settings."""
-    return [
-        {"agent": result.arm.agent, "condition": result.arm.condition, "seed": seed}
-        | {name: value for name, value in curve[-1].items() if name.startswith(("eval/", "step"))}
-        | result.arm.train
-        | result.arm.test
-        for result in results
-        for seed, curve in result.curves.items()
-    ]
+    """Returns a CSV row for each arm and seed: its final metrics, and then the arm's settings."""
+    rows = []
+    for result in results:
+        arm = result.arm
+        for seed, curve in result.curves.items():
+            identity = {"agent": arm.agent, "condition": arm.condition, "seed": seed}
+            final = curve[-1]
+            metrics = {name: final[name] for name in final if name.startswith(("eval/", "step"))}
+            rows.append(identity | metrics | arm.train | arm.test)
+    return rows
 
 
 def as_csv(rows: Sequence[dict[str, Any]]) -> str:
+    """Returns rows as CSV text, with a column for each key that any row has."""
     text = io.StringIO()
     names = list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(text, names, lineterminator="\n")
@@ -147,10 +225,24 @@ def as_cell(value: Any) -> Any:
 
 
 def best(results: Sequence[Result]) -> dict[str, dict[str, Any]]:
-    """Each agent's settings with the highest mean pass@k at the last k; of ties, the first."""
+    """Returns the training settings of each agent's best arm, without the keys of `eval`.
+
+    The best arm has the highest mean pass@k at the last k. If trials win several attempts, it has
+    the most wins, and without wins the highest sum of returns. In a tie, the first arm wins.
+    """
+
+    def score(result: Result) -> float:
+        metrics = [result.last]
+        if result.headline == "return" or (_win_again(results) and result.values("success@1")):
+            name = "return" if result.headline == "return" else "success"
+            metrics = [f"{name}@{k + 1}" for k in range(result.attempts)]
+        return sum(statistics.mean(result.values(metric) or [0]) for metric in metrics)
+
     chosen = {}
     for agent in dict.fromkeys(result.arm.agent for result in results):
-        own = [result for result in results if result.arm.agent == agent]
-        winner = max(own, key=lambda r: statistics.mean(r.values(f"pass@{r.attempts}") or [0]))
-        chosen[agent] = {k: v for k, v in winner.arm.train.items() if not k.startswith("eval.")}
+        agent_results = [result for result in results if result.arm.agent == agent]
+        settings = max(agent_results, key=score).arm.train
+        chosen[agent] = {
+            key: value for key, value in settings.items() if not key.startswith("eval.")
+        }
     return chosen

@@ -1,1 +1,1 @@
-"""From `env` to an environment: the built-in games and users' own, by one door."""
+"""Opens the environment that `env` describes, built-in or a user's, and lists its tasks."""

@@ -1,8 +1,8 @@
-"""All that a run asks about its game, whether that runs on the device or on the host."""
+"""The interface between a run and its game, whether that runs on the device or on the host."""
 
 import abc
-import json
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,20 +13,20 @@ from envs_jax.players import Player
 from lamer_jax.config import EnvConfig, PromptConfig, ReplyConfig, TrialConfig
 from lamer_jax.config.games import GAMES
 from lamer_jax.errors import LamerError
-from lamer_jax.rollout.attempts import Attempts
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.tasks import plugins
+from lamer_jax.tasks import plugins, trial_rules
 from lamer_jax.text.dialogue import Dialogue
+from lamer_jax.text.rules import TrialRules
 from lamer_jax.text.vocabulary import Vocabulary
+from lamer_jax.text.wording import Phrasing
 
 
 class Style(NamedTuple):
     """How a game is to be played and worded."""
 
     trial: TrialConfig
-    split: Split  # the held-out one
-    reasoning: bool
-    symbolic: bool  # for a model from scratch
+    split: Split  # the split to evaluate on
+    phrasing: Phrasing
 
 
 class CannotPlay(LamerError):
@@ -34,47 +34,72 @@ class CannotPlay(LamerError):
 
 
 class Environment(abc.ABC):
+    """A game with its settings and wording, as the rest of a run uses it.
+
+    `JaxEnvironment` implements it for games in JAX, and `HostEnvironment` for text environments.
+    """
+
     text: Any  # a `TextGame` or a `HostGame`, each with a `wording`
     moves_per_turn = 1
     splits_are_apart = True  # If not, only a sample has shown that they share no task.
     scored = False  # whether `Trials.score` means anything
-    raised_on_player = 0  # in how many trials of the latest `play` it has raised on an action
     has_splits = True  # A game with few tasks may say that it has none.
+    has_wins = True  # If not, an attempt only earns rewards.
+    has_states = True  # whether a schedule can read the game's state
 
     def __init__(self, config: EnvConfig, style: Style) -> None:
-        self.config, self.style, self.row = config, style, GAMES[config.name]
-        self.entry = self.row.rules or str(config.entry)
+        self.config = config
+        self.style = style
+        self.row = GAMES[config.name]
+        self.entry = self.row.rules or str(config.get("entry"))
 
     @property
     def holds_out(self) -> bool:
-        """Whether its evaluations are meant to be on tasks that training never meets."""
+        """Whether evaluations are meant to use tasks that training never meets."""
         return self.has_splits and self.style.split != "all"
 
     def arguments(self) -> dict[str, Any]:
-        """For the class of its rules."""
+        """Returns the keyword arguments for the class of the game's rules."""
         config = self.config
-        return json.loads(config.args) | config.model_dump(include=set(self.row.arguments))
+        return dict(config.get("args") or {}) | config.model_dump(include=set(self.row.arguments))
+
+    def identity(self) -> Hashable:
+        """Returns a value that is equal for games which compile to the same programs."""
+        digests = tuple(sorted(self.digests().items()))
+        return self.config, self.style, self.text.wording, digests, self.trial_rules.identity
+
+    @functools.cached_property
+    def trial_rules(self) -> TrialRules:
+        """The schedule and the memory rule of the game's trials."""
+        return trial_rules.find_rules(
+            self.style.trial, self.draw, self.has_states, self.text.wording
+        )
+
+    @abc.abstractmethod
+    def draw(self, key: jax.Array, split: Split) -> Any:
+        """Returns a random start of a split, as a schedule sees it. It works under `jit`."""
 
     @abc.abstractmethod
     def symbols(self) -> Sequence[str]:
-        """Texts that spell all that it can show, and each whole action."""
+        """Returns texts that spell all that the game can show, and each whole action."""
 
     @abc.abstractmethod
     def dialogue(
         self, words: Vocabulary, prompt: PromptConfig, reply: ReplyConfig, eval_tasks: int
-    ) -> Dialogue: ...
+    ) -> Dialogue:
+        """Returns the dialogue that joins the game to the vocabulary `words`."""
 
     def check_data(self, prompt: PromptConfig) -> None:
-        """Reads what only playing needs."""
+        """Reads the data that only playing needs, and raises an error if it cannot be used."""
         return
 
     @staticmethod
     def check_backends() -> None:
-        """Refuses a JAX that could not run its rollouts."""
+        """Raises an error if JAX lacks a backend that the game's rollouts need."""
         return
 
     def check_trainable(self) -> None:
-        """Refuses an environment that has only held-out tasks."""
+        """Raises an error if the environment has only held-out tasks."""
         return
 
     def count_tasks(self, split: Split) -> int | None:
@@ -82,7 +107,7 @@ class Environment(abc.ABC):
         return None
 
     def eval_numbers(self, key: jax.Array, tasks: int) -> np.ndarray | None:
-        """Returns an evaluation's numbers for `task_keys`, unless those count from 0."""
+        """Returns an evaluation's numbers for `task_keys`, int[tasks], or None to count from 0."""
         return None
 
     def largest_win(self) -> float | None:
@@ -90,60 +115,56 @@ class Environment(abc.ABC):
         return None
 
     def digests(self) -> dict[str, str]:
-        """Of its data and of a user's code. See `storage/digests.py`."""
+        """Returns digests of the game's data and of a user's code. See `storage/digests.py`."""
         return {} if self.row.rules else plugins.environment_digests(self.entry)
 
     def notes(self) -> list[str]:
-        """What a reader of the run's figures has to know about its tasks."""
+        """Returns what a reader of the run's figures has to know about its tasks."""
         return []
 
     def totals(self, trials: Trials, attempts: int) -> dict[str, float]:
-        """Sums of its own, beside `metrics.totals`."""
+        """Returns the game's own sums over `trials`, which add to those of `metrics.totals`."""
         return {}
 
     @abc.abstractmethod
     def task_keys(self, key: jax.Array, numbers: np.ndarray) -> jax.Array:
-        """As `Dialogue.task_keys`."""
+        """Returns a key for each of `numbers`, int[tasks], as `Dialogue.task_keys` does."""
 
     @abc.abstractmethod
     def task_ids(self, keys: jax.Array, split: Split) -> np.ndarray:
-        """uint64[tasks], equal for tasks that a split would keep together."""
+        """Returns an id for each task key, as uint64[tasks].
+
+        Tasks that a split would keep together have the same id.
+        """
 
     def own_ids(self, keys: jax.Array, split: Split) -> list[str] | None:
-        """What the game itself calls them, if it has names for its tasks."""
+        """Returns the game's own name for each task key, or None if its tasks have no names."""
         return None
 
     @property
     def kinds(self) -> Sequence[str]:
-        """What `Trials.kind` counts through."""
+        """The names of the kinds of task, which `Trials.kind` indexes."""
         return ()
 
     @abc.abstractmethod
     def written(self, start: Any) -> Any:
-        """A task that a user has written, as `Dialogue.given_starts` takes it."""
+        """Returns a task that a user has written, in the form for `Dialogue.given_starts`."""
 
     def training_split(self) -> np.ndarray | None:
-        """The ids of its tasks, if they are listed."""
+        """Returns the ids of all training tasks, as uint64[tasks], if they are listed."""
         return None
 
     def shares_ids(self, other: "Environment") -> bool:
-        """Whether an id means the same task in another environment of the same rules."""
+        """Returns whether an id means the same task in another environment of the same rules."""
         return True
-
-    def check_player(self, name: str) -> None:
-        if name not in self.row.players:
-            raise LamerError(
-                f"{self.config.name} has no player {name!r}. "
-                f"Choose from {', '.join(self.row.players)}."
-            )
 
     @abc.abstractmethod
     def player(self, name: str) -> Player:
-        """One whose play a warm start can imitate."""
+        """Returns a scripted player of a game in JAX."""
 
-    @abc.abstractmethod
-    def play(self, name: str, keys: jax.Array, seed: int, batch: int) -> Attempts:
-        """Has a scripted player play a trial on each held-out task of `keys`.
 
-        `env.max_failures` counts within each `batch` trials.
-        """
+def check_player(game: str, name: str) -> None:
+    """Raises an error unless the game of that `env.name` has such a scripted player."""
+    players = GAMES[game].players
+    if name not in players:
+        raise LamerError(f"{game} has no player {name!r}. Choose from {', '.join(players)}.")

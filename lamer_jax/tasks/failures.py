@@ -1,8 +1,8 @@
 """What a run does about trials whose environment has raised, hung or died."""
 
-from lamer_jax.config import EnvConfig
-from lamer_jax.distributed import hosts
 from lamer_jax.errors import Halt, printable
+
+_MAX_GIST_CHARACTERS = 300
 
 
 class RepeatedFailures(Halt):
@@ -18,26 +18,24 @@ class NoScore(Halt):
             "were tried again, so there is no score. Fix the cause that is reported above, or "
             "raise env.timeout, and run the same command."
         )
-        self.failed, self.trials = failed, trials
+        self.failed = failed
+        self.trials = trials
 
 
-def check(causes: list[str], env: EnvConfig, everything: bool) -> None:
-    """Takes the causes of one batch's failures, and whether no trial at all is left."""
-    if len(causes) >= env.max_failures or everything:
-        mend = (
-            "env.timeout" if len(causes) < env.max_failures else "env.timeout or env.max_failures"
-        )
+def check(causes: list[str], max_failures: int, everything: bool) -> None:
+    """Raises an error if a batch has `env.max_failures` failures, or if `everything` has failed.
+
+    `causes` describes each failed trial, the latest last.
+    """
+    if len(causes) >= max_failures or everything:
+        keys = "env.timeout" if len(causes) < max_failures else "env.timeout or env.max_failures"
         raise RepeatedFailures(
             f"The environment failed in {len(causes)} trials of one batch, most recently with: "
-            f"{gist(causes[-1])} Mend it, or raise {mend}."
+            f"{gist(causes[-1])} Fix it, or raise {keys}."
         )
-
-
-def show(causes: list[str]) -> None:
-    """A `report` for when there is no workdir to write to."""
-    hosts.say("\n\n".join(causes))
 
 
 def gist(cause: str) -> str:
-    """The last line of a traceback."""
-    return printable(cause.splitlines()[-1][:300]).rstrip(".") + "."
+    """Returns the last line of a traceback, as a short printable sentence."""
+    last_line = cause.splitlines()[-1]
+    return printable(last_line[:_MAX_GIST_CHARACTERS]).rstrip(".") + "."

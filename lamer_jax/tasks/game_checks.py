@@ -11,26 +11,30 @@ from envs_jax import Split
 from envs_jax.entries import find
 from envs_jax.players import RandomPlayer
 from lamer_jax import console
-from lamer_jax.config import EnvConfig
-from lamer_jax.config.games import HOST_KEYS
+from lamer_jax.config import EnvConfig, HostConfig
 from lamer_jax.errors import LamerError, blamed
 from lamer_jax.tasks.environment import Style
 from lamer_jax.tasks.plugins import GAME_MEMBERS
 from lamer_jax.text.custom import CustomText, is_key
 
-_SAMPLE = 256  # tasks of each split that are played at random
+_SAMPLED_TASKS = 256  # tasks of each split that are played at random
 
 
 def checked_text(
     entry: str, arguments: dict[str, Any], env: EnvConfig, style: Style
 ) -> tuple[CustomText, float | None]:
-    """Returns the game in words, and the most that a random attempt has earned with a win."""
-    for key in HOST_KEYS:
-        if getattr(env, key) != EnvConfig.model_fields[key].default:
+    """Builds and checks the game that `entry` names.
+
+    Returns the game in words, and the most that a won attempt has earned in random play. That
+    reward is None if no attempt has won.
+    """
+    for key, field in HostConfig.model_fields.items():
+        if key != "name" and env.get(key) != field.default:
             raise LamerError(f"env.{key} has no effect on a game in JAX. Remove it.")
     with blamed(entry):
         game = find(entry)(**arguments)
-    if missing := [name for name in GAME_MEMBERS if not hasattr(game, name)]:
+    missing = [name for name in GAME_MEMBERS if not hasattr(game, name)]
+    if missing:
         raise LamerError(
             f"{entry} lacks {', '.join(missing)}. A game has {', '.join(GAME_MEMBERS)}."
         )
@@ -38,10 +42,14 @@ def checked_text(
         with blamed(entry):
             state = jax.eval_shape(lambda: game.reset(jax.random.key(0), "train"))
             stepped = jax.eval_shape(game.step, state, jnp.int32(0))
-            seen, legal = (jax.eval_shape(f, state) for f in (game.observe, game.legal_actions))
-        _check_shapes(game, state, stepped, seen, legal)
-        rows, cols = [1, 1, *seen.shape][-2:]
-        text = CustomText(game, (rows, cols), style.reasoning, style.symbolic)
+            observation = jax.eval_shape(game.observe, state)
+            legal = jax.eval_shape(game.legal_actions, state)
+        _check_shapes(game, state, stepped, observation, legal)
+        missing_axes = 2 - len(
+            observation.shape
+        )  # A vector is shown as a row, and a scalar as a cell.
+        rows, cols = (1,) * missing_axes + tuple(observation.shape)
+        text = CustomText(game, (rows, cols), style.phrasing)
         largest_win = _check_play(game, entry, style)
     except ValueError as error:
         raise LamerError(f"In {entry}, {error}.") from None
@@ -53,49 +61,62 @@ def checked_text(
     return text, largest_win
 
 
-def _check_shapes(game: Any, state: Any, stepped: Any, seen: Any, legal: Any) -> None:
-    def form(tree: Any) -> Any:
+def _check_shapes(game: Any, state: Any, stepped: Any, observation: Any, legal: Any) -> None:
+    """Raises a `ValueError` unless the game's functions give the right shapes and dtypes.
+
+    The arguments are the abstract results of `reset`, `step`, `observe` and `legal_actions`.
+    """
+
+    def shapes(tree: Any) -> Any:
         return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree)
 
-    if any(form(getattr(state, name, None)) != "bool[]" for name in ("done", "won")):
+    if any(shapes(getattr(state, name, None)) != "bool[]" for name in ("done", "won")):
         raise ValueError("a state must have `done` and `won`, each a boolean scalar")
     if not isinstance(stepped, tuple) or len(stepped) != 2 or getattr(stepped[1], "shape", 0) != ():
         raise ValueError("step must return the next state and a scalar reward")
-    if form(stepped[0]) != form(state):
-        raise ValueError(f"step must keep the state {form(state)}, but gives {form(stepped[0])}")
-    if getattr(seen, "ndim", 3) > 2 or seen.dtype.kind not in "iub":
-        raise ValueError(f"observe must give integers with at most two axes, not {form(seen)}")
-    if form(legal) != f"bool[{game.num_actions}]":
-        raise ValueError(f"legal_actions must give bool[{game.num_actions}], not {form(legal)}")
+    if shapes(stepped[0]) != shapes(state):
+        raise ValueError(
+            f"step must keep the state {shapes(state)}, but gives {shapes(stepped[0])}"
+        )
+    if getattr(observation, "ndim", 3) > 2 or observation.dtype.kind not in "iub":
+        raise ValueError(
+            f"observe must give integers with at most two axes, not {shapes(observation)}"
+        )
+    if shapes(legal) != f"bool[{game.num_actions}]":
+        raise ValueError(f"legal_actions must give bool[{game.num_actions}], not {shapes(legal)}")
 
 
 def _check_play(game: Any, entry: str, style: Style) -> float | None:
-    """Looks for what would give wrong figures without an error. Returns the largest win."""
+    """Plays at random, and raises a `ValueError` for what would silently give wrong figures.
+
+    Returns the most that a won attempt has earned, or None if no attempt has won.
+    """
     player = RandomPlayer(game, legal_only=False)
 
     def turn(state: Any, key: jax.Array) -> tuple[Any, tuple]:
         after, reward = game.step(state, player.act(None, state, key))
         after = jax.tree.map(lambda old, new: jnp.where(state.done, old, new), state, after)
-        return after, (
-            game.observe(after),
-            jnp.where(state.done, 0, reward),
-            after.won > after.done,
-            after.won,
-        )
+        observation = game.observe(after)
+        reward = jnp.where(state.done, 0, reward)
+        unfinished_win = after.won > after.done
+        return after, (observation, reward, unfinished_win, after.won)
 
     def attempt(split: Split, key: jax.Array) -> tuple:
         start = game.reset(key, split)
         keys = jax.random.split(jax.random.fold_in(key, 1), style.trial.turns)
-        return start, game.observe(start), *jax.lax.scan(turn, start, keys)[1]
+        opening = game.observe(start)
+        _, turns = jax.lax.scan(turn, start, keys)
+        return start, opening, *turns
 
-    starts, wins = {}, list[float]()
+    starts: dict[str, set[bytes]] = {}
+    wins: list[float] = []
     for split in ("train", style.split):
         with blamed(entry):
-            keys = jax.random.split(jax.random.key(0), _SAMPLE)
+            keys = jax.random.split(jax.random.key(0), _SAMPLED_TASKS)
             start, *played = jax.jit(jax.vmap(functools.partial(attempt, split)))(keys)
-        opening, seen, reward, unfinished_win, won = jax.device_get(played)
+        opening, observations, reward, unfinished_win, won = jax.device_get(played)
         wins += reward.sum(-1)[won.any(-1)].tolist()
-        values = np.append(opening, seen).astype(int)
+        values = np.append(opening, observations).astype(int)
         if values.min() < 0 or values.max() >= len(game.marks):
             raise ValueError(
                 f"observe gives {values.min()} to {values.max()}, but marks has words for 0 to "
@@ -103,10 +124,14 @@ def _check_play(game: Any, entry: str, style: Style) -> float | None:
             )
         if start.done.any() or start.won.any():
             raise ValueError("reset gives a game that is over. Leave such tasks out")
+        if won.any() and not getattr(game, "has_wins", True):
+            raise ValueError("step sets `won`, but the game has has_wins = False. Remove one")
         if unfinished_win.any() or not np.isfinite(reward).all():
             raise ValueError("step must set `done` along with `won`, and pay finite rewards")
-        leaves = [np.asarray(_plain(leaf)) for leaf in jax.tree.leaves(start)]
-        starts[split] = {b"".join(leaf[i].tobytes() for leaf in leaves) for i in range(_SAMPLE)}
+        leaves = [np.asarray(_without_key_type(leaf)) for leaf in jax.tree.leaves(start)]
+        starts[split] = {
+            b"".join(leaf[i].tobytes() for leaf in leaves) for i in range(_SAMPLED_TASKS)
+        }
     if (
         style.split != "all"
         and getattr(game, "has_splits", True)
@@ -119,5 +144,6 @@ def _check_play(game: Any, entry: str, style: Style) -> float | None:
     return max(wins, default=None)
 
 
-def _plain(leaf: jax.Array) -> jax.Array:
+def _without_key_type(leaf: jax.Array) -> jax.Array:
+    """Returns a random key as its integers, which NumPy can hold, and any other array as it is."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf

@@ -1,48 +1,117 @@
-"""A user's own game and functions: finds them, and takes digests of their code."""
+"""Finds a user's own game and functions, and takes digests of their code."""
 
+import contextlib
 import hashlib
-from collections.abc import Mapping
+import inspect
+import re
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
 
 from envs_jax.entries import find
 from envs_jax.host import TextEnv
+from lamer_jax.config.hooks import HOOKS
 from lamer_jax.errors import LamerError, blamed
-from lamer_jax.storage.digests import USED_BY
 from lamer_jax.tasks import sources
 
 GAME_MEMBERS = ("num_actions", "marks", "reset", "step", "observe", "legal_actions")
 
 
 def find_rules(entry: str) -> type:
-    """The class of a game in JAX, or of a text environment."""
+    """Returns the class that `entry` names, which must be a game in JAX or a text environment."""
     with blamed(entry):
-        found = find(entry)
-    if not isinstance(found, type) or not (issubclass(found, TextEnv) or hasattr(found, "observe")):
+        rules = find(entry)
+    if not isinstance(rules, type) or not (issubclass(rules, TextEnv) or hasattr(rules, "observe")):
         raise LamerError(
             f"{entry} is no environment. Derive it from envs_jax.host.TextEnv, or give it the "
             f"members of a game: {', '.join(GAME_MEMBERS)}."
         )
-    return found
+    return rules
+
+
+def hook_function(key: str, given: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Returns what the hook `key` is set to, as a function of all of the hook's parameters.
+
+    What a user's function raises becomes one line that says where.
+    """
+    hook = HOOKS[key]
+    entry = name_of(given)
+    is_built_in = entry in hook.built_in and isinstance(given, str)
+    with blamed(entry, key):
+        function = find(hook.built_in.get(given, given)) if isinstance(given, str) else given
+    counts = range(len(hook.parameters) - hook.optional, len(hook.parameters) + 1)
+    possible = [count for count in counts if takes(function, count)]
+    if not possible:
+        raise LamerError(f"{key}: {entry} must be a function of ({', '.join(hook.parameters)}).")
+
+    def call(*args: Any) -> Any:
+        with contextlib.nullcontext() if is_built_in else blamed(entry, key):
+            return function(*args[: possible[0]])
+
+    return call
+
+
+def name_of(given: str | Callable[..., Any]) -> str:
+    """Returns what messages call a hook's value."""
+    return given if isinstance(given, str) else getattr(given, "__name__", repr(given))
+
+
+def takes(function: Any, arguments: int) -> bool:
+    """Returns whether a function can be called with that many positional arguments."""
+    try:
+        inspect.signature(function).bind(*[None] * arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def form(value: Any) -> str:
+    """Returns an array's type and shape, or else a value's class, for a message."""
+    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else type(value).__name__
 
 
 def environment_digests(entry: str) -> dict[str, str]:
-    """See `storage/digests.py`."""
+    """Returns the digests of the code of a user's environment. See `storage/digests.py`."""
     rules = find_rules(entry)
-    own = "" if issubclass(rules, TextEnv) else sources.members(rules)
-    texts = {"environment": sources.reachable(rules), "env.entry": own}
-    return _hashed(texts | {"env.entry values": sources.with_values(entry)})
+    members = "" if issubclass(rules, TextEnv) else sources.members(rules)
+    texts = {
+        "environment": sources.reachable(rules),
+        "env.entry": members,
+        "env.entry values": sources.with_values(entry),
+    }
+    return _hashed(texts)
 
 
 def function_digests(entries: Mapping[str, str | None]) -> dict[str, str]:
-    """For each key that names a user's function: of its own code, and of all that it uses."""
+    """Returns digests of each of a user's functions: of its own code, and of all that it uses.
+
+    `entries` maps config keys to their values. A value that names no user's function is skipped.
+    """
     texts: dict[str, str] = {}
     for key, entry in entries.items():
         if entry and ":" in entry and not entry.startswith(("optax:", "optax.")):
             with blamed(entry, key):
                 function = find(entry)
-            texts |= {USED_BY[key]: sources.reachable(function), key: sources.members(function)}
+            texts[str(HOOKS[key].digest)] = sources.reachable(function)
+            texts[key] = sources.members(function)
             texts[f"{key} values"] = sources.with_values(entry)
     return _hashed(texts)
 
 
+def program_digest(function: Callable, *shapes: Any) -> str:
+    """Returns a digest of what a function computes on those shapes, with all of its constants.
+
+    If it calls back into Python, what it computes is unknown, and the digest is like no other.
+    """
+    unplaced = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+    text = jax.jit(lambda *args: function(*args)).lower(*unplaced).as_text()
+    if re.search(r"custom_call @\w*callback|stablehlo\.send", text):
+        return uuid.uuid4().hex
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def _hashed(texts: dict[str, str]) -> dict[str, str]:
+    """Returns the SHA-256 of each text that is not empty."""
     return {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items() if text}

@@ -1,4 +1,4 @@
-"""A probe: a game whose optima are known."""
+"""The environment for probes, which are games whose optimal policies are known."""
 
 from typing import Any
 
@@ -6,21 +6,27 @@ from envs_jax import probes
 from lamer_jax.errors import LamerError
 from lamer_jax.tasks.jax_game import JaxEnvironment
 from lamer_jax.text.probes import ProbeText
+from lamer_jax.text.wording import Phrasing
 
 
 class ProbeEnvironment(JaxEnvironment):
-    def worded(self, game: Any, turns: int, reasoning: bool, symbolic: bool) -> ProbeText:
+    """A probe, whose notes give the best score that a policy can reach."""
+
+    def worded(self, game: Any, turns: int, phrasing: Phrasing) -> ProbeText:
         if turns < game.turns:
             raise LamerError(
                 f"{self.config.name} cannot be won in {turns} turn(s). Set trial.turns to "
                 f"{game.turns}."
             )
         self.game: probes.Probe = game
-        return ProbeText(game, turns, reasoning, symbolic)
+        return ProbeText(game, turns, phrasing)
 
     def notes(self) -> list[str]:
+        if self.trial_rules.chooses_starts:  # The optima are for attempts at one task.
+            return []
         attempts = self.style.trial.attempts
-        best, myopic = (solve(self.game, attempts)[-1] for solve in (probes.best, probes.myopic))
+        best = probes.best(self.game, attempts)[-1]
+        myopic = probes.myopic(self.game, attempts)[-1]
         return [
             f"The best pass@{attempts} is {best:.3f}, and {myopic:.3f} for a policy that makes the "
             "most of each attempt alone."

@@ -10,56 +10,78 @@ from envs_jax import Split
 from envs_jax.host import Observation
 from envs_jax.host.pool import NEEDS_PROCESS, Pool
 from envs_jax.host.serving import Request
-from lamer_jax.config import EnvConfig
+from lamer_jax.config import HostConfig
 from lamer_jax.errors import LamerError, blamed
 from lamer_jax.tasks import failures
 from lamer_jax.text.host_game import HostGame
 
-PLAYED, OPENED = 12, 64  # how many training tasks get an attempt, and how many are only looked at
+PLAYED = 12  # how many tasks get an attempt
+OPENED = 64  # how many tasks' first observations are read, including those of the played tasks
 
 
 class Attempt(NamedTuple):
+    """The actions and observations of one attempt at a task."""
+
     task: int
     actions: list[str]
     seen: list[Observation]  # the opening, and one after each action
 
 
 class Sample:
-    """It passes over a failed game, which is for the run to count when it meets that."""
+    """A few games of a text environment, played at random.
 
-    def __init__(self, game: HostGame, env: EnvConfig, turns: int, split: Split = "train") -> None:
-        self._game, self._env, self._turns, self._split = game, env, turns, split
+    A game that fails is skipped. The run counts that failure when it meets the task itself.
+    """
+
+    def __init__(self, game: HostGame, env: HostConfig, turns: int, split: Split = "train") -> None:
+        self._game = game
+        self._env = env
+        self._turns = turns
+        self._split = split
         self._failures: list[str] = []
         self.attempts: list[Attempt] = []
 
     @property
     def lists_no_actions(self) -> bool:
-        return bool(self.attempts) and not any(each.seen[0].actions for each in self.attempts)
+        """Whether attempts were played, and none of their first observations lists actions."""
+        if not self.attempts:
+            return False
+        return not any(attempt.seen[0].actions for attempt in self.attempts)
 
-    def play(self) -> None:
-        """Plays at random, and again while another game goes on beside it, as in a rollout."""
+    def play(self, repeats_tasks: bool) -> None:
+        """Fills `attempts` by random play, and checks that each attempt can be replayed.
+
+        A task may open differently each time, unless the schedule `repeats_tasks`.
+        """
         with contextlib.closing(self._pool()) as pool:
             for number in self._until_too_many_fail(range(PLAYED)):
                 with contextlib.suppress(_Failed):
-                    self.attempts.append(self._attempt(pool, number, self._turns))
-                    if self._game.env.replays:
-                        self._replay(pool, self.attempts[-1], self.attempts[-2:][0])
+                    attempt = self._attempt(pool, number, self._turns)
+                    other = self.attempts[-1] if self.attempts else attempt
+                    self.attempts.append(attempt)
+                    if self._opens_alike(pool, attempt, repeats_tasks) and self._game.env.replays:
+                        self._replay(pool, attempt, other)
 
     def openings(self) -> list[Attempt]:
-        found = []
+        """Returns attempts without actions, for further tasks and for the longest ones.
+
+        Raises an error if every game so far has failed.
+        """
+        openings = []
         with contextlib.closing(self._pool()) as pool:
             for number in self._until_too_many_fail(range(PLAYED, OPENED)):
                 with contextlib.suppress(_Failed):
-                    found.append(self._attempt(pool, number, 0))
-            for task in self._game.env.longest_tasks() if found else ():
+                    openings.append(self._attempt(pool, number, 0))
+            longest_tasks = self._game.env.longest_tasks() if openings else ()
+            for task in longest_tasks:
                 with contextlib.suppress(_Failed):
-                    found.append(Attempt(task, [], [self._ask(pool, Request(0, task, []))]))
-        if not (self.attempts or found):
+                    openings.append(Attempt(task, [], [self._ask(pool, Request(0, task, []))]))
+        if not (self.attempts or openings):
             raise LamerError(
                 f"{self._game.entry} failed in each of its first {len(self._failures)} games, last "
-                f"with: {failures.gist(self._failures[-1])} Mend it, or raise env.timeout."
+                f"with: {failures.gist(self._failures[-1])} Fix it, or raise env.timeout."
             )
-        return found
+        return openings
 
     def _until_too_many_fail(self, numbers: range) -> Iterator[int]:
         return itertools.takewhile(lambda _: len(self._failures) < self._env.max_failures, numbers)
@@ -70,31 +92,53 @@ class Sample:
         )
 
     def _attempt(self, pool: Pool, number: int, turns: int) -> Attempt:
-        task, rng = self._game.draw(self._split, 0, number), random.Random(number)
-        actions, seen = list[str](), [self._ask(pool, Request(0, task, []))]
+        """Draws the task at `number`, and plays up to `turns` random actions."""
+        task = self._game.draw(self._split, 0, number)
+        rng = random.Random(number)
+        actions: list[str] = []
+        seen = [self._ask(pool, Request(0, task, []))]
         while len(actions) < turns and not seen[-1].done:
             with blamed(self._game.entry):
                 actions = [*actions, self._game.env.random_action(seen[-1], rng)]
             seen.append(self._ask(pool, Request(0, task, actions)))
         return Attempt(task, actions, seen)
 
+    def _opens_alike(self, pool: Pool, attempt: Attempt, required: bool) -> bool:
+        """Returns whether a task opens as it did in `attempt`, or raises an error if it has to."""
+        first = attempt.seen[0].text
+        second = self._ask(pool, Request(0, attempt.task, [])).text
+        if first != second and required:
+            raise LamerError(
+                f"{self._game.entry} does not replay task {attempt.task}: it opened with "
+                f"{first!r:.80} and then with {second!r:.80}. This trial.schedule repeats a task. "
+                "Keep nothing across a reset, and draw only from a random.Random(task) that reset "
+                "makes. If every reset is meant to be new, set trial.schedule to new_tasks, or "
+                "trial.attempts to 1."
+            )
+        return first == second
+
     def _replay(self, pool: Pool, attempt: Attempt, other: Attempt) -> None:
+        """Plays `attempt` again, and raises an error if an observation differs.
+
+        The `other` attempt is played beside it, as it would be in a rollout.
+        """
         for count, before in enumerate(attempt.seen):
-            now = self._ask(pool, request := Request(0, attempt.task, attempt.actions[:count]))
+            request = Request(0, attempt.task, attempt.actions[:count])
+            now = self._ask(pool, request)
             self._ask(pool, Request(1, other.task, other.actions[:count]))
             for name in now._fields:
                 first, second = getattr(before, name), getattr(now, name)
-                if first != second and not (name == "actions" and {*first} == {*second}):
+                if first != second and not (name == "actions" and set(first) == set(second)):
                     raise LamerError(
                         f"{self._game.entry} does not replay task {request.task}: after the "
                         f"actions {request.actions}, its {name} was {first!r:.80} and then "
-                        f"{second!r:.80}. Every attempt must meet the same task. Keep nothing "
-                        "across a reset, and draw only from a random.Random(task) that reset "
-                        "makes. If chance is meant to differ between attempts, give the class "
-                        "replays = False."
+                        f"{second!r:.80}. Keep nothing across a reset, and draw only from a "
+                        "random.Random(task) that reset makes. If chance after the opening is "
+                        "meant to differ between attempts, give the class replays = False."
                     )
 
     def _ask(self, pool: Pool, request: Request) -> Observation:
+        """Returns the observation for a request, or records the failure and raises `_Failed`."""
         (seen,) = pool.play([request])
         if seen is NEEDS_PROCESS:
             raise LamerError(seen.cause)

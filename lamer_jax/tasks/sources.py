@@ -13,11 +13,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_OURS = ("envs_jax", "lamer_jax")
+_OUR_PACKAGES = ("envs_jax", "lamer_jax")
 
 
 def reachable(code: Any) -> str:
-    """Without comments and layout. The rest of a module, like a script's settings, is no part."""
+    """Returns the source of `code` and of the user's code that it refers to.
+
+    Comments and layout are left out. So is the rest of a module, such as a script's settings.
+    """
     return "\n".join(_Walk(_package(code)).of_value("", code, ()))
 
 
@@ -33,21 +36,24 @@ def with_values(entry: str) -> str:
 
 
 class _Walk:
-    """Yields the texts of a user's code. What it yields is part of the stored format."""
+    """Yields the texts of a user's code, each once. What it yields is part of the stored format."""
 
     def __init__(self, package: str) -> None:
-        self._package, self._seen = package, set[Any]()
+        self._package = package
+        self._seen: set[Any] = set()
         self._libraries = tuple(sysconfig.get_paths().values())
 
     def is_users(self, value: Any) -> bool:
+        """Returns whether a value is defined in the user's code, and not in a library."""
         module = sys.modules.get(_module_name(value))
         return self._is_users_file(_package(value), getattr(module, "__file__", None))
 
     def _is_users_file(self, package: str, file: str | None) -> bool:
         is_installed = file is None or file.startswith(self._libraries)
-        return package not in _OURS and (package == self._package or not is_installed)
+        return package not in _OUR_PACKAGES and (package == self._package or not is_installed)
 
     def of_code(self, value: Any) -> Iterator[str]:
+        """Yields the texts of a user's class, function or module, and of a class's bases."""
         if id(value) in self._seen or not self.is_users(value):
             return
         self._seen.add(id(value))
@@ -62,6 +68,7 @@ class _Walk:
             yield from self.of_code(base)
 
     def of_tree(self, tree: ast.AST, module: ModuleType | None) -> Iterator[str]:
+        """Yields the text of `tree`, and the texts of the globals of `module` that it names."""
         yield ast.unparse(tree)
         if module is not None:
             names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
@@ -69,7 +76,10 @@ class _Walk:
                 yield from self.of_name(module, name)
 
     def of_name(self, module: ModuleType, name: str) -> Iterator[str]:
-        """As it is written, since a counter's or a cache's value changes while it runs."""
+        """Yields the texts of a global: the statements that assign it, or else its value.
+
+        The statements are preferred, because the value of a counter or a cache changes in a run.
+        """
         if (module, name) in self._seen:
             return
         self._seen.add((module, name))
@@ -81,6 +91,10 @@ class _Walk:
             yield from self.of_value(name, getattr(module, name), ())
 
     def of_value(self, name: str, value: Any, mutable: tuple[type, ...]) -> Iterator[str]:
+        """Yields the texts of a value that is code, or `name = value` for a plain value.
+
+        `mutable` lists the containers, besides tuples, that count as plain.
+        """
         value = inspect.unwrap(value) if callable(value) else getattr(value, "__func__", value)
         if isinstance(value, type | ModuleType) or inspect.isfunction(value):
             yield from self.of_code(value)
@@ -89,7 +103,7 @@ class _Walk:
 
 
 class _WalkWithValues(_Walk):
-    """Also follows what is bound at run time."""
+    """A walk that also follows the values that are bound at run time."""
 
     def of_name(self, module: ModuleType, name: str) -> Iterator[str]:
         is_new = (module, name) not in self._seen
@@ -116,22 +130,22 @@ class _WalkWithValues(_Walk):
             return
         self._seen.add(("bound", id(value)))
         if isinstance(value, functools.partial):
-            arguments = {str(n): each for n, each in enumerate((value.func, *value.args))}
-            for key, each in sorted((arguments | value.keywords).items()):
-                yield from self.of_value(f"{name}({key})", each, (list, dict))
+            positional = {str(n): argument for n, argument in enumerate((value.func, *value.args))}
+            for key, argument in sorted((positional | value.keywords).items()):
+                yield from self.of_value(f"{name}({key})", argument, (list, dict))
         elif self.is_users(value):
-            for key, each in _bound_values(value):
-                yield from self.of_value(f"{name}.{key}", each, ())
+            for key, bound in _bound_values(value):
+                yield from self.of_value(f"{name}.{key}", bound, ())
 
 
 def _bound_values(function: Any) -> Iterator[tuple[str, Any]]:
     """Yields a function's closure and defaults, or an object's class and settings.
 
-    What the code itself assigns to is state, such as a counter, and no setting.
+    What the code itself assigns to is state, such as a counter, and is left out.
     """
     if inspect.isfunction(function):
         tree = _parsed(function)
-        state = {n for node in _nodes(tree, ast.Nonlocal) for n in node.names}
+        state = {name for node in _nodes(tree, ast.Nonlocal) for name in node.names}
         closure = inspect.getclosurevars(function).nonlocals
         yield from ((name, closure[name]) for name in sorted(closure.keys() - state))
         yield "defaults", function.__defaults__
@@ -139,27 +153,28 @@ def _bound_values(function: Any) -> Iterator[tuple[str, Any]]:
         return
     owner = getattr(function, "__self__", function)
     yield "class", type(owner)
-    methods = inspect.getmembers(type(owner), inspect.isfunction)
-    state = {
-        node.attr
-        for name, method in methods
-        if name != "__init__"
-        for node in _nodes(_parsed(method), ast.Attribute)
-        if isinstance(node.ctx, ast.Store)
-    }
+    state = set()
+    for name, method in inspect.getmembers(type(owner), inspect.isfunction):
+        if name != "__init__":
+            attributes = _nodes(_parsed(method), ast.Attribute)
+            state.update(node.attr for node in attributes if isinstance(node.ctx, ast.Store))
     settings = getattr(owner, "__dict__", {})
     yield from ((name, settings[name]) for name in sorted(settings.keys() - state))
 
 
 def _nodes(tree: ast.AST | None, kinds: Any) -> Iterator[Any]:
-    return (node for node in (ast.walk(tree) if tree else ()) if isinstance(node, kinds))
+    """Yields the nodes of the given `kinds` in a tree, if there is a tree."""
+    if tree is not None:
+        yield from (node for node in ast.walk(tree) if isinstance(node, kinds))
 
 
 def _is_rebound(module: ModuleType, name: str) -> bool:
+    """Returns whether a `global` statement in the module names `name`."""
     return any(name in node.names for node in _nodes(_parsed(module), ast.Global))
 
 
 def _imported_in_functions(tree: ast.AST) -> Iterator[str]:
+    """Yields each name that is imported inside a function and may be that of a module."""
     for function in _nodes(tree, ast.FunctionDef):
         for node in _nodes(function, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -180,13 +195,21 @@ def _source_file(module: str) -> str | None:
 
 
 def members(code: Any) -> str:
-    """The part of that by which workdirs know a game or a function: its own plain members."""
+    """Returns the source of a function, or of a class's own plain members.
+
+    Unlike `reachable`, it does not follow references. Workdirs identify a game or a function by it.
+    """
+    if (
+        callable(code) and _package(code) in _OUR_PACKAGES
+    ):  # That code may change with each release.
+        return ""
     if isinstance(code, type):
-        public = [(name, member) for name, member in vars(code).items() if name[:2] != "__"]
-        return "\n".join(f"{name} {members(member)}" for name, member in sorted(public))
+        names = sorted(name for name in vars(code) if not name.startswith("__"))
+        return "\n".join(f"{name} {members(vars(code)[name])}" for name in names)
     if isinstance(code, str | int | float):
         return repr(code)
-    return ast.unparse(tree) if (tree := _parsed(code)) else ""
+    tree = _parsed(code)
+    return ast.unparse(tree) if tree else ""
 
 
 def _module_name(value: Any) -> str:
@@ -198,16 +221,22 @@ def _package(value: Any) -> str:
 
 
 def _parsed(code: Any) -> ast.Module | None:
+    """Returns the syntax tree of `code`, or None if its source cannot be read or parsed."""
     try:
         return ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, TypeError, SyntaxError):
         return None
 
 
-def _origin(module: ModuleType | None, name: str) -> tuple[ModuleType | None, str]:
-    """Where a name that came by `from ... import` is from, and what it is called there."""
+def _statements(module: ModuleType | None) -> list[ast.stmt]:
+    """Returns the top-level statements of a module, or none if it has no source."""
     tree = _parsed(module)
-    for statement in tree.body if tree else ():
+    return tree.body if tree else []
+
+
+def _origin(module: ModuleType | None, name: str) -> tuple[ModuleType | None, str]:
+    """Follows `from ... import` to the module that defines a name, and to its name there."""
+    for statement in _statements(module):
         if isinstance(statement, ast.ImportFrom):
             relative = "." * statement.level + (statement.module or "")
             home = sys.modules.get(
@@ -220,20 +249,18 @@ def _origin(module: ModuleType | None, name: str) -> tuple[ModuleType | None, st
 
 
 def _assignments(module: Any, name: str) -> list[ast.stmt]:
-    tree = _parsed(module)
-    return [
-        statement
-        for statement in (tree.body if tree else ())
-        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
-        and any(
-            isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name
-            for node in ast.walk(statement)
-        )
-    ]
+    """Returns the top-level statements of a module that assign to `name`."""
+    assignments: list[ast.stmt] = []
+    for statement in _statements(module):
+        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            names = _nodes(statement, ast.Name)
+            if any(isinstance(node.ctx, ast.Store) and node.id == name for node in names):
+                assignments.append(statement)
+    return assignments
 
 
 def _is_plain(value: Any, mutable: tuple[type, ...]) -> bool:
-    """Whether its `repr` is the same in every process."""
+    """Returns whether the `repr` of a value is the same in every process."""
     if isinstance(value, (tuple, *mutable)):
         items = value.items() if isinstance(value, dict) else value
         return all(_is_plain(item, mutable) for item in items)  # type: ignore[attr-defined]

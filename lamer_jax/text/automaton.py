@@ -1,6 +1,7 @@
-"""A reply as an automaton over bytes, and its lifting to tokens. Runs once, on the host.
+"""Builds an automaton that reads a reply byte by byte, and lifts it to tokens.
 
-Tags split and merge with their neighbours (` <`, `action`, `>(`), so no fixed ids can find them.
+Both steps run once, on the host. Tags split and merge with their neighbours (` <`, `action`, `>(`),
+so no fixed ids can find them.
 """
 
 import string
@@ -24,7 +25,7 @@ class Tagged(NamedTuple):
 
 
 class Names:
-    """A `Syntax` of some texts. A state is what has been read."""
+    """A `Syntax` in which each of a list of texts is an action. A state is the text read so far."""
 
     start = ""
 
@@ -41,10 +42,12 @@ class Names:
 
 
 class Verbatim(Names):
-    """Unlike with any other syntax, case and spaces count."""
+    """A `Names` syntax in which case and spaces count, as they do in no other syntax."""
 
 
 class State(NamedTuple):
+    """A state of the automaton that reads a reply."""
+
     outcome: int  # RUNNING, INVALID or the action
     kind: int = 0  # which `Tagged`
     pending: str = ""  # the latest characters, if they may be the start of a tag
@@ -55,23 +58,29 @@ class State(NamedTuple):
 def byte_automaton(
     kinds: Sequence[Tagged], strict: bool, reasoning: bool, opened: bool = False
 ) -> tuple[list[State], np.ndarray]:
-    """Returns the states and int[states, 256] transitions. Kind k starts in state k + 1.
+    """Returns the states of the automaton over bytes, and its int[states, 256] transitions.
 
-    A reply ends at its first closing tag, and the last opening tag before that counts. If
-    `strict`, the first opening tag must be the one, and without `reasoning` it must come first.
-    If that tag is `opened` by the prompt, the reply also ends at an action that cannot go on.
+    A reply of kind k starts in state k + 1. It ends at its first closing tag, and the last opening
+    tag before that counts. If `strict`, there may be only one opening tag, and without `reasoning`
+    it must come first. If the prompt has `opened` the tag, the reply also ends at an action that no
+    character can extend.
 
-    Outside a body, tags between `<think>` and `</think>` are only weighed, and do not count.
+    Outside a body, tags between `<think>` and `</think>` are part of the thinking and do not count.
     """
-    failed, may_think = State(INVALID), reasoning or not strict
+    failed = State(INVALID)
+    may_think = reasoning or not strict
 
     def advance(state: State, char: str) -> State:
-        if state.outcome != RUNNING and state.body is not None:  # "red" is no part of "redo".
+        """Returns the state that follows `state` on one character."""
+        if state.outcome != RUNNING and state.body is not None:
+            # The action has ended without its closing tag. The rest of its last token must not
+            # continue the word, or "redo" would be read as "red".
             return State(state.outcome) if char in f"<{string.whitespace}" else failed
         if state.outcome != RUNNING:
             return state
         tag, syntax = kinds[state.kind]
-        text, body = state.pending + char, state.body
+        text = state.pending + char
+        body = state.body
         if state.thinking:
             if text == THINK_END:
                 return state._replace(pending="", thinking=False)
@@ -85,16 +94,22 @@ def byte_automaton(
         if text == f"</{tag}>":
             action = None if body is None else syntax.action(body)
             return failed if action is None else State(action)
+
+        # Hold back the characters that may begin a tag. The others are plain text.
         if f"<{tag}>".startswith(text) or f"</{tag}>".startswith(text):
             pending, plain = text, ""
+        elif char == "<":
+            pending, plain = "<", state.pending
         else:
-            pending, plain = ("<", state.pending) if char == "<" else ("", text)
+            pending, plain = "", text
         body = _feed(syntax, body, plain)
         if pending and body is not None and syntax.action(body) is None:
             # No closing tag can follow yet. Giving up early keeps the automaton small.
             body = body if _feed(syntax, body, "<") is not None else None
-        if strict and body is None and (state.body is not None or (plain and not reasoning)):
-            return failed
+        if strict and body is None:
+            body_is_malformed = state.body is not None
+            if body_is_malformed or (plain and not reasoning):
+                return failed
         if opened and body is not None and _complete(syntax, body):
             return State(cast(int, syntax.action(body)), body=True)
         return state._replace(pending=pending, body=body)
@@ -108,23 +123,28 @@ def byte_automaton(
     for state in states:  # grows until no new state turns up
         row = [advance(state, char) for char in chars]
         for following in row:
-            if numbers.setdefault(following, len(states)) == len(states):
+            if following not in numbers:
+                numbers[following] = len(states)
                 states.append(following)
         rows.append([numbers[following] for following in row])
-    columns = [chars.index(chr(b)) if chr(b) in chars else 0 for b in range(256)]
+    # Every other byte acts like NUL, which is sorted first.
+    columns = [chars.index(chr(byte)) if chr(byte) in chars else 0 for byte in range(256)]
     return states, np.array(rows, np.int32)[:, columns]
 
 
 def _restart(char: str) -> str:
+    """Returns the pending text after `char` has broken off a tag. Only "<" begins a new one."""
     return char if char == "<" else ""
 
 
 def _complete(syntax: Syntax, body: Any) -> bool:
+    """Returns whether the state `body` is an action that no character can extend."""
     ends = all(syntax.feed(body, char) is None for char in f"{syntax.alphabet}\0")
     return ends and syntax.action(body) is not None
 
 
 def _feed(syntax: Syntax, body: Any, text: str) -> Any:
+    """Returns the syntax's state after `text`, or None if the body is not well formed."""
     verbatim = isinstance(syntax, Verbatim)
     for char in text if verbatim else text.lower():
         if body is not None and (verbatim or char not in string.whitespace):
@@ -133,23 +153,27 @@ def _feed(syntax: Syntax, body: Any, text: str) -> Any:
 
 
 def lift(transitions: np.ndarray, spellings: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each token's class, and int[states, classes] transitions.
+    """Lifts int[states, 256] transitions over bytes to transitions over classes of tokens.
 
-    Tokens that move every state alike share a class, which makes the table some hundred times
-    smaller than one with a column for each token.
+    Returns each token's class, int[vocab], and the transitions, int[states, classes]. Tokens that
+    move every state alike share a class, which makes the table some hundred times smaller than one
+    with a column for each token.
     """
+    # A move is int[states]: where some bytes take each state. Move 0 is that of no bytes.
     moves = [np.arange(len(transitions), dtype=np.int32)]
     numbers = {moves[0].tobytes(): 0}
-    extended: dict[tuple[int, int], int] = {}
+    extended: dict[tuple[int, int], int] = {}  # (move, one more byte) -> move
     classes = []
     for spelling in spellings:
         current = 0
         for byte in spelling:
             if (current, byte) not in extended:
                 move = transitions[moves[current], byte]
-                extended[current, byte] = numbers.setdefault(move.tobytes(), len(moves))
-                if extended[current, byte] == len(moves):
+                key = move.tobytes()
+                if key not in numbers:
+                    numbers[key] = len(moves)
                     moves.append(move)
+                extended[current, byte] = numbers[key]
             current = extended[current, byte]
         classes.append(current)
     used, token_class = np.unique(classes, return_inverse=True)

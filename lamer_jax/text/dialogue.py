@@ -11,26 +11,27 @@ import numpy as np
 
 from envs_jax import Split
 from lamer_jax.config import PromptConfig, TrialConfig
-from lamer_jax.text.game import Wording
 from lamer_jax.text.grammar import ACTION_TAG, REMARK_TAG, Grammar
 from lamer_jax.text.ids import Ids
 from lamer_jax.text.prompt import Page, Prompter, Sizes
 from lamer_jax.text.remark import RemarkCutter
+from lamer_jax.text.rules import TrialRules
 from lamer_jax.text.vocabulary import Vocabulary
+from lamer_jax.text.wording import Wording
 
 
 class Turn(NamedTuple):
-    """What an action has led to."""
+    """The result of playing one action."""
 
     state: Any  # a pytree with `done` and `won`
     reward: jax.Array
     action: Ids  # as later prompts show it
     mistake: jax.Array  # see `Trials`
-    choice: jax.Array  # the same
+    choice: jax.Array  # see `Trials`
 
 
 class Info(NamedTuple):
-    """What a step's record says beside its reward. See `Trials`."""
+    """The values that a step records beside its reward. `Trials` describes each field."""
 
     score: Any = np.float32(0)
     kind: Any = np.int32(0)
@@ -49,9 +50,10 @@ class Dialogue(abc.ABC):
     that take a state are pure and unbatched.
     """
 
-    can_fail = False  # whether a trial can
-    page_words = 0  # what pages and their legal actions add to a step's record
-    quorum = 1  # `serve` is quickest with this many replies at a time
+    can_fail = False  # whether a trial can fail
+    page_words = 0  # the 32-bit words that pages and their legal actions add to a step's record
+    host: Any = None  # int32[]: which of this process's bridges answers, if one has to
+    quorum = 1  # `serve` is fastest with this many replies at a time
 
     def __init__(
         self,
@@ -59,12 +61,18 @@ class Dialogue(abc.ABC):
         sizes: Sizes,
         grammar: Grammar,
         words: Vocabulary,
-        trial: TrialConfig,
+        rules: TrialRules,
         prompt: PromptConfig,
+        split: Split,
     ) -> None:
-        self.vocabulary, self.trial, self.grammar = words, trial, grammar
+        """`split` is that of evaluations, from which a schedule draws its tasks."""
+        self.vocabulary = words
+        self.rules = rules
+        self.trial = trial = rules.config
+        self.split = split
+        self.grammar = grammar
         tags = grammar.forced(ACTION_TAG), grammar.forced(REMARK_TAG)
-        self.prompt = Prompter(wording, words, trial, prompt, sizes, tags)
+        self.prompt = Prompter(wording, words, rules, prompt, sizes, tags)
         self.cut_remark = RemarkCutter(grammar, words, prompt.remark_tokens)
         self.max_reply = grammar.longest
         self.max_context = self.prompt.capacity + self.max_reply
@@ -72,118 +80,169 @@ class Dialogue(abc.ABC):
         longest_reply = self.max_reply if trial.reflects else grammar.turn_limit
         self.longest_context = self.prompt.capacity + longest_reply
 
-    def shortened(self, trial: TrialConfig) -> Self:
-        """The same tables and workers, for trials of no more attempts."""
+    def for_training(self, trial: TrialConfig) -> Self:
+        """Returns a copy that plays `trial` on training tasks, with the same tables and workers.
+
+        `trial` must have no more attempts than the dialogue was built for.
+        """
         other = copy.copy(self)
-        other.trial = trial
+        other.trial, other.split = trial, "train"
         return other
 
     def given_starts(self) -> Self:
-        """The same, for tasks that come prepared: those of `Environment.written`."""
+        """Returns a copy that takes tasks already prepared, as `Environment.written` gives them."""
         other = copy.copy(self)
         other.prepare = lambda task_keys, split: task_keys  # type: ignore[method-assign]
         return other
 
     @abc.abstractmethod
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
-        """What names each of those tasks in the sequence that `key` draws."""
+        """Returns the keys of the tasks at `numbers`, int[tasks], in the sequence `key` draws."""
 
     @abc.abstractmethod
     def prepare(self, task_keys: jax.Array, split: Split) -> Any:
-        """What `open` needs for each task."""
+        """Returns what `open` needs for each task, with the leading axis [tasks]."""
 
     def open(self, prepared: Any, wanted: jax.Array, split: Split) -> Any:
-        """The first state of a new trial, for each lane that is `wanted`."""
+        """Returns the first state of a new trial for each lane that is `wanted`, bool[lanes]."""
         return prepared
 
-    def serve(self, replies: Ids, first: jax.Array, wanted: jax.Array) -> Any:
-        """What `act` needs for each lane that is `wanted`. `first`: of its attempt's turns."""
+    def reopen(self, starts: Any, chosen: Any, wanted: jax.Array) -> Any:
+        """Returns the first state of the start that a schedule has `chosen`, in each `wanted` lane.
+
+        `starts` are the first states of the lanes' last attempts.
+        """
+        return chosen
+
+    def serve(self, replies: Ids, first: jax.Array, attempt: jax.Array, wanted: jax.Array) -> Any:
+        """Returns what `act` needs for each lane that is `wanted`.
+
+        All arguments have the leading axis [lanes]. `first` marks the replies that begin an
+        attempt, and `attempt` counts from 0.
+        """
         return None
 
+    def for_schedule(self, start: Any, state: Any) -> tuple[Any, Any]:
+        """Returns an attempt's first and last state as a schedule sees them. See `Ending`."""
+        return start, state
+
     @abc.abstractmethod
-    def act(self, state: Any, outcome: jax.Array, served: Any) -> Turn: ...
+    def act(self, state: Any, outcome: jax.Array, served: Any) -> Turn:
+        """Plays one turn, given the reply's `Grammar.outcome` and the lane's result of `serve`."""
 
     @abc.abstractmethod
     def observation(self, state: Any) -> Ids:
-        """As the history shows it."""
+        """Returns the observation as a prompt's history shows it."""
 
     @abc.abstractmethod
     def board(self, state: Any) -> jax.Array:
-        """The observation as `Trials.before` records it."""
+        """Returns the observation as `Trials.before` records it."""
 
     @abc.abstractmethod
     def spell_board(self, board: np.ndarray) -> str:
-        """That as text, on the host."""
+        """Returns a result of `board` as text. Runs on the host."""
 
     def page(self, state: Any) -> Page | None:
-        """More, for as long as this observation is the newest."""
+        """Returns the full page that prompts show while this observation is the newest, if any."""
         return None
 
     def feedback(self, state: Any) -> Ids | None:
-        """What later attempts are told of this one, in a game that gives feedback."""
+        """Returns what later attempts are told about this one, or None if the game gives none."""
         return None
 
     @abc.abstractmethod
     def legal(self, state: Any) -> jax.Array:
-        """For `Grammar.allowed`."""
+        """Returns the legal actions for `Grammar.allowed`: bool[actions], or a trie's edges."""
 
     @abc.abstractmethod
     def anchor(self, state: Any) -> jax.Array:
-        """uint32[2]: 64 bits of hash of the bare observation."""
+        """Returns uint32[2]: a 64-bit hash of the observation alone."""
 
     def info(self, state: Any) -> Info:
+        """Returns the values to record for the step that led to `state`."""
         return jax.tree.map(jnp.asarray, Info())
 
     def take_failures(self) -> list[str]:
-        """Why trials have failed since the last call."""
+        """Returns the reasons why trials have failed since the last call."""
         return []
 
     def let_grow(self, limits: Sequence[str]) -> None:
-        """Names the limits that must not cut. A trial with a text that is longer fails."""
+        """Sets the limits that must not cut a text. A trial whose text exceeds one fails."""
         return
 
     def take_needs(self) -> list[tuple[str, int]]:
-        """Returns those limits that texts have exceeded since the last call, with their tokens."""
+        """Returns the limits of `let_grow` that texts have exceeded since the last call.
+
+        An item is the limit's config key and the number of tokens that it must be raised to.
+        """
         return []
 
     def metric_names(self) -> list[str]:
-        """Those that this process has met."""
+        """Returns the names of the environment's metrics that this process has seen."""
         return []
+
+    def twin(self, game: Any) -> Self:
+        """Returns a dialogue for an equal game, whose trials this one's programs can play.
+
+        `game` is a `TextGame` or a `HostGame`. The twin has its own workers, if it needs any.
+        """
+        return self
+
+    def served_by(self, host: Any) -> Self:
+        """Returns a copy whose callbacks go to a twin's `host`, which may be traced or None."""
+        other = copy.copy(self)
+        if host is not None:
+            other.host = host
+        return other
 
     def close(self) -> None:
         """Ends any workers."""
         return
 
     def without_host(self) -> None:
-        """Makes its programs fit to compile for a GPU that is not there, and unfit to run."""
+        """Lets the dialogue's programs compile for an absent GPU. They must then not be run."""
         return
 
-    # One trial, outside the compiled loop. Those that are played side by side have a `slot` each.
+    # The methods below play one trial outside the compiled loop. Trials that are played side by
+    # side each have their own `slot`.
 
     def open_one(self, task_key: jax.Array, split: Split, slot: int = 0) -> Any:
+        """Returns the first state of one trial."""
         keys = jax.tree.map(lambda x: x[None], task_key)
         return jax.tree.map(lambda x: x[0], self.prepare(keys, split))
 
-    def serve_one(
-        self, state: Any, reply: Ids, first: jax.Array, reflection: bool, slot: int = 0
-    ) -> Any:
+    def reopen_one(self, start: Any, chosen: Any, slot: int = 0) -> Any:
+        """Returns the first state of the start that a schedule has `chosen` for one trial."""
+        return chosen
+
+    def serve_one(self, reply: Ids, first: jax.Array, attempt: jax.Array, slot: int = 0) -> Any:
+        """Returns what `act` needs for one turn's reply. The arguments are as for `serve`."""
+        return None
+
+    def unserved(self, state: Any) -> Any:
+        """Returns what stands in for the result of `serve_one` when the reply is a reflection."""
         return None
 
     @abc.abstractmethod
     def told(self, observation: Any, action: str | None) -> Any:
-        """In place of `open_one`, or after an `action` of `serve_one`: what a user's game shows."""
+        """Converts an observation from a game that the user runs, and returns it as a state.
+
+        The result replaces that of `open_one` if `action` is None, and otherwise that of
+        `serve_one`.
+        """
 
     @abc.abstractmethod
     def action_text(self, reply: Sequence[int], outcome: int) -> str:
-        """What a turn's reply has chosen. Empty if it is invalid."""
+        """Returns the action that a turn's reply chose, or an empty string if it is invalid."""
 
     @abc.abstractmethod
-    def legal_texts(self, state: Any, first: bool) -> list[str]: ...
+    def legal_texts(self, state: Any, first: bool) -> list[str]:
+        """Returns the legal actions as text. `first` is whether `state` begins an attempt."""
 
     def whole_actions(self, observation: Any) -> list[str]:
-        """Of an observation as `told` takes it: the legal actions that have no `ANY_TEXT`."""
+        """Returns the legal actions without `ANY_TEXT`, for an observation as `told` takes it."""
         return self.legal_texts(observation, True)
 
     @abc.abstractmethod
     def canonical(self, typed: str) -> str | None:
-        """The action as a model would write it, or None if that is none."""
+        """Returns a typed action as a model would write it, or None if it is not an action."""

@@ -9,19 +9,21 @@ import numpy as np
 
 from lamer_jax.config import ReplyConfig
 from lamer_jax.errors import LamerError
-from lamer_jax.fusion import settled
+from lamer_jax.fusion import unfused
 from lamer_jax.text.automaton import FAILED, RUNNING, Tagged, byte_automaton, lift
 from lamer_jax.text.game import Syntax
 from lamer_jax.text.vocabulary import Vocabulary
 
 ACTION_TAG = "action"
 REMARK_TAG = "remark"
+TURN_START = 1  # the state in which a turn's answer starts
+_REFLECTION_START = 2  # the state in which a reflection's answer starts
 _NEVER = 2**30  # the distance to an outcome that cannot be reached
 
 
 @dataclasses.dataclass(frozen=True)
 class _AnyText:
-    """The syntax of a remark."""
+    """The syntax of a remark: every text leads to `outcome`."""
 
     outcome: int
     alphabet: str = ""
@@ -35,10 +37,11 @@ class _AnyText:
 
 
 class Grammar:
-    """The automaton of turns and reflections. Its methods are unbatched.
+    """The automaton that parses and masks the replies of turns and reflections.
 
-    A finished reply's outcome is INVALID, an action, or, one past the last action, a remark.
-    While a model thinks, its state is minus the one in which its answer will start.
+    Its methods are unbatched. A finished reply's outcome is INVALID, an action, or a remark, which
+    is numbered one past the last action. While a model thinks, its state is the negative of the
+    state in which its answer will start.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Grammar:
     ) -> None:
         self.config = config
         self._thought_end = vocabulary.thought_end
+        # The most tokens of thinking, including the one that closes the block.
         self._thinking = 0 if self._thought_end is None else config.thinking_tokens + 1
         self.longest = config.longest + self._thinking
         self.turn_limit = config.max_tokens + self._thinking
@@ -56,7 +60,9 @@ class Grammar:
         token_class, table = lift(by_byte, vocabulary.spellings)
 
         self._exists = np.array([bool(spelling) for spelling in vocabulary.spellings])
-        token_class[list(vocabulary.end | (vocabulary.control if masked else set()))] = -1
+        # Tokens that end a reply without an action get class -1, an added last column of FAILED.
+        failing = (vocabulary.end | vocabulary.control) if masked else vocabulary.end
+        token_class[list(failing)] = -1
         token_class[~self._exists] = -1
         self._goes_on = token_class >= 0
         table = np.column_stack([table, np.full(len(table), FAILED)])
@@ -69,25 +75,29 @@ class Grammar:
             self._distance = self._distances(remark)
 
     def forced(self, tag: str) -> str:
-        """What the prompt has already of a reply with that tag."""
-        return f"<{tag}>" * self.config.force_tags
+        """Returns the start of a reply that the prompt supplies: the opening tag, or nothing."""
+        return f"<{tag}>" if self.config.force_tags else ""
 
     def spell(self, tag: str, body: str) -> str:
-        """The reply with that body. It may have ended before the closing tag has."""
+        """Returns the text that a model writes to reply with `body` between the tags.
+
+        The automaton may end the reply before the closing tag is complete.
+        """
         # After a space a word is the token that it is in the prompt, and more often a single one.
-        space = " " * (self.config.force_tags and tag == ACTION_TAG)
+        space = " " if self.config.force_tags and tag == ACTION_TAG else ""
         return f"<{tag}>{space}{body}</{tag}>".removeprefix(self.forced(tag))
 
     def answer(self, tokens: Sequence[int]) -> list[int]:
-        """On the host: what follows a reply's thinking."""
-        tokens, end = list(tokens), self._thought_end
+        """Returns the tokens that follow a reply's thinking. Runs on the host."""
+        tokens = list(tokens)
+        end = self._thought_end
         if end is None:
             return tokens
         return tokens[tokens.index(end) + 1 :] if end in tokens else []
 
     def read(self, reflection: bool, tokens: Sequence[int]) -> list[int]:
-        """On the host: an answer's tokens, up to the one that ends it."""
-        state = 1 + reflection
+        """Returns an answer's tokens, through the one that ends it. Runs on the host."""
+        state = _REFLECTION_START if reflection else TURN_START
         for count, token in enumerate(tokens, 1):
             state = self._table[state, self._token_class[token]]
             if self._outcome[state] != RUNNING:
@@ -95,17 +105,20 @@ class Grammar:
         return list(tokens)
 
     def start(self, reflection: jax.Array) -> jax.Array:
-        return jnp.where(reflection, 2, 1) * (-1 if self._thinking else 1)
+        """Returns the state before the first token of a turn or a reflection."""
+        sign = -1 if self._thinking else 1
+        return jnp.where(reflection, _REFLECTION_START, TURN_START) * sign
 
     def limit(self, reflection: jax.Array) -> jax.Array:
-        """The most tokens that a reply may have, with its thinking."""
+        """Returns the most tokens that a reply may have, including its thinking."""
         answer = jnp.where(reflection, self.config.reflection_tokens, self.config.max_tokens)
         return answer + self._thinking
 
     def reached_limit(self, length: jax.Array, limit: jax.Array, states: jax.Array) -> jax.Array:
         """Returns whether a reply, or its thinking, has used all of its tokens.
 
-        A limit of one token is for actions that are one symbol, and cuts nothing.
+        `states` is int[max_reply], the state before each token. A limit of one token is for actions
+        that are one symbol, and cuts nothing.
         """
         reached = (length >= limit) & (limit > 1)
         if self._thinking > 1:
@@ -115,6 +128,7 @@ class Grammar:
     def advance(
         self, state: jax.Array, token: jax.Array, legal: jax.Array | None = None
     ) -> jax.Array:
+        """Returns the state after `token`. Only a `TrieGrammar` needs `legal`."""
         if not self._thinking:
             return self._advance(state, token, legal)
         thinking = jnp.where(jnp.asarray(self._goes_on)[token], state, FAILED)
@@ -122,38 +136,46 @@ class Grammar:
         return jnp.where(state < 0, thinking, self._advance(abs(state), token, legal))
 
     def outcome(self, state: jax.Array) -> jax.Array:
-        """RUNNING while the reply goes on."""
-        return jnp.asarray(self._outcome)[self._static(abs(state))]
+        """Returns the outcome of a reply in `state`, which is RUNNING while the reply goes on."""
+        return jnp.asarray(self._outcome)[self._table_row(abs(state))]
 
     def allowed(self, state: jax.Array, legal: jax.Array, remaining: jax.Array) -> jax.Array:
-        """bool[vocab]: with a mask, the tokens after which the reply can still end well in time.
+        """Returns bool[vocab]: the tokens that may be sampled in `state`.
 
-        `legal` is bool[actions], and `remaining` counts the token that is to be sampled. With or
+        With a mask, those are the tokens after which a well-formed reply can still end in time.
+        `legal` is bool[actions], and `remaining` includes the token that is to be sampled. With or
         without a mask, thinking is closed once its budget is spent.
         """
         if not self._thinking:
             return self._allowed(state, legal, remaining)
-        within_budget = self.limit(state == -2) - remaining < self.config.thinking_tokens
+        spent = self.limit(state == -_REFLECTION_START) - remaining
+        within_budget = spent < self.config.thinking_tokens
         thinking = within_budget & (self._exists if self.config.mask == "none" else self._goes_on)
         thinking |= jnp.arange(len(self._exists)) == self._thought_end
         return jnp.where(state < 0, thinking, self._allowed(abs(state), legal, remaining))
 
-    def _static(self, state: jax.Array) -> jax.Array:
-        """The row of the tables that stands for a state."""
+    def _table_row(self, state: jax.Array) -> jax.Array:
+        """Returns the row of the tables that stands for a state."""
         return state
 
     def _advance(self, state: jax.Array, token: jax.Array, legal: jax.Array | None) -> jax.Array:
+        """Returns the state after `token`, for a reply that is not thinking."""
         return jnp.asarray(self._table)[state, jnp.asarray(self._token_class)[token]]
 
     def _allowed(self, state: jax.Array, legal: jax.Array, remaining: jax.Array) -> jax.Array:
+        """Returns bool[vocab]: the allowed tokens, for a reply that is not thinking."""
         if self.config.mask == "none":
             return jnp.asarray(self._exists)
+        # The last outcome is the remark, which is always wanted.
         wanted = jnp.append(legal | (self.config.mask == "grammar"), True)
         in_time = jnp.any((remaining > self._distance) & wanted, axis=-1)
-        return settled(in_time[jnp.asarray(self._table)[state]])[self._token_class]
+        return unfused(in_time[jnp.asarray(self._table)[state]])[self._token_class]
 
     def _distances(self, remark: int) -> np.ndarray:
-        """int[states, outcomes]: how many more tokens a reply must be left, to reach an outcome."""
+        """Returns int[states, outcomes]: the tokens that a reply must have left for each outcome.
+
+        Raises LamerError if a well-formed reply cannot be spelled within the configured limits.
+        """
         distance = np.where(self._outcome[:, None] == np.arange(remark + 1), 0, _NEVER)
         running = np.flatnonzero(self._outcome == RUNNING)[::-1]
         successors = [np.unique(self._table[state]) for state in running]
@@ -163,7 +185,8 @@ class Grammar:
                 distance[state] = np.minimum(distance[following].min(0) + 1, _NEVER)
             if (distance == before).all():
                 break
-        turn, reflection = distance[1, :remark], distance[2, remark]
+        turn = distance[TURN_START, :remark]
+        reflection = distance[_REFLECTION_START, remark]
         for key, needed in (("max_tokens", turn.max()), ("reflection_tokens", reflection)):
             if needed == _NEVER:
                 raise LamerError("This tokenizer cannot spell the tags. Use another model.")
@@ -179,8 +202,11 @@ class Grammar:
 
 
 def _reachable(table: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
-    """Keeps the `first` states and those that tokens lead to. Returns them and their table."""
+    """Returns the first `first` states and all that they lead to, and their renumbered table."""
     kept = np.arange(first)
-    while len(grown := np.union1d(kept, table[kept])) > len(kept):
+    while True:
+        grown = np.union1d(kept, table[kept])
+        if len(grown) == len(kept):
+            break
         kept = grown
     return kept, np.searchsorted(kept, table[kept]).astype(np.int32)

@@ -1,10 +1,11 @@
 """The device's side of a text environment: two callbacks in the compiled trial."""
 
-import functools
+import copy
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jax.experimental import io_callback
 from envs_jax import Split
 from envs_jax.host import ANY_TEXT, Observation
 from envs_jax.host.serving import checked
-from lamer_jax.config import EnvConfig, PromptConfig, ReplyConfig, TrialConfig
+from lamer_jax.config import HostConfig, PromptConfig, ReplyConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.model import sharding
 from lamer_jax.text.bridge import Bridge, View
@@ -22,13 +23,22 @@ from lamer_jax.text.dialogue import Dialogue, Info, Turn
 from lamer_jax.text.grammar import Grammar
 from lamer_jax.text.host_game import HostGame
 from lamer_jax.text.ids import Ids, fingerprint
+from lamer_jax.text.pages import offered
 from lamer_jax.text.prompt import Page, Sizes
+from lamer_jax.text.rules import TrialRules
 from lamer_jax.text.trie import FreeSyntax, TrieGrammar
 from lamer_jax.text.vocabulary import Vocabulary
 
+# Runs share their compiled programs, and a program finds each run's own bridge here by its number.
+_BRIDGES: weakref.WeakValueDictionary[int, Bridge] = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
+
 
 class HostDialogue(Dialogue):
-    """Its states are `View`s. Each process serves the lanes of its own devices."""
+    """The dialogue of a text environment that runs on the host.
+
+    Its states are `View`s. Each process serves the lanes of its own devices.
+    """
 
     can_fail = True
 
@@ -36,27 +46,42 @@ class HostDialogue(Dialogue):
         self,
         text: HostGame,
         vocabulary: Vocabulary,
-        trial: TrialConfig,
+        rules: TrialRules,
         prompt: PromptConfig,
         reply: ReplyConfig,
-        env: EnvConfig,
+        split: Split,
+        env: HostConfig,
         eval_tasks: int,
     ) -> None:
-        trie = reply.trie_tokens * (reply.mask == "legal")
-        grammar = (
-            TrieGrammar(vocabulary, reply, trie)
-            if trie
-            else Grammar(FreeSyntax(), 1, vocabulary, reply)
+        trie_edges = reply.trie_tokens if reply.mask == "legal" else 0
+        grammar: Grammar
+        if trie_edges:
+            grammar = TrieGrammar(vocabulary, reply, trie_edges)
+        else:
+            grammar = Grammar(FreeSyntax(), 1, vocabulary, reply)
+        super().__init__(
+            text.wording, sizes(prompt, text), grammar, vocabulary, rules, prompt, split
         )
-        super().__init__(text.wording, sizes(prompt, text), grammar, vocabulary, trial, prompt)
-        self.text = text
         self.quorum = max(env.workers, 1)
-        self.page_words = 4 * trie + 2 * prompt.observation_tokens
-        self.bridge = Bridge(text, vocabulary, grammar, prompt, env, eval_tasks)
-        self.bridge.shows_history = trial.turns > 1 or (
-            trial.attempts > 1 and trial.memory != "none"
-        )
+        self.page_words = 4 * trie_edges + 2 * prompt.observation_tokens
+        self._bridge_settings = prompt, env, eval_tasks
+        self._connect(text)
         self._call_host: Callable[..., jax.Array] = io_callback
+
+    def _connect(self, text: HostGame) -> None:
+        """Gives the dialogue a new bridge to `text`."""
+        self.text = text
+        self.bridge = Bridge(text, self.vocabulary, self.grammar, *self._bridge_settings)
+        self.bridge.shows_history = self.trial.turns > 1 or self.trial.remembers
+        self.bridge.shows_wins = not self.trial.ends_at_a_win
+        self.host = np.int32(next(_NUMBERS))
+        _BRIDGES[int(self.host)] = self.bridge
+
+    def twin(self, game: HostGame) -> Self:
+        other = copy.copy(self)
+        other._connect(game)
+        other.bridge.growing = self.bridge.growing
+        return other
 
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
         return task_keys(key, numbers)
@@ -65,41 +90,63 @@ class HostDialogue(Dialogue):
         return task_keys
 
     def open(self, prepared: jax.Array, wanted: jax.Array, split: Split) -> View:
-        return self._ask(functools.partial(self.bridge.open, split), wanted, prepared)
+        return self._ask(lambda bridge, *args: bridge.open(split, *args), wanted, prepared)
 
-    def serve(self, replies: Ids, first: jax.Array, wanted: jax.Array) -> View:
-        return self._ask(self.bridge.step, wanted, replies, first)
+    def reopen(self, starts: View, chosen: jax.Array, wanted: jax.Array) -> View:
+        split = self.split
+        return self._ask(
+            lambda bridge, *args: bridge.reopen(split, *args), wanted, starts.task, chosen
+        )
+
+    def serve(self, replies: Ids, first: jax.Array, attempt: jax.Array, wanted: jax.Array) -> View:
+        return self._ask(Bridge.step, wanted, replies, first, attempt)
+
+    def for_schedule(self, start: View, state: View) -> tuple[jax.Array, None]:
+        return start.task, None
 
     def _ask(self, function: Callable[..., View], wanted: jax.Array, *args: Any) -> View:
-        """Of a replica's devices only the first asks, or every action would be played again."""
+        """Calls `function(bridge, replica, wanted, *args)` on the host. Returns the lanes' views.
+
+        Only the first device of a replica calls, or each action would be played once for every
+        device.
+        """
         blank = self.bridge.blank(len(wanted))
-        answer = jax.eval_shape(lambda: _pack(blank, jnp))
-        question = jnp.int32(sharding.replica()), wanted, *args
-        form = jax.eval_shape(lambda: question)
+        answer_shape = jax.eval_shape(lambda: _pack(blank, jnp))
+        question = jnp.int32(self.host), jnp.int32(sharding.replica()), wanted, *args
+        question_shapes = jax.eval_shape(lambda: question)
 
         def on_host(words: jax.Array) -> np.ndarray:
-            return _pack(function(*_unpack(np.asarray(words), form)), np)
+            host, *arguments = _unpack(np.asarray(words), question_shapes)
+            return _pack(function(_BRIDGES[int(host)], *arguments), np)
 
         words = jax.lax.cond(
             wanted.any() & sharding.leads_replica(),
-            lambda: self._call_host(on_host, answer, _pack(question, jnp)),
-            lambda: jnp.zeros_like(answer),
+            lambda: self._call_host(on_host, answer_shape, _pack(question, jnp)),
+            lambda: jnp.zeros_like(answer_shape),
         )
         return _unpack(sharding.from_leader(words), blank)
 
     def act(self, state: View, outcome: jax.Array, served: View) -> Turn:
-        """A mistake is a losing action, with the page that it was taken on and the score."""
+        """Returns the turn that the host has played.
+
+        A mistake is a hash of a losing action, the page that it was taken on, and the score.
+        """
         score = served.info.score.view(jnp.uint32)
-        what = jnp.stack([*state.anchor, fingerprint(served.action.tokens), score])
-        mistake = jnp.where(served.done & ~served.won, fingerprint(what), 0)
+        features = jnp.stack([*state.anchor, fingerprint(served.action.tokens), score])
+        mistake = jnp.where(served.done & ~served.won, fingerprint(features), 0)
         return Turn(served, served.reward, served.action, mistake, served.choice)
 
     def observation(self, state: View) -> Ids:
         return state.summary
 
     def board(self, state: View) -> jax.Array:
-        shown = (ids for ids in (state.page.text, state.feedback) if ids is not None)
-        return jnp.concatenate([jnp.where(jnp.arange(len(x)) < n, x, -1) for x, n in shown])
+        shown = [state.page.text]
+        if state.feedback is not None:
+            shown.append(state.feedback)
+        padded = [
+            jnp.where(jnp.arange(len(tokens)) < length, tokens, -1) for tokens, length in shown
+        ]
+        return jnp.concatenate(padded)
 
     def spell_board(self, board: np.ndarray) -> str:
         return self.vocabulary.decode(board[board >= 0])
@@ -135,24 +182,30 @@ class HostDialogue(Dialogue):
         self.bridge.close()
 
     def without_host(self) -> None:
-        """A callback lowers only for a GPU that is there. XLA can foresee this answer no better."""
+        """Replaces the callback, which lowers only for a GPU that is present.
+
+        XLA can predict the replacement's result no better than the callback's.
+        """
         self._call_host = lambda _, answer, question: jnp.resize(question, answer.shape)
 
     def open_one(self, task_key: jax.Array, split: Split, slot: int = 0) -> View:
-        return _only(self.bridge.open(split, slot, np.ones(1, bool), task_key[None]))
+        return _single_lane(self.bridge.open(split, slot, np.ones(1, bool), task_key[None]))
 
-    def serve_one(
-        self, state: View, reply: Ids, first: jax.Array, reflection: bool, slot: int = 0
-    ) -> View:
-        if reflection:
-            return state
-        replies, firsts = jax.tree.map(lambda x: np.asarray(x)[None], (reply, first))
-        return _only(self.bridge.step(slot, np.ones(1, bool), replies, firsts))
+    def reopen_one(self, start: View, chosen: jax.Array, slot: int = 0) -> View:
+        tasks = _as_one_lane((start.task, chosen))
+        return _single_lane(self.bridge.reopen(self.split, slot, np.ones(1, bool), *tasks))
+
+    def serve_one(self, reply: Ids, first: jax.Array, attempt: jax.Array, slot: int = 0) -> View:
+        arguments = _as_one_lane((reply, first, attempt))
+        return _single_lane(self.bridge.step(slot, np.ones(1, bool), *arguments))
+
+    def unserved(self, state: View) -> View:
+        return state
 
     def told(self, observation: Any, action: str | None) -> View:
         seen = Observation(observation) if isinstance(observation, str) else observation
         try:
-            return _only(self.bridge.told(checked(seen), action))
+            return _single_lane(self.bridge.told(checked(seen), action))
         except (TypeError, ValueError) as error:
             raise LamerError(f"This observation cannot be shown. {error}") from None
 
@@ -160,45 +213,59 @@ class HostDialogue(Dialogue):
         return self.bridge.action(reply)
 
     def legal_texts(self, state: View, first: bool) -> list[str]:
-        return self.bridge.offered(0, first)
+        return offered(self.bridge.listed_actions(0, first))
 
     def whole_actions(self, observation: Any) -> list[str]:
-        return [each for each in getattr(observation, "actions", ()) if ANY_TEXT not in each]
+        return [action for action in getattr(observation, "actions", ()) if ANY_TEXT not in action]
 
     def canonical(self, typed: str) -> str | None:
         return typed or None
 
 
 def sizes(prompt: PromptConfig, game: HostGame) -> Sizes:
+    """Returns the most tokens of each part of a text environment's prompt."""
     page = prompt.observation_tokens, prompt.menu_tokens
-    feedback = prompt.feedback_tokens * game.described.gives_feedback
+    feedback = prompt.feedback_tokens if game.described.gives_feedback else 0
     return Sizes(prompt.summary_tokens, prompt.action_tokens, prompt.remark_tokens, page, feedback)
 
 
-def _only(views: View) -> View:
+def _as_one_lane(tree: Any) -> Any:
+    return jax.tree.map(lambda x: np.asarray(x)[None], tree)
+
+
+def _single_lane(views: View) -> View:
+    """Returns the view of a batch that has one lane, as JAX arrays."""
     return jax.tree.map(lambda x: jnp.asarray(x[0]), views)
 
 
 def task_keys(key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
-    """uint32[tasks, 3], for `HostGame.task`: a seed in two halves, and the number."""
+    """Returns uint32[tasks, 3] for `HostGame.task`: a seed's two halves and the task's number."""
     seed = jnp.broadcast_to(jax.random.bits(key, (2,)), (len(numbers), 2))
     return jnp.column_stack([seed, jnp.asarray(numbers, jnp.uint32)])
 
 
 def _pack(tree: Any, xp: ModuleType) -> Any:
-    """One vector each way is one transfer, and the TPU compiler refuses a mix of ranks."""
+    """Returns a pytree's leaves as one int32 vector. `xp` is `numpy` or `jax.numpy`.
+
+    One vector takes one transfer, and the TPU compiler refuses a mix of ranks.
+    """
     leaves = [xp.ravel(leaf) for leaf in jax.tree.leaves(tree)]
-    return xp.concatenate([(x.astype if x.dtype == bool else x.view)(np.int32) for x in leaves])
+    words = [
+        leaf.astype(np.int32) if leaf.dtype == bool else leaf.view(np.int32) for leaf in leaves
+    ]
+    return xp.concatenate(words)
 
 
 def _unpack(words: Any, like: Any) -> Any:
+    """Returns the pytree that `_pack` put into `words`, with the shapes and dtypes of `like`."""
     leaves, structure = jax.tree.flatten(like)
-    ends = itertools.accumulate(leaf.size for leaf in leaves)
-    parts = [
-        words[end - x.size : end].reshape(x.shape) for x, end in zip(leaves, ends, strict=True)
-    ]
+    parts = []
+    start = 0
+    for leaf in leaves:
+        parts.append(words[start : start + leaf.size].reshape(leaf.shape))
+        start += leaf.size
     return jax.tree.map(
-        lambda part, x: part != 0 if x.dtype == bool else part.view(x.dtype),
+        lambda part, leaf: part != 0 if leaf.dtype == bool else part.view(leaf.dtype),
         jax.tree.unflatten(structure, parts),
         like,
     )

@@ -6,34 +6,19 @@ import jax
 import jax.numpy as jnp
 
 from envs_jax.minesweeper import MINE, MineSweeper, State
-from lamer_jax.text.game import INVALID, SYMBOLS, Wording, counted, english
+from lamer_jax.text.game import INVALID
+from lamer_jax.text.wording import Phrasing, counted
 
 _MARKS = MineSweeper.marks
-
-_RULES = """\
-You are playing MineSweeper on a board of {size} rows and {size} columns that hides {mines}. \
-Open every safe cell to win. Opening a mine ends the attempt.
-
-How to read the board:
-? is a closed cell.
-. is an open cell with no mine among its 8 neighbours.
-A digit is an open cell with that many mines among its 8 neighbours.
-* is a mine that you opened.
-
-Each turn you open one closed cell, written (row, column). The top left cell is (1, 1) and the \
-bottom right is ({size}, {size}). A cell with no mine next to it opens its neighbours too. \
-An attempt has at most {turns}. If it fails, you may get another on the same board, with the \
-mines in the same places.
-
-The board at the start:
-"""
 
 
 @dataclasses.dataclass(frozen=True)
 class CellSyntax:
-    """`(row,col)` with any two integers. A cell off the board is the action `size * size`.
+    """The `Syntax` of `(row,col)` with any two integers.
 
-    A state is the row, once it is complete, and the number being read; or, at the end, the action.
+    A cell off the board is the action `size * size`. A state begins with its phase. Then come the
+    row, which is None until it is complete, and the number being read. The last state holds the
+    action instead.
     """
 
     size: int
@@ -56,8 +41,9 @@ class CellSyntax:
             case ("number", None, number), ",":
                 return "sign", number or off
             case ("number", int(row), col), ")":
-                on_board = row < off and 0 < col < off
-                return "end", (row - 1) * self.size + col - 1 if on_board else self.size**2
+                if row < off and 0 < col < off:
+                    return "end", (row - 1) * self.size + col - 1
+                return "end", self.size**2
         return None
 
     def action(self, state: tuple) -> int | None:
@@ -65,22 +51,30 @@ class CellSyntax:
 
 
 class MineSweeperText:
-    """A `TextGame`. In symbols an open cell is one word that names both its place and its value."""
+    """The `TextGame` of MineSweeper.
 
-    def __init__(self, game: MineSweeper, turns: int, reasoning: bool, symbolic: bool) -> None:
+    In symbols, an open cell is one word that names both its place and its value.
+    """
+
+    def __init__(self, game: MineSweeper, turns: int, phrasing: Phrasing) -> None:
         size = game.size
         cells = [(row, col) for row in range(1, size + 1) for col in range(1, size + 1)]
         self.game = game
         self.syntax = CellSyntax(size)
         self.spellings = [f"({row}, {col})" for row, col in cells] + ["(0, 0)"]
-        if symbolic:
-            self.wording = SYMBOLS
+        self.wording = phrasing.wording(
+            ["minesweeper"],
+            size=size,
+            mines=counted(game.mines, "mine"),
+            turns=counted(turns, "turn"),
+        )
+        if phrasing.symbolic:
             words = [[f" {row},{col}={mark}" for mark in _MARKS] for row, col in cells]
-            self.observation_slots = [[*cell[:-1], ""] for cell in words]
+            # The last mark is that of a closed cell, which the observation leaves out.
+            self.observation_slots = [[*open_words, ""] for *open_words, _ in words]
             clicks = [word for cell in words for word in cell]
             self.action_slots = [[*clicks, " off", " invalid"]]
         else:
-            self.wording = _english(game, turns, reasoning)
             self.observation_slots = [
                 [_english_cell(row, col, mark, size) for mark in _MARKS] for row, col in cells
             ]
@@ -97,6 +91,7 @@ class MineSweeperText:
     def describe(self, action: jax.Array, state: State) -> jax.Array:
         cells = self.game.num_actions
         click = action * len(_MARKS) + self.observe(state).at[action].get(mode="clip")
+        # The clicks are followed by two choices: off the board, and invalid.
         other = cells * len(_MARKS) + (action == INVALID)
         return jnp.where((action >= 0) & (action < cells), click, other)[None]
 
@@ -104,12 +99,12 @@ class MineSweeperText:
         return jnp.append(self.game.legal_actions(state), False)
 
     def layout(self, start: State) -> jax.Array:
-        """The mines, whatever the opening."""
-        codes = self.game.size << 16 | jnp.arange(self.game.num_actions, dtype=jnp.uint32)
+        """Returns uint32[cells]: a code for each mine, whichever cells are open at the start."""
+        codes = (self.game.size << 16) | jnp.arange(self.game.num_actions, dtype=jnp.uint32)
         return codes * (start.cells == MINE)
 
     def mistake(self, state: State) -> jax.Array:
-        """The mine that is open."""
+        """Returns bool[cells]: the mine that has been opened, if any."""
         return self.observe(state) == MINE
 
     def act(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
@@ -118,11 +113,7 @@ class MineSweeperText:
 
 
 def _english_cell(row: int, col: int, mark: str, size: int) -> str:
-    return (f"Row {row}:" if col == 1 else "") + f" {mark}" + ("\n" if col == size else "")
-
-
-def _english(game: MineSweeper, turns: int, reasoning: bool) -> Wording:
-    rules = _RULES.format(
-        size=game.size, mines=counted(game.mines, "mine"), turns=counted(turns, "turn")
-    )
-    return english(rules, "the cell to open, as <action>(row, column)</action>", reasoning)
+    """Returns a cell's text, with the row's label before the first and a newline after the last."""
+    label = f"Row {row}:" if col == 1 else ""
+    line_end = "\n" if col == size else ""
+    return f"{label} {mark}{line_end}"

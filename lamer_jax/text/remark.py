@@ -8,47 +8,68 @@ from lamer_jax.text.grammar import REMARK_TAG, Grammar
 from lamer_jax.text.ids import Ids, Pieces, join
 from lamer_jax.text.vocabulary import Vocabulary
 
-_OPEN, _CLOSE = f"<{REMARK_TAG}>".encode(), f"</{REMARK_TAG}>".encode()
+_OPEN = f"<{REMARK_TAG}>".encode()
+_CLOSE = f"</{REMARK_TAG}>".encode()
 
 
 class RemarkCutter:
-    """Keeps the sampled ids between the tags, and respells in bytes those that straddle a tag."""
+    """Extracts the remark from a reflection's ids.
+
+    It keeps the sampled ids between the tags, and respells in bytes a token that straddles a tag.
+    `can_cut` is whether a remark could exceed `capacity`.
+    """
 
     def __init__(self, grammar: Grammar, vocabulary: Vocabulary, capacity: int) -> None:
         spellings = vocabulary.spellings
         self.capacity = capacity
         self._longest = max(map(len, spellings))
+        self.can_cut = grammar.longest + 2 * self._longest > capacity
 
         # Each token spelled out in one-byte tokens, -1 where the vocabulary has none.
         plain = np.array([i not in vocabulary.control for i in range(len(spellings))])
-        byte_token = {s[0]: i for i, s in enumerate(spellings) if len(s) == 1 and plain[i]}
-        self._bytes = Pieces([[byte_token.get(b, -1) for b in s] for s in spellings])
+        byte_token = {
+            spelling[0]: token
+            for token, spelling in enumerate(spellings)
+            if len(spelling) == 1 and plain[token]
+        }
+        self._bytes = Pieces(
+            [[byte_token.get(byte, -1) for byte in spelling] for spelling in spellings]
+        )
         self._plain = plain
-        self._continues = np.array([s[:1] != b"" and s[0] & 0xC0 == 0x80 for s in spellings])
+        self._visible = np.array([bool(spelling.strip()) for spelling in spellings])
+        # Whether each token starts in the middle of a UTF-8 character.
+        self._continues = np.array(
+            [spelling != b"" and spelling[0] & 0xC0 == 0x80 for spelling in spellings]
+        )
 
         # How far into a token a tag ends (0: none does), given the part of a tag that precedes
         # the token. Only tokens with a ">" get a column of their own.
         parts = sorted({state.pending for state in grammar.states})
-        closers = [i for i, s in enumerate(spellings) if b">" in s]
+        closers = [token for token, spelling in enumerate(spellings) if b">" in spelling]
         self._part = np.array([parts.index(state.pending) for state in grammar.states])
         self._column = np.zeros(len(spellings), np.int32)
         self._column[closers] = np.arange(1, len(closers) + 1)
         columns = [b"", *(spellings[i] for i in closers)]
-        self._tag_ends = np.array([[_tag_ends(p.encode(), s) for s in columns] for p in parts])
+        self._tag_ends = np.array(
+            [[_tag_ends(part.encode(), spelling) for spelling in columns] for part in parts]
+        )
 
-    def __call__(self, reply: Ids, states: jax.Array) -> Ids:
-        """Takes a well-formed reflection, and the grammar's state before each of its tokens."""
-        return self.with_cut(reply, states)[0]
+    def __call__(self, reply: Ids, states: jax.Array) -> tuple[Ids, jax.Array]:
+        """Returns the remark of a well-formed reflection, and whether it was too long.
 
-    def with_cut(self, reply: Ids, states: jax.Array) -> tuple[Ids, jax.Array]:
-        """Returns the remark, and whether it was too long."""
-        tokens, index = reply.tokens, jnp.arange(len(reply.tokens))
+        `states` is int[max_reply]: the grammar's state before each token of the reply.
+        """
+        tokens = reply.tokens
+        index = jnp.arange(len(tokens))
+
+        # Where each token, and the remark, starts and ends among the reply's bytes.
         sizes = jnp.where(index < reply.length, jnp.asarray(self._bytes.lengths)[tokens], 0)
         ends = jnp.cumsum(sizes)
         starts = ends - sizes
-        opens, closes = jnp.asarray(self._tag_ends)[
-            jnp.asarray(self._part)[abs(states)], jnp.asarray(self._column)[tokens]
-        ].T
+        tag_ends = jnp.asarray(self._tag_ends)
+        rows = jnp.asarray(self._part)[abs(states)]
+        columns = jnp.asarray(self._column)[tokens]
+        opens, closes = tag_ends[rows, columns].T
         first = jnp.where((opens > 0) & (sizes > 0), starts + opens, 0).max()
         stop = (starts + closes)[reply.length - 1] - len(_CLOSE)
 
@@ -74,8 +95,13 @@ class RemarkCutter:
         )
         return self._capped(remark, sources.length), sources.length > self.capacity
 
+    def is_blank(self, remark: Ids) -> jax.Array:
+        """Returns whether a remark has nothing but white space."""
+        within = jnp.arange(len(remark.tokens)) < remark.length
+        return ~(jnp.asarray(self._visible)[remark.tokens] & within).any()
+
     def _capped(self, remark: jax.Array, length: jax.Array) -> Ids:
-        """Cuts before a token that starts a character, and leaves out bytes with no token."""
+        """Cuts a remark to `capacity` between characters, and drops bytes that have no token."""
         remark = jnp.pad(remark, (0, self.capacity + 1 - len(remark)))
         index = jnp.arange(self.capacity + 1)
         boundary = (index == length) | ((index < length) & ~jnp.asarray(self._continues)[remark])
@@ -84,10 +110,12 @@ class RemarkCutter:
 
 
 def _tag_ends(before: bytes, token: bytes) -> tuple[int, int]:
-    """Where in `token` the last opening tag and the first closing tag end, or 0."""
+    """Returns where in `token` the last opening tag and the first closing tag end, or 0.
+
+    `before` is the part of a tag that precedes the token.
+    """
     text, closing, _ = (before + token).partition(_CLOSE)
     opening = text.rfind(_OPEN)
-    return (
-        opening + len(_OPEN) - len(before) if opening >= 0 else 0,
-        len(text + closing) - len(before) if closing else 0,
-    )
+    opening_end = opening + len(_OPEN) - len(before) if opening >= 0 else 0
+    closing_end = len(text + closing) - len(before) if closing else 0
+    return opening_end, closing_end

@@ -16,7 +16,10 @@ TEMPLATE_DATE = "26 Jul 2024"
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    """One entry of `spellings` for each row of the embedding."""
+    """A model's tokens, encoder and chat template.
+
+    `spellings` has the bytes of one token for each row of the embedding.
+    """
 
     spellings: tuple[bytes, ...]  # empty where a row has no token; those are never sampled
     control: frozenset[int]  # chat markers and the like: never part of a remark
@@ -27,16 +30,18 @@ class Vocabulary:
     # The template's ids before a system message, between that and the user's, and after both.
     around_system: Callable[[], tuple[list[int], ...]] = lambda: ([], [], [])
     thought_end: int | None = None  # if `after` opens a block of thinking: the token that closes it
+    tokenizer: Any = None  # the `transformers` tokenizer, if the vocabulary was read from one
 
     @property
     def thought_start(self) -> str:
-        """The end of the prompt, from the tag on with which it opens a block of thinking."""
+        """The end of the prompt, from the tag that opens a block of thinking, or else ""."""
         if self.thought_end is None:
             return ""
         end = self.decode(self.after)
         return end[end.rfind("<") :] if "<" in end else ""
 
     def with_system(self, message: str | None) -> "Vocabulary":
+        """Returns the vocabulary with a system message in its template, if there is a `message`."""
         if message is None:
             return self
         first, between, after = self.around_system()
@@ -44,21 +49,50 @@ class Vocabulary:
         return dataclasses.replace(self, before=before, after=tuple(after))
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text of `ids`, with U+FFFD in place of invalid UTF-8."""
         return b"".join(self.spellings[i] for i in ids).decode(errors="replace")
 
 
 def symbolic(words: Iterable[str]) -> Vocabulary:
-    """A vocabulary for a model trained from scratch: one token for each distinct word."""
+    """Returns a vocabulary with one token for each distinct word, for a model from scratch."""
     ids = {word: i for i, word in enumerate(sorted(set(words) - {""}))}
     pattern = re.compile("|".join(map(re.escape, sorted(ids, key=len, reverse=True))))
 
     def encode(text: str) -> list[int]:
-        found = [text] if text in ids else pattern.findall(text)
-        if "".join(found) != text:
+        pieces = [text] if text in ids else pattern.findall(text)
+        if "".join(pieces) != text:
             raise ValueError(f"{text!r} cannot be spelled with this vocabulary")
-        return [ids[word] for word in found]
+        return [ids[word] for word in pieces]
 
     return Vocabulary(tuple(word.encode() for word in ids), frozenset(), frozenset(), encode)
+
+
+def bytes_and_words(words: Iterable[str]) -> Vocabulary:
+    """Returns a vocabulary that spells any text: a token for each byte, and one for each word."""
+    single_bytes = [bytes([byte]) for byte in range(256)]
+    encoded_words = [word.encode() for word in words if word]
+    spellings = dict.fromkeys(single_bytes + encoded_words)
+    ids = {spelling: i for i, spelling in enumerate(spellings)}
+    longer = sorted((spelling for spelling in ids if len(spelling) > 1), key=len, reverse=True)
+    pattern = re.compile(b"|".join([*map(re.escape, longer), b"."]), re.DOTALL)
+
+    def encode(text: str) -> list[int]:
+        return [ids[spelling] for spelling in pattern.findall(text.encode())]
+
+    return Vocabulary(tuple(ids), frozenset(), frozenset(), encode)
+
+
+def symbol_tokenizer(vocabulary: Vocabulary) -> Any:
+    """Returns a `symbolic` vocabulary as a tokenizer of the library `tokenizers`."""
+    import tokenizers
+
+    words = [spelling.decode() for spelling in vocabulary.spellings]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: i for i, word in enumerate(words)})
+    )
+    tokenizer.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words])
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    return tokenizer
 
 
 def pretrained(
@@ -66,7 +100,8 @@ def pretrained(
 ) -> Vocabulary:
     """Reads a byte-level BPE tokenizer, for a model whose embedding has `rows` rows."""
     tokenizer = _load_tokenizer(folder)
-    ids, added = tokenizer.get_vocab(), tokenizer.added_tokens_decoder
+    ids = tokenizer.get_vocab()
+    added = tokenizer.added_tokens_decoder
     if max(ids.values()) >= rows:
         raise LamerError(
             f"The tokenizer in {folder} has {max(ids.values()) + 1} tokens, but the model only "
@@ -100,13 +135,24 @@ def pretrained(
             f"The model in {folder} cannot think: it has no token that ends a block of thinking, "
             "or its chat template always closes that. Remove model.thinking, or use Qwen3."
         )
-    return Vocabulary(tuple(spellings), control, end, encode, before, after, around_system, closing)
+    return Vocabulary(
+        spellings=tuple(spellings),
+        control=control,
+        end=end,
+        encode=encode,
+        before=before,
+        after=after,
+        around_system=around_system,
+        thought_end=closing,
+        tokenizer=tokenizer,
+    )
 
 
 def _is_marker(token: Any, template: str) -> bool:
-    """Qwen's `<think>` and `<tool_response>` are markers, though it does not call them special.
+    """Returns whether an added token is a marker of the chat, and not ordinary text.
 
-    Other added tokens are ordinary text: a word, a run of spaces, or one of the replies' own tags.
+    Qwen's `<think>` and `<tool_response>` are markers, though it does not call them special.
+    Ordinary text is a word, a run of spaces, or one of the replies' own tags.
     """
     text = token.content.strip()
     if re.fullmatch("</?(action|remark)>", text):
@@ -116,7 +162,11 @@ def _is_marker(token: Any, template: str) -> bool:
 
 
 def _plain_encoder(tokenizer: Any, control: frozenset[int]) -> Callable[[str], list[int]]:
-    """One that spells out the `control` tokens. The library does so for those that are special."""
+    """Returns an encoder that spells out the `control` tokens as plain text.
+
+    The library can do so for special tokens, so a copy of the tokenizer marks exactly these as
+    special.
+    """
     import tokenizers
 
     description = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -129,6 +179,7 @@ def _plain_encoder(tokenizer: Any, control: frozenset[int]) -> Callable[[str], l
 
 
 def _load_tokenizer(folder: Path) -> Any:
+    """Returns the tokenizer in `folder`, or raises LamerError if it is not a byte-level BPE."""
     import transformers
 
     if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
@@ -150,7 +201,10 @@ def _load_tokenizer(folder: Path) -> Any:
 
 
 def _chat_template(tokenizer: Any, folder: Path, thinking: bool, *roles: str) -> tuple[str, ...]:
-    """The texts around one message of each role. With `thinking` the last one opens its block."""
+    """Returns the template's texts before, between and after one message of each role.
+
+    With `thinking`, the last text opens a block of thinking.
+    """
     marker = "\N{OBJECT REPLACEMENT CHARACTER}"
     if not tokenizer.chat_template:
         raise LamerError(
@@ -168,14 +222,15 @@ def _chat_template(tokenizer: Any, folder: Path, thinking: bool, *roles: str) ->
         if len(before) != len(roles):
             raise ValueError(f"it shows {len(before)} message(s)")
     except Exception as error:  # A template can raise anything.
-        mend = "Remove prompt.system" if "system" in roles else "Download or copy it again"
+        fix = "Remove prompt.system" if "system" in roles else "Download or copy it again"
         raise LamerError(
             f"The chat template in {folder} does not show one {roles[0]} message: "
-            f"{first_line(error)}. {mend}."
+            f"{first_line(error)}. {fix}."
         ) from error
-    # Some templates open the block whatever they are told. An action that was only weighed in it
-    # would be played, so it is closed, as Qwen3's template does it.
-    if (closing := _closing_tag(after)) and not thinking:
+    # Some templates open the block whatever they are told. An action that the model only considers
+    # there would be played, so the block is closed, as in Qwen3's template.
+    closing = _closing_tag(after)
+    if closing and not thinking:
         after += f"\n{closing}\n\n"
     if thinking and not closing:
         after += "<think>\n"
@@ -183,13 +238,16 @@ def _chat_template(tokenizer: Any, folder: Path, thinking: bool, *roles: str) ->
 
 
 def _closing_tag(prompt: str) -> str:
-    """Of the block of thinking that the prompt ends by opening, if it does."""
+    """Returns the closing tag for a block of thinking that the end of `prompt` opens, or ""."""
     opened = re.search(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z", prompt)
     return f"</{opened[1]}>" if opened else ""
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others from U+0100 on."""
+    """Returns the byte that each character of a byte-level BPE token stands for.
+
+    A visible Latin-1 byte is written as itself, and the others as characters from U+0100 on.
+    """
     visible = [b for b in range(256) if chr(b).isprintable() and b != ord(" ")]
     hidden = [b for b in range(256) if b not in visible]
     return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(hidden)}

@@ -1,1 +1,1 @@
-"""What is done with a config or a run besides training."""
+"""The tools that work on a config or a run, other than training."""

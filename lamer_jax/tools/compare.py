@@ -1,6 +1,5 @@
 """`lamer compare`: two agents on the same tasks."""
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,20 +8,22 @@ import pyarrow.compute as pc
 
 from lamer_jax import console
 from lamer_jax.config import trust
+from lamer_jax.config.comparing import arm_of
 from lamer_jax.config.keys import ADJUSTABLE
 from lamer_jax.config.loading import check_for_evaluation
 from lamer_jax.errors import LamerError
 from lamer_jax.evaluation.comparison import differences
-from lamer_jax.experiment.startup import Reuse
 from lamer_jax.storage.digests import changed, describe
 from lamer_jax.storage.tables import Evaluation
-from lamer_jax.storage.workdir import Workdir, arm_of, find_workdirs
+from lamer_jax.storage.workdir import Workdir, find_workdirs
 from lamer_jax.tools.evaluate import evaluated
 from lamer_jax.tools.keeping import Keeper
 from lamer_jax.view.caveats import TASK_KEYS, caveats
+from lamer_jax.view.headline import headline, headline_metrics
+from lamer_jax.view.metric_names import of_environment
 
 Side = str | os.PathLike | Sequence[str | os.PathLike]
-# The digests judge what these name. Shaped rewards change no win.
+# These keys may differ: the digests compare what they name, and shaped rewards change no win.
 _HARMLESS = ("env.data", "env.levels", "env.entry", "env.grader", "env.version", "env.reward")
 
 
@@ -33,56 +34,65 @@ def compare(
     progress: bool = True,
     trust_remote_code: bool = False,
 ) -> list[dict[str, Any]]:
-    """A's metrics less B's, paired by task, with 95% intervals: a dictionary for each metric.
+    """Returns A's metrics minus B's, paired by task, with 95% intervals: a dictionary for each.
 
     Each side is a Parquet file of trials, a workdir, a folder of workdirs, or a list, with one for
     each seed. A workdir's latest checkpoint is evaluated, with the `overrides`. For
     `trust_remote_code` see `evaluate`.
     """
-    sources = [_sources(side) for side in (a, b)]
-    if overrides and not all(isinstance(each, Workdir) for side in sources for each in side):
+    sides = [_sources(a), _sources(b)]
+    if overrides and not all(isinstance(source, Workdir) for side in sides for source in side):
         raise LamerError("Overrides cannot change trials that were kept. Give workdirs, or none.")
     check_for_evaluation(overrides or {}, restored=True, credited=False)
-    if len({len(side) for side in sources} - {1}) > 1:
-        counts = " and ".join(str(len(side)) for side in sources)
+    runs_a, runs_b = map(len, sides)
+    if runs_a != runs_b and 1 not in (runs_a, runs_b):
         raise LamerError(
-            f"The sides have {counts} runs. Give each the same seeds, or one a single."
+            f"The sides have {runs_a} and {runs_b} runs. Give each the same seeds, or one a single."
         )
-    with contextlib.closing(Reuse()) as reuse:
-        ours, theirs = (
-            sorted(
-                (_evaluation(each, overrides, progress, reuse, trust_remote_code) for each in side),
-                key=lambda evaluation: evaluation.settings["seed"],
-            )
-            for side in sources
-        )
-    for side in (ours, theirs):
-        if len({each.settings["seed"] for each in side}) < len(side):
+
+    def by_seed(side: list[Any]) -> list[Evaluation]:
+        evaluations = [
+            _evaluation(source, overrides, progress, trust_remote_code) for source in side
+        ]
+        return sorted(evaluations, key=lambda evaluation: evaluation.settings["seed"])
+
+    side_a, side_b = map(by_seed, sides)
+    for side in (side_a, side_b):
+        if len({evaluation.settings["seed"] for evaluation in side}) < len(side):
             raise LamerError("One side has a seed twice. Give it one run for each seed.")
-    both = [*ours, *theirs]
+    both = [*side_a, *side_b]
     _check_alike(both)
-    names = [each.trials["environment"].unique().to_pylist() for each in both]
-    if not (shared := [name for name in names[0] if all(name in each for each in names)]):
-        raise LamerError("They have no environment in common. Evaluate both with the same env.")
     rows = []
-    for name in shared:
-        tables, others = (
-            [each.trials.filter(pc.field("environment") == name) for each in side]
-            for side in (ours, theirs)
-        )
-        attempts = min(_attempts(each, name) for each in both)
-        rows += [{"environment": name} | row for row in differences(tables, others, attempts)]
+    for name in _shared_environments(both):
+        in_environment = pc.field("environment") == name
+        tables_a = [evaluation.trials.filter(in_environment) for evaluation in side_a]
+        tables_b = [evaluation.trials.filter(in_environment) for evaluation in side_b]
+        metrics = [_metrics(evaluation, name) for evaluation in both]
+        attempts = min(len(headline_metrics(row)) for row in metrics)
+        has_wins = all(headline(row) == "pass" for row in metrics)
+        found = differences(tables_a, tables_b, attempts, has_wins)
+        rows += [{"environment": name} | row for row in found]
     return rows
 
 
+def _shared_environments(evaluations: Sequence[Evaluation]) -> list[str]:
+    """Returns the names of the environments that all have, or raises an error if there is none."""
+    names = [evaluation.trials["environment"].unique().to_pylist() for evaluation in evaluations]
+    shared = [name for name in names[0] if all(name in others for others in names)]
+    if not shared:
+        raise LamerError("They have no environment in common. Evaluate both with the same env.")
+    return shared
+
+
 def _sources(side: Side) -> list[Any]:
-    named = [side] if isinstance(side, str | os.PathLike) else list(side)
-    files = [each for each in named if str(each).lower().endswith(".parquet")]
-    folders = [each for each in named if each not in files]
+    """Returns a side's Parquet files and its `Workdir`s, which may differ only in their seeds."""
+    paths = [side] if isinstance(side, str | os.PathLike) else list(side)
+    files = [path for path in paths if str(path).lower().endswith(".parquet")]
+    folders = [path for path in paths if path not in files]
     runs = find_workdirs(folders) if folders or not files else []
-    settings = [arm_of(run.config()) for run in runs]
-    for run, own in zip(runs, settings, strict=True):
-        if own != settings[0]:
+    arms = [arm_of(run.config()) for run in runs]
+    for run, arm in zip(runs, arms, strict=True):
+        if arm != arms[0]:
             raise LamerError(
                 f"{runs[0].path} and {run.path} differ in more than their seeds. Give each side "
                 "the runs of one arm."
@@ -91,51 +101,53 @@ def _sources(side: Side) -> list[Any]:
 
 
 def _evaluation(
-    source: Any, overrides: Mapping[str, Any] | None, progress: bool, reuse: Reuse, trusted: bool
+    source: Any, overrides: Mapping[str, Any] | None, progress: bool, trusted: bool
 ) -> Evaluation:
+    """Evaluates a workdir's latest checkpoint, or reads an evaluation from a Parquet file."""
     if isinstance(source, Workdir):
-        keeper, trained = Keeper(in_memory=True), source.config()
-        saved = trained.last_step or trained.starts_trained
-        code = trust.OF_EVALUATION if saved else trust.OF_TRAINING
+        keeper = Keeper(in_memory=True)
+        trained = source.config()
+        has_checkpoint = trained.last_step or trained.starts_trained
+        code = trust.OF_EVALUATION if has_checkpoint else trust.OF_TRAINING
         config = source.config_here(overrides, trusted, code)
-        workdir = source.absolute if saved else None
-        step, _ = evaluated(config, workdir, None, progress, keeper, reuse)
+        workdir = source.absolute if has_checkpoint else None
+        step, _ = evaluated(config, workdir, None, progress, keeper)
         if step != trained.last_step:
             console.say(f"Warning: {source.path} is at step {step} of {trained.last_step}.")
         return keeper.evaluation
-    found = Evaluation.read(source)
-    for caveat in caveats(found.metrics):
+    evaluation = Evaluation.read(source)
+    for caveat in caveats(evaluation.metrics):
         console.say(f"{source}: {caveat}")
-    return found
+    return evaluation
 
 
-def _attempts(evaluation: Evaluation, name: str) -> int:
-    """Also those that no trial has needed."""
-    own = f"eval/{name}/pass@" if f"eval/{name}/distinct_tasks" in evaluation.metrics else ""
-    return sum(metric.startswith(own or "eval/pass@") for metric in evaluation.metrics)
+def _metrics(evaluation: Evaluation, name: str) -> dict[str, Any]:
+    """Returns the metrics of one environment, under their plain names."""
+    has_own_metrics = f"eval/{name}/distinct_tasks" in evaluation.metrics
+    return of_environment(evaluation.metrics, name if has_own_metrics else "")
 
 
 def _check_alike(evaluations: Sequence[Evaluation]) -> None:
+    """Raises an error if the data, the scoring or the game differs. Warns of other differences."""
     first, *others = evaluations
     for other in others:
-        if any(key.partition(":")[0] == "tasks" for key in changed(first.digests, other.digests)):
+        different = changed(first.digests, other.digests)
+        if any(key.partition(":")[0] == "tasks" for key in different):
             raise LamerError(
                 "They were evaluated on different data, where one id need not mean one task. "
                 "Evaluate both with the same env."
             )
-        if different := changed(first.digests, other.digests):
+        if different:
             raise LamerError(
                 f"They were not scored alike, as this differs: {describe(different)}. Evaluate "
                 "both with the same env."
             )
-    keys = [key for key in first.settings if key.startswith(TASK_KEYS) and key not in ADJUSTABLE]
-    unlike = [
-        key
-        for key in keys
-        if any(
-            other.settings.get(key, first.settings[key]) != first.settings[key] for other in others
-        )
-    ]
+    unlike = []
+    for key, value in first.settings.items():
+        if not key.startswith(TASK_KEYS) or key in ADJUSTABLE:
+            continue
+        if any(other.settings.get(key, value) != value for other in others):
+            unlike.append(key)
     of_the_game = [key for key in unlike if key.startswith("env.") and key not in _HARMLESS]
     if of_the_game:
         raise LamerError(

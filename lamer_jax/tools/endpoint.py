@@ -46,7 +46,8 @@ class Endpoint:
             raise LamerError("An endpoint needs the extra `openai`: pip install openai.") from None
         if not url.startswith(("http://", "https://")):
             raise LamerError(f"{url} is no endpoint. Give a URL like http://localhost:8000/v1.")
-        self.model, self.request = model, dict(request or {})
+        self.model = model
+        self.request = dict(request or {})
         secrets.refuse(self.request, "request")
         if self.request.get("stream") or self.request.get("n") not in (None, 1):
             raise LamerError("A request gets one whole reply. Remove stream and n from it.")
@@ -55,7 +56,7 @@ class Endpoint:
             base_url=url, api_key=self._key, timeout=timeout, max_retries=retries
         )
         self._unknown: set[str] = set()  # the optional fields that the server has refused
-        self._compared = False
+        self._compared = False  # whether the server's count of tokens has been checked
 
     def ask(self, question: Question) -> Answer:
         """Returns the server's reply. An evaluation calls this."""
@@ -67,12 +68,16 @@ class Endpoint:
             raise RuntimeError(
                 f"The server sent no whole reply: it ended by {choice.finish_reason}"
             )
-        self._compare(getattr(response.usage, "prompt_tokens", None), question)
+        self._check_prompt_tokens(getattr(response.usage, "prompt_tokens", None), question)
         was_cut = choice.finish_reason in _CUT
         return Answer(_text(choice, was_cut), was_cut)
 
     def _response(self, question: Question) -> Any:
-        """A server that does not know an optional field has no such setting, and gets no field."""
+        """Sends the request, and returns the server's response.
+
+        If the server refuses an optional field, it has no such setting. The request is then sent
+        again without that field, as are all later ones.
+        """
         while True:
             fields, optional = self._fields(question)
             try:
@@ -82,20 +87,23 @@ class Endpoint:
                     extra_body=fields,
                 )
             except Exception as error:  # The client raises many kinds.
-                cause, body = f"{type(error).__name__}: {error}", getattr(error, "body", None)
+                cause = f"{type(error).__name__}: {error}"
+                body = getattr(error, "body", None)
                 if body and str(body) not in cause:
                     cause += f": {body}"
                 refused = optional & set(re.findall(r"\w+", cause))
                 status = getattr(error, "status_code", None)
                 if status is None or status in (408, 409, 429) or status >= 500:
-                    raise RequestFailed(self._hidden(cause)) from None  # after the client's tries
+                    # The client has already retried errors of these kinds.
+                    raise RequestFailed(self._hidden(cause)) from None
                 if status not in (400, 422) or not refused:
                     raise RuntimeError(self._hidden(cause)) from None
                 self._unknown = self._unknown | refused
 
     def _fields(self, question: Question) -> tuple[dict[str, Any], set[str]]:
         """Returns a request's fields, and the names of those that the server may lack."""
-        sampling, template = question.sampling, {"date_string": TEMPLATE_DATE}
+        sampling = question.sampling
+        template = {"date_string": TEMPLATE_DATE}
         needed: dict[str, Any] = {"temperature": sampling.temperature}
         if "max_completion_tokens" not in self.request:
             needed["max_tokens"] = question.max_tokens
@@ -115,19 +123,22 @@ class Endpoint:
         return {name: value for name, value in fields.items() if value is not None}, names
 
     def _hidden(self, text: str) -> str:
-        """A server may quote the key."""
+        """Returns the text without the API key, which a server may quote."""
         return text.replace(self._key, "***")
 
-    def _compare(self, tokens: int | None, question: Question) -> None:
-        """We open a block of thinking in the prompt, and a server leaves that to the model."""
-        if tokens and not self._compared:
-            self._compared = True
-            if not 0 <= question.prompt_tokens - tokens <= 2 * bool(question.thinking):
-                console.say(
-                    f"The server counts {tokens} tokens in a prompt that has "
-                    f"{question.prompt_tokens} for model.name. So it has another tokenizer or chat "
-                    "template, which is a fault if it is meant to serve that model."
-                )
+    def _check_prompt_tokens(self, tokens: int | None, question: Question) -> None:
+        """Warns if the first prompt that the server counts has another length than ours."""
+        if not tokens or self._compared:
+            return
+        self._compared = True
+        # We open a block of thinking in the prompt, and a server leaves that to the model.
+        tolerance = 2 if question.thinking else 0
+        if not 0 <= question.prompt_tokens - tokens <= tolerance:
+            console.say(
+                f"The server counts {tokens} tokens in a prompt that has "
+                f"{question.prompt_tokens} for model.name. So it has another tokenizer or chat "
+                "template, which is an error if it is meant to serve that model."
+            )
 
 
 def _text(choice: Any, was_cut: bool) -> str:
@@ -142,4 +153,6 @@ def _text(choice: Any, was_cut: bool) -> str:
     thought = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
     if not thought:
         return text
-    return THINK + thought + ("" if was_cut and not text else THINK_END + text)
+    if was_cut and not text:  # The model was still thinking.
+        return THINK + thought
+    return THINK + thought + THINK_END + text

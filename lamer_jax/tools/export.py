@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from lamer_jax.algorithm.environments import open_members
+from lamer_jax.algorithm.models import ModelSource, find_model
 from lamer_jax.config import trust
 from lamer_jax.config.loading import check_trust
 from lamer_jax.errors import LamerError, first_line
-from lamer_jax.experiment.environments import open_members
-from lamer_jax.experiment.models import ModelSource, find_model
 from lamer_jax.model import adapter as peft
 from lamer_jax.model.architecture import read_json
 from lamer_jax.model.decoder import Decoder
@@ -27,10 +27,11 @@ from lamer_jax.model.weights import WeightFiles, abstract_decoder, file_name, na
 from lamer_jax.storage import base_model, digests, store
 from lamer_jax.storage.checkpoints import Checkpoints
 from lamer_jax.storage.workdir import Workdir
+from lamer_jax.text.vocabulary import symbol_tokenizer
 
 _FILE_BYTES = 2**31  # weights are read and written about this much at a time
 _DTYPES = ("float32", "bfloat16")
-_Read = Callable[[list[str]], dict[str, np.ndarray]]  # those of a checkpoint's weights
+_Read = Callable[[list[str]], dict[str, np.ndarray]]  # reads a checkpoint's weights by name
 
 
 def export(
@@ -60,9 +61,8 @@ def export(
         check_trust(config, run.absolute, (), trust_remote_code, trust.OF_TASKS)
     with contextlib.ExitStack() as stack:
         files = stack.enter_context(base_model.kept(run, config.model))
-        source = find_model(
-            config, open_members(config) if config.model.from_scratch else (), files=files
-        )
+        members = open_members(config) if config.model.from_scratch else ()
+        source = find_model(config, members, files=files)
         digests.check_model(run.changed(source.digests()), config.model, run.path)
         checkpoints = stack.enter_context(Checkpoints(run.checkpoints))
         step = store.choose(run, checkpoints, step)
@@ -72,16 +72,19 @@ def export(
         if adapter:
             _check_adapter(source, run)
         partial = stack.enter_context(_whole_or_nothing(folder))
-        (_write_adapter if adapter else _write_model)(source, like, read, dtype, partial)
+        write = _write_adapter if adapter else _write_model
+        write(source, like, read, dtype, partial)
     return step
 
 
 def _write_model(source: ModelSource, like: Decoder, read: _Read, dtype: str, folder: Path) -> None:
+    """Writes the weights with any LoRA factors merged in, the config and the tokenizer."""
     groups = _groups(named_leaves(like))
+    is_sharded = len(groups) > 1
     index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
     with source.open_weights() if source.arch.lora else contextlib.nullcontext() as base:
         for number, names in enumerate(groups, 1):
-            file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else WEIGHTS
+            file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if is_sharded else WEIGHTS
             weights = {
                 file_name(name): np.ascontiguousarray(weight, jnp.dtype(dtype))
                 for name, weight in _merged(source, base, read(names), names)
@@ -89,13 +92,14 @@ def _write_model(source: ModelSource, like: Decoder, read: _Read, dtype: str, fo
             _save(weights, folder / file)
             index["metadata"]["total_size"] += sum(w.nbytes for w in weights.values())
             index["weight_map"] |= dict.fromkeys(weights, file)
-            del weights
-    if groups[1:]:
+            del weights  # Free this file's weights before the next are read.
+    if is_sharded:
         _write_json(folder / INDEX, index)
     _describe(source, folder, dtype)
 
 
 def _check_adapter(source: ModelSource, run: Workdir) -> None:
+    """Raises an error unless the run can be exported as a PEFT adapter."""
     if source.files is None or source.arch.lora is None:
         raise LamerError(f"{run.path} was trained without LoRA. Export it without --adapter.")
     if source.files.weights()[-1].name == peft.WEIGHTS:
@@ -108,6 +112,7 @@ def _check_adapter(source: ModelSource, run: Workdir) -> None:
 def _write_adapter(
     source: ModelSource, like: Decoder, read: _Read, dtype: str, folder: Path
 ) -> None:
+    """Writes the LoRA factors, PEFT's config and the tokenizer."""
     files, lora = source.files, source.arch.lora
     assert files and lora
     factors = read(list(named_leaves(like.trained()))).items()
@@ -120,26 +125,33 @@ def _write_adapter(
 
 
 def _groups(weights: dict[str, Any]) -> list[list[str]]:
-    """The names for each file. A matrix and its LoRA factors stay together."""
+    """Returns the weights' names for each file. A matrix and its LoRA factors stay together."""
     groups: list[list[str]] = []
-    used, module = _FILE_BYTES, None
+    used = _FILE_BYTES  # The first weight opens a file.
+    previous_module = None
     for name, weight in weights.items():
-        if used >= _FILE_BYTES and name.rpartition(".")[0] != module:
+        module = name.rpartition(".")[0]
+        if used >= _FILE_BYTES and module != previous_module:
             groups.append([])
             used = 0
         groups[-1].append(name)
-        used, module = used + 4 * weight.size, name.rpartition(".")[0]
+        used += 4 * weight.size
+        previous_module = module
     return groups
 
 
 def _merged(
     source: ModelSource, base: WeightFiles | None, trained: dict[str, np.ndarray], names: list[str]
 ) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the trained weights by name, or under LoRA the base's with the factors merged in."""
     if base is None or source.arch.lora is None:
         yield from trained.items()
         return
-    for name in filter(base.shapes.__contains__, names):
-        weight, (module, _, kind) = base.read(name), name.rpartition(".")
+    for name in names:
+        if name not in base.shapes:  # LoRA's factors are not written by themselves.
+            continue
+        weight = base.read(name)
+        module, _, kind = name.rpartition(".")
         if kind == "weight" and f"{module}.lora_a" in trained:
             change = trained[f"{module}.lora_b"] @ trained[f"{module}.lora_a"]
             weight = weight + np.float32(source.arch.lora.scale) * change
@@ -159,15 +171,11 @@ def _describe(source: ModelSource, folder: Path, dtype: str) -> None:
 
 
 def _describe_scratch(source: ModelSource, folder: Path) -> dict[str, Any]:
-    """A model from scratch is a Llama with a token for each of its game's symbols."""
-    import tokenizers
+    """Writes the tokenizer of a model from scratch, and returns its config.
 
-    words = [spelling.decode() for spelling in source.vocabulary.spellings]
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)})
-    )
-    tokenizer.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words])
-    tokenizer.decoder = tokenizers.decoders.Fuse()
+    Such a model is a Llama with a token for each of its game's symbols.
+    """
+    tokenizer = symbol_tokenizer(source.vocabulary)
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     _write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
     arch = source.arch
@@ -191,6 +199,7 @@ def _describe_scratch(source: ModelSource, folder: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _whole_or_nothing(folder: Path) -> Iterator[Path]:
+    """Yields a temporary folder, which becomes `folder` only if the block raises no error."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as private:
         partial = Path(private, "model")  # unlike its parent, with the usual permissions
@@ -200,6 +209,7 @@ def _whole_or_nothing(folder: Path) -> Iterator[Path]:
 
 
 def _save(weights: dict[str, np.ndarray], path: Path) -> None:
+    """Writes a safetensors file with the usual permissions, or raises an `OSError`."""
     try:
         safetensors.numpy.save_file(weights, path, {"format": "pt"})
     except safetensors.SafetensorError as error:

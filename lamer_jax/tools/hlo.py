@@ -20,6 +20,8 @@ _WRITES_IN_PLACE = ("scatter", "dynamic-update-slice")
 
 
 class Instruction(NamedTuple):
+    """One instruction of an HLO computation, split into its parts."""
+
     name: str
     shape: str
     opcode: str
@@ -28,28 +30,33 @@ class Instruction(NamedTuple):
 
     @property
     def dimensions(self) -> list[int]:
-        """Of the first array that it returns."""
-        return _numbers(_ARRAY.findall(self.shape)[0][1])
+        """The dimensions of the first array that the instruction returns."""
+        _, sizes = _ARRAY.findall(self.shape)[0]
+        return _numbers(sizes)
 
     @property
     def bytes(self) -> int:
-        return sum(
-            max(int((re.findall(r"\d+", dtype) or [8])[0]) // 8, 1) * math.prod(_numbers(sizes))
-            for dtype, sizes in _ARRAY.findall(self.shape)
-        )
+        """The size of all arrays that the instruction returns."""
+        arrays = _ARRAY.findall(self.shape)
+        return sum(_itemsize(dtype) * math.prod(_numbers(sizes)) for dtype, sizes in arrays)
 
     @property
     def scope(self) -> str:
+        """The instruction's `op_name`, which holds the `jax.named_scope`s around it."""
         return "".join(re.findall(r'op_name="([^"]*)"', self.attributes))
 
     def called(self, key: str) -> list[str]:
-        found = re.findall(rf"\b(?:{key})=(\{{[^}}]*|%[\w.\-]+)", self.attributes)
-        return re.findall(r"%([\w.\-]+)", " ".join(found))
+        """Returns the computations that the attributes matching the regex `key` name."""
+        values = re.findall(rf"\b(?:{key})=(\{{[^}}]*|%[\w.\-]+)", self.attributes)
+        return re.findall(r"%([\w.\-]+)", " ".join(values))
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """Each loop of unknown length counts with one pass, and each choice with its largest branch."""
+    """What a part of a program launches, moves and computes.
+
+    Each loop of unknown length counts with one pass, and each conditional with its largest branch.
+    """
 
     kernels: int = 0
     loops: int = 0  # of unknown length: the host waits for the device at each pass
@@ -59,115 +66,156 @@ class Cost:
     flops: int = 0  # of matrix products and attention, with nothing hidden skipped
 
     def plus(self, other: "Cost", times: int = 1) -> "Cost":
+        """Returns this cost with `other` added to it `times` times."""
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
-        return Cost(*(ours + times * theirs for ours, theirs in pairs))
+        return Cost(*(value + times * added for value, added in pairs))
 
 
 class Program:
+    """The computations of a compiled program, parsed from the text of its optimised HLO."""
+
     def __init__(self, text: str) -> None:
         self._computations = {
-            computation: {
-                name: Instruction(name, shape, opcode, re.findall(r"%([\w.\-]+)", operands), rest)
-                for name, shape, opcode, operands, rest in _INSTRUCTION.findall(body)
-            }
-            for computation, body in _COMPUTATION.findall(text)
+            name: _instructions(body) for name, body in _COMPUTATION.findall(text)
         }
 
     def loop(self, scope: str) -> Instruction:
-        """The loop whose body is a `jax.named_scope`."""
+        """Returns the loop whose body is that `jax.named_scope`, or raises a `LookupError`."""
+        marker = f"/{scope}/"
 
-        def within(loop: Instruction) -> int:
-            body = self._computations[loop.called("body")[0]].values()
-            return sum(f"/{scope}/" in one.scope for one in body)
+        def instructions_in_scope(loop: Instruction) -> int:
+            body = self._computations[loop.called("body")[0]]
+            return sum(marker in instruction.scope for instruction in body.values())
 
-        every = (one for each in self._computations.values() for one in each.values())
-        loops = [one for one in every if one.opcode == "while" and f"/{scope}/" not in one.scope]
-        if not any(map(within, loops)):
+        loops = []
+        for computation in self._computations.values():
+            for instruction in computation.values():
+                if instruction.opcode == "while" and marker not in instruction.scope:
+                    loops.append(instruction)
+        if not any(map(instructions_in_scope, loops)):
             raise LookupError(f"The program has no loop over {scope}.")
-        return max(loops, key=within)
+        return max(loops, key=instructions_in_scope)
 
     def one_pass(self, loop: Instruction) -> Cost:
+        """Returns the cost of running a loop's body and its condition once."""
         body, condition = loop.called("body")[0], loop.called("condition")[0]
-        return self._cost(body).plus(self._cost(condition))
+        return self._computation_cost(body).plus(self._computation_cost(condition))
 
     def kernels(self, loop: Instruction) -> Iterator[tuple[Instruction, Cost]]:
-        """What the loop's body itself holds."""
+        """Yields each instruction of the loop's own body that launches kernels, with its cost."""
         body = self._computations[loop.called("body")[0]]
-        return ((one, cost) for one in body.values() if (cost := self._of(one, body)).kernels)
+        for instruction in body.values():
+            cost = self._cost(instruction, body)
+            if cost.kernels:
+                yield instruction, cost
 
-    def _cost(self, computation: str) -> Cost:
-        total, body = Cost(), self._computations[computation]
-        for one in body.values():
-            total = total.plus(self._of(one, body))
+    def _computation_cost(self, name: str) -> Cost:
+        body = self._computations[name]
+        total = Cost()
+        for instruction in body.values():
+            total = total.plus(self._cost(instruction, body))
         return total
 
-    def _of(self, one: Instruction, body: dict[str, Instruction]) -> Cost:
-        if _FREE.fullmatch(one.opcode):
+    def _cost(self, instruction: Instruction, body: dict[str, Instruction]) -> Cost:
+        """Returns the cost of one instruction of `body`, with all that it calls."""
+        opcode = instruction.opcode
+        if _FREE.fullmatch(opcode):
             return Cost()
-        if one.opcode == "while":
-            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', one.attributes)
-            return Cost(loops=0 if trips else 1).plus(
-                self.one_pass(one), int(trips[1]) if trips else 1
+        if opcode == "while":
+            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.attributes)
+            if trips:
+                return Cost().plus(self.one_pass(instruction), times=int(trips[1]))
+            return Cost(loops=1).plus(self.one_pass(instruction))
+        if opcode == "conditional":
+            branches = map(self._computation_cost, instruction.called(r"\w+_computations?"))
+            return Cost(branches=1).plus(max(branches, key=lambda cost: cost.kernels))
+        if opcode in ("call", "async-start"):
+            return self._computation_cost(instruction.called("to_apply|calls")[0])
+        if opcode == "fusion":
+            fused = self._computations[instruction.called("calls")[0]]
+            return Cost(
+                kernels=1,
+                collectives=any(_COLLECTIVE.match(part.opcode) for part in fused.values()),
+                bytes=_fused_bytes(fused),
+                flops=sum(_flops(part, fused) for part in fused.values()),
             )
-        if one.opcode == "conditional":
-            each = map(self._cost, one.called(r"\w+_computations?"))
-            return Cost(branches=1).plus(max(each, key=lambda cost: cost.kernels))
-        if one.opcode in ("call", "async-start"):
-            return self._cost(one.called("to_apply|calls")[0])
-        if one.opcode == "fusion":
-            fused = self._computations[one.called("calls")[0]]
-            collective = any(_COLLECTIVE.match(part.opcode) for part in fused.values())
-            flops = sum(_flops(part, fused) for part in fused.values())
-            return Cost(1, collectives=collective, bytes=_fused_bytes(one, fused), flops=flops)
         # A library's call also returns its workspace, as its last array.
-        written = one._replace(shape=re.sub(r", [su]8\[\d+\]\S*\)$", ")", one.shape)).bytes
+        without_workspace = re.sub(r", [su]8\[\d+\]\S*\)$", ")", instruction.shape)
+        written = instruction._replace(shape=without_workspace).bytes
         return Cost(
             kernels=1,
-            collectives=bool(_COLLECTIVE.match(one.opcode)),
-            bytes=written + sum(body[name].bytes for name in one.operands),
-            flops=_flops(one, body),
+            collectives=bool(_COLLECTIVE.match(opcode)),
+            bytes=written + sum(body[name].bytes for name in instruction.operands),
+            flops=_flops(instruction, body),
         )
 
 
-def _fused_bytes(fusion: Instruction, body: dict[str, Instruction]) -> int:
-    """Of an array that is only sliced, or updated in place, just that part counts."""
+def _instructions(body: str) -> dict[str, Instruction]:
+    """Returns the instructions in the text of a computation, by name."""
+    return {
+        name: Instruction(name, shape, opcode, re.findall(r"%([\w.\-]+)", operands), attributes)
+        for name, shape, opcode, operands, attributes in _INSTRUCTION.findall(body)
+    }
+
+
+def _fused_bytes(body: dict[str, Instruction]) -> int:
+    """Returns the bytes that a fusion with this body reads and writes.
+
+    Of an array that is only sliced, or updated in place, just that part counts.
+    """
     users = collections.defaultdict(list)
-    for one in body.values():
-        for name in one.operands:
-            users[name].append(one)
+    for instruction in body.values():
+        for name in instruction.operands:
+            users[name].append(instruction)
 
     def touched(array: Instruction) -> int:
         total = 0
         for user in users[array.name]:
-            first = user.operands[0] == array.name
+            is_first_operand = user.operands[0] == array.name
             if user.opcode == "bitcast":
                 total += touched(user)
-            elif first and user.opcode in _READS_A_PART:
+            elif is_first_operand and user.opcode in _READS_A_PART:
                 total += user.bytes
-            elif not (first and user.opcode in _WRITES_IN_PLACE):
+            elif not (is_first_operand and user.opcode in _WRITES_IN_PLACE):
                 return array.bytes
         return min(total, array.bytes)
 
-    def written(one: Instruction) -> int:
-        if one.opcode in ("tuple", "bitcast"):
-            return sum(written(body[name]) for name in one.operands)
-        if one.opcode in _WRITES_IN_PLACE:
-            return body[one.operands[-1 if one.opcode == "scatter" else 1]].bytes
-        return one.bytes
+    def written(instruction: Instruction) -> int:
+        if instruction.opcode in ("tuple", "bitcast"):
+            return sum(written(body[name]) for name in instruction.operands)
+        if instruction.opcode in _WRITES_IN_PLACE:
+            update = (
+                instruction.operands[-1]
+                if instruction.opcode == "scatter"
+                else instruction.operands[1]
+            )
+            return body[update].bytes
+        return instruction.bytes
 
-    *_, root = (one for one in body.values() if not users[one.name])
-    return written(root) + sum(touched(one) for one in body.values() if one.opcode == "parameter")
+    root = [instruction for instruction in body.values() if not users[instruction.name]][-1]
+    parameters = [instruction for instruction in body.values() if instruction.opcode == "parameter"]
+    return written(root) + sum(map(touched, parameters))
 
 
-def _flops(one: Instruction, body: dict[str, Instruction]) -> int:
-    if "__cudnn$fmha" in one.attributes:
-        queries, keys = (body[name].dimensions for name in one.operands[:2])
-        return (10 if "Backward" in one.attributes else 4) * math.prod(queries) * keys[1]
-    summed = re.search(r'lhs_contracting_dim\w*(?:=\{|":\[)([\d,"]*)', one.attributes)
-    if not summed:
+def _flops(instruction: Instruction, body: dict[str, Instruction]) -> int:
+    """Returns the FLOPs of a matrix product or of cuDNN's attention, and 0 for all else."""
+    if "__cudnn$fmha" in instruction.attributes:
+        queries, keys = (body[name].dimensions for name in instruction.operands[:2])
+        products = 5 if "Backward" in instruction.attributes else 2
+        return 2 * products * math.prod(queries) * keys[1]
+    contracted = re.search(r'lhs_contracting_dim\w*(?:=\{|":\[)([\d,"]*)', instruction.attributes)
+    if not contracted:
         return 0
-    left = body[one.operands[0]].dimensions
-    return 2 * math.prod(one.dimensions) * math.prod(left[i] for i in _numbers(summed[1]))
+    left = body[instruction.operands[0]].dimensions
+    terms = math.prod(left[axis] for axis in _numbers(contracted[1]))
+    return 2 * math.prod(instruction.dimensions) * terms
+
+
+def _itemsize(dtype: str) -> int:
+    """Returns the bytes of one element of a type such as `bf16` or `pred`, at least 1."""
+    numbers = _numbers(dtype)
+    bits = numbers[0] if numbers else 8
+    return max(bits // 8, 1)
 
 
 def _numbers(text: str) -> list[int]:

@@ -3,23 +3,27 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from lamer_jax.config.files import flatten
+from lamer_jax.algorithm.core import Algorithm
+from lamer_jax.algorithm.environments import environment_digests
+from lamer_jax.config.overrides import flatten
 from lamer_jax.distributed import hosts
 from lamer_jax.evaluation.held_out import Keep
-from lamer_jax.experiment.environments import environment_digests
-from lamer_jax.experiment.mix import Mix
 
 if TYPE_CHECKING:
     from lamer_jax.storage.tables import Evaluation
 
 
 class Keeper:
-    """Writes them to `out`, or with `in_memory` leaves them in `evaluation`. Else does nothing."""
+    """Keeps an evaluation's trials, in the file `out` or, with `in_memory`, in `evaluation`.
+
+    With neither it does nothing. After `start`, `keep` is the function that takes each batch.
+    """
 
     evaluation: "Evaluation"
 
     def __init__(self, out: str | os.PathLike | None = None, in_memory: bool = False) -> None:
-        self._out, self._is_wanted = out, out is not None or in_memory
+        self._out = out
+        self._is_wanted = out is not None or in_memory
         self.keep: Keep | None = None
         if out is not None:
             from lamer_jax.storage.tables import check_out
@@ -34,13 +38,16 @@ class Keeper:
             self._table = TrialTable()
             self.keep = self._table.add
 
-    def finish(self, mix: Mix, metrics: dict[str, Any]) -> None:
+    def finish(self, algorithm: Algorithm, metrics: dict[str, Any]) -> None:
+        """Sets `evaluation` from the batches that were kept, and writes it to `out` if given."""
         if self.keep is None:
             return
         from lamer_jax.storage.tables import Evaluation
 
-        facts = flatten(mix.config), environment_digests(mix.first.members), metrics
-        self.evaluation = Evaluation(trials := self._table.whole(), *facts)
+        settings = flatten(algorithm.config)
+        digests = environment_digests(algorithm.environments.members)
+        trials = self._table.whole()
+        self.evaluation = Evaluation(trials, settings, digests, metrics)
         if self._out is not None:
             self.evaluation.write(self._out)
             if trials["advantage"].null_count == len(trials):

@@ -1,32 +1,44 @@
-"""`lamer eval --endpoint`: scores a policy that is not our sampler."""
+"""`lamer eval --endpoint` and `--player`: scores a player that is not our sampler."""
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 from lamer_jax import console
+from lamer_jax.algorithm.build import assemble
+from lamer_jax.algorithm.core import Algorithm
+from lamer_jax.algorithm.environments import environment_notes
 from lamer_jax.config import Config
-from lamer_jax.config.files import environments, with_settings
+from lamer_jax.config.overrides import environments, with_settings
 from lamer_jax.errors import LamerError
 from lamer_jax.evaluation import overlap
+from lamer_jax.evaluation.intervals import Outcomes
+from lamer_jax.evaluation.players import Player, show_failures
 from lamer_jax.evaluation.policy import Messages, PolicyPlayer, Question
+from lamer_jax.evaluation.scripted import Query, ScriptedPlayer, any_word, config_for_a_script
 from lamer_jax.evaluation.suites import evaluate_all
-from lamer_jax.experiment import limits, startup
-from lamer_jax.experiment.environments import environment_notes
-from lamer_jax.experiment.mix import Mix
+from lamer_jax.runtime import startup
+from lamer_jax.runtime.growing import growing
 from lamer_jax.storage import base_model, replies
 from lamer_jax.storage.replies import Answer
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.tasks import failures
+from lamer_jax.tasks.environment import check_player
 from lamer_jax.tools.endpoint import Endpoint
 from lamer_jax.tools.keeping import Keeper
 
 Policy = Callable[[Messages], str] | Endpoint
+Row = dict[str, Any]
+
+# The metrics that mean nothing for each kind of player, and are therefore null.
 _OF_OUR_SAMPLER = re.compile(r"/(cache_reuse|useful_lanes|entropy@\d+)$")
+_OF_A_MODEL = re.compile(rf"{_OF_OUR_SAMPLER.pattern}|/(prompt|reply)_tokens$")
 
 
-def scores(
+def policy_scores(
     config: Config,
     policy: Policy,
     run: Workdir | None,
@@ -34,7 +46,7 @@ def scores(
     progress: bool,
     keeper: Keeper,
     same_policy: bool = False,
-) -> tuple[int, dict[str, Any]]:
+) -> Row:
     """Returns the step and the metrics, whose scores are None if some trial could not be played.
 
     A policy that is scored with a `run` is taken for that run's latest model.
@@ -51,40 +63,90 @@ def scores(
     if log and known:
         console.say(f"Using the {len(known)} replies that are in {log.path}.")
 
-    def play(config: Config) -> dict[str, Any]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(startup.running(config))
-            files = stack.enter_context(base_model.kept(run, config.model))
-            mix = stack.enter_context(contextlib.closing(Mix(config, files=files)))
-            if log:
-                stack.enter_context(replies.claimed(log, mix.config, described))
-            notes = [*environment_notes(mix.first.members), *mix.first.limit_notes]
-            for note in notes if progress else ():
-                console.say(note)
-            player = PolicyPlayer(ask, known, failures.show)
-            trained = overlap.training_tasks(mix.first, run)
-            keeper.start()
+    def play(config: Config) -> Row:
+        with (
+            startup.running(config),
+            base_model.kept(run, config.model) as files,
+            assemble(config, files=files) as algorithm,
+            _claimed(log, algorithm, described),
+        ):
+            _say_notes(algorithm, algorithm.notes, progress)
+            player = PolicyPlayer(ask, known, show_failures)
+            trained = overlap.training_tasks(algorithm, run)
             try:
-                found, trials = evaluate_all(
-                    mix, player, step, progress, failures.show, trained, keeper.keep
-                )
+                return _scores(
+                    algorithm, player, step, trained, _OF_OUR_SAMPLER, log, progress, keeper
+                )[0]
             except failures.NoScore as error:
                 console.say(str(error))
-                row, outcomes, trials = _no_score(config, error), None, []
-            else:
-                row = {
-                    k: None if _OF_OUR_SAMPLER.search(k) else x for k, x in found.metrics.items()
-                }
-                outcomes = found.outcomes.as_json()
-                keeper.finish(mix, row)
-            if log:
-                replies.finish(log, {"step": step} | row, outcomes, trials)
-            return row
+                row = {"step": step} | _no_score(config, error)
+                if log:
+                    replies.finish(log, row, None, [])
+                return row
 
-    return step, limits.growing(_unmasked(config), play)
+    return growing(_keeping_all_trials(_unmasked(config)), play)
 
 
-def _no_score(config: Config, error: failures.NoScore) -> dict[str, Any]:
+def script_scores(
+    config: Config,
+    name: str,
+    log: Workdir | None = None,
+    progress: bool = True,
+    keeper: Keeper | None = None,
+    query: Query = any_word,
+) -> tuple[Row, Outcomes]:
+    """Returns the metrics of a scripted player, and its wins by task. It needs no model's files."""
+    for own in environments(config).values():
+        check_player(own.env.name, name)
+
+    def play(config: Config) -> tuple[Row, Outcomes]:
+        with (
+            assemble(config, jax.local_devices()[:1], stand_in=True) as algorithm,
+            _claimed(log, algorithm, {"player": name}),
+        ):
+            _say_notes(algorithm, [], progress)
+            player = ScriptedPlayer(name, config.seed, query)
+            return _scores(algorithm, player, 0, [], _OF_A_MODEL, log, progress, keeper or Keeper())
+
+    config = config_for_a_script(config)
+    return growing(_keeping_all_trials(config) if log else config, play)
+
+
+def _scores(
+    algorithm: Algorithm,
+    player: Player,
+    step: int,
+    trained: Sequence[overlap.Trained] | None,
+    meaningless: re.Pattern,
+    log: Workdir | None,
+    progress: bool,
+    keeper: Keeper,
+) -> tuple[Row, Outcomes]:
+    keeper.start()
+    (metrics, outcomes), trials = evaluate_all(
+        algorithm.environments, player, step, progress, show_failures, trained, keeper.keep
+    )
+    metrics = {key: None if meaningless.search(key) else x for key, x in metrics.items()}
+    keeper.finish(algorithm, metrics)
+    row = {"step": step} | metrics
+    if log:
+        replies.finish(log, row, outcomes.as_json(), trials)
+    return row, outcomes
+
+
+def _claimed(log: Workdir | None, algorithm: Algorithm, player: dict[str, Any]) -> Any:
+    if log is None:
+        return contextlib.nullcontext()
+    return replies.claimed(log, algorithm.config, player)
+
+
+def _say_notes(algorithm: Algorithm, more: list[str], progress: bool) -> None:
+    if progress:
+        for note in (*environment_notes(algorithm.environments.members), *more):
+            console.say(note)
+
+
+def _no_score(config: Config, error: failures.NoScore) -> Row:
     scores = dict.fromkeys(f"eval/pass@{k + 1}" for k in range(config.trial.attempts))
     return scores | {"eval/trials": error.trials - error.failed, "eval/failed_trials": error.failed}
 
@@ -102,5 +164,8 @@ def _unmasked(config: Config) -> Config:
     masked = {name: {"reply.mask": "none"} for name, c in members.items() if c.reply.mask != "none"}
     if masked:
         console.say("No mask applies to a policy. To compare, score ours with reply.mask none.")
-    config = with_settings(config, masked)
+    return with_settings(config, masked)
+
+
+def _keeping_all_trials(config: Config) -> Config:
     return config.model_copy(update={"log": config.log.model_copy(update={"trials": 2**24})})

@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from lamer_jax.algorithm import lowering
+from lamer_jax.algorithm.bound import BoundEnvironment
+from lamer_jax.algorithm.build import assemble
 from lamer_jax.config import Config
 from lamer_jax.distributed import mesh
 from lamer_jax.errors import LamerError, exhausted, first_line
-from lamer_jax.experiment import out_of_memory
-from lamer_jax.experiment.mix import Mix
-from lamer_jax.experiment.programs import Experiment
+from lamer_jax.runtime import out_of_memory
 from lamer_jax.sizing.devices import CARDS, JAX_SHARE, Card
 from lamer_jax.tools import forecast, hlo, topologies
 
@@ -42,72 +43,80 @@ def plan(config: Config, topology: str, layers: int | None = None, dump: str | N
         if not compiles:
             raise LamerError(f"--dump needs a compiler, and {topology} is estimated. Try h100:8.")
         Path(dump).expanduser().mkdir(parents=True, exist_ok=True)
-    mix = Mix(config, devices=devices, shape_only=True, layers=layers)
-    for name, experiment in mix.experiments.items():
-        print(f"# {name}\n" * bool(name), end="")
-        if faults := _plan_one(experiment, count, compiles, dump):
-            advice = (out_of_memory.advice(experiment.config, stage) for stage in faults)
-            mends = (f"No room for the {s}. {a}" for s, a in zip(faults, advice, strict=True))
-            raise LamerError(f"The run does not fit {topology}. {' '.join(mends)}")
-    print(textwrap.fill(forecast.hours(mix), 100), end="\n\n")
-    run = "run" if layers is None else f"run with {mix.first.arch.layers} layer(s)"
+    algorithm = assemble(config, devices, shape_only=True, layers=layers)
+    for index, env in enumerate(algorithm.environments):
+        if env.name:
+            print(f"# {env.name}")
+        too_large = _plan_one(env, count, compiles, dump, chooses_mesh=index == 0)
+        if too_large:
+            fixes = [
+                f"No room for the {stage}. {out_of_memory.advice(env.config, stage)}"
+                for stage in too_large
+            ]
+            raise LamerError(f"The run does not fit {topology}. {' '.join(fixes)}")
+    print(textwrap.fill(forecast.hours(algorithm), 100), end="\n\n")
+    run = "run" if layers is None else f"run with {algorithm.model.arch.layers} layer(s)"
     print(f"The {run} fits." if compiles else f"By this estimate the {run} fits.")
 
 
-def _plan_one(experiment: Experiment, count: int, compiles: bool, dump: str | None) -> list[str]:
-    """Of one environment. Returns the stages that do not fit."""
-    config, sizes = experiment.config, experiment.sizes
+def _plan_one(
+    env: BoundEnvironment, count: int, compiles: bool, dump: str | None, chooses_mesh: bool
+) -> list[str]:
+    """Prints the plan of one environment on `count` devices. Returns the stages that do not fit."""
+    config, sizes = env.config, env.sizes
     capacity = sizes.job.device.memory
-    hardware, on_gpus = experiment.hardware, experiment.hardware.platform == "gpu"
+    hardware = env.model.hardware
+    on_gpus = hardware.platform == "gpu"
     if on_gpus:
-        experiment.dialogue.without_host()
+        env.dialogue.without_host()
+    share = f", the {JAX_SHARE:.0%} that JAX takes by default" if on_gpus else ""
     print(
-        f"{config.model.name}, {experiment.arch.layers} layer(s), on "
-        f"{mesh.describe(hardware, count)}: {experiment.training.train.trials} trials a batch, "
-        f"contexts of up to {experiment.dialogue.max_context} tokens, {experiment.dtype}, "
-        f"{hardware.kernels}.\nEach device has {capacity / _GIB:.2f} GiB"
-        + (f", the {JAX_SHARE:.0%} that JAX takes by default." if on_gpus else "."),
+        f"{config.model.name}, {env.model.arch.layers} layer(s), on "
+        f"{mesh.describe(hardware, count)}: {config.for_training().train.trials} trials a batch, "
+        f"contexts of up to {env.dialogue.max_context} tokens, {env.model.dtype}, "
+        f"{hardware.kernels}.\nEach device has {capacity / _GIB:.2f} GiB{share}.",
         flush=True,
     )
-    if experiment.trains:
+    if env.trains:
         print(f"Sizes: {sizes}.", forecast.use_of_replicas(sizes), sep="\n")
-    table = [*forecast.meshes(experiment)] if experiment.name == experiment.members[0].name else []
+    table = list(forecast.meshes(env)) if chooses_mesh else []
     if table:
         print("", *table, "", sep="\n")
     estimate = sizes.memory()
-    faults: list[str] = []
+    too_large: list[str] = []
     rows: list[str] = []
-    state = estimate["update"]["weights"] + estimate["update"]["optimizer"]
+    state_bytes = estimate["update"]["weights"] + estimate["update"]["optimizer"]
     for stage, parts in estimate.items():
-        if stage == "update" and not experiment.trains:
+        if stage == "update" and not env.trains:
             continue
         need: float = sum(parts.values())
         listed = ", ".join(f"{name} {size / _GIB:.2f}" for name, size in parts.items())
         print(f"{stage:8}estimated {need / _GIB:6.2f} GiB: {listed}", flush=True)
-        if compiles and state <= capacity and not faults:
-            need, text = _compiled(experiment, stage, parts["optimizer"])
+        if compiles and state_bytes <= capacity and not too_large:
+            need, text = _compiled(env, stage, parts["optimizer"])
             if text and dump is not None:
-                Path(
-                    dump, f"{experiment.name}-{stage}.hlo".removeprefix("-")
-                ).expanduser().write_text(text, encoding="utf-8")
+                file = f"{env.name}-{stage}.hlo".removeprefix("-")
+                Path(dump, file).expanduser().write_text(text, encoding="utf-8")
             if text and on_gpus:
                 program = hlo.Program(text)
-                for scope, label in _passes(experiment)[stage].items():
+                for scope, label in _passes(env)[stage].items():
                     cost = program.one_pass(program.loop(scope))
                     rows.append(_row(label, need, cost, CARDS["h100"]))
-        faults += [stage] * (need > capacity)
+        if need > capacity:
+            too_large.append(stage)
     if rows:
         print("", _HEADING, *rows, _LEGEND, "", sep="\n")
-    if faults and state + estimate["update"]["gradients"] > capacity:
+    if too_large and state_bytes + estimate["update"]["gradients"] > capacity:
         return ["weights"]  # No smaller batch would help.
-    return faults
+    return too_large
 
 
 def _devices(topology: str) -> tuple[list[Any] | mesh.Imagined, int]:
     """Returns the devices of a topology, and their number."""
     gpus = re.fullmatch(r"gpu:([1-9]\d{0,3})x([1-9]\d{0,3})GB", topology, re.IGNORECASE)
     if gpus:
-        count, memory = int(gpus[1]), int(int(gpus[2]) * _GIB * JAX_SHARE)
+        count = int(gpus[1])
+        memory = int(int(gpus[2]) * _GIB * JAX_SHARE)
         return mesh.Imagined(count, "gpu", memory), count
     if topology.lower().startswith("h100"):
         devices = topologies.gpu_devices(topology)
@@ -116,15 +125,21 @@ def _devices(topology: str) -> tuple[list[Any] | mesh.Imagined, int]:
     return devices, len(devices)
 
 
-def _compiled(experiment: Experiment, stage: str, optimizer: int) -> tuple[float, str]:
-    """The most that a device holds during a stage, and the HLO of its program for training."""
-    start, need, text = time.perf_counter(), 0, ""
-    # CUB asks a real card how much memory a sort needs, so here XLA sorts by itself.
-    options = (
-        {"xla_gpu_enable_cub_radix_sort": False} if experiment.hardware.platform == "gpu" else {}
-    )
+def _compiled(env: BoundEnvironment, stage: str, optimizer: int) -> tuple[float, str]:
+    """Compiles a stage. Returns the most bytes that a device holds, and the first program's HLO.
+
+    `optimizer` is the size of the optimizer's state on a device. If the compiler finds no room, the
+    bytes are infinite and the HLO is empty.
+    """
+    start = time.perf_counter()
+    need = 0
+    text = ""
+    options: dict[str, Any] = {}
+    if env.model.hardware.platform == "gpu":
+        # CUB asks a real card how much memory a sort needs, so here XLA sorts by itself.
+        options["xla_gpu_enable_cub_radix_sort"] = False
     print(f"Compiling the {stage}, which can take minutes.", file=sys.stderr)
-    for traced in experiment.traced(stage):
+    for traced in lowering.programs(env, stage):
         try:
             compiled = traced.lower().compile(options)
         except jax.errors.JaxRuntimeError as error:
@@ -132,32 +147,34 @@ def _compiled(experiment: Experiment, stage: str, optimizer: int) -> tuple[float
                 raise
             print(f"{stage:8}refused by the compiler: {first_line(error)}")
             return np.inf, ""
-        used, text = compiled.memory_analysis(), text or compiled.as_text()
+        used = compiled.memory_analysis()
+        if not text:
+            text = compiled.as_text()
         held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
-        # The rollout is not given the optimizer's state, which is on the device all the same.
-        held += optimizer * (stage == "rollout")
+        if stage == "rollout":
+            # The rollout is not given the optimizer's state, which is on the device all the same.
+            held += optimizer
         need = max(need, held + used.temp_size_in_bytes + used.generated_code_size_in_bytes)
     seconds = time.perf_counter() - start
     print(f"{stage:8}compiled  {need / _GIB:6.2f} GiB, in {seconds:.0f} s", flush=True)
     return need, text
 
 
-def _passes(experiment: Experiment) -> dict[str, dict[str, str]]:
-    """For each program, the scopes of its main loops and what a pass of each is."""
-    (lanes, rows, tokens), microbatch = (
-        experiment.sizes.training,
-        experiment.sizes.longest_microbatch,
-    )
+def _passes(env: BoundEnvironment) -> dict[str, dict[str, str]]:
+    """Returns the scopes of each stage's main loops, with a label for one pass of each loop."""
+    lanes, prefill_lanes, prefill_tokens = env.sizes.training
+    microbatch = env.sizes.longest_microbatch
     return {
         "rollout": {
             "decode": f"decoding step, {lanes} lanes",
-            "prefill": f"prefill, {rows * tokens:,} tokens",
+            "prefill": f"prefill, {prefill_lanes * prefill_tokens:,} tokens",
         },
         "update": {"microbatch": f"microbatch, {microbatch.tokens:,} tokens"},
     }
 
 
 def _row(label: str, need: float, cost: hlo.Cost, card: Card) -> str:
+    """Returns the line of the table under `_HEADING` for one pass of a loop."""
     seconds = max(cost.bytes / card.bandwidth, cost.flops / card.flops)
     return (
         f"{label:34}{need / _GIB:7.2f} GiB{cost.kernels:9}{cost.loops:7}{cost.branches:10}"

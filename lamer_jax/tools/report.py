@@ -1,4 +1,4 @@
-"""`lamer report`."""
+"""`lamer report`: an HTML page about some runs."""
 
 import os
 from collections.abc import Sequence
@@ -13,11 +13,12 @@ def report(
     workdirs: str | os.PathLike | Sequence[str | os.PathLike],
     out: str | os.PathLike = "report.html",
 ) -> Path:
-    """Writes one HTML page about the runs, which may still be training, to `out`.
+    """Writes one HTML page about the runs, which may still be training. Returns its path.
 
-    A folder that is no workdir stands for those in it, as a study's does.
+    A folder that is not a workdir, such as a study's, stands for the workdirs in it.
     """
-    if len(runs := find_workdirs(workdirs)) > MAX_RUNS:
+    runs = find_workdirs(workdirs)
+    if len(runs) > MAX_RUNS:
         raise LamerError(f"A report holds up to {MAX_RUNS} runs, and not {len(runs)}. Name fewer.")
     file = Path(out).expanduser()
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir() or not file.parent.is_dir():

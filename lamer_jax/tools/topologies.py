@@ -1,6 +1,7 @@
 """Devices that are not here, for the TPU's and the GPU's compiler to compile for."""
 
 import importlib.util
+import math
 import re
 from typing import Any
 
@@ -29,9 +30,15 @@ _H100 = {
     "threads_per_warp": 32,
     "threads_per_block_limit": 1024,
     "threads_per_core_limit": 2048,
-    **{f"thread_dim_limit_{d}": n for d, n in zip("xyz", (1024, 1024, 64), strict=True)},
-    **{f"block_dim_limit_{d}": 2**n - 1 for d, n in zip("xyz", (31, 16, 16), strict=True)},
-    **{f"{part}_version": '"13.0.0"' for part in ("driver", "runtime", "compile_time_toolkit")},
+    "thread_dim_limit_x": 1024,
+    "thread_dim_limit_y": 1024,
+    "thread_dim_limit_z": 64,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "driver_version": '"13.0.0"',
+    "runtime_version": '"13.0.0"',
+    "compile_time_toolkit_version": '"13.0.0"',
     "dnn_version": '"9.10.0"',
     "cub_version": '"3.1.2"',
     "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
@@ -39,7 +46,7 @@ _H100 = {
 
 
 def gpu_devices(topology: str) -> list[Any]:
-    """For `h100:N`."""
+    """Returns GPUs to compile for, given a topology such as `h100:8`."""
     match = re.fullmatch(r"h100:([1-9]\d{0,3})", topology, re.IGNORECASE)
     count = int(match[1]) if match else 0
     if not count or count % min(count, GPUS_IN_A_HOST):
@@ -54,7 +61,8 @@ def gpu_devices(topology: str) -> list[Any]:
         f'gpu_device_info {{{fields}}} platform_name: "CUDA" '
         f'dnn_version_info {{major: 9 minor: 10}} device_description_str: "{CARDS["h100"].name}"'
     )
-    shape = f"1x{-(-count // GPUS_IN_A_HOST)}x{min(count, GPUS_IN_A_HOST)}"
+    hosts = math.ceil(count / GPUS_IN_A_HOST)
+    shape = f"1x{hosts}x{min(count, GPUS_IN_A_HOST)}"
     try:
         return topologies.get_topology_desc(
             platform="cuda", target_config=card, topology=shape
@@ -66,11 +74,16 @@ def gpu_devices(topology: str) -> list[Any]:
 
 
 def tpu_devices(topology: str) -> list[Any]:
-    """Devices to compile for. The command line has set the variables that libtpu needs."""
+    """Returns TPU chips to compile for, given a topology such as `v5e:4x4`.
+
+    The command line has set the variables that libtpu needs.
+    """
     match = re.fullmatch(r"\w+:(\d{1,3}(x\d{1,3}){1,2})", topology)
     if not match or topology.startswith("gpu"):
         raise LamerError(f"--topology={topology} is not a topology. {USAGE}")
-    chips = [*map(int, match[1].split("x")), 1][:3]
+    chips = [int(size) for size in match[1].split("x")]
+    if len(chips) == 2:
+        chips.append(1)
     if not 0 < np.prod(chips) <= _MAX_DEVICES:
         raise LamerError(f"--topology={topology} must have 1 to {_MAX_DEVICES:,} chips. {USAGE}")
     if importlib.util.find_spec("libtpu") is None:

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
+from lamer_jax.algorithm import hooks
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import Halt, LamerError
-from lamer_jax.experiment import hooks
 from lamer_jax.rollout.trials import Trials
 
 Callback = Callable[[dict[str, Any], Trials], Mapping[str, Any] | None]
@@ -15,26 +13,13 @@ STOP = "callback/stop"
 
 
 def checked(given: Callback | str | None) -> Callback | None:
-    """From a function or its name."""
-    return None if given is None else hooks.users("train.callback", given, "metrics", "trials")
+    """Returns a callback, given as a function or by its name, with the checks of its hook."""
+    return None if given is None else hooks.function("train.callback", given)
 
 
 def call(callback: Callback, row: dict[str, Any], trials: Trials) -> dict[str, float]:
-    """Its metrics. It runs in one process, so that what it prints or writes is there once."""
+    """Returns a checked callback's metrics. It runs in one process only."""
     try:
-        return hosts.on_leader(lambda: _as_metrics(callback(dict(row), trials)))()
+        return hosts.on_leader(lambda: dict(callback(dict(row), trials) or {}))()
     except LamerError as error:
         raise Halt(str(error)) from error
-
-
-def _as_metrics(found: Any) -> dict[str, float]:
-    try:
-        figures = {} if found is None else {k: np.asarray(v) for k, v in found.items()}
-        if all(x.shape == () and x.dtype.kind not in "OSUc" for x in figures.values()):
-            return {f"callback/{name}": float(value) for name, value in figures.items()}
-    except (AttributeError, ValueError):
-        pass
-    raise LamerError(
-        f"train.callback has returned {repr(found)[:80]}. Return None or a dictionary of numbers, "
-        'such as {"stop": True}.'
-    )

@@ -1,1 +1,1 @@
-"""Trials and curves for people: text, HTML and GIFs. It reads no files and runs no model."""
+"""Shows trials and curves as text, HTML and GIFs. It reads no run's files and runs no model."""

@@ -1,4 +1,4 @@
-"""From a board in words to its picture."""
+"""Turns the text of a board into its picture."""
 
 import re
 
@@ -11,24 +11,32 @@ from lamer_jax.view.step import Step
 
 
 def cells(env: str, board: str) -> np.ndarray | None:
-    """int[rows, cols]: each one's tile. None for what can only be shown as text."""
-    if (game := GAMES.get(env)) is None or not (game.rules and game.tiles):
+    """Returns each cell's tile as int[rows, cols], or None if the board has no picture."""
+    game = GAMES.get(env)
+    if game is None or not (game.rules and game.tiles):
         return None
     marks = list(find(game.rules).marks)
+    rows = [row.split(" ") for row in board.split("\n")]
     try:
-        return np.array([[marks.index(m) for m in row.split(" ")] for row in board.split("\n")])
+        return np.array([[marks.index(mark) for mark in row] for row in rows])
     except ValueError:
         return None
 
 
 def picture(env: str, board: str) -> np.ndarray | None:
-    """uint8[height, width, 3]"""
-    found = cells(env, board)
-    return None if found is None else tiles.draw(find(str(GAMES[env].tiles))(), found)
+    """Returns the board as uint8[height, width, 3], or None if it can only be shown as text."""
+    grid = cells(env, board)
+    if grid is None:
+        return None
+    make_tiles = find(str(GAMES[env].tiles))
+    return tiles.draw(make_tiles(), grid)
 
 
 def played_cell(step: Step) -> tuple[int, int] | None:
-    """The row and column that its action names. A trial of version 0.1.0 has only the reply."""
+    """Returns the row and column that a valid step's action names, or None if it names none.
+
+    A trial logged by version 0.1.0 has no parsed action, so the cell is read from the reply.
+    """
     text = step.reply.rpartition("<action>")[2] if step.action is None else step.action
-    found = re.match(r"\s*\(\s*([0-9]{1,2})\s*,\s*([0-9]{1,2})\s*\)", text)
-    return (int(found[1]), int(found[2])) if found and step.valid else None
+    match = re.match(r"\s*\(\s*([0-9]{1,2})\s*,\s*([0-9]{1,2})\s*\)", text)
+    return (int(match[1]), int(match[2])) if match and step.valid else None

@@ -1,4 +1,4 @@
-"""What a reader of a score has to know. Wherever a score is shown, so are these."""
+"""The warnings that a reader of a score needs. They are shown wherever a score is."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +10,7 @@ FEW_TASKS = 30
 TASK_KEYS = (
     "env.",
     "trial.turns",
+    "trial.schedule",
     "eval.split",
     "eval.task",
     "eval.temp",
@@ -19,14 +20,18 @@ TASK_KEYS = (
 
 
 def caveats(row: Mapping[str, Any]) -> Iterator[str]:
-    """For the metrics of one evaluation, on one environment or on several."""
-    yield from _of_one(row)
-    for name in filter(None, having(row, "eval/distinct_tasks")):
-        yield from (f"{name}: {text}" for text in _of_one(of_environment(row, name)))
+    """Yields the warnings for the metrics of one evaluation, on one environment or several."""
+    yield from _environment_caveats(row)
+    for name in having(row, "eval/distinct_tasks"):
+        if name:
+            for text in _environment_caveats(of_environment(row, name)):
+                yield f"{name}: {text}"
 
 
-def _of_one(row: Mapping[str, Any]) -> Iterator[str]:
-    trials, tasks = row.get("eval/trials", 0), row.get("eval/distinct_tasks")
+def _environment_caveats(row: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the warnings for the metrics whose names include no environment."""
+    trials = row.get("eval/trials", 0)
+    tasks = row.get("eval/distinct_tasks")
     failed = row.get("eval/failed_trials")
     if failed and "eval/cut_replies" in row:
         yield f"The environment raised in {failed} of {trials} trials, which count as lost."
@@ -35,16 +40,19 @@ def _of_one(row: Mapping[str, Any]) -> Iterator[str]:
             f"The environment or a request failed in {failed} of {trials + failed} trials, which "
             "an earlier release left out. The score may be too high: evaluate it again."
         )
-    if trimmed := row.get("eval/trimmed_pages"):
+    trimmed = row.get("eval/trimmed_pages")
+    if trimmed:
         yield (
             f"{trimmed} observation(s) were cut to fit, or lost legal actions. Raise "
             "prompt.observation_tokens, prompt.menu_tokens or reply.trie_tokens."
         )
-    if cut := row.get("eval/cut_feedback"):
+    cut = row.get("eval/cut_feedback")
+    if cut:
         yield f"The feedback of {cut} turn(s) was cut to fit. Raise prompt.feedback_tokens."
-    if trained := row.get("eval/trained_tasks"):
+    trained = row.get("eval/trained_tasks", 0)
+    if trained:
         yield f"Not held out: the run has trained on {trained} of these {tasks} distinct tasks."
-    elif row.get("eval/trained_tasks", 0) is None:
+    elif trained is None:
         yield "These tasks may not be held out: they cannot be compared with those trained on."
     if tasks is not None and tasks < FEW_TASKS:
         yield f"The score rests on only {tasks} distinct task(s), and says little about others."

@@ -5,20 +5,36 @@ from typing import Any
 
 
 def prefixed(row: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """An empty name changes nothing."""
-    return {key.replace("/", f"/{name}/" if name else "/", 1): value for key, value in row.items()}
+    """Returns `row` with an environment's name put into its keys: `eval/x` becomes `eval/NAME/x`.
+
+    An empty name changes nothing.
+    """
+    separator = f"/{name}/" if name else "/"
+    return {key.replace("/", separator, 1): value for key, value in row.items()}
 
 
 def of_environment(row: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """The reverse: the step, and that environment's metrics under their plain names."""
+    """Returns the step and one environment's metrics, under their plain names.
+
+    This reverses `prefixed`. An empty name gives a copy of the whole row.
+    """
     if not name:
         return dict(row)
-    own = (key for key in row if key == "step" or key.partition("/")[2].startswith(f"{name}/"))
-    return {key.replace(f"/{name}/", "/", 1): row[key] for key in own}
+    keys = (key for key in row if key == "step" or key.partition("/")[2].startswith(f"{name}/"))
+    return {key.replace(f"/{name}/", "/", 1): row[key] for key in keys}
 
 
 def having(row: Mapping[str, Any], metric: str) -> list[str]:
-    """The names of the environments for which the row has a metric, such as `eval/trials`."""
-    section, _, last = metric.partition("/")
-    parts = (key.split("/") for key in row if not key.startswith("train/loss/"))
-    return ["".join(p[1:-1]) for p in parts if len(p) < 4 and (p[0], p[-1]) == (section, last)]
+    """Returns the names of the environments for which `row` has a metric, such as `eval/trials`.
+
+    The metric under its plain name gives the empty name.
+    """
+    section, _, metric_name = metric.partition("/")
+    names = []
+    for key in row:
+        parts = key.split("/")
+        if key.startswith("train/loss/") or len(parts) > 3:
+            continue
+        if parts[0] == section and parts[-1] == metric_name:
+            names.append(parts[1] if len(parts) == 3 else "")
+    return names

@@ -1,4 +1,4 @@
-"""Each metric of each arm as points to draw, under the names and in the units of the log."""
+"""Turns each metric of each arm into points to draw, with the names and units of the log."""
 
 import math
 import re
@@ -7,47 +7,67 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lamer_jax.view.headline import is_headline
 from lamer_jax.view.runs import Arm, Logged
 
-MAX_POINTS, _NEVER_THINNED = 800_000, 200  # of a whole page, and of one curve
+MAX_POINTS = 800_000  # on a whole page
+_NEVER_THINNED = 200  # A curve with no more points than this keeps them all.
 _SECTIONS = ("eval", "train")
 
 
 class Series(NamedTuple):
-    steps: np.ndarray
+    """One metric's curve, with or without a band around it."""
+
+    steps: np.ndarray  # [points]
     values: np.ndarray  # [1 or 3, points]: the line, and any band's two edges
 
 
 def series_of(arm: Arm) -> dict[str, Series]:
-    """A band is a single run's 95% interval, or the seeds' range at the steps that all have."""
+    """Returns the curve of each metric that an arm has logged.
+
+    For a single run, a score's band is its 95% interval. For several seeds, the line is their mean
+    and the band is their range, at the steps that all of them have.
+    """
     runs = [_columns(run) for run in arm.runs]
-    found = {}
+    series = {}
     for metric in dict.fromkeys(name for run in runs for name in run):
-        own = [run[metric] for run in runs if metric in run]
-        if len(runs) == 1:
-            ends = (runs[0].get(re.sub("/pass@", f"/pass_{e}@", metric)) for e in ("low", "high"))
-            own += [
-                end for end in ends if "/pass@" in metric and end and end.keys() == own[0].keys()
-            ]
-        steps = sorted(set(own[0]).intersection(*own[1:]))
-        values = np.array([[each[step] for step in steps] for each in own], float)
+        columns = [run[metric] for run in runs if metric in run]
+        if len(runs) == 1 and is_headline(metric):
+            for end in ("low", "high"):
+                bound = runs[0].get(metric.replace("@", f"_{end}@"))
+                if bound and bound.keys() == columns[0].keys():
+                    columns.append(bound)
+        steps = sorted(set(columns[0]).intersection(*columns[1:]))
+        values = np.array([[column[step] for step in steps] for column in columns], float)
         if len(runs) > 1:
             values = np.stack([values.mean(0), values.min(0), values.max(0)])
-        found[metric] = Series(np.array(steps), values[: 3 if len(values) == 3 else 1])
-    return found
+        has_band = len(values) == 3
+        series[metric] = Series(np.array(steps), values if has_band else values[:1])
+    return series
 
 
 def chart_data(arms: Sequence[Arm]) -> dict[str, Any]:
-    """For `charts.js`. Past `MAX_POINTS`, long curves keep every so many points, and their last."""
-    each = [series_of(arm) for arm in arms]
-    stride = math.ceil(sum(s.values.size for arm in each for s in arm.values()) / MAX_POINTS)
+    """Returns the curves and line styles of all arms, in the form that `charts.js` reads.
+
+    If there are more than `MAX_POINTS` points, long curves keep only every n-th, counted back from
+    their last.
+    """
+    series_by_arm = [series_of(arm) for arm in arms]
+    points = sum(curve.values.size for series in series_by_arm for curve in series.values())
+    stride = math.ceil(points / MAX_POINTS)
+    metrics = dict.fromkeys(name for series in series_by_arm for name in series)
     axes: dict[tuple, int] = {}  # Most metrics share their steps.
     charts = []
-    for metric in sorted(dict.fromkeys(name for arm in each for name in arm), key=_order):
+    for metric in sorted(metrics, key=_order):
         lines = []
-        for number, (steps, values) in ((n, a[metric]) for n, a in enumerate(each) if metric in a):
+        for number, series in enumerate(series_by_arm):
+            if metric not in series:
+                continue
+            steps, values = series[metric]
             every = stride if len(steps) > _NEVER_THINNED else 1
-            steps, values = steps[::-every][::-1], values[:, ::-every][:, ::-1]
+            first = (len(steps) - 1) % every  # Starting here keeps the last point.
+            steps = steps[first::every]
+            values = values[:, first::every]
             axis = axes.setdefault(tuple(steps.tolist()), len(axes))
             lines.append({"arm": number, "axis": axis, "every": every, "values": _rounded(values)})
         charts.append({"metric": metric, "lines": lines})
@@ -59,27 +79,34 @@ def chart_data(arms: Sequence[Arm]) -> dict[str, Any]:
 
 
 def _columns(run: Logged) -> dict[str, dict[int, float]]:
-    found: dict[str, dict[int, float]] = {}
+    """Returns each metric's finite values by step."""
+    columns: dict[str, dict[int, float]] = {}
     for row in run.rows:
         step = row["step"]
         for name, value in row.items():
             if name != "step":
-                column = found.setdefault(name, {})
+                column = columns.setdefault(name, {})
                 if type(value) in (int, float, bool) and math.isfinite(value):
                     column[step] = value
-    return found
+    return columns
 
 
 def _rounded(values: np.ndarray) -> list[list[float]]:
-    """To six digits, but for whole numbers."""
+    """Returns `values` as lists, with all but whole numbers rounded to six significant digits."""
     return [
         [int(x) if x.is_integer() else float(f"{x:.6g}") for x in row] for row in values.tolist()
     ]
 
 
 def _order(metric: str) -> tuple:
-    """Scores first, and the ends of their intervals last."""
+    """Returns a sort key that puts the scores first, and the ends of their intervals last."""
     section = metric.partition("/")[0]
-    rank = 0 if "/pass@" in metric else 2 if re.search("/pass_(low|high)@", metric) else 1
+    if is_headline(metric):
+        rank = 0
+    elif re.search("/(pass|return)_(low|high)@", metric):
+        rank = 2
+    else:
+        rank = 1
     place = _SECTIONS.index(section) if section in _SECTIONS else len(_SECTIONS)
+    # The padding sorts pass@10 after pass@9.
     return rank, place, [part.zfill(3) for part in metric.split("@")]

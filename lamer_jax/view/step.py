@@ -5,9 +5,9 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A turn or a reflection."""
+    """One step of a trial, which is a turn or a reflection."""
 
-    attempt: int  # from 1; of a reflection, the one that it looks back on
+    attempt: int  # from 1; for a reflection, the attempt that it looks back on
     turn: int | None  # from 1; None for a reflection
     prompt: str
     reply: str
@@ -19,7 +19,8 @@ class Step:
     after: str
     # These are None in the trials that version 0.1.0 has logged.
     action: str | None = None  # as it was parsed; empty for a reflection or an invalid reply
-    # Of the whole reply, in nats, if our sampler drew it. They vary by rounding with the batch.
+    # The next two cover the whole reply, in nats, if our sampler drew it. Comparisons ignore
+    # them, because their rounding varies with the batch.
     log_prob: float | None = dataclasses.field(default=None, compare=False)
     entropy: float | None = dataclasses.field(default=None, compare=False)
     step_return: float | None = None  # G, without the penalty for an invalid reply
@@ -28,7 +29,7 @@ class Step:
 
     @property
     def title(self) -> str:
-        """Its place in the trial, and its reward."""
+        """A heading with the step's place in the trial and, for a turn, its reward."""
         if self.turn is None:
             return f"Reflection after attempt {self.attempt}"
         return f"Attempt {self.attempt}, turn {self.turn}: reward {self.reward:g}"

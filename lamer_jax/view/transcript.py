@@ -7,12 +7,12 @@ import textwrap
 from lamer_jax.errors import printable
 from lamer_jax.view.step import Step
 
-OUTCOMES = ("won at once", "won after reflecting", "won on a retry", "not won", "failed")
+OUTCOMES = ("won at once", "won after reflecting", "won on a retry", "not won", "scored", "failed")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Transcript:
-    """Prints as text, and shows itself in Jupyter."""
+    """One trial in words. It prints as text, and displays as HTML in Jupyter."""
 
     env: str  # `env.name`
     split: str
@@ -22,56 +22,79 @@ class Transcript:
     steps: tuple[Step, ...]  # none if the environment or a request failed
     environment: str = ""  # its name in `train.mix` or `eval.suites`
     task_id: str = ""  # a text environment's own id or, in an evaluation of a game, its hash
+    has_wins: bool = True  # whether an attempt in its environment can be won
 
     @property
     def won_in(self) -> int | None:
-        """The attempt that won."""
-        return next((step.attempt for step in self.steps if step.won), None)
+        """The number of the first attempt that won, counted from 1, or None if no attempt did."""
+        for step in self.steps:
+            if step.won:
+                return step.attempt
+        return None
 
     @property
     def outcome(self) -> str:
-        """One of `OUTCOMES`."""
+        """How the trial ended, as one of `OUTCOMES`."""
+        if not self.steps:
+            return "failed"
         if self.won_in is None:
-            return "not won" if self.steps else "failed"
-        if any(step.turn is None and step.valid for step in self.steps):
+            return "not won" if self.has_wins else "scored"
+        before_the_win = [step for step in self.steps if step.attempt < self.won_in]
+        if any(step.turn is None and step.valid for step in before_the_win):
             return "won after reflecting"
         return "won at once" if self.won_in == 1 else "won on a retry"
 
     @property
     def attempts(self) -> list[list[Step]]:
-        """The turns of each, and then any reflection on it."""
+        """The steps of each attempt: its turns, and then any reflection on it."""
         numbers = dict.fromkeys(step.attempt for step in self.steps)
         return [[step for step in self.steps if step.attempt == n] for n in numbers]
 
     @property
     def endings(self) -> list[str]:
-        """How each attempt ended."""
-        endings = {True: "lost", False: "out of turns", None: "not won"}
-        lasts = ([step for step in steps if step.turn][-1:] or steps for steps in self.attempts)
-        return ["won" if last.won else endings[last.done] for last, *_ in lasts]
+        """How each attempt ended: "won", "lost", "out of turns", or "not won" if unknown.
+
+        In an environment without wins, it is the attempt's return, as in "return 2.5".
+        """
+        if not self.has_wins:
+            return [f"return {sum(step.reward for step in steps):.4g}" for steps in self.attempts]
+        ending_by_done = {True: "lost", False: "out of turns", None: "not won"}
+        endings = []
+        for steps in self.attempts:
+            turns = [step for step in steps if step.turn]
+            last = turns[-1] if turns else steps[0]
+            endings.append("won" if last.won else ending_by_done[last.done])
+        return endings
 
     @property
     def title(self) -> str:
-        """Its task, its number and how it ended."""
-        ending = f"won in attempt {self.won_in}" if self.won_in else self.outcome
+        """A heading with the trial's task, its number and how it ended."""
+        wins = [str(step.attempt) for step in self.steps if step.won]
+        ending = self.outcome
+        if wins:
+            ending = f"won in {'attempt' if len(wins) == 1 else 'attempts'} {', '.join(wins)}"
+        elif ending == "scored":
+            ending = ", ".join(self.endings)
         task = f"{self.environment}, task" if self.environment else "Task"
         return f"{task} {self.task or 'of your own'}, trial {self.trial}: {ending}"
 
     def save_gif(self, path: str | os.PathLike) -> None:
-        """Writes an animation, with the attempts side by side."""
+        """Writes the trial to `path` as an animation, with the attempts side by side."""
         from lamer_jax.view.animation import save
 
-        save(self.env, self.attempts, path)
+        save(self.env, self.attempts, self.endings, path)
 
     def __str__(self) -> str:
-        lines = [
-            f"# {self.title}",
-            *[f"Task id: {printable(self.task_id)!r}"] * bool(self.task_id),
-            "",
-        ]
+        lines = [f"# {self.title}"]
+        if self.task_id:
+            lines.append(f"Task id: {printable(self.task_id)!r}")
+        lines.append("")
         for step in self.steps:
-            title = step.title + ("" if step.valid else ", invalid reply")
-            title += "" if step.advantage is None else f", advantage {step.advantage:.3f}"
+            title = step.title
+            if not step.valid:
+                title += ", invalid reply"
+            if step.advantage is not None:
+                title += f", advantage {step.advantage:.3f}"
             lines += [f"## {title}", "Prompt:", quote(step.prompt), "Reply:", quote(step.reply), ""]
         return "\n".join(lines)
 
@@ -85,5 +108,5 @@ class Transcript:
 
 
 def quote(text: str) -> str:
-    """Marks each line, so that a reply cannot pass for a heading."""
+    """Returns `text` with a bar before each line, so that a reply cannot pass for a heading."""
     return textwrap.indent(printable(text), "  | ", lambda line: True) or "  | "

@@ -24,7 +24,11 @@ def test_all_games_are_won_through_the_bridge(data, small_folder, monkeypatch, t
     monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path))  # Importing the package makes that folder.
     rows = list(map(json.loads, (data / "walkthroughs.jsonl").read_text().splitlines()))
     turns = [len(row["steps"]) for row in rows]
-    settings = {"env.name": "custom", "env.entry": "text_envs:Walkthrough", "env.timeout": 300}
+    settings = {
+        "env.name": "custom",
+        "env.entry": "tests.helpers.text_envs:Walkthrough",
+        "env.timeout": 300,
+    }
     settings |= {"env.args": {"data": str(data)}, "model.name": small_folder}
     settings |= {"trial.attempts": 1, "trial.turns": max(turns), "eval.split": "all"}
     settings |= {"eval.tasks": 12, "reply.max_tokens": 64, "rollout.lanes": 2}

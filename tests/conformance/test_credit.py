@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from batches import batch, step
 
 from lamer_jax.config import CreditConfig, LossConfig
 from lamer_jax.learn.advantages import advantages
 from lamer_jax.learn.loss import clipped_policy_loss
 from lamer_jax.learn.returns import returns, scores
+from tests.helpers.batches import batch, step
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import pytest
 
 from envs_jax import MineSweeper
 from lamer_jax.text.minesweeper import MineSweeperText
+from lamer_jax.text.wording import Phrasing
 
 MARKS = np.array(list(".12345678*?"))
 
@@ -16,7 +17,11 @@ MARKS = np.array(list(".12345678*?"))
 @functools.cache
 def rules(size, mines):
     game = MineSweeper(size, mines, "shaped")
-    return game, jax.jit(game.step), MineSweeperText(game, 7, reasoning=True, symbolic=False)
+    return (
+        game,
+        jax.jit(game.step),
+        MineSweeperText(game, 7, Phrasing(reasoning=True, symbolic=False)),
+    )
 
 
 @pytest.fixture(scope="module")

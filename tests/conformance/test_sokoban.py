@@ -6,12 +6,13 @@ import json
 import jax
 import numpy as np
 import pytest
-from plain_sokoban import NAMES, Level, xsb
 
 from envs_jax import Sokoban, SokobanLevels
 from envs_jax.players import RandomPlayer, pass_at_k
 from envs_jax.sokoban import WALL, read_levels
 from lamer_jax.text.sokoban import SokobanText
+from lamer_jax.text.wording import Phrasing
+from tests.helpers.plain_sokoban import NAMES, Level, xsb
 
 pytestmark = pytest.mark.heavy
 
@@ -34,7 +35,7 @@ def games(recordings):
 
 def test_starts_their_text_and_their_shortest_solutions(games):
     for game, cases in games:
-        text = SokobanText(game, 3, 7, reasoning=True, symbolic=False)
+        text = SokobanText(game, 3, 7, Phrasing(reasoning=True, symbolic=False))
         level, solve = jax.jit(game.level), jax.jit(game.solve)
         for i, case in enumerate(cases):
             state = level(i)

@@ -4,6 +4,9 @@
 
 FOLDER gets a workdir that was stopped at step 10, the metrics of 20 steps for a JAX game and for
 a text environment, and the public names. `0.1.0/` is from commit 3acc9a8.
+
+The text environment comes from that checkout too. Older releases have it in `tests/text_envs.py`,
+which is why `tests` is on the path.
 """
 
 import importlib
@@ -14,10 +17,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from text_envs import COUNTER
-
 import lamer_jax
 from lamer_jax.config.keys import KEYS
+
+try:
+    from tests.helpers.text_envs import COUNTER
+except ModuleNotFoundError:
+    from text_envs import COUNTER
 
 SMALL = {"train.steps": 20, "eval.every": 10, "checkpoint.keep": 1, "optim.learning_rate": 3e-3}
 SMALL |= {"model.scratch.width": 8, "model.scratch.heads": 2, "model.scratch.mlp": 8}

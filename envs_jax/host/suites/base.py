@@ -1,4 +1,4 @@
-"""What it takes to give every attempt at a package's game the same hidden task."""
+"""Adapts another package's games, so that every attempt has the same hidden task."""
 
 import abc
 import contextlib
@@ -21,22 +21,22 @@ from envs_jax.entries import find
 from envs_jax.host.protocol import Observation, TextEnv
 from envs_jax.splits import Split
 
-SEEDS = 4096  # Those that give different games are the tasks.
+SEEDS = 4096  # The seeds below this that give different games are the tasks.
 FEWEST_TO_SPLIT = 100
 ARROWS = ("up", "down", "left", "right")
 _GENERATORS = threading.RLock()
 
 
 class Game(NamedTuple):
-    """Each function takes the package's game."""
+    """How to play one of a package's games. Each function takes the package's game object."""
 
     action_format: str
     words: Callable[[Any], Sequence[Sequence[Any]]]  # the choices for each word of an action
     # What makes a task what it is. None if making one is slow: then each seed counts as a task.
     task: Callable[[Any], Any] | None
     corpora: tuple[str, ...] = ()  # of NLTK
-    first_click: bool = False  # It lays out its task at the first action, so that is made for it.
-    winnable: Callable[[Any], bool] | None = None  # for a game that also deals other tasks
+    first_click: bool = False  # The first action lays out the task, so `reset` plays it.
+    winnable: Callable[[Any], bool] | None = None  # for a game that also deals unwinnable tasks
 
 
 class Step(NamedTuple):
@@ -50,48 +50,60 @@ class Step(NamedTuple):
 
 
 class Suite(TextEnv):
-    """A task is a seed of the game `id`. `options` replace those that it is registered with.
+    """The base class of environments that play the games of another package.
 
-    `version` 1 includes tasks that cannot be won, as lamer-jax 0.2.0 did, for its stored runs.
+    A task is a seed of the game `id`. `options` replace the arguments that the game is registered
+    with. `version` 1 includes tasks that cannot be won, as lamer-jax 0.2.0 did, for its stored
+    runs.
     """
 
     package: ClassVar[str]
     games: ClassVar[Mapping[str, Game]]  # by the name in an id
-    unfit: ClassVar[Mapping[str, str]]  # why not, by how an id begins
+    unfit: ClassVar[Mapping[str, str]]  # why a game cannot be played, by the prefix of its id
 
     def __init__(self, id: str, version: int = 2, **options: Any) -> None:
-        self._id, self._row = id, self._find(id)
+        self._id = id
+        self._row = self._find(id)
         self._winnable = self._row.winnable if version > 1 else None
         self.action_format = self._row.action_format
         self._states = random.Random(0).getstate(), np.random.RandomState(0).get_state()
         with self._own_generators(), _contained(self.package, id, self._row.corpora):
             known = self._registered()
             if id not in known:
-                ids = difflib.get_close_matches(id, list(known), 4, 0)
+                ids = difflib.get_close_matches(id, list(known), n=4, cutoff=0)
                 raise ValueError(f"{self.package} has no game {id}. Try {', '.join(ids)}.")
             entry, registered = known[id]
             make = find(entry)
-            if unknown := options.keys() - inspect.signature(make).parameters.keys():
+            unknown = options.keys() - inspect.signature(make).parameters.keys()
+            if unknown:
                 raise ValueError(f"{id} takes no argument {min(unknown)}. Remove it from env.args.")
             self._game = make(**registered | options)
             self._start(0)  # Some games know their size only then.
 
     @abc.abstractmethod
     def _registered(self) -> dict[str, tuple[str, dict[str, Any]]]:
-        """For each id, its class as module:name and its arguments."""
+        """Returns, for each id in the package, its class as `module:name` and its arguments."""
 
     @abc.abstractmethod
-    def _start(self, seed: int) -> Step: ...
+    def _start(self, seed: int) -> Step:
+        """Resets the package's game with `seed`, and returns its opening."""
 
     @abc.abstractmethod
-    def _play(self, action: str) -> Step: ...
+    def _play(self, action: str) -> Step:
+        """Plays `action` in the package's own format, and returns the game's response."""
 
     @property
     def has_splits(self) -> bool:  # type: ignore[override]
+        """Whether the game has enough distinct tasks to hold some out."""
         return len(self._tasks) >= FEWEST_TO_SPLIT
 
     def tasks(self, split: Split) -> Sequence[int]:
-        seeds, tenth = list(self._tasks.values()), len(self._tasks) // 10
+        """Returns the split's seeds. `test` and `validation` get a tenth of the tasks each.
+
+        Without `has_splits`, every split has all tasks.
+        """
+        seeds = list(self._tasks.values())
+        tenth = len(seeds) // 10
         if split == "all" or not self.has_splits:
             return seeds
         held_out = {"test": seeds[:tenth], "validation": seeds[tenth : 2 * tenth]}
@@ -106,16 +118,24 @@ class Suite(TextEnv):
         return Observation(_lines(rules, board), summary=board)
 
     def step(self, action: str) -> Observation:
-        """The answer stays with its action in the history, as it is what these games reveal."""
+        """Plays an action, and returns the game's message and board.
+
+        The message stays with its action in the history, as it is what these games reveal.
+        """
         with self._own_generators():
             message, board, reward, done, won = self._play(action)
         echo = _lines(action or "no valid action", message)
         return Observation(_lines(message, board), (), reward, done, won, summary=board, echo=echo)
 
     def random_action(self, seen: Observation, rng: random.Random) -> str:
-        return _drawn(self._row.words(self._game), rng)
+        return _draw_action(self._row.words(self._game), rng)
 
     def _begin(self, task: int) -> tuple[str, str]:
+        """Starts the game from the seed `task`, and returns its opening message and board.
+
+        A game with `first_click` also gets a random first move. If that move ends the game, another
+        is tried from the start, up to 100 times.
+        """
         for click in itertools.count():
             random.seed(task)
             np.random.seed(task)
@@ -123,45 +143,51 @@ class Suite(TextEnv):
             if not self._row.first_click:
                 return first.message, first.board
             rng = random.Random(f"{task} {click}")
-            opened = self._play(_drawn(self._row.words(self._game), rng))
+            opened = self._play(_draw_action(self._row.words(self._game), rng))
             if not opened.done or click == 100:
                 break
         return _lines(first.message, "The first move has been made for you."), opened.board
 
     @functools.cached_property
     def _tasks(self) -> dict[str, int]:
-        """The first seed of each, in the order of their hashes."""
-        found: dict[str, int] = {}
+        """The first seed of each distinct task, keyed and ordered by the task's hash."""
+        seeds: dict[str, int] = {}
         with self._own_generators():
             for seed in range(SEEDS):
                 if self._row.task:
                     self._begin(seed)
                 if self._winnable is None or self._winnable(self._game):
                     task = self._row.task(self._game) if self._row.task else seed
-                    found.setdefault(_hash(task), seed)
-        if not found:
+                    seeds.setdefault(_hash(task), seed)
+        if not seeds:
             raise ValueError(
                 f"{self._id} cannot be played: none of its tasks is known to have a win by the "
                 "rules. Choose another game, or allow more turns in env.args if it has a limit."
             )
-        return dict(sorted(found.items()))
+        return dict(sorted(seeds.items()))
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
-        """Both packages seed the global generators, and draw from them in play."""
+        """Swaps this instance's states into the global random generators, within the context.
+
+        Both packages seed the global generators, and draw from them in play.
+        """
         with _GENERATORS:
-            theirs = _swap(self._states)
+            outer_states = _swap(self._states)
             try:
                 yield
             finally:
-                self._states = _swap(theirs)
+                self._states = _swap(outer_states)
 
     def _find(self, id: str) -> Game:
-        why = next((why for start, why in self.unfit.items() if id.startswith(start)), None)
-        if not why and (row := self.games.get(id.rpartition(":")[2].partition("-v")[0])):
-            return row
+        """Returns the entry of `games` for `id`, or raises a `ValueError` that gives the reason."""
+        reasons = [reason for prefix, reason in self.unfit.items() if id.startswith(prefix)]
+        name = id.rpartition(":")[2].partition("-v")[0]  # "Sudoku" in "game:Sudoku-v0-easy"
+        if not reasons and name in self.games:
+            return self.games[name]
+        reason = reasons[0] if reasons else "it is no one-player game that has been checked"
         raise ValueError(
-            f"{id} cannot be played: {why or 'it is no one-player game that has been checked'}. "
+            f"{id} cannot be played: {reason}. "
             f"Choose an id of {', '.join(self.games)}, or write a TextEnv."
         )
 
@@ -173,10 +199,10 @@ def _contained(package: str, id: str, corpora: Sequence[str]) -> Iterator[None]:
         import nltk
 
         for corpus in corpora:
-            with contextlib.suppress(LookupError):
+            try:
                 nltk.data.find(f"{corpus}.zip")
-                continue
-            nltk.data.find(corpus)
+            except LookupError:
+                nltk.data.find(corpus)
         with mock.patch.object(nltk, "download"), mock.patch.object(logging, "basicConfig"):
             yield
     except ImportError as error:
@@ -191,17 +217,21 @@ def _contained(package: str, id: str, corpora: Sequence[str]) -> Iterator[None]:
 
 
 def _swap(states: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Sets the states of Python's and NumPy's global generators, and returns the previous ones."""
     before = random.getstate(), np.random.get_state()
-    random.setstate(states[0])
-    np.random.set_state(states[1])
+    python_state, numpy_state = states
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
     return before
 
 
-def _drawn(words: Sequence[Sequence[Any]], rng: random.Random) -> str:
+def _draw_action(words: Sequence[Sequence[Any]], rng: random.Random) -> str:
+    """Returns an action with one random choice for each word."""
     return " ".join(str(rng.choice(choices)) for choices in words)
 
 
 def _lines(*texts: str) -> str:
+    """Joins the texts that are not blank with line breaks."""
     return "\n".join(text.strip("\n") for text in texts if text.strip())
 
 

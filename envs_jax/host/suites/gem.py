@@ -11,6 +11,13 @@ _WORDS = ("corpora/words",)
 
 
 class Gem(Suite):
+    """One of GEM's games as a text environment.
+
+    A task is a seed of the game `id`. `options` replace the arguments that the game is registered
+    with. `version` 1 includes tasks that cannot be won, as lamer-jax 0.2.0 did, for its stored
+    runs.
+    """
+
     package = "gem"
     games: ClassVar = {
         "GuessTheNumber": Game(
@@ -60,23 +67,28 @@ class Gem(Suite):
     def _registered(self) -> dict[str, tuple[str, dict[str, Any]]]:
         from gem.envs.registration import ENV_REGISTRY
 
-        found = {id: (spec.entry_point, spec.kwargs) for id, spec in ENV_REGISTRY.items()}
+        games = {id: (spec.entry_point, spec.kwargs) for id, spec in ENV_REGISTRY.items()}
         # Without a level, an id stands for the game with its class's defaults.
-        return {id.removesuffix("-easy"): (entry, {}) for id, (entry, _) in found.items()} | found
+        defaults: dict[str, tuple[str, dict[str, Any]]] = {
+            id.removesuffix("-easy"): (entry, {}) for id, (entry, _) in games.items()
+        }
+        return defaults | games
 
     def _start(self, seed: int) -> Step:
         text, info = self._game.reset(seed)
         return Step(_reworded(text), _reworded(info.get("suffix", "")))
 
     def _play(self, action: str) -> Step:
-        text, reward, ended, cut, info = self._game.step(f"\\boxed{{{action}}}")
-        # A reward does not tell: a timeout pays for a near miss, and a last move for itself alone.
+        text, reward, ended, truncated, info = self._game.step(f"\\boxed{{{action}}}")
+        # The reward does not show a win: a timeout pays for a near miss, and a last move pays only
+        # for itself.
         won = ended and text.startswith("Congratulations")
         board = _reworded(info.get("suffix", ""))
-        return Step(_reworded(text), board, float(reward), ended or cut, won)
+        return Step(_reworded(text), board, float(reward), ended or truncated, won)
 
 
 def _reworded(text: str) -> str:
+    """Returns `text` with GEM's boxed answers rewritten as action tags."""
     return re.sub(
-        r"\\boxed\{([^{}]*)\}", lambda found: f"<action>{found[1] or '...'}</action>", text
+        r"\\boxed\{([^{}]*)\}", lambda match: f"<action>{match[1] or '...'}</action>", text
     )

@@ -11,13 +11,15 @@ Board = tuple[int, ...]  # row by row, with 0 for the gap
 
 def solvable(rows: Sequence[Sequence[int | None]], moves: int) -> bool:
     """Returns whether a board that is not solved yet is known to be solvable in `moves`."""
-    size, board = len(rows), tuple(tile or 0 for row in rows for tile in row)
+    size = len(rows)
+    board = tuple(tile or 0 for row in rows for tile in row)
     if size <= 3:
         return 0 < _distances(size).get(board, 0) <= moves
     tiles = [tile for tile in board if tile]
-    swaps = sum(a > b for a, b in itertools.combinations(tiles, 2))
+    inversions = sum(a > b for a, b in itertools.combinations(tiles, 2))
     rows_above_the_last = size - 1 - board.index(0) // size
-    return size == 4 and moves >= _MOST_MOVES_4X4 and (swaps + rows_above_the_last) % 2 == 0
+    has_solution = (inversions + rows_above_the_last) % 2 == 0  # the rule for an even size
+    return size == 4 and moves >= _MOST_MOVES_4X4 and has_solution
 
 
 @functools.cache

@@ -11,10 +11,18 @@ _WORDS = ("corpora/words",)
 
 
 def _state(*keys: str) -> Callable[[Any], Any]:
+    """Returns a function that reads the values of `keys` from a game's state."""
     return lambda game: [game.state.game_state[key] for key in keys]
 
 
 class TextArena(Suite):
+    """One of TextArena's one-player games as a text environment.
+
+    A task is a seed of the game `id`. `options` replace the arguments that the game is registered
+    with. `version` 1 includes tasks that cannot be won, as lamer-jax 0.2.0 did, for its stored
+    runs.
+    """
+
     package = "textarena"
     games: ClassVar = {
         "GuessTheNumber": Game(
@@ -71,22 +79,22 @@ class TextArena(Suite):
     def _start(self, seed: int) -> Step:
         self._game.reset(num_players=1, seed=seed)
         self._board = ""
-        return Step(self._news(), self._board)
+        return Step(self._read_messages(), self._board)
 
     def _play(self, action: str) -> Step:
         done, _ = self._game.step(f"[{action}]")
-        news = self._news()
+        messages = self._read_messages()
         if not done:
-            return Step(news, self._board)
+            return Step(messages, self._board)
         # Why the game has ended is not shown: that may name the answer.
         rewards, info = self._game.close()
-        cut = info[0]["invalid_move"] or "limit" in (info[0].get("reason") or "").lower()
-        won = rewards[0] >= 1 and not cut
-        ending = f"{news}\nYou have {'won' if won else 'lost'}."
+        cut_short = info[0]["invalid_move"] or "limit" in (info[0].get("reason") or "").lower()
+        won = rewards[0] >= 1 and not cut_short
+        ending = f"{messages}\nYou have {'won' if won else 'lost'}."
         return Step(ending, self._board, float(rewards[0]), True, won)
 
-    def _news(self) -> str:
-        """The messages since the last call. A board among them becomes the latest."""
+    def _read_messages(self) -> str:
+        """Returns the messages since the last call. A board among them is stored in `_board`."""
         messages = []
         for _, text, kind in self._game.get_observation()[1]:
             if kind.name == "GAME_BOARD":
@@ -97,5 +105,6 @@ class TextArena(Suite):
 
 
 def _reworded(text: str) -> str:
+    """Returns `text` with TextArena's square brackets rewritten as action tags."""
     text = re.sub("squared? brackets?", "action tags", text)
     return re.sub(r"\[([^][\n]+)\]", r"<action>\1</action>", text)

@@ -26,17 +26,28 @@ class Goal(NamedTuple):
 
 
 def draw_cap(price: float, rng: random.Random) -> float:
+    """Draws a price cap: the higher of two of the next four multiples of 10 above `price`.
+
+    Caps end at 990. Returns `NO_CAP` if fewer than two lie above the price.
+    """
     first = bisect.bisect_right(_CAPS, price)
     above = _CAPS[first : first + 4]
     return max(rng.sample(above, 2)) if len(above) >= 2 else NO_CAP
 
 
 def count(product: Product, instruction: Instruction) -> int:
+    """Returns the number of an instruction's goals.
+
+    A synthetic instruction has one for each combination of options, and a human's has one.
+    """
     return math.prod(map(len, product.options.values())) if instruction.options is None else 1
 
 
 def make(product: Product, instruction: Instruction, cap: float, choice: int) -> Goal:
-    """The goal numbered `choice`. Option names are sorted, and the last varies fastest."""
+    """Returns the instruction's goal number `choice`.
+
+    Goals are numbered with the option names sorted, and the last option varying fastest.
+    """
     text = instruction.text
     options: dict[str, str] | list[str] | None = instruction.options
     if options is None:
@@ -53,11 +64,15 @@ def make(product: Product, instruction: Instruction, cap: float, choice: int) ->
 
 
 def text_hash(text: str) -> int:
+    """Returns the CRC-32 of a text, which is the same in every process."""
     return zlib.crc32(text.encode(errors="surrogatepass"))
 
 
 def hashes(product: Product, instruction: Instruction) -> np.ndarray:
-    """uint32[goals]: equal for goals that read the same but for the cap, whatever their product."""
+    """Returns a hash for each of the instruction's goals, as uint32[goals].
+
+    Goals that read the same but for the cap have equal hashes, whatever their product.
+    """
     result = np.array([text_hash(instruction.text)], np.uint32)
     if instruction.options is None:
         for name, values in sorted(product.options.items()):

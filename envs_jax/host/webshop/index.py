@@ -34,21 +34,27 @@ _SCHEMA = """
 
 
 def default_cache() -> Path:
+    """Returns the folder that holds indexes, unless the caller chooses another."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "lamer-jax/webshop"
 
 
 def indexed(sources: Files, seed: int, cache: Path) -> Path:
-    """The index of these files, which is built unless it is in the cache and up to date."""
+    """Returns the path of the index of these files, which is built unless it is up to date.
+
+    `seed` draws the prices and caps, and `cache` is the folder that holds indexes.
+    """
     paths = [path.resolve() for path in sources if path]
     versions = [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, paths)]
-    name, version = _digest([list(map(str, paths)), seed]), _digest([versions, _FORMAT])
-    target, partial = cache / f"{name}-{version}.sqlite", cache / f"{name}.partial"
+    name = _digest([list(map(str, paths)), seed])
+    version = _digest([versions, _FORMAT])
+    target = cache / f"{name}-{version}.sqlite"
+    partial = cache / f"{name}.partial"
     if target.exists():
         return target
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(cache / f"{name}.lock"):
-            if target.exists():
+            if target.exists():  # Another process has built it while this one waited.
                 return target
             for outdated in [partial, *cache.glob(f"{name}-*")]:
                 outdated.unlink(missing_ok=True)
@@ -73,7 +79,7 @@ def indexed(sources: Files, seed: int, cache: Path) -> Path:
 
 
 def postings_file(index: Path) -> Path:
-    """It is mapped into memory, which all workers share."""
+    """Returns the path of an index's postings, which all workers map into shared memory."""
     return index.with_suffix(".postings")
 
 
@@ -82,9 +88,12 @@ def _digest(value: object) -> str:
 
 
 def _build(db: sqlite3.Connection, postings: Path, sources: Files, rng: random.Random) -> None:
+    """Fills the database `db`, and writes the search terms' postings to the file `postings`."""
     db.executescript(_SCHEMA)
     attributes, instructions = _side_files(sources)
-    indexer, numbers, content = search.Indexer(), dict[str, int](), hashlib.sha256()
+    indexer = search.Indexer()
+    numbers: dict[str, int] = {}  # of the products, by asin
+    content = hashlib.sha256()
     for product in files.read_products(sources.products):
         if product.asin in numbers:
             continue
@@ -94,29 +103,35 @@ def _build(db: sqlite3.Connection, postings: Path, sources: Files, rng: random.R
         if product.asin in attributes:
             product = product._replace(attributes=json.loads(attributes.pop(product.asin)))
         price = rng.uniform(*product.prices) if len(product.prices) > 1 else product.prices[0]
-        row = numbers[product.asin], price, json.dumps(product)
+        product_json = json.dumps(product)
+        row = numbers[product.asin], price, product_json
         db.execute("INSERT INTO products VALUES (?, ?, ?)", row)
-        content.update(row[2].encode())
+        content.update(product_json.encode())
         indexer.add(search.document(product))
     if not numbers:
         raise ValueError(f"{sources.products} holds no product. Download it again.")
 
     # As in the original, caps are drawn after all prices.
-    wanted = {numbers[asin]: text for asin, text in instructions.items() if asin in numbers}
-    _add_goals(db, sources, wanted, rng)
-    content.update(json.dumps(sorted(wanted.items())).encode())
+    by_number = {numbers[asin]: text for asin, text in instructions.items() if asin in numbers}
+    _add_goals(db, sources, by_number, rng)
+    content.update(json.dumps(sorted(by_number.items())).encode())
     with postings.open("wb") as file:
         for term, documents, weights in indexer.postings():
             db.execute("INSERT INTO terms VALUES (?, ?, ?)", [term, file.tell(), len(documents)])
-            arrays = Postings.of(documents, weights, len(numbers))[:3]
+            entry = Postings.of(documents, weights, len(numbers))
+            arrays = entry.documents, entry.weights, entry.rounded
             file.writelines(part.data for part in arrays)
         file.write(content.digest())  # A file that was cut short, or is of other data, lacks it.
+    # Each product's rank by asin, which breaks ties in a search.
     order = np.argsort([numbers[asin] for asin in sorted(numbers)]).astype(np.int32)
     db.execute("INSERT INTO arrays VALUES ('order', ?), ('digest', ?)", [order, content.digest()])
 
 
 def _side_files(sources: Files) -> tuple[dict[str, str], dict[str, str]]:
-    """Attributes and instructions by asin, as JSON, which takes far less memory than lists."""
+    """Returns the attributes and the instructions, each by asin.
+
+    The values are JSON, which takes far less memory than lists.
+    """
     attributes, instructions = {}, {}
     for asin, names, synthetic in files.read_attributes(sources.attributes):
         if names is not None:
@@ -124,13 +139,18 @@ def _side_files(sources: Files) -> tuple[dict[str, str], dict[str, str]]:
         if synthetic and not sources.human:
             instructions[asin] = json.dumps(synthetic)
     if sources.human:
-        instructions = {asin: json.dumps(each) for asin, each in files.read_human(sources.human)}
+        instructions = {asin: json.dumps(human) for asin, human in files.read_human(sources.human)}
     return attributes, instructions
 
 
 def _add_goals(
     db: sqlite3.Connection, sources: Files, instructions: dict[int, str], rng: random.Random
 ) -> None:
+    """Stores the instructions with their caps, each attribute's count, and each goal's splits.
+
+    `instructions` holds each product's instructions as JSON, by the product's number.
+    """
+    # Two hashes for each goal, one for each way to split.
     by_goal, by_product = array.array("I"), array.array("I")
     uses = collections.Counter[str]()
     for number in sorted(instructions):
@@ -138,7 +158,8 @@ def _add_goals(
         price, text = db.execute(query, [number]).fetchone()
         product = files.Product(*json.loads(text))
         for instruction in map(Instruction._make, json.loads(instructions[number])):
-            cap, count = goals.draw_cap(price, rng), goals.count(product, instruction)
+            cap = goals.draw_cap(price, rng)
+            count = goals.count(product, instruction)
             if len(by_goal) + count > MAX_GOALS:
                 raise ValueError(
                     f"With the {count:,} of {product.asin}, {sources.products} has over "

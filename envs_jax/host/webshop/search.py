@@ -30,7 +30,9 @@ _WORD = regex.compile(
 
 
 def _term(word: str, stemmer: Stemmer.Stemmer) -> str | None:
-    word = word[:-2] if word.endswith(("'s", "\u2019s")) else word
+    """Returns the stem of a lower-case word without its possessive, or `None` for a stop word."""
+    if word.endswith(("'s", "\u2019s")):
+        word = word[: -len("'s")]
     if word in STOP_WORDS:
         return None
     return stemmer.stemWord(word) if len(word) > 2 else word
@@ -38,20 +40,26 @@ def _term(word: str, stemmer: Stemmer.Stemmer) -> str | None:
 
 @functools.lru_cache(2**14)
 def _query_term(word: str) -> str | None:
-    return _term(word, Stemmer.Stemmer("porter", 0))  # One may not be shared between threads.
+    # Each call makes its own stemmer, because threads may not share one.
+    return _term(word, Stemmer.Stemmer("porter", 0))
 
 
 def terms(text: str) -> collections.Counter[str]:
+    """Returns how often each search term occurs in `text`."""
     return collections.Counter(filter(None, map(_query_term, _WORD.findall(text.lower()))))
 
 
 def document(product: Product) -> str:
+    """Returns the text by which a search finds the product."""
     options = ", and ".join(f"{name}: {', '.join(vs)}" for name, vs in product.options.items())
     return " ".join([product.title, product.description, *product.bullets[:1], options])
 
 
 def _rounded(lengths: np.ndarray) -> np.ndarray:
-    """Lucene keeps a length in one byte: exact below 24, and then with four significant bits."""
+    """Returns the documents' lengths, int[documents], rounded down as Lucene stores them.
+
+    Lucene keeps a length in one byte: exact below 24, and then with four significant bits.
+    """
     excess = np.maximum(lengths - 24, 0)
     shift = np.maximum(np.frexp(excess)[1] - 4, 0)
     return lengths - excess + (excess >> shift << shift)
@@ -63,31 +71,39 @@ class Indexer:
     def __init__(self) -> None:
         self._stemmer = Stemmer.Stemmer("porter", 0)
         self._terms: dict[str, int] = {}
-        self._words: dict[str, int] = {}  # a word's term, or -1
-        self._columns, self._counts = array.array("i"), array.array("H")
-        self._ends, self._lengths = array.array("i", [0]), array.array("i")
+        self._words: dict[str, int] = {}  # the column of a word's term, or -1 for a stop word
+        # The counts form a sparse matrix [documents, terms] in CSR format.
+        self._columns = array.array("i")
+        self._counts = array.array("H")
+        self._ends = array.array("i", [0])
+        self._lengths = array.array("i")  # of the documents, without stop words
 
     def add(self, text: str) -> None:
+        """Counts the terms of the next document. Documents are numbered from 0."""
         words = _WORD.findall(text.lower())
         for word in set(words).difference(self._words):
             term = _term(word, self._stemmer)
             self._words[word] = self._terms.setdefault(term, len(self._terms)) if term else -1
         counts = collections.Counter(map(self._words.__getitem__, words))
-        self._lengths.append(len(words) - counts.pop(-1, 0))
+        stop_words = counts.pop(-1, 0)
+        self._lengths.append(len(words) - stop_words)
         self._columns.extend(counts)
         self._counts.extend([min(count, 2**16 - 1) for count in counts.values()])
         self._ends.append(len(self._columns))
 
     def postings(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """Each term, its documents as int32, and what it adds to their scores as float32."""
+        """Yields each term, its documents as int32[count], and its weights as float32[count].
+
+        A weight is what the term adds to that document's score.
+        """
         lengths = np.asarray(self._lengths)
         parts = tuple(map(np.asarray, (self._counts, self._columns, self._ends)))
         matrix = scipy.sparse.csr_array(parts, (len(lengths), len(self._terms))).tocsc()
         norms = _K1 * (1 - _B + _B * _rounded(lengths) / (lengths.mean() or 1))
-        found_in = np.diff(matrix.indptr)
-        rarity = np.log1p((len(lengths) - found_in + 0.5) / (found_in + 0.5))
+        document_frequency = np.diff(matrix.indptr)
+        idf = np.log1p((len(lengths) - document_frequency + 0.5) / (document_frequency + 0.5))
         for term, column in self._terms.items():
-            span = slice(*matrix.indptr[column : column + 2])
+            span = slice(matrix.indptr[column], matrix.indptr[column + 1])
             documents, counts = matrix.indices[span], matrix.data[span]
-            weights = rarity[column] * counts / (counts + norms[documents])
+            weights = idf[column] * counts / (counts + norms[documents])
             yield term, documents.astype(np.int32), weights.astype(np.float32)

@@ -9,24 +9,37 @@ _PER_PAGE = 10
 
 
 def parse(action: str) -> tuple[str, str]:
-    r"""The verb and the lower-cased argument: `(.+)\[(.+)\]` from the start, in linear time."""
+    r"""Returns an action's verb and its argument in lower case, or two empty strings.
+
+    This matches `(.+)\[(.+)\]` from the start of the action, but in linear time.
+    """
     line = action.partition("\n")[0]
     closing = line.rfind("]")
     opening = line.rfind("[", 1, max(closing - 1, 0))
-    return (line[:opening], line[opening + 1 : closing].lower()) if opening > 0 else ("", "")
+    if opening <= 0:
+        return "", ""
+    return line[:opening], line[opening + 1 : closing].lower()
 
 
 class Session:
+    """One attempt at a goal: the current `page`, the search results and the chosen options."""
+
     def __init__(self, catalogue: Catalogue, nouns: Tagger, goal: Goal) -> None:
-        self._catalogue, self._nouns, self.goal = catalogue, nouns, goal
+        self._catalogue = catalogue
+        self._nouns = nouns
+        self.goal = goal
         self._hits: list[int] = []
         self._number = 1  # of the page of results
-        self._item: int | None = None
+        self._item: int | None = None  # the number of the product that is open
         self._chosen: dict[str, str] = {}
         self.page = pages.start(goal.text)
 
     def step(self, action: str) -> pages.Page:
-        """An action that the page does not offer changes nothing. A search works on any page."""
+        """Plays an action, and returns the page that follows.
+
+        An action that the page does not offer changes nothing. A search works on any page until the
+        purchase.
+        """
         verb, argument = parse(action)
         if verb == "search" and not self.page.done:
             self._hits = self._catalogue.search(argument)
@@ -36,23 +49,28 @@ class Session:
         return self.page
 
     def _listed(self) -> list[int]:
+        """Returns the numbers of the products on the current page of results."""
         return self._hits[(self._number - 1) * _PER_PAGE : self._number * _PER_PAGE]
 
     def _results(self, number: int) -> pages.Page:
-        self._number, self._item, self._chosen = number, None, {}
+        """Goes to page `number` of the results, which forgets the open product and its options."""
+        self._number = number
+        self._item = None
+        self._chosen = {}
         products = [self._catalogue.product(hit) for hit in self._listed()]
         return pages.results(self.goal.text, number, len(self._hits), products)
 
     def _click(self, target: str) -> pages.Page:
-        catalogue, goal = self._catalogue, self.goal.text
+        """Clicks `target`, which the current page offers, and returns the page that follows."""
+        catalogue = self._catalogue
+        goal = self.goal.text
         if target == pages.BACK:
             return pages.start(goal)
         if self._item is None:
             if target in (pages.NEXT, pages.PREVIOUS):
                 return self._results(self._number + (1 if target == pages.NEXT else -1))
-            self._item = next(
-                n for n in self._listed() if catalogue.product(n).asin.lower() == target
-            )
+            matching = [n for n in self._listed() if catalogue.product(n).asin.lower() == target]
+            self._item = matching[0]
             return pages.item(goal, catalogue.product(self._item))
 
         product = catalogue.product(self._item)
@@ -65,6 +83,7 @@ class Session:
             price = catalogue.price(self._item)
             score = reward.score(self.goal, product, price, self._chosen.values(), self._nouns)
             return pages.receipt(product, self._chosen, score)
-        name = next(name for name, values in reversed(product.options.items()) if target in values)
-        self._chosen[name] = target
+        # If several options have this value, the last one gets it.
+        names = [name for name, values in product.options.items() if target in values]
+        self._chosen[names[-1]] = target
         return self.page

@@ -24,7 +24,10 @@ _SEARCH = f"search[{ANY_TEXT}]"
 
 
 class WebShop(TextEnv):
-    """Bad arguments and files raise a `ValueError` that names the cause and the mend."""
+    """A text environment in which the agent searches a shop and buys a product to meet a goal.
+
+    Bad arguments and files raise a `ValueError` that names the cause and the fix.
+    """
 
     rules = (
         "You are shopping in a web shop. Buy a product that has all that the task asks for: its "
@@ -47,8 +50,9 @@ class WebShop(TextEnv):
         seed: int = 0,
         cache: str | os.PathLike | None = None,
     ) -> None:
-        """`data` is the official file of products, or its folder. `seed` draws prices and caps.
+        """Opens the catalogue, and builds its index unless that is in the cache.
 
+        `data` is the official file of products, or its folder. `seed` draws prices and caps.
         `terse` leaves out buttons and punctuation, for a model that is trained from scratch.
         """
         for name, value, choices in (
@@ -58,7 +62,9 @@ class WebShop(TextEnv):
         ):
             if value not in choices:
                 raise ValueError(f"{name} is {value!r}. Choose {' or '.join(choices)}.")
-        self._nouns, self._shaped, self._terse = tagger(nouns), reward == "shaped", terse
+        self._nouns = tagger(nouns)
+        self._shaped = reward == "shaped"
+        self._terse = terse
         sources = files.find(data, human=goals == "human")
         folder = index.default_cache() if cache is None else Path(cache).expanduser()
         self.catalogue = Catalogue(index.indexed(sources, operator.index(seed), folder))
@@ -66,20 +72,20 @@ class WebShop(TextEnv):
         self._session: Session | None = None
 
     def tasks(self, split: Split = "all") -> Any:
-        """The numbers of the split's goals, as an array."""
+        """Returns the numbers of the split's goals, as int[tasks]."""
         buckets(split)  # Refuses an unknown name.
         if split == "all":
             return np.arange(self.catalogue.goals)
         return np.flatnonzero(self.catalogue.splits(self._split_by) == index.SPLITS.index(split))
 
     def goal(self, task: int) -> Goal:
-        """That of the task."""
+        """Returns what the task asks the shopper to buy."""
         if not 0 <= task < self.catalogue.goals:
             raise ValueError(f"There is no task {task}. The last is {self.catalogue.goals - 1}.")
         return self.catalogue.goal(operator.index(task))
 
     def weight(self, task: int) -> float:
-        """How often the original draws this goal if it is given none, relative to the others."""
+        """Returns how often the original draws this goal, relative to others, if given none."""
         return self.catalogue.weight(self.goal(task))
 
     def digest(self) -> str:
@@ -91,15 +97,19 @@ class WebShop(TextEnv):
         return self._current().page
 
     def reset(self, task: int) -> Observation:
-        self._session = Session(self.catalogue, self._nouns, goal := self.goal(task))
+        goal = self.goal(task)
+        self._session = Session(self.catalogue, self._nouns, goal)
         text = f" {goal.text}" if self._terse else f"Task: {goal.text}\n'Search'"
         return self._observe(self.page)._replace(text=text, summary=None)
 
     def step(self, action: str) -> Observation:
-        """Takes `search[words]` or `click[text]`, in any case. A purchase pays only once."""
-        over = self.page.done
+        """Plays `search[words]` or `click[text]`, in upper or lower case.
+
+        A purchase pays only once.
+        """
+        was_done = self.page.done
         seen = self._observe(self._current().step(action.lower()))
-        return seen._replace(reward=0.0) if over else seen
+        return seen._replace(reward=0.0) if was_done else seen
 
     def _current(self) -> Session:
         if self._session is None:
@@ -107,25 +117,39 @@ class WebShop(TextEnv):
         return self._session
 
     def _observe(self, page: Page) -> Observation:
-        clicks = [f"click[{text}]" for text in page.clickables if text and text != "search"]
-        fields = page.fields[page.header :]
-        if self._terse:
-            fields = ("won" if page.score == 1 else "bought",) if page.done else fields
-            text = summary = "".join(f" {f}" for f in fields if f and f not in pages.CHROME)
-        elif page.done:
-            text = summary = page.text
-        else:
-            quoted, rest = [f"'{field}'" for field in fields], len(fields) - _SUMMARY_FIELDS
-            brief = [*quoted[:_SUMMARY_FIELDS], f"({rest} more)"] if rest > 0 else quoted
-            text, summary = " [SEP] ".join(quoted), " [SEP] ".join(brief)
+        """Returns the observation of a page, with its legal actions and its reward."""
+        text, summary = self._text_and_summary(page)
+        actions = [_SEARCH] if page.search_bar else []
+        actions += [f"click[{label}]" for label in page.clickables if label and label != "search"]
         won = page.score == 1
-        # A win ends the trial, so it must pay more than near misses in all attempts together.
-        reward = _WIN if won else page.score * self._shaped
-        actions = [_SEARCH] * page.search_bar + clicks
+        if won:
+            # A win ends the trial, so it must pay more than near misses in all attempts together.
+            reward = _WIN
+        elif self._shaped:
+            reward = page.score
+        else:
+            reward = 0.0
         return Observation(text, actions, reward, page.done, won, page.score, summary)
 
+    def _text_and_summary(self, page: Page) -> tuple[str, str]:
+        """Returns a page's text for the prompt, and the summary that replaces it later."""
+        fields = page.fields[page.header :]
+        if self._terse:
+            if page.done:
+                fields = ("won" if page.score == 1 else "bought",)
+            text = "".join(f" {field}" for field in fields if field and field not in pages.CHROME)
+            return text, text
+        if page.done:
+            return page.text, page.text
+        quoted = [f"'{field}'" for field in fields]
+        brief = quoted[:_SUMMARY_FIELDS]
+        omitted = len(quoted) - len(brief)
+        if omitted:
+            brief.append(f"({omitted} more)")
+        return " [SEP] ".join(quoted), " [SEP] ".join(brief)
+
     def symbols(self) -> list[str]:
-        """Each word of the terse pages, and each click as a whole."""
+        """Returns each word of the terse pages, and each click as a whole, as tokens."""
         catalogue = self.catalogue
         if max(catalogue.goals, len(catalogue)) > _MAX_SYMBOLIC_GOALS or not self._terse:
             raise ValueError(
@@ -136,9 +160,11 @@ class WebShop(TextEnv):
         for product in map(catalogue.product, range(len(catalogue))):
             shown += [pages.results("", 1, 0, [product]), pages.item("", product)]
             shown += [pages.detail("", product, which) for which in pages.DETAILS]
-        seen = [self._observe(page) for page in shown]
-        texts = [one.text for one in seen] + [" won bought", " ".join(map(str, range(10)))]
+        observations = [self._observe(page) for page in shown]
+        texts = [seen.text for seen in observations]
+        texts += [" won bought", " ".join(map(str, range(10)))]
         texts += [f" {catalogue.goal(task).text}" for task in range(catalogue.goals)]
         words = {word for text in texts for word in re.findall(r" ?[\w$.]*\w|[\w\W]", text)}
-        clicks = {f"<action>{a}</action>" for one in seen for a in one.actions if a != _SEARCH}
+        actions = {action for seen in observations for action in seen.actions}
+        clicks = {f"<action>{action}</action>" for action in actions if action != _SEARCH}
         return sorted({*words, *clicks, *"0123456789", "<action>search[", "]</action>"})

@@ -17,31 +17,45 @@ _DECODER = json.JSONDecoder()
 
 
 class _Reader:
+    """Reads JSON punctuation and values from a file, through a buffer that is filled in chunks."""
+
     def __init__(self, file: io.TextIOBase) -> None:
-        self._file, self._text, self._at = file, "", 0
+        self._file = file
+        self._text = ""
+        self._at = 0  # where the text that is not yet consumed begins
 
     def _more(self) -> bool:
+        """Drops the consumed text and reads another chunk. Returns false at the end of the file."""
         chunk = self._file.read(_CHUNK)
-        self._text, self._at = self._text[self._at :] + chunk, 0
+        self._text = self._text[self._at :] + chunk
+        self._at = 0
         return bool(chunk)
 
     def peek(self) -> str:
-        """The next character that is no space, or none at the end of the file."""
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
+        """Skips whitespace, and returns the next character, or "" at the end of the file."""
+        while True:
+            match = _NOT_SPACE.search(self._text, self._at)
+            if match:
+                self._at = match.start()
+                return match.group()
             self._at = len(self._text)
             if not self._more():
                 return ""
-        self._at = found.start()
-        return found.group()
 
     def take(self, *expected: str) -> str:
-        if (found := self.peek()) not in expected:
+        """Consumes and returns the next character, which must be one of `expected`.
+
+        An empty string stands for the end of the file.
+        """
+        found = self.peek()
+        if found not in expected:
             wanted = " or ".join(char or "the end" for char in expected)
             raise ValueError(f"found {found or 'the end'} in place of {wanted}")
         self._at += len(found)
         return found
 
     def value(self) -> Any:
+        """Consumes and returns the next JSON value."""
         self.peek()
         while True:
             try:
@@ -55,8 +69,13 @@ class _Reader:
 
 
 def entries(path: Path, brackets: str) -> Iterator[tuple[Any, Any]]:
-    """Each key of an object (`{}`), or number from 1 in a list (`[]`), with its list or object."""
-    count, (opening, closing) = 0, tuple(brackets)
+    """Yields the key and the value of each entry in a JSON file.
+
+    `brackets` is `{}` if the file holds an object, and `[]` if it holds a list, whose keys are the
+    numbers from 1. Each value should be a list or an object.
+    """
+    opening, closing = tuple(brackets)
+    count = 0
     try:
         with path.open("rb") as raw:
             encoding = json.detect_encoding(raw.peek(4)[:4])

@@ -3,6 +3,5 @@ extends: minesweeper_smol
 env: {name: alfworld, workers: 2}
 trial: {attempts: 2, turns: 6}
 prompt: {observation_tokens: 384, menu_tokens: 256, summary_tokens: 64, action_tokens: 24}
-reply: {max_tokens: 24, reasoning: false}
 train: {steps: 4}
 eval: {tasks: 6}

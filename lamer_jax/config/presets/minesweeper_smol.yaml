@@ -1,10 +1,11 @@
 # SmolLM2-135M-Instruct on a CPU. It needs the mask: left alone it hardly ever writes an action.
+# It gives no reasoning, which would use up a short reply and leave every remark empty.
 # Rewards are shaped, because four trials seldom hold a win, and equal scores teach nothing.
 env: {name: minesweeper, size: 6, mines: 3, reward: shaped}
 trial: {attempts: 3, turns: 7, memory: both}
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 prompt: {history_window: 1, memory_window: 0, reflect_window: 1, remark_tokens: 32}
-reply: {max_tokens: 24, reflection_tokens: 40, reasoning: true, mask: legal}
+reply: {max_tokens: 24, reflection_tokens: 40, reasoning: false, mask: legal}
 optim: {learning_rate: 1e-5}
 train:
   steps: 10

@@ -13,8 +13,12 @@ prompt:
   wording:
     rules: |
       Find the door with the prize. The sign names it.
+    review: ""
     earlier_attempt: ""
+    lost: ""  # A trajectory shows the failure: "red is empty".
     remark: "Note:"
+    attempt_number: ""
+    restart: ""
     this_attempt: ""
     no_turns: ""
     turn: ""

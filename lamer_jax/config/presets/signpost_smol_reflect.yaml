@@ -2,7 +2,7 @@
 # The warm start's remark repeats the last action and what that showed.
 extends: signpost_smol
 trial: {memory: reflections}
-prompt.wording: {remark: "", remark_end: ""}
+prompt.wording: {lost: "No prize.\n", remark: "", remark_end: ""}
 reply: {reflection_tokens: 12}
 # The bonus keeps the sign in play until the model has learned to use it. On a reflection it would
 # pay for noise, and the KL term keeps those English.

@@ -9,6 +9,5 @@ prompt:
   menu_tokens: 512
   summary_tokens: 64
   action_tokens: 24
-reply: {max_tokens: 24, reasoning: false}
 train: {steps: 4}
 eval: {tasks: 4}

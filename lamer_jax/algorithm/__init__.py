@@ -1,0 +1,1 @@
+"""From a config to pure functions: `build` makes an `Algorithm`. Nothing here writes a file."""

@@ -1,0 +1,405 @@
+"""The pure functions that `build` returns. The command line and `Run` train with these too."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lamer_jax.algorithm import prompts as prompt_texts
+from lamer_jax.algorithm import review, warm_start
+from lamer_jax.algorithm.bound import BoundEnvironment, Environments, as_int32
+from lamer_jax.algorithm.hook_checks import check_advantage_shape
+from lamer_jax.algorithm.placement import PlacedModel
+from lamer_jax.algorithm.programs import Program, Runner, is_traced, shardings
+from lamer_jax.algorithm.sharing import Parts
+from lamer_jax.config import Config, SamplingConfig, mix
+from lamer_jax.config.overrides import with_overrides, with_settings
+from lamer_jax.distributed import hosts
+from lamer_jax.errors import LamerError
+from lamer_jax.learn.update import TrainState
+from lamer_jax.model.decoder import Decoder
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.tasks import seeds
+
+Metrics = dict[str, jax.Array]
+
+_SPLITS = ("train", "validation", "test", "all")
+
+
+class Algorithm:
+    """LaMer for one config, as pure functions of weights, keys and trials. `build` makes one.
+
+    It holds no weights. For a game in JAX, every function of arrays works under `jit`, `lax.scan`
+    and `vmap`. A text environment's rollout calls the host, and so cannot be under `vmap`.
+
+    `config` is the config with any token limits that were measured. `environment` is a name of
+    `train.mix` or `eval.suites`. Trials know theirs, but a mix needs it under `jit` all the same.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        model: PlacedModel,
+        environments: Environments,
+        runner: Runner,
+        start: Program,
+        rebuild: Callable[[Config], "Algorithm"],
+        parts: Parts,
+        follows_rate: bool,
+        notes: list[str],
+        warnings: list[str],
+    ) -> None:
+        """Use `build`."""
+        self.config = config
+        self.model = model
+        self.environments = environments
+        self.runner = runner
+        games = " and ".join(env.name or env.config.env.name for env in environments.trained)
+        self.title = f"{config.method} on {games}"
+        self.follows_rate = follows_rate  # whether the optimizer does
+        self.notes = notes  # on the limits that were measured
+        self.warnings = warnings  # on the user's functions
+        self._parts = parts  # Other algorithms can share these for as long as this one lives.
+        self._start = start
+        self._rebuild = rebuild
+        self._for_other_splits: dict[Config, Algorithm] = {}
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer, of `transformers`. From scratch it has a token for each symbol."""
+        return self.model.source.tokenizer()
+
+    def init_params(self, key: jax.Array) -> Decoder:
+        """Returns the weights of `model.name`, before any warm start and without an optimizer.
+
+        The key draws a model from scratch, or LoRA's factors.
+        """
+        key = seeds.derive(_typed(key), seeds.WEIGHTS)
+        return self.model.source.initial(self.model.shapes.params, key)
+
+    def init(self, key: jax.Array, params: Decoder | None = None) -> TrainState:
+        """Returns the state of step 0, with a new optimizer.
+
+        Its weights are `params`, or else `init_params(key)` after any scripted warm start.
+        """
+        if params is not None:
+            state = self.runner.run(None, self._start, params.trained())
+            return state._replace(params=params)
+        config = self.config
+        reads_trials = any(env.config.train.warm_start.trials for env in self.environments.trained)
+        if config.train.init_from or (config.warm_steps and reads_trials):
+            raise LamerError(
+                "train.init_from and train.warm_start.trials read a workdir, which init does not "
+                "do. Take the first state from lamer_jax.Run(config).state, or remove that key."
+            )
+        state = self.init(key, self.init_params(key))
+        if not config.warm_steps:
+            return state
+        return self.init(
+            key, warm_start.imitated(self.environments, state, _typed(key), config.warm_steps)
+        )
+
+    def rollout(
+        self,
+        params: Decoder,
+        key: jax.Array,
+        split: str = "train",
+        step: Any = None,
+        environment: str | None = None,
+        check: bool = True,
+    ) -> Trials:
+        """Plays a batch, and returns its `Trials`, [tasks, trials, steps].
+
+        The key and `step` decide the training tasks and all sampling. With the key of the config's
+        seed, `jax.random.key(seed)`, this is the batch that a run has at that step. A mix takes the
+        environment of that step, or without one draws it by the weights.
+
+        Any other `split` gives the trials of an evaluation: `eval.tasks` tasks, which are the same
+        for every key, with the sampling of `eval`.
+
+        It raises an error if many trials fail, or if a limit that nobody has set has cut a text.
+        Without `check` it does not wait for the trials, and so leaves that to you.
+        """
+        key = _typed(key)
+        _check_split(split)
+        if split == "train":
+            env = self._to_train_on(environment, key, step)
+            trials = self._training_batch(env, params, key, 0 if step is None else step)
+        else:
+            env = self._on_split(self.environments.named(environment), split)
+            trials = _evaluation(env, params, key, 0 if step is None else step)
+        if check and is_traced(trials):
+            review.review_when_run(env, trials, _warn_of_failures)
+        elif check:
+            review.review(env, trials, _warn_of_failures)
+        return trials
+
+    def advantages(self, trials: Trials, environment: str | None = None) -> jax.Array:
+        """Returns float[tasks, trials, steps] as a run computes them.
+
+        Unlike `lamer_jax.advantages`, this follows `credit.advantage_function` and the keys that
+        an environment of a mix sets for itself.
+        """
+        env = self._of_trials(trials, environment)
+        return self.runner.run(None, env.updates.advantages, trials, env.scalars)
+
+    def loss(
+        self,
+        params: Decoder,
+        trials: Trials,
+        advantages: Any,
+        reference: Decoder | None = None,
+        environment: str | None = None,
+    ) -> tuple[jax.Array, Metrics]:
+        """Returns the loss of the whole batch as one minibatch, and its metrics.
+
+        Use `jax.grad(algorithm.loss, has_aux=True)`. The gradient is that of the trained weights
+        alone: all else counts as constant. A KL term needs `reference=state.reference`.
+        """
+        env = self._of_trials(trials, environment)
+        advantages = self._checked(advantages, trials)
+        if (reference is None) != (self.model.shapes.reference is None):
+            raise LamerError(
+                f"loss.kl_weight is {self.config.loss.kl_weight:g}. Give "
+                "reference=state.reference if it is above 0, and no reference otherwise."
+            )
+        reference = None if reference is None else reference.trained()
+        microbatching = env.microbatching_for(trials, minibatch=trials.live[..., 0].size)
+        return self.runner.run(
+            f"the loss, for {microbatching}",
+            env.updates.loss,
+            *(params, trials, advantages, env.scalars, reference),
+            microbatching=microbatching,
+        )
+
+    def update(
+        self,
+        state: TrainState,
+        trials: Trials,
+        advantages: Any,
+        environment: str | None = None,
+        donate: bool = False,
+    ) -> tuple[TrainState, Metrics]:
+        """Trains on a batch, a minibatch at a time. Returns the next state, and scalar metrics.
+
+        `advantages` is float[tasks, trials, steps], or has the shape of `trials.log_probs` for an
+        advantage for each token. With `donate` the arrays of `state` are given up, which saves a
+        copy of them.
+        """
+        env = self._of_trials(trials, environment)
+        advantages = self._checked(advantages, trials)
+        tasks, per_task, _ = trials.reward.shape
+        minibatch = env.sizes.job.batches.minibatch_trials
+        if tasks * per_task % minibatch:
+            raise LamerError(
+                f"The batch has {tasks * per_task} trials, which do not fill minibatches of "
+                f"{minibatch}. Give a multiple of that, or change train.minibatch_trials."
+            )
+        if not donate and not is_traced(state):
+            state = _copy(state, self.model.shapes)
+        microbatching = env.microbatching_for(trials)
+        return self.runner.run(
+            f"the update, for {microbatching}",
+            env.updates.update,
+            *(state, trials, advantages, env.scalars),
+            microbatching=microbatching,
+        )
+
+    def log_probs(
+        self,
+        params: Decoder,
+        trials: Trials,
+        split: str = "train",
+        environment: str | None = None,
+    ) -> jax.Array:
+        """Returns the log-probability of each reply token, in the shape of `trials.log_probs`.
+
+        They are under the reply's mask and the sampling of that `split`, and 0 past a reply's end.
+        `jax.grad` accepts this function.
+        """
+        env = self._of_trials(trials, environment)
+        _check_split(split)
+        sampling: SamplingConfig = env.config.sampling
+        if split != "train":
+            sampling = env.config.eval.sampling
+        microbatching = env.microbatching_for(trials, minibatch=trials.live[..., 0].size)
+        return self.runner.run(
+            f"the log-probabilities, for {microbatching}",
+            env.updates.log_probs,
+            *(params, trials),
+            microbatching=microbatching,
+            sampling=sampling,
+        )
+
+    def logits(self, params: Decoder, tokens: Any) -> jax.Array:
+        """Returns float[..., length, vocab] for int[..., length]: the logits after each token.
+
+        Each row is one sequence from its start, so any padding goes on the right. No mask or
+        temperature is applied.
+        """
+        tokens = tokens if is_traced(tokens) else np.asarray(tokens)
+        vocab = self.model.arch.vocab
+        if not tokens.ndim or not tokens.size or tokens.dtype.kind not in "iu":
+            raise LamerError("The tokens must be integers, [..., length]. See algorithm.tokenizer.")
+        if not is_traced(tokens) and not 0 <= tokens.min() <= tokens.max() < vocab:
+            raise LamerError(f"The tokens must be ids from 0 to {vocab - 1}.")
+        return _logits(params, tokens)
+
+    def prompts(self, trials: Trials, environment: str | None = None) -> np.ndarray:
+        """Returns str[tasks, trials, steps]: each step's prompt, without the chat template."""
+        env = self._of_trials(trials, environment)
+        return prompt_texts.messages(env.dialogue, hosts.fetch(trials))
+
+    def replies(self, trials: Trials, environment: str | None = None) -> np.ndarray:
+        """Returns str[tasks, trials, steps]: each step's reply. An unused step has ""."""
+        env = self._of_trials(trials, environment)
+        return prompt_texts.replies(env.dialogue, hosts.fetch(trials))
+
+    def with_prompts(self, trials: Trials, prompts: Any, environment: str | None = None) -> Trials:
+        """Returns the same replies after other prompts, which are given as `prompts` returns them.
+
+        A prompt may be longer than the config's limits, and is taken as plain text. This runs on
+        the host. `Trials.with_prompts` takes ids, and works under `jit`.
+        """
+        env = self._of_trials(trials, environment)
+        limit = self.model.arch.max_positions
+        ids = prompt_texts.encoded(env.dialogue, hosts.fetch(trials), prompts, limit)
+        return trials.with_prompts(*ids)
+
+    def close(self) -> None:
+        """Ends the workers of a text environment. Deleting the algorithm does that too."""
+        for env in self.environments:
+            env.close()
+        for other in self._for_other_splits.values():
+            other.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Algorithm of {self.title}>"
+
+    def _training_batch(
+        self, env: BoundEnvironment, params: Decoder, key: jax.Array, step: Any
+    ) -> Trials:
+        env.game.check_trainable()
+        return self.runner.run(
+            mix.named("the rollout", env.name),
+            env.rollouts.training,
+            *(params, key, as_int32(step), env.dialogue.host),
+            sizes=env.sizes.training,
+        )
+
+    def _checked(self, advantages: Any, trials: Trials) -> jax.Array:
+        check_advantage_shape("The advantage", advantages, trials)
+        if is_traced(advantages):
+            return advantages
+        everywhere = self.model.hardware.everywhere
+        if isinstance(advantages, jax.Array) and advantages.sharding == everywhere:
+            return advantages
+        return jax.device_put(advantages, everywhere)
+
+    def _to_train_on(self, name: str | None, key: jax.Array, step: Any) -> BoundEnvironment:
+        environments, entries = self.environments, self.config.trained_entries
+        if name is not None or len(entries) == 1:
+            return environments.named(name)
+        if step is not None and not is_traced(step):
+            return environments.at(max(int(step), 1))
+        if step is None and all(len(entry.weight) == 1 for entry in entries):
+            weights = np.array([entry.weight_at(1) for entry in entries])
+            drawn = jax.random.choice(key, len(entries), p=weights / weights.sum())
+            if not is_traced(drawn):
+                return environments[int(drawn)]
+        raise self._which_environment()
+
+    def _of_trials(self, trials: Trials, name: str | None) -> BoundEnvironment:
+        if not isinstance(trials, Trials) or np.ndim(trials.reward) != 3:
+            raise LamerError(
+                "The trials must be `Trials` with the axes [tasks, trials, steps]. Give those "
+                "that rollout returns, or a slice of their tasks."
+            )
+        if name is not None or len(self.environments) == 1:
+            return self.environments.named(name)
+        if not is_traced(trials):
+            return self.environments[int(hosts.fetch(trials.environment).max())]
+        if len(self.environments.trained) == 1:
+            return self.environments.named(None)
+        raise self._which_environment()
+
+    def _which_environment(self) -> LamerError:
+        names = ", ".join(env.name for env in self.environments.trained)
+        return LamerError(
+            f"It is not known here which environment of train.mix is meant. Give environment=, "
+            f"one of {names}. Outside `jit`, a rollout's step= decides it too."
+        )
+
+    def _on_split(self, env: BoundEnvironment, split: str) -> BoundEnvironment:
+        """An environment is opened for one held-out split, so another takes a second algorithm."""
+        if env.config.eval.memory != "own":
+            raise LamerError("A rollout shows each trial its own memory. Set eval.memory to own.")
+        if split == env.config.eval.split:
+            return env
+        same_mesh = {f"mesh.{axis}": size for axis, size in self.model.hardware.mesh.shape.items()}
+        config = with_overrides(self.config, same_mesh)
+        config = with_settings(config, {env.name: {"eval.split": split}})
+        if config not in self._for_other_splits:
+            with jax.core.eval_context():  # The caller may be tracing.
+                self._for_other_splits[config] = self._rebuild(config)
+        return self._for_other_splits[config].environments.named(env.name)
+
+
+def _evaluation(env: BoundEnvironment, params: Decoder, key: jax.Array, step: Any) -> Trials:
+    """Returns all batches of an evaluation, joined into [tasks, trials, steps]."""
+    config = env.config.eval
+
+    def batch(first: Any) -> Trials:
+        return env.play_evaluation(params, key, step, first)[0]
+
+    firsts = np.arange(0, config.trials, env.eval_batch, dtype=np.int32)
+    if is_traced((params, key, step)):
+        batches = jax.lax.map(batch, firsts)
+    else:
+        batches = jax.tree.map(lambda *each: jnp.stack(each), *map(batch, firsts))
+
+    def by_task(x: jax.Array) -> jax.Array:
+        played = x.reshape(-1, *x.shape[3:])[: config.trials]
+        return played.reshape(config.tasks, config.trials_per_task, *x.shape[3:])
+
+    return jax.tree.map(by_task, batches)
+
+
+@jax.jit
+def _logits(params: Decoder, tokens: jax.Array) -> jax.Array:
+    rows = tokens.reshape(-1, tokens.shape[-1])
+    hidden, _ = params(rows, jnp.broadcast_to(jnp.arange(rows.shape[1]), rows.shape))
+    return params.head.logits(hidden).reshape(*tokens.shape, -1)
+
+
+def _copy(state: TrainState, shapes: TrainState) -> TrainState:
+    """Returns a copy for the update to take over, so that the caller's state stays."""
+    return jax.device_put(state, shardings(shapes), may_alias=False)
+
+
+def _check_split(split: str) -> None:
+    if split not in _SPLITS:
+        raise LamerError(f"There is no split {split!r}. Choose from {', '.join(_SPLITS)}.")
+
+
+def _typed(key: Any) -> jax.Array:
+    """Takes the keys of both `jax.random.key` and `jax.random.PRNGKey`."""
+    if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
+        return jax.random.wrap_key_data(key)
+    if getattr(key, "shape", None) != () or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        raise LamerError(f"{key!r:.60} is not one random key. Give jax.random.key(seed).")
+    return key
+
+
+def _warn_of_failures(causes: list[str]) -> None:
+    warnings.warn(f"{len(causes)} trial(s) failed, the last with:\n{causes[-1]}", stacklevel=1)

@@ -1,0 +1,65 @@
+"""Notices a model whose turns or reflections are nearly all unusable, and says what to change."""
+
+import numpy as np
+
+from lamer_jax.algorithm.bound import BoundEnvironment
+from lamer_jax.config import mix
+from lamer_jax.distributed import hosts
+from lamer_jax.rollout.trials import Trials
+
+_NEARLY_ALL = 0.9
+_FEWEST = 4  # replies, below which a share says too little
+_EXAMPLE_CHARACTERS = 200
+
+
+def warn(env: BoundEnvironment, trials: Trials) -> None:
+    """Says so, once for each environment, if nearly all replies of a batch on the host are lost."""
+    turns = trials.live & ~trials.reflection
+    is_empty = trials.valid & (trials.remark_length == 0)
+    cases = [
+        ("turns have no valid action", turns, ~trials.valid, "reply.max_tokens"),
+        (
+            "reflections have no remark",
+            trials.reflection,
+            ~trials.valid | is_empty,
+            "reply.reflection_tokens",
+        ),
+    ]
+    for problem, among, is_lost, limit in cases:
+        lost = np.asarray(among & is_lost)
+        total = int(among.sum())
+        if total < _FEWEST or lost.sum() < _NEARLY_ALL * total or problem in env.warned_of:
+            continue
+        env.warned_of.add(problem)
+        example = _reply(env, trials, np.unravel_index(lost.argmax(), lost.shape))
+        message = f"{lost.sum()} of {total} {problem}, such as {example!r}."
+        hosts.say(f"Warning: {mix.about(env.name, message)} {_fix(env, trials, lost, limit)}")
+
+
+def _reply(env: BoundEnvironment, trials: Trials, where: tuple) -> str:
+    """Returns the text of one step's reply. A long one loses its middle."""
+    start = trials.prompt_length[where]
+    ids = trials.tokens[where][start : start + trials.reply_length[where]]
+    text = env.dialogue.vocabulary.decode(ids)
+    if len(text) <= _EXAMPLE_CHARACTERS:
+        return text
+    half = _EXAMPLE_CHARACTERS // 2
+    return f"{text[:half]} … {text[-half:]}"
+
+
+def _fix(env: BoundEnvironment, trials: Trials, lost: np.ndarray, limit: str) -> str:
+    """Returns the likely fix for the `lost` replies, whose tokens the key `limit` limits."""
+    config = env.config
+    if np.mean(trials.cut_reply[lost]) > 0.5:
+        fix = f"Most have reached their limit. Raise {limit}, now {config.get(limit)}"
+        if config.reply.reasoning:
+            fix += ", or set reply.reasoning to false"
+        if config.reply.mask == "none":
+            fix += ". If the model never writes the tags, set reply.mask to grammar"
+        return f"{fix}."
+    if np.mean(trials.valid[lost]) > 0.5:
+        return "The tags are empty. Ask for more in prompt.wording.reflect, or use a warm start."
+    return (
+        "The model does not keep to the format. Set reply.mask to grammar, which enforces it in "
+        "our sampler, or ask more plainly in prompt.wording."
+    )

@@ -1,1 +1,0 @@
-"""From a config to its model and its compiled programs."""

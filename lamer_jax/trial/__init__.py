@@ -1,0 +1,1 @@
+"""What happens between attempts: the built-in schedules and memory rules."""

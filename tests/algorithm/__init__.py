@@ -1,0 +1,1 @@
+"""Tests of what is built from a config: hooks, limits and mixes."""

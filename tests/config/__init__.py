@@ -1,0 +1,1 @@
+"""Tests of settings, config files and presets."""

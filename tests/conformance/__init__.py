@@ -1,0 +1,1 @@
+"""Tests against recordings and real data."""

@@ -1,0 +1,1 @@
+"""Tests of meshes, clusters and the compilation cache."""

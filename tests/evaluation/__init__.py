@@ -1,0 +1,1 @@
+"""Tests of held-out scores, their intervals and the table of trials."""

@@ -1,0 +1,1 @@
+"""Tests of returns, advantages, losses and the update."""

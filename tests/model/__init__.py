@@ -1,0 +1,1 @@
+"""Tests of the decoder, its kernels and its weights."""

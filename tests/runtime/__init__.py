@@ -1,0 +1,1 @@
+"""Tests of start-up, and of running out of memory."""

@@ -1,0 +1,1 @@
+"""Tests of the estimates and the choice of sizes."""

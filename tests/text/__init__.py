@@ -1,0 +1,1 @@
+"""Tests of prompts, parsers, masks and the bridge to text environments."""

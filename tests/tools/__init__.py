@@ -1,0 +1,1 @@
+"""Tests of `eval`, `export`, `plan`, `play` and endpoints."""

@@ -1,0 +1,1 @@
+"""Tests of the training step, the loop and the warm start."""
