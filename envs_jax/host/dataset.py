@@ -15,7 +15,7 @@ from envs_jax.entries import find
 from envs_jax.host import rows
 from envs_jax.host.protocol import Observation, Reply, TextEnv
 from envs_jax.host.serving import checked
-from envs_jax.splits import Split
+from envs_jax.splits import Split, buckets
 
 
 class Grade(NamedTuple):
@@ -72,6 +72,7 @@ class Dataset(TextEnv):
         self._rows, self._splits, self.groups, self.kinds, self._digest = rows.load(source)
 
     def tasks(self, split: Split) -> Sequence[int]:
+        buckets(split)  # Refuses an unknown name.
         return self._splits[split]
 
     def reset(self, task: int | dict[str, Any]) -> Observation:

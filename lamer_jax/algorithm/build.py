@@ -40,6 +40,7 @@ from lamer_jax.learn.update import TrainState
 from lamer_jax.model.files import ModelFiles
 from lamer_jax.sizing import devices as device_facts
 from lamer_jax.tasks.environment import Environment
+from lamer_jax.tasks.plugins import unknown_digest
 from lamer_jax.tasks.table import environment_class
 from lamer_jax.text.dialogue import Dialogue
 
@@ -217,8 +218,8 @@ def _try_on_a_batch(env: BoundEnvironment, can_trace: bool) -> list[Findings]:
         if can_trace:
             section = config.get(key.partition(".")[0])
             findings.append(hooks.try_out(key, section, env.trial_shapes()))
-        else:  # What it computes is unknown, so its programs are like no others.
-            findings.append(Findings(program=os.urandom(16).hex()))
+        else:
+            findings.append(Findings(program=unknown_digest()))
     return findings
 
 

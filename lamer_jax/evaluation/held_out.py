@@ -24,7 +24,6 @@ from lamer_jax.view.transcript import Transcript
 
 # Takes the environment, a batch of [trials, 1, steps], the step, and the first trial's number.
 Keep = Callable[[BoundEnvironment, Trials, int, int], None]
-_OF_USERS = ("custom", "dataset")
 
 
 def held_out(
@@ -100,20 +99,9 @@ def held_out(
             shown += transcripts.of_evaluation(env, trials, step, wanted, first)
     record = Attempts(*map(np.concatenate, zip(*records, strict=True)))
     row = metrics.summarise(dict(sums) | {"distinct_reflections": len(remarks)})
-    if env.game.has_wins and config.env.name in _OF_USERS and _is_only_scored(record):
-        console.say_once(
-            "No attempt has won, and their rewards differ. If nothing counts as a win here, give "
-            "the environment has_wins = False, or a dataset env.has_wins: false. The headline is "
-            "then each attempt's return."
-        )
+    reply_checks.suggest_no_wins(env, record)
     if swapped:
         row["short_swaps"] = short_swaps
     scores = exploration.scores(row, record, env.tasks.evaluated, settings, env.game.has_wins)
     trained_tasks = overlap.count(scores.outcomes.tasks, env.tasks, trained, step)
     return scores._replace(metrics=scores.metrics | {"eval/trained_tasks": trained_tasks}), shown
-
-
-def _is_only_scored(attempts: Attempts) -> bool:
-    """Returns whether no attempt has won, although some have earned more than others."""
-    rewards = attempts.reward[attempts.path != 0]
-    return not attempts.won.any() and len(np.unique(rewards)) > 1

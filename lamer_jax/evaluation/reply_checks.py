@@ -1,10 +1,12 @@
-"""Notices a model whose turns or reflections are nearly all unusable, and says what to change."""
+"""Notices replies that are nearly all unusable, or never win, and says what to change."""
 
 import numpy as np
 
+from lamer_jax import console
 from lamer_jax.algorithm.bound import BoundEnvironment
 from lamer_jax.config import mix
 from lamer_jax.distributed import hosts
+from lamer_jax.rollout.attempts import Attempts
 from lamer_jax.rollout.trials import Trials
 
 _NEARLY_ALL = 0.9
@@ -34,6 +36,19 @@ def warn(env: BoundEnvironment, trials: Trials) -> None:
         example = _reply(env, trials, np.unravel_index(lost.argmax(), lost.shape))
         message = f"{lost.sum()} of {total} {problem}, such as {example!r}."
         hosts.say(f"Warning: {mix.about(env.name, message)} {_fix(env, trials, lost, limit)}")
+
+
+def suggest_no_wins(env: BoundEnvironment, attempts: Attempts) -> None:
+    """Says how to declare a user's environment to have no wins, if it seems to be only scored."""
+    if not env.game.has_wins or env.config.env.name not in ("custom", "dataset"):
+        return
+    rewards = attempts.reward[attempts.path != 0]
+    if not attempts.won.any() and len(np.unique(rewards)) > 1:
+        console.say_once(
+            "No attempt has won, and their rewards differ. If nothing counts as a win here, give "
+            "the environment has_wins = False, or a dataset env.has_wins: false. The headline is "
+            "then each attempt's return."
+        )
 
 
 def _reply(env: BoundEnvironment, trials: Trials, where: tuple) -> str:

@@ -6,7 +6,7 @@ from lamer_jax.algorithm.bound import BoundEnvironment
 from lamer_jax.distributed import hosts
 from lamer_jax.rollout import metrics
 from lamer_jax.rollout.trials import Trials
-from lamer_jax.text.bridge import name_hash
+from lamer_jax.text.views import name_hash
 
 
 def totals(env: BoundEnvironment, trials: Trials, attempts: int) -> dict[str, float]:

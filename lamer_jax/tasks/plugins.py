@@ -103,13 +103,18 @@ def function_digests(entries: Mapping[str, str | None]) -> dict[str, str]:
 def program_digest(function: Callable, *shapes: Any) -> str:
     """Returns a digest of what a function computes on those shapes, with all of its constants.
 
-    If it calls back into Python, what it computes is unknown, and the digest is like no other.
+    If it calls back into Python, what it computes is unknown.
     """
     unplaced = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
     text = jax.jit(lambda *args: function(*args)).lower(*unplaced).as_text()
     if re.search(r"custom_call @\w*callback|stablehlo\.send", text):
-        return uuid.uuid4().hex
+        return unknown_digest()
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def unknown_digest() -> str:
+    """Returns a digest that equals no other, so that a program with it is never shared."""
+    return uuid.uuid4().hex
 
 
 def _hashed(texts: dict[str, str]) -> dict[str, str]:

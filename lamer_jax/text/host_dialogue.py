@@ -18,7 +18,7 @@ from envs_jax.host.serving import checked
 from lamer_jax.config import HostConfig, PromptConfig, ReplyConfig
 from lamer_jax.errors import LamerError
 from lamer_jax.model import sharding
-from lamer_jax.text.bridge import Bridge, View
+from lamer_jax.text.bridge import Bridge
 from lamer_jax.text.dialogue import Dialogue, Info, Turn
 from lamer_jax.text.grammar import Grammar
 from lamer_jax.text.host_game import HostGame
@@ -27,6 +27,7 @@ from lamer_jax.text.pages import offered
 from lamer_jax.text.prompt import Page, Sizes
 from lamer_jax.text.rules import TrialRules
 from lamer_jax.text.trie import FreeSyntax, TrieGrammar
+from lamer_jax.text.views import View, Viewer
 from lamer_jax.text.vocabulary import Vocabulary
 
 # Runs share their compiled programs, and a program finds each run's own bridge here by its number.
@@ -71,16 +72,16 @@ class HostDialogue(Dialogue):
     def _connect(self, text: HostGame) -> None:
         """Gives the dialogue a new bridge to `text`."""
         self.text = text
-        self.bridge = Bridge(text, self.vocabulary, self.grammar, *self._bridge_settings)
-        self.bridge.shows_history = self.trial.turns > 1 or self.trial.remembers
-        self.bridge.shows_wins = not self.trial.ends_at_a_win
+        prompt, env, eval_tasks = self._bridge_settings
+        self.viewer = Viewer(text, self.vocabulary, self.grammar, prompt, self.trial)
+        self.bridge = Bridge(text, self.vocabulary, self.grammar, self.viewer, env, eval_tasks)
         self.host = np.int32(next(_NUMBERS))
         _BRIDGES[int(self.host)] = self.bridge
 
     def twin(self, game: HostGame) -> Self:
         other = copy.copy(self)
         other._connect(game)
-        other.bridge.growing = self.bridge.growing
+        other.viewer.growing = self.viewer.growing
         return other
 
     def task_keys(self, key: jax.Array, numbers: np.ndarray | jax.Array) -> jax.Array:
@@ -110,7 +111,7 @@ class HostDialogue(Dialogue):
         Only the first device of a replica calls, or each action would be played once for every
         device.
         """
-        blank = self.bridge.blank(len(wanted))
+        blank = self.viewer.blank(len(wanted))
         answer_shape = jax.eval_shape(lambda: _pack(blank, jnp))
         question = jnp.int32(self.host), jnp.int32(sharding.replica()), wanted, *args
         question_shapes = jax.eval_shape(lambda: question)
@@ -170,13 +171,13 @@ class HostDialogue(Dialogue):
         return self.bridge.take_failures()
 
     def let_grow(self, limits: Sequence[str]) -> None:
-        self.bridge.growing = frozenset(limits)
+        self.viewer.growing = frozenset(limits)
 
     def take_needs(self) -> list[tuple[str, int]]:
-        return self.bridge.take_needs()
+        return self.viewer.take_needs()
 
     def metric_names(self) -> list[str]:
-        return sorted(self.bridge.metric_names)
+        return sorted(self.viewer.metric_names)
 
     def close(self) -> None:
         self.bridge.close()

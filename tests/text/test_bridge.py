@@ -252,14 +252,14 @@ def test_arguments_mean_what_they_look_like(tmp_path, given):
     assert arguments == {"n": 1e-6, "words": ["a", "010", 10], "on": True}
 
 
-def test_the_bridge_keeps_no_page_that_it_has_cut(small_folder):
+def test_the_viewer_keeps_no_page_that_it_has_cut(small_folder):
     settings = COUNTER | {"model.name": small_folder, "reply.max_tokens": 16}
     settings |= {"reply.reasoning": True}
-    bridge = only_env(assemble(load_config("minesweeper_smol", settings))).dialogue.bridge
+    viewer = only_env(assemble(load_config("minesweeper_smol", settings))).dialogue.viewer
     tracemalloc.start()
     for number in range(20):
         page = f"{number} " * 200_000
-        assert bridge._fit(page, 4)[1] and bridge._legal(("a", f"<action>{page}"))[1] == 1
+        assert viewer._fit(page, 4)[1] and viewer._legal(("a", f"<action>{page}"))[1] == 1
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 2 * len(page)

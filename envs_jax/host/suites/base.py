@@ -19,7 +19,7 @@ import numpy as np
 
 from envs_jax.entries import find
 from envs_jax.host.protocol import Observation, TextEnv
-from envs_jax.splits import Split
+from envs_jax.splits import Split, buckets
 
 SEEDS = 4096  # The seeds below this that give different games are the tasks.
 FEWEST_TO_SPLIT = 100
@@ -102,6 +102,7 @@ class Suite(TextEnv):
 
         Without `has_splits`, every split has all tasks.
         """
+        buckets(split)  # Refuses an unknown name.
         seeds = list(self._tasks.values())
         tenth = len(seeds) // 10
         if split == "all" or not self.has_splits:
