@@ -4,7 +4,7 @@ VENV ?= .venv
 .PHONY: run test lint
 
 run: $(VENV)/.installed
-	$(VENV)/bin/python experiments/run.py --config=minesweeper_tiny $(ARGS)
+	$(VENV)/bin/python experiments/run.py --config=signpost_reflect $(ARGS)
 
 test: $(VENV)/.installed
 	$(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)

@@ -28,7 +28,7 @@ class State(NamedTuple):
     options: jax.Array  # int8[parts, shown]
     answer: jax.Array  # int8[parts]: hidden
     path: jax.Array  # int8[turns]: this attempt's actions, and then NOTHING
-    told: jax.Array  # int8[parts]: the answers that this attempt has seen, or NOTHING
+    told: jax.Array  # int8[clues]: the names that this attempt has been told, or NOTHING
     done: jax.Array
     won: jax.Array
 
@@ -41,9 +41,18 @@ class Probe(abc.ABC):
     """
 
     parts: ClassVar[tuple[tuple[str, ...], ...]]  # the possible names for each part
-    shown: ClassVar[int]  # how many names of each part a task has as options
     action_names: ClassVar[tuple[str, ...]]
     turns: ClassVar[int] = 1  # the most turns in an attempt
+
+    @property
+    @abc.abstractmethod
+    def shown(self) -> int:
+        """How many names of each part a task has as options."""
+
+    @property
+    def clues(self) -> int:
+        """How many names an attempt can be told."""
+        return len(self.parts)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -72,7 +81,8 @@ class Probe(abc.ABC):
         """Returns the first state for `options`, int8[parts, shown], and `answer`, int8[parts]."""
         false = jnp.array(False)
         path = jnp.full(self.turns, NOTHING, jnp.int8)
-        return State(options, answer, path, jnp.full_like(answer, NOTHING), done=false, won=false)
+        told = jnp.full(self.clues, NOTHING, answer.dtype)
+        return State(options, answer, path, told, done=false, won=false)
 
     @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
@@ -81,7 +91,7 @@ class Probe(abc.ABC):
         path = state.path.at[(state.path != NOTHING).sum()].set(jnp.int8(action), mode="drop")
         won, revealed = self._outcome(path, state.answer)
         done = won | revealed.any() | self._ends(path)
-        told = jnp.where(revealed, state.answer, state.told)
+        told = jnp.where(revealed, self._clues(state), state.told)
         after = state._replace(path=path, told=told, done=done, won=won)
         after = jax.tree.map(functools.partial(jnp.where, legal), after, state)
         return after, jnp.float32(_PRIZE) * (legal & won)
@@ -112,23 +122,54 @@ class Probe(abc.ABC):
     def _outcome(self, path: jax.Array, answer: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns whether `path` wins, and bool[parts]: which answers it reveals."""
 
+    def _clues(self, state: State) -> jax.Array:
+        """Returns int8[clues]: all that looking can tell."""
+        return state.answer
+
     def _ends(self, path: jax.Array) -> jax.Array:
         """Returns whether `path` ends the attempt even if it neither wins nor reveals an answer."""
         return path[-1] != NOTHING
 
 
 _COLOURS = "red blue green yellow black white brown pink gray orange gold silver"
+_MOST_DOORS = 10  # More would leave too few sets of colours to split.
 
 
+@dataclasses.dataclass(frozen=True)
 class Signpost(Probe):
-    """A game of six doors, of which one hides the prize, and a sign that names that door.
+    """A game of doors, of which one hides the prize, and a sign that names that door.
 
-    An attempt is one action.
+    An attempt is one action. With `sign_doors` above 1, the doors stand in groups of that many, and
+    the sign names the doors of the prize's group.
     """
 
+    doors: int = 6
+    sign_doors: int = 1
+
     parts = (tuple(_COLOURS.split()),)
-    shown = 6
     action_names = (*parts[0], "sign")
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.doors <= _MOST_DOORS:
+            raise ValueError(f"doors is {self.doors}. Choose from 2 to {_MOST_DOORS}.")
+        divisors = [size for size in range(1, self.doors) if self.doors % size == 0]
+        if self.sign_doors not in divisors:
+            raise ValueError(
+                f"sign_doors is {self.sign_doors}, but {self.doors} doors must form two or more "
+                f"equal groups. Choose from {', '.join(map(str, divisors))}."
+            )
+
+    @property
+    def shown(self) -> int:
+        return self.doors
+
+    @property
+    def clues(self) -> int:
+        return self.sign_doors
+
+    def _clues(self, state: State) -> jax.Array:
+        groups = state.options.reshape(-1, self.sign_doors)
+        return groups[(groups == state.answer).any(-1).argmax()]
 
     def _legal(self, path: jax.Array, offered: jax.Array) -> jax.Array:
         return jnp.append(offered, True)

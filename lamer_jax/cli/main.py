@@ -93,7 +93,10 @@ def _train(args: Sequence[str]) -> None:
     workdir = options.workdir or Path("runs", Path(options.config or config.env.name).stem)
     if not join(config, options):
         Workdir(workdir).check(config)  # `train` checks too, but only after importing JAX.
-    lamer_jax.train(config, workdir)
+    rows = lamer_jax.train(config, workdir)
+    from lamer_jax.cli.ending import show_ending
+
+    show_ending(config, Workdir(workdir), rows[-1])
 
 
 def _eval(args: Sequence[str]) -> None:

@@ -88,10 +88,20 @@ class SokobanConfig(Section):
         return self
 
 
-class ProbeConfig(Section):
-    """The settings of a probe, which consist of its name alone."""
+class SignpostConfig(Section):
+    """The settings of the probe Signpost."""
 
-    name: Literal["signpost", "lockers", "maze"]
+    name: Literal["signpost"] = "signpost"
+    doors: Annotated[int, Field(ge=2, le=10)] = setting(6, "Signpost: 2 to 10.")
+    sign_doors: Count = setting(
+        1, "Signpost: how many doors the sign names, of which one is right. It must divide `doors`."
+    )
+
+
+class ProbeConfig(Section):
+    """The settings of the other probes, which consist of a name alone."""
+
+    name: Literal["lockers", "maze"]
 
 
 class HostConfig(Section):
@@ -224,6 +234,7 @@ def _with_default_name(given: Any) -> Any:
 EnvConfig = Annotated[
     MineSweeperConfig
     | SokobanConfig
+    | SignpostConfig
     | ProbeConfig
     | WebShopConfig
     | ALFWorldConfig

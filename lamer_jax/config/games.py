@@ -58,13 +58,20 @@ GAMES = {
         first_row=0,
         release={"env.reward": "shaped", "credit.gamma_traj": "0.9"},
     ),
+    "signpost": Game(
+        "envs_jax.probes:Signpost",
+        env.SignpostConfig,
+        arguments=("doors", "sign_doors"),
+        environment="lamer_jax.tasks.probes:ProbeEnvironment",
+        harder="doors",
+    ),
     **{
         name: Game(
             f"envs_jax.probes:{name.title()}",
             env.ProbeConfig,
             environment="lamer_jax.tasks.probes:ProbeEnvironment",
         )
-        for name in PROBES
+        for name in ("lockers", "maze")
     },
     "webshop": Game(
         "envs_jax.host.webshop:WebShop",

@@ -37,6 +37,7 @@ _REFLECTION_KEYS = (
     "prompt.wording.no_remark",
     "prompt.wording.remark",
     "loss.reflection_entropy_bonus",
+    "credit.signalling_",
 )
 _TRAJECTORY_KEYS = ("prompt.memory_window", "prompt.wording.earlier_")
 _MEMORY_KEYS = (
@@ -116,6 +117,8 @@ def _idle_keys(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("credit.step_weight", "credit.divide_by_std"), "credit.estimator is not gigpo"
     if credit.estimator != "ppo" and built_in_advantages:
         yield ("credit.gae_lambda", "loss.value_"), "credit.estimator is not ppo"
+    if credit.signalling_bonus is None and built_in_advantages:
+        yield ("credit.signalling_entropy",), "credit.signalling_bonus is null"
     if not config.model.from_scratch:
         yield ("model.scratch.",), "model.name is not scratch"
     if config.optim.decay_steps is None and not config.warm_steps:

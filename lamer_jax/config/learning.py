@@ -142,6 +142,14 @@ class CreditConfig(Section):
     step_weight: NonNegative = setting(1.0, "The weight of GiGPO's step term.")
     divide_by_std: bool = setting(False, "Divide each GiGPO term by its standard deviation.")
     gae_lambda: Fraction = setting(1.0, "PPO: GAE's λ.")
+    signalling_bonus: NonNegative | None = setting(
+        None,
+        "The weight of a [bonus](method.md#the-signalling-bonus) for reflections that tell "
+        "attempts apart. It is not part of the paper's method.",
+    )
+    signalling_entropy: NonNegative = setting(
+        0.5, "The entropy, in nats, towards which that bonus pulls each reflection."
+    )
     advantage_function: Text | None = setting(
         None, "A function of your own in place of the estimator, as `module:function`."
     )

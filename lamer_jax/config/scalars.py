@@ -19,6 +19,8 @@ _SCALARS = {
         "invalid_penalty",
         "step_weight",
         "gae_lambda",
+        "signalling_bonus",
+        "signalling_entropy",
     ),
     "loss.function": (
         "entropy_bonus",

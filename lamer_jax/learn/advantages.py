@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.config import CreditConfig
+from lamer_jax.learn import signalling
 from lamer_jax.learn.returns import improvements, lambda_returns, returns, scores
 from lamer_jax.rollout.trials import Trials
 
@@ -17,6 +18,7 @@ _STD_EPSILON = 1e-6
 # standard deviation, such differences would become advantages of order 1.
 ROUNDING = 2e-6
 _NUMBERS = [name for name, field in CreditConfig.model_fields.items() if field.annotation is float]
+_NUMBERS.append("signalling_bonus")  # which may also be None
 # The fields of `Trials` that are read.
 _RETURN_FIELDS = ("reward", "attempt", "reflection", "reply_length")
 _ADVANTAGE_FIELDS = (*_RETURN_FIELDS, "shared", "valid", "value", "anchor")
@@ -25,9 +27,13 @@ _ADVANTAGE_FIELDS = (*_RETURN_FIELDS, "shared", "valid", "value", "anchor")
 def advantages(trials: Trials, config: CreditConfig) -> jax.Array:
     """Returns the advantage of each step by `config.estimator`, float[tasks, trials, steps].
 
-    Unused steps get 0. This is the built-in estimator, also if the config names a function.
+    Unused steps get 0, and reflections any `signalling_bonus`. This is the built-in estimator, also
+    if the config names a function.
     """
-    return _with_numbers_as_data(_advantages, trials.only(*_ADVANTAGE_FIELDS), config)
+    if config.signalling_bonus is None:
+        return _with_numbers_as_data(_advantages, trials.only(*_ADVANTAGE_FIELDS), config)
+    read = trials.only(*_ADVANTAGE_FIELDS, *signalling.FIELDS)
+    return _with_numbers_as_data(_with_signalling, read, config)
 
 
 def step_returns(trials: Trials, config: CreditConfig) -> jax.Array:
@@ -93,6 +99,12 @@ def _advantages(trials: Trials, config: CreditConfig) -> jax.Array:
 
     own = jax.vmap(of_group)(score, value, trials.anchor, trials.live & ~trials.shared)
     return own + jax.lax.cond(trials.shared.any(), of_first_attempts, lambda: jnp.zeros(shape))
+
+
+def _with_signalling(trials: Trials, config: CreditConfig) -> jax.Array:
+    assert config.signalling_bonus is not None
+    bonus = signalling.signalling(trials, config.signalling_entropy)
+    return _advantages(trials, config) + config.signalling_bonus * bonus
 
 
 def _step_returns(trials: Trials, config: CreditConfig) -> jax.Array:

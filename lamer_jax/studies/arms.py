@@ -148,8 +148,8 @@ def _difficulty(config: Config) -> str:
     key = GAMES[config.env.name].harder
     if key is None or config.get("env.levels") or config.train.mix:
         raise LamerError(
-            "Only MineSweeper and generated Sokoban levels can be made harder. For ALFWorld's "
-            "unseen kinds of task, or for a mix with eval.suites, run the study main."
+            "Only MineSweeper, Signpost and generated Sokoban levels can be made harder. For "
+            "ALFWorld's unseen kinds of task, or for a mix with eval.suites, run the study main."
         )
     return f"env.{key}"
 

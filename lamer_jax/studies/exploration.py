@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from envs_jax import probes
-from envs_jax.entries import find
 from lamer_jax.config import Config
-from lamer_jax.config.games import GAMES
 from lamer_jax.studies import tables
 from lamer_jax.studies.tables import Result
+from lamer_jax.tasks.probes import probe_of
 
 GAMMA_KEY = "credit.gamma_traj"
 
@@ -25,8 +24,7 @@ class Optima:
     """
 
     def __init__(self, config: Config) -> None:
-        make_probe = find(str(GAMES[config.env.name].rules))
-        self._probe = make_probe()
+        self._probe = probe_of(config.env)
         self._attempts = config.trial.attempts
         self.best = probes.best(self._probe, self._attempts)
         self.myopic = probes.myopic(self._probe, self._attempts)

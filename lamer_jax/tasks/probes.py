@@ -3,10 +3,29 @@
 from typing import Any
 
 from envs_jax import probes
+from envs_jax.entries import find
+from lamer_jax.config import EnvConfig
+from lamer_jax.config.games import GAMES
 from lamer_jax.errors import LamerError
 from lamer_jax.tasks.jax_game import JaxEnvironment
 from lamer_jax.text.probes import ProbeText
 from lamer_jax.text.wording import Phrasing
+
+
+def probe_of(config: EnvConfig) -> probes.Probe:
+    """Returns the probe that a config's section `env` describes."""
+    row = GAMES[config.name]
+    return find(str(row.rules))(**config.model_dump(include=set(row.arguments)))
+
+
+def optima_in_words(game: probes.Probe, attempts: int) -> str:
+    """Returns a sentence with the last pass@k of the best and of the myopic policy."""
+    best = probes.best(game, attempts)[-1]
+    myopic = probes.myopic(game, attempts)[-1]
+    return (
+        f"The best pass@{attempts} is {best:.3f}, and {myopic:.3f} for a policy that makes the "
+        "most of each attempt alone."
+    )
 
 
 class ProbeEnvironment(JaxEnvironment):
@@ -24,10 +43,4 @@ class ProbeEnvironment(JaxEnvironment):
     def notes(self) -> list[str]:
         if self.trial_rules.chooses_starts:  # The optima are for attempts at one task.
             return []
-        attempts = self.style.trial.attempts
-        best = probes.best(self.game, attempts)[-1]
-        myopic = probes.myopic(self.game, attempts)[-1]
-        return [
-            f"The best pass@{attempts} is {best:.3f}, and {myopic:.3f} for a policy that makes the "
-            "most of each attempt alone."
-        ]
+        return [optima_in_words(self.game, self.style.trial.attempts)]

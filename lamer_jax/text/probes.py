@@ -26,6 +26,30 @@ _ENGLISH = {
 }
 
 
+_NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+
+
+def _answer_prefixes(game: Probe) -> tuple[str, ...]:
+    """Returns the English before each of a probe's clues. A sign may name several doors."""
+    return _ENGLISH[type(game)].answer_prefixes + (" or",) * (game.clues - len(game.parts))
+
+
+def options_in_english(game: Probe, board: str) -> str:
+    """Returns the options of a task in one line, given a result of `Probe.render_text`."""
+    marks = board.split()
+    parts = []
+    for part, heading in enumerate(_ENGLISH[type(game)].headings):
+        names = marks[part * game.shown : (part + 1) * game.shown]
+        parts.append(f"{heading} {', '.join(names)}.")
+    return " ".join(parts)
+
+
+def clues_in_english(game: Probe, board: str) -> str:
+    """Returns what follows an action that has revealed something, such as " says red"."""
+    told = zip(_answer_prefixes(game), board.split()[-game.clues :], strict=True)
+    return "".join(f"{prefix} {name}" for prefix, name in told if name != game.marks[0])
+
+
 class ProbeText:
     """The `TextGame` of a probe.
 
@@ -38,7 +62,12 @@ class ProbeText:
         self.syntax = NameSyntax(game.action_names)
         words = _ENGLISH[type(game)]
         symbolic = phrasing.symbolic
-        self.wording = phrasing.wording(["probe", type(game).__name__.lower()])
+        sections = ["probe", type(game).__name__.lower()]
+        if game.clues > len(game.parts):
+            sections.append("sign that names several")
+        self.wording = phrasing.wording(
+            sections, doors=_NUMBERS[game.shown], sign_doors=_NUMBERS[game.clues]
+        )
 
         def option(part: int, place: int, name: str) -> str:
             if symbolic:  # The mask of legal actions already shows the options.
@@ -53,12 +82,12 @@ class ProbeText:
             for place in range(game.shown)
         ]
         # The path and the answers have no text here, but they tell anchors apart.
-        silent_slots = [[""] * len(game.marks)] * (game.turns + len(game.parts))
+        silent_slots = [[""] * len(game.marks)] * (game.turns + game.clues)
         self.observation_slots = option_slots + silent_slots
 
         actions = [f" {name}" for name in game.action_names]
         self.action_slots = [[*actions, " invalid" if symbolic else " no valid action"]]
-        for prefix in words.answer_prefixes:
+        for prefix in _answer_prefixes(game):
             answers = [f" ={name}" if symbolic else f"{prefix} {name}" for name in game.names]
             self.action_slots.append(["", *answers])
         if not symbolic:

@@ -30,10 +30,11 @@ GAMES = {
     "small levels": lambda: SokobanLevels(LEVELS, "shaped"),
     "large levels": lambda: SokobanLevels(LEVELS, "shaped", min_size=11),
     "signpost": Signpost,
+    "vague signpost": lambda: Signpost(doors=4, sign_doors=2),
     "lockers": Lockers,
     "maze": Maze,
 }
-SLOW = ("large levels", "signpost", "lockers")
+SLOW = ("large levels", "signpost", "vague signpost", "lockers")
 KEYS = jax.random.split(jax.random.key(0), 48)
 
 

@@ -34,13 +34,50 @@ def test_the_optima_worked_out_on_paper(game, best, myopic, turning_point):
     assert probes.turning_point(game, attempts=1) is None
 
 
+@pytest.mark.parametrize(
+    ("game", "best"),
+    [
+        (Signpost(doors=9), [0, 1, 1]),
+        # After the sign, two attempts are left for the doors that it names.
+        (Signpost(sign_doors=2), [0, 1 / 2, 1]),
+        (Signpost(sign_doors=3), [0, 1 / 3, 2 / 3]),
+    ],
+)
+def test_the_optima_of_other_signposts(game, best):
+    np.testing.assert_allclose(probes.best(game), best)
+    np.testing.assert_allclose(probes.myopic(game), np.arange(1, 4) / game.doors)
+
+
+def test_a_sign_that_names_several_doors_does_not_tell_which_is_right():
+    game = Signpost(sign_doors=3)
+    starts = jax.vmap(game.reset)(jax.random.split(jax.random.key(0), 3000))
+    read, _ = jax.vmap(game.step, (0, None))(starts, game.action_names.index("sign"))
+    is_right = np.asarray(read.told == read.answer)
+    assert (is_right.sum(-1) == 1).all() and read.done.all()
+    np.testing.assert_allclose(is_right.mean(0), 1 / 3, atol=0.03)
+
+
+def test_another_signpost_is_described_in_english(small_folder):
+    settings = {"env.name": "signpost", "env.size": 6, "env.mines": 3, "reply.max_tokens": 24}
+    settings |= {"env.doors": 4, "env.sign_doors": 2, "trial.memory": "trajectories"}
+    with ByHand(english_config(small_folder, settings), 1) as game:
+        assert "one of four doors" in game.prompt and "names two doors, one of" in game.prompt
+        *_, first, second = game.reply("sign").after.split()
+        assert f" sign says {first} or {second}\n" in game.prompt
+
+
+def test_doors_that_form_no_equal_groups_are_refused():
+    with pytest.raises(LamerError, match=r"sign_doors is 4.*Choose from 1, 2, 3\."):
+        open_environment(load_config("signpost_tiny", {"env.sign_doors": 4}))
+
+
 def test_between_two_discounts_one_clue_of_the_lockers_is_enough():
     """Both clues earn g^2, which is more from g = 1/2 on."""
     found = [probes.best(Lockers(), gamma=gamma) for gamma in (0.49, 0.51)]
     np.testing.assert_allclose(found, [[0, 1 / 3, 2 / 3], [0, 0, 1]])
 
 
-@pytest.mark.parametrize("game", [Signpost(), Lockers(), Maze()])
+@pytest.mark.parametrize("game", [Signpost(), Signpost(doors=9), Lockers(), Maze()])
 def test_splits_share_no_options_and_in_each_no_answer_is_likelier(game):
     keys, seen = jax.random.split(jax.random.key(0), 4000), []
     for split in ("train", "validation", "test"):

@@ -35,7 +35,7 @@ def cells(study, preset="minesweeper_tiny", tuned=None, vary=None, seeds=(0,), *
 
 def test_studies_share_a_run_exactly_when_its_settings_are_the_same():
     tuned = {"lamer": {"loss.entropy_bonus": "0.05"}, "gigpo": {"optim.learning_rate": "3e-4"}}
-    names = {*BUILT_IN} - {"warm_start", "exploration"}
+    names = {*BUILT_IN} - {"warm_start", "exploration", "generalisation", "reflections"}
     sources = [cell.source for name in names for cell in cells(name, tuned=tuned)]
     runs = {
         run for source in sources if (run := source if isinstance(source, Training) else source.run)

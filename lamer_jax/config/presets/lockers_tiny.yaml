@@ -2,5 +2,5 @@
 extends: signpost_tiny
 env: {name: lockers}
 loss: {entropy_bonus: 1}
-optim: {learning_rate: 3e-3, decay_steps: 2000}
-train: {steps: 1000}
+optim: {learning_rate: 1e-3, decay_steps: 3000}
+train: {steps: 1600}

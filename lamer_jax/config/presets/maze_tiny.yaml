@@ -2,3 +2,4 @@
 extends: signpost_tiny
 env: {name: maze}
 trial: {turns: 3}
+loss: {entropy_bonus: 1}

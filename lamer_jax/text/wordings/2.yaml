@@ -107,9 +107,12 @@ english:
     opening: ""
   signpost:
     game: >-
-      A prize is behind one of six doors. In an attempt you either open one door, or read the sign,
-      which names the right one.
+      A prize is behind one of $doors doors. In an attempt you either open one door, or read the
+      sign, which names $named.
+    named: the right one
     action: a door's colour or the word sign
+  sign that names several:
+    named: $sign_doors doors, one of which is right
   lockers:
     game: >-
       A prize is in one of nine lockers. A locker is named by its row and column, like B3. In an

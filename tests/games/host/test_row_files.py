@@ -33,6 +33,8 @@ def questions(env, split):
 
 def assert_has_the_rows(env):
     assert len(env.tasks("all")) == len(ROWS)
+    with pytest.raises(ValueError, match="Unknown split"):
+        env.tasks("valid")
     for task, row in enumerate(ROWS):
         assert env.reset(task).text == row["question"] and env.step(row["answer"]).won, row
 

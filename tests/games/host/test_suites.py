@@ -169,6 +169,8 @@ def test_a_near_miss_is_no_win_and_a_loss_does_not_tell_the_answer():
 def test_a_task_is_a_hidden_game_and_few_are_not_split():
     few, many = Gem("game:GuessTheNumber-v0-easy"), TextArena("Mastermind-v0")
     assert not few.has_splits and len(few.tasks("test")) == 10
+    with pytest.raises(ValueError, match="Unknown split"):
+        many.tasks("valid")
     codes = []
     for task in (task for split in ("train", "validation", "test") for task in many.tasks(split)):
         many.reset(task)
