@@ -13,6 +13,7 @@ from released.record import RUNS, public
 from lamer_jax import Run, load_config, report, train
 from lamer_jax.cli.main import main
 from lamer_jax.config import secrets, stored
+from lamer_jax.config.files import read_config
 from lamer_jax.storage.workdir import Workdir
 from tests.helpers.commands import OF_THE_LANES
 
@@ -84,7 +85,9 @@ def test_a_released_mix_resumes_to_the_same_metrics(tmp_path):
     folder = RELEASE.with_name("0.2.0")
     workdir = shutil.copytree(folder / "mix", tmp_path / "run")
     settings = {key: value for key, value in mix_run.SETTINGS.items() if key != "train.attention"}
-    rows = train(load_config("signpost_tiny", settings), workdir, progress=False)
+    settings |= {"trial.memory": "trajectories", "loss.entropy_bonus": 0.5}  # as in that preset
+    settings |= {"loss.reflection_entropy_bonus": None}
+    rows = train(read_config("signpost_tiny", settings), workdir, progress=False)
     recorded = map(json.loads, (folder / "mix.jsonl").read_text().splitlines())
     for ours, theirs in zip(rows, recorded, strict=True):
         for key, value in theirs.items():

@@ -94,9 +94,9 @@ def _train(args: Sequence[str]) -> None:
     if not join(config, options):
         Workdir(workdir).check(config)  # `train` checks too, but only after importing JAX.
     rows = lamer_jax.train(config, workdir)
-    from lamer_jax.cli.ending import show_ending
+    from lamer_jax.cli.run_result import show_result
 
-    show_ending(config, Workdir(workdir), rows[-1])
+    show_result(config, Workdir(workdir), rows[-1])
 
 
 def _eval(args: Sequence[str]) -> None:

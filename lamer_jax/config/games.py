@@ -71,7 +71,8 @@ GAMES = {
             env.ProbeConfig,
             environment="lamer_jax.tasks.probes:ProbeEnvironment",
         )
-        for name in ("lockers", "maze")
+        for name in PROBES
+        if name != "signpost"
     },
     "webshop": Game(
         "envs_jax.host.webshop:WebShop",

@@ -1,5 +1,7 @@
 """Credit assignment for trials that are shown or kept, and not trained on."""
 
+from typing import Any
+
 import numpy as np
 
 from lamer_jax.config import RL_METHODS, Config, CreditConfig
@@ -10,10 +12,13 @@ from lamer_jax.rollout.trials import Trials
 def credit_of(config: Config) -> CreditConfig:
     """Returns the credit settings for trials that are shown or kept.
 
-    An RL baseline is evaluated on several attempts, and credits each attempt alone.
+    An RL baseline is evaluated on several attempts, and credits each attempt alone. The signalling
+    bonus is left out, because it would depend on the size of the evaluation's batches.
     """
-    attempts_alone = {"gamma_traj": 0.0, "attempt_reward": "own"}
-    return config.credit.model_copy(update=attempts_alone if config.method in RL_METHODS else {})
+    changes: dict[str, Any] = {"signalling_bonus": None}
+    if config.method in RL_METHODS:
+        changes |= {"gamma_traj": 0.0, "attempt_reward": "own"}
+    return config.credit.model_copy(update=changes)
 
 
 def returns(trials: Trials, credit: CreditConfig) -> tuple[np.ndarray, np.ndarray]:

@@ -102,7 +102,8 @@ def _check_methods_are_used(design: Design, agents: Sequence[str], used: set[str
 def _check_needs(design: Design, config: Config, agents: Sequence[str]) -> None:
     """Raises if the config or the agents do not suit the design."""
     for key, wanted in design.needs.items():
-        if bool(_setting(config, key)) != wanted:
+        check_key(key, "the study")
+        if bool(config.get(key)) != wanted:
             state = "set" if wanted else "unset"
             raise LamerError(f"This study needs a config with {key} {state}. Take another.")
     untrained = sorted(set(agents) & set(PROMPTING_METHODS))

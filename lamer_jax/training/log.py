@@ -27,7 +27,7 @@ from lamer_jax.training.batches import PlayedBatch
 from lamer_jax.training.health import Health
 from lamer_jax.training.session import Session
 from lamer_jax.view.caveats import caveats
-from lamer_jax.view.headline import headline_metrics, is_evaluation, success_metrics
+from lamer_jax.view.headline import is_evaluation, scores_in_words
 from lamer_jax.view.metric_names import of_environment, prefixed
 from lamer_jax.view.transcript import Transcript
 
@@ -203,7 +203,7 @@ class RunLog:
         session.store.best.note({"step": step} | row)
         session.store.log_evaluation(step, some, outcomes.as_json())
         for env in session.algorithm.environments:
-            self._say(f"step {step}: {_scores_in_words(env, of_environment(row, env.name))}")
+            self._say(f"step {step}: {_with_conditions(env, of_environment(row, env.name))}")
         for caveat in caveats(row):
             if caveat not in self._caveats:
                 self._caveats.add(caveat)
@@ -230,11 +230,9 @@ class RunLog:
             hosts.say(text)
 
 
-def _scores_in_words(env: BoundEnvironment, row: Row) -> str:
-    names = [*headline_metrics(row), *success_metrics(row)]
-    passes = [f"{name} {row[f'eval/{name}']:.3f}" for name in names]
+def _with_conditions(env: BoundEnvironment, row: Row) -> str:
     is_held_out = env.game.holds_out and not row.get("eval/trained_tasks")
     tasks = "held-out" if is_held_out else "all tasks, not held out:"
     if env.config.eval.memory != "own":
         tasks += f" ({env.config.eval.memory} memory)"
-    return ", ".join(filter(None, [env.name, f"{tasks} {', '.join(passes)}"]))
+    return ", ".join(filter(None, [env.name, f"{tasks} {scores_in_words(row)}"]))

@@ -29,6 +29,12 @@ def success_metrics(row: Row, section: str = "eval") -> list[str]:
     return names if wins > (row[f"{section}/pass@{len(names)}"] or 0) + 1e-9 else []
 
 
+def scores_in_words(row: Row) -> str:
+    """Returns an evaluation's leading metrics, as in "pass@1 0.250, pass@2 0.500"."""
+    names = [*headline_metrics(row), *success_metrics(row)]
+    return ", ".join(f"{name} {row[f'eval/{name}']:.3f}" for name in names)
+
+
 def is_evaluation(row: Row) -> bool:
     """Returns whether a row of the log holds an evaluation."""
     return f"eval/{headline(row)}@1" in row

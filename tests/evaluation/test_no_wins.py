@@ -95,6 +95,7 @@ class Bandit:
 def test_a_study_learns_a_bandit_from_its_rewards(tmp_path):
     settings = {"env.entry": Bandit, "trial.attempts": 4, "train.steps": 120, "eval.tasks": 256}
     settings |= {"loss.entropy_bonus": 0.02, "model.scratch.layers": 2}
+    settings |= {"trial.memory": "trajectories"}
     vary = {"optim.learning_rate": [2e-3, 1e-9]}
     lamer_jax.study(config="signpost_tiny", vary=vary, seeds=[0], overrides=settings, out=tmp_path)
     (text,) = (file.read_text() for file in tmp_path.glob("*.md"))

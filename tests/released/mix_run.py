@@ -15,9 +15,6 @@ SETTINGS = {
     ],
     "train.mix.small.credit.gamma_traj": 0.9,
     "train.attention": "blockwise",
-    # These three were the preset's in that release.
-    **{"trial.memory": "trajectories", "loss.entropy_bonus": 0.5},
-    "loss.reflection_entropy_bonus": None,
     **{"train.steps": 6, "train.tasks": 4, "train.minibatch_trials": 8},
     **{"model.scratch.width": 8, "model.scratch.heads": 2, "model.scratch.mlp": 8},
     **{"eval.every": 3, "eval.tasks": 16, "checkpoint.keep": 1, "log.trials": 1},

@@ -28,7 +28,8 @@ def until_two_wins_in_new_rooms(ending):
 
 def test_a_users_schedule_chooses_the_starts_and_the_end():
     settings = SMALL | {"trial.schedule": until_two_wins_in_new_rooms, "train.tasks": 48}
-    algorithm = lamer_jax.build(load_config("signpost_tiny", settings | {"trial.attempts": 8}))
+    settings |= {"trial.attempts": 8, "trial.memory": "trajectories"}
+    algorithm = lamer_jax.build(load_config("signpost_tiny", settings))
     key = jax.random.key(0)
     trials = jax.device_get(algorithm.rollout(algorithm.init_params(key), key))
     game = algorithm.environments[0].game.game
@@ -52,7 +53,8 @@ def test_a_users_schedule_chooses_the_starts_and_the_end():
 
 @pytest.mark.slow
 def test_scores_tables_and_reports_count_a_trial_with_several_wins_once(tmp_path):
-    config = load_config("signpost_tiny", {"trial.schedule": "all_attempts", "eval.tasks": 200})
+    settings = {"trial.schedule": "all_attempts", "trial.memory": "trajectories", "eval.tasks": 200}
+    config = load_config("signpost_tiny", settings)
     files = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
     row = lamer_jax.evaluate(config, player="RandomPlayer", out=files[0], log=tmp_path / "log")
     won = pandas.read_parquet(files[0]).pivot(index="trial", columns="attempt", values="won")
