@@ -30,7 +30,10 @@ def main(workdir: str) -> None:
 
     print("| the attempt | reflections | the most frequent remarks |\n|---|---|---|")
     for attempt, counts in sorted(remarks.items()):
-        shares = [f"`{text}` {count / counts.total():.0%}" for text, count in counts.most_common(2)]
+        shares = []
+        for text, count in counts.most_common(2):
+            shown = f"`{text}`" if text else "empty"
+            shares.append(f"{shown} {count / counts.total():.0%}")
         print(f"| `{attempt}` | {counts.total()} | {', '.join(shares)} |")
 
 

@@ -1,6 +1,3 @@
-lamer:
-  optim.learning_rate: 0.001
-  loss.entropy_bonus: 1.0
 memory_rl:
   optim.learning_rate: 0.001
   loss.entropy_bonus: 1.0
