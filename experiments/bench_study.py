@@ -14,6 +14,7 @@ import jax
 
 import lamer_jax
 from lamer_jax import console
+from lamer_jax.algorithm import sharing
 
 SHORT = {"train.steps": 5, "eval.tasks": 256, "cluster.compilation_cache": None}
 GRID = {"optim.learning_rate": [3e-4, 1e-3], "credit.gamma_traj": [0.3, 0.6]}
@@ -31,6 +32,7 @@ def compiling(work: Callable[[], Any]) -> float:
         if event.startswith("/jax/core/compile/"):
             spans.append((start_time, end_time))
 
+    sharing.forget()
     jax.clear_caches()
     jax.monitoring.register_event_time_span_listener(note)
     with console.output_diverted():
