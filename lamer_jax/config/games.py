@@ -4,7 +4,7 @@ Code is named and not imported, so that a config is checked without loading JAX.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lamer_jax.config import env
 from lamer_jax.config.section import Section
@@ -32,6 +32,10 @@ class Game(NamedTuple):
     sampled: bool = False
     # Its defaults for keys outside `env`, which `files.with_game_defaults` applies.
     defaults: Mapping[str, str] = {}
+
+    def arguments_from(self, config: Section) -> dict[str, Any]:
+        """Returns the keyword arguments for the class of the rules, from the section `env`."""
+        return dict(config.get("args") or {}) | config.model_dump(include=set(self.arguments))
 
 
 GAMES = {

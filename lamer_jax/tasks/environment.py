@@ -60,8 +60,7 @@ class Environment(abc.ABC):
 
     def arguments(self) -> dict[str, Any]:
         """Returns the keyword arguments for the class of the game's rules."""
-        config = self.config
-        return dict(config.get("args") or {}) | config.model_dump(include=set(self.row.arguments))
+        return self.row.arguments_from(self.config)
 
     def identity(self) -> Hashable:
         """Returns a value that is equal for games which compile to the same programs."""

@@ -15,7 +15,7 @@ from lamer_jax.text.wording import Phrasing
 def probe_of(config: EnvConfig) -> probes.Probe:
     """Returns the probe that a config's section `env` describes."""
     row = GAMES[config.name]
-    return find(str(row.rules))(**config.model_dump(include=set(row.arguments)))
+    return find(str(row.rules))(**row.arguments_from(config))
 
 
 def optima_in_words(game: probes.Probe, attempts: int) -> str:
