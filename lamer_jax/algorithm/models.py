@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import os
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from flax import nnx
 
 from lamer_jax.algorithm.environments import Member
 from lamer_jax.config import Config
@@ -20,6 +18,7 @@ from lamer_jax.model import adapter
 from lamer_jax.model.architecture import Architecture, Lora, read_architecture, read_end_tokens
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import ModelFiles
+from lamer_jax.model.random_weights import random_weights
 from lamer_jax.model.weights import WeightFiles, load_decoder, load_when_run
 from lamer_jax.text.symbols import all_texts, stand_in_vocabulary
 from lamer_jax.text.vocabulary import (
@@ -99,23 +98,8 @@ class ModelSource:
         load = load_when_run if isinstance(key, jax.core.Tracer) else load_decoder
         if self.files is not None and self.arch.lora is None:
             return load(like, self.files.weights())
-        shardings, tree = jax.tree.flatten(jax.tree.map(lambda x: x.sharding, like.trained()))
-        draw = _random_weights(self.arch, like.dtype, tree, tuple(shardings))
-        model = like.updated(draw(key))
-        if self.files is None:
-            return model
-        draw.clear_cache()  # For a deep model, its code takes hundreds of megabytes.
-        return load(model, self.files.weights())
-
-
-@functools.lru_cache(1)
-def _random_weights(arch: Architecture, dtype: Any, tree: Any, shardings: tuple) -> Any:
-    """Returns a compiled function from a key to random values for the trained weights."""
-
-    def draw(key: jax.Array) -> Decoder:
-        return Decoder(arch, nnx.Rngs(key), dtype).trained()
-
-    return jax.jit(draw, out_shardings=jax.tree.unflatten(tree, shardings))
+        model = like.updated(random_weights(like, key))
+        return model if self.files is None else load(model, self.files.weights())
 
 
 def known_shapes() -> dict[str, Architecture]:

@@ -1,7 +1,6 @@
 """Jitted functions that are compiled before their first run, and checked for room to run."""
 
 import ctypes
-import gc
 import time
 from collections.abc import Callable
 from typing import Any
@@ -27,35 +26,16 @@ def is_traced(tree: Any) -> bool:
 class Program:
     """A jitted function that knows which calls it has been compiled for.
 
-    Its keyword arguments are static. With `keeps_one`, only the program for the latest of those
-    stays in memory. The other options are those of `jax.jit`.
+    Its keyword arguments are static. The other options are those of `jax.jit`.
     """
 
-    def __init__(
-        self,
-        function: Callable,
-        static: tuple[str, ...] = (),
-        keeps_one: bool = False,
-        **options: Any,
-    ) -> None:
+    def __init__(self, function: Callable, static: tuple[str, ...] = (), **options: Any) -> None:
         self.jitted: Any = jax.jit(function, static_argnames=static, **options)
         # JAX allows compiler options only at the top level. Donation and placement are the
         # business of the caller's own program too.
         self.nested = jax.jit(function, static_argnames=static) if options else self.jitted
-        self.keeps_one = keeps_one
         # The bytes that a call needs, by its static arguments, structure and shapes.
         self.compiled: dict[tuple, int] = {}
-
-    def forget_others(self, static: tuple) -> None:
-        """Frees the programs for other static arguments.
-
-        One that is needed again is traced again, and comes from the compilation cache.
-        """
-        if any(call[0] != static for call in self.compiled):
-            self.compiled.clear()
-            self.jitted.clear_cache()
-            gc.collect()
-            _return_freed_memory()
 
 
 class Runner:
@@ -89,8 +69,6 @@ class Runner:
         shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
         call = tuple(sorted(static.items())), structure, shapes
         if call not in program.compiled:
-            if program.keeps_one:
-                program.forget_others(call[0])
             program.compiled[call] = self._compile(what, program, args, static)
         if (program, call) not in self._has_room:
             _check_room(program.compiled[call])

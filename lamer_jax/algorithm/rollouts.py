@@ -53,7 +53,9 @@ class Rollouts:
         self.evaluation = Program(self._evaluation, static=("sizes", "count"))
         self.from_start = Program(self._from_start, static=("sizes",))
         self.demonstration = Program(
-            self._demonstration, static=("player",), out_shardings=spec.hardware.everywhere
+            self._demonstration,
+            static=("player", "later_turns"),
+            out_shardings=spec.hardware.everywhere,
         )
 
     def script(self, player: str) -> Script:
@@ -80,7 +82,7 @@ class Rollouts:
         played, _ = play(
             params, task_keys, seeds.fold(group_keys, trials), sizes=sizes, probe=probe
         )
-        return with_policy_hash(params, played)
+        return with_policy_hash(params, played, spec.hardware.kernels)
 
     def _evaluation(
         self,
@@ -123,12 +125,15 @@ class Rollouts:
         play = self._play(self._spec.dialogue.given_starts(), host, config.split, config.sampling)
         return play(params, starts, trial_keys, sizes=sizes)[0]
 
-    def _demonstration(self, key: jax.Array, step: jax.Array, *, player: str) -> Examples:
+    def _demonstration(
+        self, key: jax.Array, step: jax.Array, *, player: str, later_turns: bool
+    ) -> Examples:
         """Returns a scripted player's batch. As no group is compared, each trial has its task."""
         tasks, trials = self._spec.batch
         task_keys, trial_keys = seeds.warm_start_keys(key, step, tasks * trials)
         starts = self._spec.dialogue.prepare(task_keys, "train")
-        examples = jax.vmap(self.script(player).demonstrate)(starts, trial_keys)
+        demonstrate = functools.partial(self.script(player).demonstrate, later_turns=later_turns)
+        examples = jax.vmap(demonstrate)(starts, trial_keys)
         return jax.tree.map(lambda x: x.reshape(tasks, trials, *x.shape[1:]), examples)
 
     def _play(

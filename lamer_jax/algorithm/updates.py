@@ -27,8 +27,6 @@ from lamer_jax.text.grammar import Grammar
 
 Scalars = dict[str, Any]  # float32[]: see `config/scalars.py`
 
-_FEW_LAYERS = 8
-
 
 class UpdateSpec(NamedTuple):
     """All that the programs depend on, beside their arguments."""
@@ -72,8 +70,6 @@ class Updates:
         self.update = Program(
             self._update,
             ("microbatching",),
-            # Each layer's code takes 15 MB, and on a CPU that competes with the arrays.
-            keeps_one=spec.hardware.platform == "cpu" and spec.arch.layers > _FEW_LAYERS,
             out_shardings=(shardings(shapes), everywhere),
             donate_argnums=0,
             compiler_options=options,
@@ -137,7 +133,7 @@ class Updates:
             return self._reinforcement(scalars, microbatching)
 
         minibatch = _as_one_minibatch(batch)
-        on_policy = old_policy.is_on_policy(jax.lax.stop_gradient(params), self._gathered(trials))
+        on_policy = self._is_on_policy(jax.lax.stop_gradient(params), trials)
         return differentiable.loss(setup_for, params, scalars, minibatch, reference, on_policy)
 
     def _update(
@@ -156,7 +152,7 @@ class Updates:
         tasks, per_task, _ = trials.reward.shape
         updates = config.train.epochs * tasks * per_task // config.train.minibatch_trials
         old_pass = self._spec.feels_rounding and updates > 1
-        on_policy = old_policy.is_on_policy(state.params, self._gathered(trials))
+        on_policy = self._is_on_policy(state.params, trials)
         return update(state, batch, optimizer, setup, kept, on_policy, old_pass)
 
     def _imitate(
@@ -204,6 +200,9 @@ class Updates:
             lambda tokens: self._loss_function(tokens, config), config, self._spec.sampling
         )
         return self.setup(objective, microbatching)
+
+    def _is_on_policy(self, params: Decoder, trials: Trials) -> jax.Array:
+        return old_policy.is_on_policy(params, self._gathered(trials), self._spec.hardware.kernels)
 
     def _gathered(self, trials: Trials) -> Trials:
         """Any replica may get any step to train on. Ids are small beside the weights."""

@@ -83,8 +83,7 @@ def hidden_states(
         packed.positions[None],
         attend,
         remat=setup.microbatching.remat,
-        # A CPU's compiler would keep them all, which is a quarter of the update's memory.
-        remat_elementwise=setup.hardware.platform == "cpu" and model.arch.layers > 2,
+        looped=setup.hardware.kernels.loops_over(model.arch.layers),
     )
     heads = Heads(model.head, model.value_head)
     return hidden[0], sharding.map_weights(sharding.gather, heads)

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 
 from envs_jax.splits import mix
 from lamer_jax.config import LossConfig, SamplingConfig
-from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.attention import Kernels
+from lamer_jax.model.decoder import Decoder, per_weight
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.ids import fingerprint
 
@@ -33,17 +34,17 @@ def feels_rounding(loss: LossConfig, sampling: SamplingConfig, dtype: str) -> bo
     return min(loss.clip_low, loss.clip_high) < _SAFE_RANGE[dtype]
 
 
-def with_policy_hash(params: Decoder, trials: Trials) -> Trials:
+def with_policy_hash(params: Decoder, trials: Trials, kernels: Kernels) -> Trials:
     """Returns the trials, marked as sampled by these weights."""
-    return trials._replace(policy_hash=_policy_hashes(params, trials))
+    return trials._replace(policy_hash=_policy_hashes(params, trials, kernels))
 
 
-def is_on_policy(params: Decoder, trials: Trials) -> jax.Array:
+def is_on_policy(params: Decoder, trials: Trials, kernels: Kernels) -> jax.Array:
     """Returns bool[]: these very weights have sampled the batch, and nobody has changed it."""
-    return ((_policy_hashes(params, trials) == trials.policy_hash) | ~trials.live).all()
+    return ((_policy_hashes(params, trials, kernels) == trials.policy_hash) | ~trials.live).all()
 
 
-def _policy_hashes(params: Decoder, trials: Trials) -> jax.Array:
+def _policy_hashes(params: Decoder, trials: Trials, kernels: Kernels) -> jax.Array:
     """Returns the `Trials.policy_hash` that these weights give.
 
     The hash also covers each step's tokens and log-probabilities. A batch in which a user has
@@ -53,8 +54,8 @@ def _policy_hashes(params: Decoder, trials: Trials) -> jax.Array:
     def hash_sum(x: jax.Array, axis: int | None) -> jax.Array:
         return mix(jax.lax.bitcast_convert_type(x, jnp.uint32)).sum(axis, dtype=jnp.uint32)
 
-    leaves = jax.tree.leaves(params.trained())
-    weights_hash = fingerprint(jnp.stack([hash_sum(x.astype(jnp.float32), None) for x in leaves]))
+    sums = per_weight(lambda x: hash_sum(x.astype(jnp.float32), None), kernels, params.trained())
+    weights_hash = fingerprint(jnp.hstack(sums))
     step_hashes = fingerprint(trials.tokens) + mix(
         hash_sum(trials.log_probs.astype(jnp.float32), -1)
     )

@@ -59,11 +59,21 @@ class Optimizer(NamedTuple):
         return self.function(rate, self.config).init(named_leaves(weights))
 
     def apply(
-        self, weights: Any, grads: Any, state: optax.OptState, rate: jax.Array, loss: jax.Array
+        self,
+        weights: Any,
+        grads: Any,
+        state: optax.OptState,
+        rate: jax.Array,
+        loss: jax.Array,
+        norm: jax.Array | None = None,
     ) -> tuple[Any, optax.OptState]:
-        """Clips the gradient, and returns the new weights and state."""
-        clip = optax.clip_by_global_norm(self.config.max_grad_norm)
-        clipped, _ = clip.update(grads, optax.EmptyState())
+        """Clips the gradient, and returns the new weights and state.
+
+        `norm` is the gradient's, if the caller has it already.
+        """
+        norm = optax.tree.norm(grads) if norm is None else norm
+        limit = self.config.max_grad_norm
+        clipped = jax.tree.map(lambda x: jax.lax.select(norm < limit, x, x / norm * limit), grads)
         named_grads = named_leaves(clipped)
         named_weights = named_leaves(weights)
         transformation = optax.with_extra_args_support(self.function(rate, self.config))

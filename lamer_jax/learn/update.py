@@ -11,7 +11,7 @@ from lamer_jax.learn.gradient import Batch, Stats, gradient, no_stats
 from lamer_jax.learn.log_probs import forward_log_probs
 from lamer_jax.learn.microbatch import Setup
 from lamer_jax.learn.optimizer import Optimizer, learning_rate, placed_like
-from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.decoder import Decoder, per_weight
 from lamer_jax.model.sharding import Hardware
 from lamer_jax.rollout.progress import select
 from lamer_jax.rollout.trials import Trials
@@ -82,6 +82,7 @@ def update(
     step = state.step + 1
     rate = learning_rate(optimizer.config, step)
     base, reference = state.params, state.reference
+    kernels = setup.hardware.kernels
     tasks, per_task, depth = batch.trials.reward.shape
     size = setup.train.minibatch_trials
     filled: int | jax.Array = tasks * per_task // size
@@ -103,16 +104,24 @@ def update(
         model = base.updated(carry.trained)
         grads, stats, tokens = gradient(model, minibatch, reference, setup, carry.on_policy)
         with jax.named_scope("optimizer"):
-            norm = optax.tree.norm(grads)
+            squares = per_weight(lambda grad: jnp.square(grad).sum(), kernels, grads)
+            norm = jnp.sqrt(sum(square.sum() for square in squares))
             stats["grad_norm"] = norm
             # A minibatch has no live step if all of its trials have failed.
             applied = jnp.isfinite(norm) & minibatch.trials.live.any()
-            proposed = optimizer.apply(
-                carry.trained, grads, carry.optimizer_state, rate, stats["loss"]
-            )
             unchanged = carry.trained, carry.optimizer_state
-            trained, optimizer_state = optax.tree.where(applied, proposed, unchanged)
-            still_on_policy = carry.on_policy & _equal(trained, carry.trained)
+
+            def changed() -> tuple[Decoder, optax.OptState]:
+                weights, optimizer_state = unchanged
+                return optimizer.apply(weights, grads, optimizer_state, rate, stats["loss"], norm)
+
+            if kernels.loops_over(base.arch.layers):
+                # Outside a branch, XLA's analysis of this loop grows with the square of the depth.
+                trained, optimizer_state = jax.lax.cond(applied, changed, lambda: unchanged)
+            else:
+                trained, optimizer_state = optax.tree.where(applied, changed(), unchanged)
+            unmoved = per_weight(jnp.array_equal, kernels, trained, carry.trained)
+            still_on_policy = carry.on_policy & jnp.hstack(unmoved).all()
         # Only the first minibatch meets the weights that did the sampling.
         tokens_so_far = carry.counts[-1]
         is_first = (tokens_so_far == 0) & (tokens > 0)
@@ -142,10 +151,10 @@ def update(
     )
     final = jax.lax.fori_loop(0, setup.train.epochs * filled, on_minibatch, initial)
     updates, skipped, tokens = final.counts
-    weights = jax.tree.leaves(final.trained)
+    largest = per_weight(lambda weight: jnp.abs(weight).max(), kernels, final.trained)
     metrics = {name: total / updates for name, total in final.sums.items()} | {
         "logprob_gap": final.logprob_gap,
-        "largest_weight": jnp.stack([jnp.abs(weight).max() for weight in weights]).max(),
+        "largest_weight": jnp.hstack(largest).max(),
         "learning_rate": rate,
         "skipped_updates": skipped,
         "update_tokens": tokens,
@@ -169,8 +178,3 @@ def _old_log_probs(
         return table.at[i].set(forward_log_probs(model, steps, setup))
 
     return jax.lax.fori_loop(first, last, replace, minibatches.log_probs)
-
-
-def _equal(a: Decoder, b: Decoder) -> jax.Array:
-    """Returns whether two trees of weights are exactly equal, bool[]."""
-    return jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all()

@@ -16,10 +16,13 @@ from lamer_jax.model.visibility import sees
 # (q [B, T, heads, D], k and v [B, T, kv_heads, D], layer cache) -> (output like q, layer cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
+ATTENDED = "attended"  # the `checkpoint_name` of what blockwise attention keeps for its gradient
 HIDDEN = -1e30  # a score; finite, so that a row that sees nothing of a block gives no NaN
 # cuDNN gets a multiple of this many keys. At other lengths its backward pass is reported to give
 # NaN in the gradient of the queries.
 ALIGNMENT = 128
+# A CPU unrolls at most this many layers. Their prefill can then leave out most of the last one.
+_MOST_UNROLLED = 2
 
 Kernel = Literal["blockwise", "cudnn", "plain", "pallas"]
 NAMES = {"cudnn": "cuDNN", "pallas": "Pallas"}  # as they are shown
@@ -35,6 +38,10 @@ class Kernels:
     reason: str = ""  # why it is not the platform's fastest
     float32: bool = False  # `plain` widens its inputs, as the card has no bfloat16 products
     failed_check: bool = False  # `plain` stands in for a kernel that has failed at start-up
+
+    def loops_over(self, layers: int) -> bool:
+        """Returns whether that many layers run in a loop, and not unrolled. See `layer_loop.py`."""
+        return self.platform == "cpu" and self.cache == "blockwise" and layers > _MOST_UNROLLED
 
     def __str__(self) -> str:
         cache, update = (NAMES.get(kernel, kernel) for kernel in (self.cache, self.update))

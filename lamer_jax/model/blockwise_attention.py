@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-from lamer_jax.model.attention import HIDDEN, Attend, Softmax
+from lamer_jax.model.attention import ATTENDED, HIDDEN, Attend, Softmax
 from lamer_jax.model.matmul import einsum
 from lamer_jax.model.stack import stack_view
 
@@ -97,7 +98,8 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, view: _View) -> tuple[jax
         sums = jax.lax.fori_loop(0, view.tiles.max(), add_tile, Softmax.start(q.shape))
         return sums.mean.astype(q.dtype), sums.largest + jnp.log(sums.total)
 
-    out, log_sum = jax.lax.map(one_round, (q, view))
+    results = jax.lax.map(one_round, (q, view))
+    out, log_sum = (checkpoint_name(x, ATTENDED) for x in results)
     return out, (q, k, v, view, out, log_sum)
 
 

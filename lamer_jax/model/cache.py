@@ -1,6 +1,8 @@
 """The KV cache of a rollout's lanes, and attention to it."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
@@ -13,10 +15,25 @@ from lamer_jax.model.matmul import einsum
 from lamer_jax.model.sharding import pieces
 from lamer_jax.model.visibility import sees
 
-# Keys and values, in the layout that the kernel reads, so that no step has to rearrange them:
-# [lanes, length, kv_heads, head_size] for `masked`, and else [lanes, kv_heads, length, head_size].
-LayerCache = tuple[jax.Array, jax.Array]
-Cache = tuple[LayerCache, ...]  # separate arrays, which XLA updates in place
+
+class LayerCache(NamedTuple):
+    """Keys and values, in the layout that the kernel reads, so that no step has to rearrange them.
+
+    Each is [lanes, length, kv_heads, head_size] for `masked`, and else [lanes, kv_heads, length,
+    head_size]. Layers that run in a loop share one pair of arrays, with a leading axis for them.
+    """
+
+    keys: jax.Array
+    values: jax.Array
+    layer: jax.Array | None = None  # inside that loop, the index into the leading axis
+
+    @property
+    def arrays(self) -> tuple[jax.Array, jax.Array]:
+        """The keys and the values."""
+        return self.keys, self.values
+
+
+Cache = tuple[LayerCache, ...]  # one for each layer, or one for a loop; XLA updates them in place
 
 # The blockwise and the paged kernel read this many positions at a time, as far as they are filled.
 KEYS_AT_ONCE = {"cpu": 64, "gpu": 512, "tpu": 512}
@@ -50,7 +67,8 @@ def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str, kernels
         shape = (lanes, length + -length % ALIGNMENT, heads, arch.head_size)
     else:
         shape = (lanes, heads, length, arch.head_size)
-    return tuple((jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(arch.layers))
+    shapes = [(arch.layers, *shape)] if kernels.loops_over(arch.layers) else [shape] * arch.layers
+    return tuple(LayerCache(jnp.zeros(each, dtype), jnp.zeros(each, dtype)) for each in shapes)
 
 
 def copy_length(cache: Cache, kernels: Kernels) -> int:
@@ -58,7 +76,7 @@ def copy_length(cache: Cache, kernels: Kernels) -> int:
 
     An accelerator copies a whole lane in less time than it takes to ask the host whether to go on.
     """
-    length = cache[0][0].shape[_position_axis(kernels)]
+    length = cache[0].keys.shape[-4:][_position_axis(kernels)]
     return min(_COPIED_ON_A_CPU, length) if kernels.platform == "cpu" else length
 
 
@@ -70,14 +88,19 @@ def copy_positions(
     count = copy_length(cache, kernels)
 
     def copy(array: jax.Array) -> jax.Array:
-        shape = [1, *array.shape[1:]]
+        layers = array.shape[:-4]
+        shape = [1, *array.shape[-3:]]
         shape[axis] = count
-        corner = [jnp.int32(0)] * 3  # on the axes after the lane
-        corner[axis - 1] = start
-        piece = jax.lax.dynamic_slice(array, (source, *corner), shape)
+
+        def corner(lane: jax.Array) -> list[jax.Array]:
+            indices = [lane, *[jnp.int32(0)] * 3]
+            indices[axis] = start
+            return [jnp.int32(0)] * len(layers) + indices
+
+        piece = jax.lax.dynamic_slice(array, corner(source), (*layers, *shape))
         # Fused with the write, the read would keep XLA from updating the array in place.
         piece = jax.lax.optimization_barrier(piece)
-        return jax.lax.dynamic_update_slice(array, piece, (target, *corner))
+        return jax.lax.dynamic_update_slice(array, piece, corner(target))
 
     return jax.tree.map(copy, cache)
 
@@ -109,14 +132,18 @@ def cached(
     single = positions.shape[1] == 1
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-        write = _write_slices if kernels.platform == "tpu" and not single else _scatter
-        cache = tuple(
+        write: Callable = functools.partial(_scatter, layer=cache.layer)
+        if kernels.platform == "tpu" and not single:
+            write = _write_slices
+        keys, values = (
             write(old, new.astype(old.dtype), rows, positions, live, _position_axis(kernels))
-            for old, new in zip(cache, (k, v), strict=True)
+            for old, new in zip(cache.arrays, (k, v), strict=True)
         )
-        queries = q.astype(cache[0].dtype)
+        cache = cache._replace(keys=keys, values=values)
+        queries = q.astype(keys.dtype)
         if kernels.cache in _MASKED:
-            keys, values = cache if lanes is None else (part[lanes] for part in cache)
+            if lanes is not None:
+                keys, values = keys[lanes], values[lanes]
             if single:
                 out = masked(queries, keys, values, kernels.cache, lengths=lengths)
             else:
@@ -140,13 +167,15 @@ def _scatter(
     positions: jax.Array,
     live: jax.Array,
     axis: int,
+    layer: jax.Array | None,
 ) -> jax.Array:
     """Writes `new`, [B, T, kv_heads, head_size], to a cache whose positions run along `axis`."""
-    slots = jnp.where(live, positions, old.shape[axis])
+    slots = jnp.where(live, positions, old.shape[-4:][axis])
     if axis == 1:
         return old.at[lanes[:, None], slots].set(new, mode="drop")
     heads = jnp.arange(new.shape[2])
-    return old.at[lanes[:, None, None], heads, slots[..., None]].set(new, mode="drop")
+    index = lanes[:, None, None], heads, slots[..., None]
+    return old.at[index if layer is None else (layer, *index)].set(new, mode="drop")
 
 
 def _write_slices(
@@ -186,7 +215,7 @@ def _blockwise(
     shared: SharedPrefix | None,
 ) -> jax.Array:
     """Attends to the cache block by block, as far as the longest row is `filled`."""
-    _, kv_heads, length, size = cache[0].shape
+    kv_heads, length, size = cache.keys.shape[-3:]
     block = KEYS_AT_ONCE[platform]
     if length <= 2 * block:  # A loop would save too little.
         block, shared = length, None
@@ -194,7 +223,7 @@ def _blockwise(
 
     def add_block(number: Any, sums: Softmax) -> Softmax:
         start = jnp.minimum(number * block, length - block)  # The last block overlaps.
-        keys, values = (_read_block(part, lanes, start, block) for part in cache)
+        keys, values = _read_block(cache, lanes, start, block)
         index = start + jnp.arange(block)
         visible = (index >= number * block) & sees(positions[..., None], index)
         return sums.add(jnp.where(visible[:, None, None], _scores(grouped, keys), HIDDEN), values)
@@ -221,19 +250,28 @@ def _attend_to_shared(
     queries = q.reshape(len(lanes), -1, *q.shape[1:3], q.shape[-1]).transpose(0, 2, 3, 1, 4)
 
     def add_block(number: jax.Array, sums: Softmax) -> Softmax:
-        keys, values = (_read_block(part, lanes, number * block, block) for part in cache)
+        keys, values = _read_block(cache, lanes, number * block, block)
         return sums.add(_scores(queries, keys), values)
 
     sums = jax.lax.fori_loop(0, blocks, add_block, Softmax.start(queries.shape))
     return Softmax(*(x.transpose(0, 3, 1, 2, 4).reshape(*q.shape[:-1], -1) for x in sums))
 
 
-def _read_block(part: jax.Array, lanes: jax.Array | None, start: Any, block: int) -> jax.Array:
-    """Returns `block` positions of the keys or the values of `lanes`, or else of every lane."""
+def _read_block(
+    cache: LayerCache, lanes: jax.Array | None, start: Any, block: int
+) -> list[jax.Array]:
+    """Returns `block` positions of the keys and of the values of `lanes`, or else of every lane."""
+    all_lanes, kv_heads, _, size = cache.keys.shape[-4:]
+    layer = () if cache.layer is None else (cache.layer,)
+
+    def read(array: jax.Array, first_lane: Any, count: int) -> jax.Array:
+        shape = (count, kv_heads, block, size)
+        corner = (*layer, first_lane, 0, start, 0)
+        return jax.lax.dynamic_slice(array, corner, (1,) * len(layer) + shape).reshape(shape)
+
     if lanes is None:
-        return jax.lax.dynamic_slice_in_dim(part, start, block, axis=2)
-    shape = (1, part.shape[1], block, part.shape[3])
-    return jax.vmap(lambda lane: jax.lax.dynamic_slice(part, (lane, 0, start, 0), shape)[0])(lanes)
+        return [read(array, 0, all_lanes) for array in cache.arrays]
+    return [jax.vmap(read, (None, 0, None))(array, lanes, 1)[:, 0] for array in cache.arrays]
 
 
 def _scores(q: jax.Array, keys: jax.Array) -> jax.Array:
@@ -250,8 +288,8 @@ def _paged(q: jax.Array, cache: LayerCache, lengths: jax.Array, platform: str) -
     from jax.experimental.pallas import tpu  # Pallas is slow to import.
     from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 
-    lanes, kv_heads, _, size = cache[0].shape
-    keys, values = (part.reshape(1, -1, KEYS_AT_ONCE[platform], size) for part in cache)
+    lanes, kv_heads, _, size = cache.keys.shape
+    keys, values = (part.reshape(1, -1, KEYS_AT_ONCE[platform], size) for part in cache.arrays)
     pages = jnp.arange(keys.shape[1]).reshape(lanes * kv_heads, -1)
     scaled = q.reshape(len(pages), -1, size).astype(jnp.float32) * size**-0.5
     with contextlib.nullcontext() if platform == "tpu" else tpu.force_tpu_interpret_mode():

@@ -1,29 +1,33 @@
 """The decoder. Its attributes carry the names that weights have in Hugging Face files."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from lamer_jax.model.architecture import Architecture
-from lamer_jax.model.attention import Attend, causal
+from lamer_jax.model.attention import ATTENDED, Attend, Kernels, causal
 from lamer_jax.model.cache import Cache, LayerCache
+from lamer_jax.model.layer_loop import loop_over_layers, map_over_layers
 from lamer_jax.model.layers import (
     Embedding,
     JoinedLora,
     Linear,
+    NextKey,
     RMSNorm,
     ValueHead,
     apply_all,
     rotate,
     rotation,
 )
+from lamer_jax.model.matmul import PROJECTED
 from lamer_jax.model.sharding import gather, map_weights
 
 Rotation = tuple[jax.Array, jax.Array]
-Run = Callable[..., jax.Array]  # (a function, *its arguments) -> its result
 
 # A model from scratch starts with nearly even attention, quiet MLPs and small embeddings, so that
 # every token of the prompt reaches the logits. With all gains 1 it learns to use its memory late.
@@ -33,22 +37,14 @@ _EMBED_GAIN = 0.16
 _HEAD_GAIN = 0.5
 
 
-def _without_remat(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
-    return function(*args)
-
-
-def _with_remat(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
-    return jax.checkpoint(function)(*args)
-
-
 class SelfAttention(nnx.Module):
     """Grouped-query self-attention with RoPE."""
 
-    def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
+    def __init__(self, arch: Architecture, next_key: NextKey, dtype: str) -> None:
         heads = arch.heads * arch.head_size
         kv_heads = arch.kv_heads * arch.head_size
         width, bias = arch.width, arch.qkv_bias
-        linear = functools.partial(Linear, rngs, arch.lora, arch.adapter_rank)
+        linear = functools.partial(Linear, next_key, dtype, arch.lora, arch.adapter_rank)
         self.head_size = arch.head_size
         self.q_proj = linear(heads=heads, embed=width, bias=bias, gain=_QK_GAIN)
         self.k_proj = linear(kv_heads=kv_heads, embed=width, bias=bias, gain=_QK_GAIN)
@@ -82,8 +78,8 @@ class SelfAttention(nnx.Module):
 class SwiGLU(nnx.Module):
     """The gated MLP, down(silu(gate(x)) * up(x))."""
 
-    def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(Linear, rngs, arch.lora, arch.adapter_rank)
+    def __init__(self, arch: Architecture, next_key: NextKey, dtype: str) -> None:
+        linear = functools.partial(Linear, next_key, dtype, arch.lora, arch.adapter_rank)
         self.gate_proj = linear(mlp=arch.mlp, embed=arch.width)
         self.up_proj = linear(mlp=arch.mlp, embed=arch.width)
         self.down_proj = linear(embed=arch.width, mlp=arch.mlp, gain=_MLP_GAIN)
@@ -95,12 +91,9 @@ class SwiGLU(nnx.Module):
         """The gate and up projections, which both read the same input."""
         return self.gate_proj, self.up_proj
 
-    def __call__(self, x: jax.Array, run: Run = _without_remat) -> jax.Array:
-        """Maps [..., width] to [..., width]. `run` calls the activation and `down_proj`."""
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Maps [..., width] to [..., width]."""
         gate, up = apply_all(x, self.input_projections, self.joined_in)
-        return run(SwiGLU._output, self, gate, up)
-
-    def _output(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         (y,) = apply_all(jax.nn.silu(gate) * up, [self.down_proj], self.joined_out)
         return y
 
@@ -108,36 +101,33 @@ class SwiGLU(nnx.Module):
 class Layer(nnx.Module):
     """One transformer layer: attention and then the MLP, each with a norm and a residual."""
 
-    def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
+    def __init__(self, arch: Architecture, next_key: NextKey, dtype: str) -> None:
         self.input_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.self_attn = SelfAttention(arch, rngs)
+        self.self_attn = SelfAttention(arch, next_key, dtype)
         self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.mlp = SwiGLU(arch, rngs)
+        self.mlp = SwiGLU(arch, next_key, dtype)
 
     @jax.named_scope("layer")
     def __call__(
-        self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None, run: Run
+        self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        """Maps [B, T, width] to [B, T, width], and also returns the layer's new cache.
-
-        `run` calls the parts that are cheap to compute again.
-        """
-        normed = run(RMSNorm.__call__, self.input_layernorm, x)
-        y, cache = self.self_attn(normed, rope, attend, cache)
+        """Maps [B, T, width] to [B, T, width], and also returns the layer's new cache."""
+        y, cache = self.self_attn(self.input_layernorm(x), rope, attend, cache)
         x = x + y
-        normed = run(RMSNorm.__call__, self.post_attention_layernorm, x)
-        return x + self.mlp(normed, run), cache
+        return x + self.mlp(self.post_attention_layernorm(x)), cache
 
 
 class Decoder(nnx.Module):
     """A pytree of weights that computes in `dtype`. Those that are trained are float32."""
 
-    def __init__(self, arch: Architecture, rngs: nnx.Rngs, dtype: str = "float32") -> None:
+    def __init__(self, arch: Architecture, next_key: NextKey, dtype: str = "float32") -> None:
         self.arch = arch
         self.dtype = dtype
-        embedding = functools.partial(Embedding, rngs, vocab=arch.vocab, embed=arch.width)
+        embedding = functools.partial(
+            Embedding, next_key, dtype, vocab=arch.vocab, embed=arch.width
+        )
         self.embed_tokens = embedding(gain=_EMBED_GAIN)
-        self.layers = nnx.List([Layer(arch, rngs) for _ in range(arch.layers)])
+        self.layers = nnx.List([Layer(arch, next_key, dtype) for _ in range(arch.layers)])
         self.norm = RMSNorm(arch.width, arch.norm_eps)
         self.lm_head = None if arch.tied else embedding(gain=_HEAD_GAIN)
         self.value_head = ValueHead(arch.width) if arch.value_head else None
@@ -149,27 +139,58 @@ class Decoder(nnx.Module):
         attend: Attend = causal,
         cache: Cache | None = None,
         remat: bool = False,
-        remat_elementwise: bool = False,
+        looped: bool = False,
     ) -> tuple[jax.Array, Any]:
         """Maps int[B, T] tokens to hidden states [B, T, width], and returns the new cache too.
 
         `attend` decides what each token sees. With `remat` only each layer's input is kept for
-        the backward pass. With `remat_elementwise` the results of the norms and of the MLP's
-        activation are not kept.
+        the backward pass. `looped` is `Kernels.loops_over`, for the kernels that made the cache.
         """
+        assert cache is None or len(cache) == (1 if looped else self.arch.layers)
         x = self.embed_tokens.look_up(tokens, self.dtype)
         rope = rotation(positions, self.arch)
-        run = _with_remat if remat_elementwise and not remat else _without_remat
 
         def apply(layer: Layer, x: jax.Array, layer_cache: LayerCache | None) -> Any:
-            return layer(x, rope, attend, layer_cache, run)
+            return layer(x, rope, attend, layer_cache)
 
+        through_layers = self._in_a_loop if looped else self._unrolled
+        x, cache = through_layers(apply, x, cache, remat)
+        return self.norm(x), cache
+
+    def _unrolled(self, apply: Callable, x: jax.Array, cache: Cache | None, remat: bool) -> Any:
+        """Applies the layers one after another. Each is compiled, but only the first is traced."""
+        apply = jax.jit(jax.checkpoint(apply) if remat else apply)
         caches = []
         for index, layer in enumerate(self.layers):
-            apply_layer = jax.checkpoint(apply) if remat else apply
-            x, layer_cache = apply_layer(layer, x, cache[index] if cache else None)
+            x, layer_cache = apply(layer, x, cache[index] if cache else None)
             caches.append(layer_cache)
-        return self.norm(x), tuple(caches)
+        return x, tuple(caches)
+
+    def _in_a_loop(self, apply: Callable, x: jax.Array, cache: Cache | None, remat: bool) -> Any:
+        """Applies the layers in a loop, so that only one is compiled.
+
+        Only the factors of matrix products are in `dtype`, and all else is float32. A CPU has no
+        other arithmetic in bfloat16, and would round after every operation.
+        """
+
+        def one_layer(carry: tuple, layer: Layer, index: jax.Array) -> tuple:
+            x, stacked = carry
+            layer_cache = None if stacked is None else stacked._replace(layer=index)
+            x, layer_cache = apply(layer, x, layer_cache)
+            stacked = None if layer_cache is None else layer_cache._replace(layer=None)
+            return x, stacked
+
+        start = x.astype(jnp.float32), cache[0] if cache else None
+        kept = () if remat else (PROJECTED, ATTENDED)
+        x, stacked = loop_over_layers(one_layer, start, list(self.layers), kept)
+        return x.astype(self.dtype), (stacked,)
+
+    def with_layers(self, layers: Sequence[Layer]) -> "Decoder":
+        """Returns a copy that has these layers in place of its own."""
+        model = jax.tree.map(lambda x: x, self)
+        model.arch = dataclasses.replace(self.arch, layers=len(layers))
+        model.layers = nnx.List(jax.tree.map(lambda x: x, list(layers)))
+        return model
 
     @property
     def head(self) -> Embedding:
@@ -213,3 +234,16 @@ class Decoder(nnx.Module):
     def updated(self, trained: "Decoder") -> "Decoder":
         """Returns this model with the weights that `trained` holds in place of its own."""
         return jax.tree.map(lambda old, new: old if new is None else new, self, trained)
+
+
+def per_weight(function: Callable[..., jax.Array], kernels: Kernels, *models: Decoder) -> list:
+    """Returns a scalar for each weight: `function` of that weight in each of the `models`.
+
+    If the layers run in a loop, their results come as an array of [layers] for each kind of weight.
+    """
+    if not kernels.loops_over(models[0].arch.layers):
+        return jax.tree.leaves(jax.tree.map(function, *models))
+    layers = zip(*(map(jax.tree.leaves, model.layers) for model in models), strict=True)
+    in_layers = map_over_layers(lambda weights: jax.tree.map(function, *weights), list(layers))
+    outside_layers = jax.tree.map(function, *(model.with_layers([]) for model in models))
+    return jax.tree.leaves((outside_layers, in_layers))

@@ -91,7 +91,7 @@ def cache_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, 
         """Returns a full cache. Its layout depends on the kernel, so it is written by `cached`."""
         positions = jnp.tile(jnp.arange(_CACHE), (lanes, 1))
         q = k.repeat(arch.heads // arch.kv_heads, 2)
-        cache = empty_cache(arch, lanes, _CACHE, dtype, kernels)[0]
+        (cache,) = empty_cache(dataclasses.replace(arch, layers=1), lanes, _CACHE, dtype, kernels)
         return attend((q, k, v), cache, positions, positions >= 0, jnp.arange(lanes))[1]
 
     # The keys and values that the cache should hold, for the reference.

@@ -1,6 +1,6 @@
 """The decoder's building blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from lamer_jax.fusion import unfused
 from lamer_jax.model.architecture import Architecture, Lora
 from lamer_jax.model.matmul import project, project_each
 from lamer_jax.model.sharding import TENSOR, gather, is_cut
+
+NextKey = Callable[[], jax.Array]  # gives a new random key at each call, as `nnx.Rngs` does
 
 
 def parameter(value: jax.Array, *axes: str) -> nnx.Param:
@@ -28,7 +30,8 @@ class Linear(nnx.Module):
 
     def __init__(
         self,
-        rngs: nnx.Rngs,
+        next_key: NextKey,
+        dtype: str,
         lora: Lora | None = None,
         adapter_rank: int = 0,
         *,
@@ -38,15 +41,17 @@ class Linear(nnx.Module):
     ) -> None:
         """Initializes the weights.
 
-        `axes` gives the logical name and size of the output axis, and then of the input axis.
+        `dtype` is that of a product's factors. `axes` gives the logical name and size of the output
+        axis, and then of the input axis.
         """
+        self.dtype = dtype
         (out_axis, out_size), (in_axis, in_size) = axes.items()
-        weight = jax.random.normal(rngs.params(), (out_size, in_size)) * (gain * in_size**-0.5)
+        weight = jax.random.normal(next_key(), (out_size, in_size)) * (gain * in_size**-0.5)
         self.weight = parameter(weight, *axes)
         self.bias = parameter(jnp.zeros(out_size), out_axis) if bias else None
         self.lora = lora
         if lora is not None:  # As in PEFT, so that learning rates carry over.
-            a = jax.random.uniform(rngs.params(), (lora.rank, in_size), minval=-1) * in_size**-0.5
+            a = jax.random.uniform(next_key(), (lora.rank, in_size), minval=-1) * in_size**-0.5
             self.lora_a = parameter(a, "rank", in_axis)
             self.lora_b = parameter(jnp.zeros((out_size, lora.rank)), out_axis, "rank")
         self.has_adapter = adapter_rank > 0
@@ -63,21 +68,21 @@ class Linear(nnx.Module):
         return jax.tree.map(lambda weight: weight - change, self.weight)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """Maps [..., in] to [..., out]."""
+        """Maps [..., in] to [..., out], in the dtype of x."""
+        low_rank = None
+        if self.lora is not None:
+            low_rank = self._times(self._times(x, self.lora_a), self.lora_b)
+        return self.finish(x, self._times(x, self.without_adapter()), low_rank)
 
-        def times(x: jax.Array, matrix: nnx.Param) -> jax.Array:
-            return project(x, gather(matrix, x.dtype))
-
-        low_rank = None if self.lora is None else times(times(x, self.lora_a), self.lora_b)
-        return self.finish(x, times(x, self.without_adapter()), low_rank)
+    def _times(self, x: jax.Array, matrix: nnx.Param) -> jax.Array:
+        return project(x, gather(matrix, self.dtype))
 
     def finish(self, x: jax.Array, y: jax.Array, low_rank: jax.Array | None) -> jax.Array:
         """Returns the layer's output for x, from this device's W x and LoRA's B A x."""
         if self.lora is not None and low_rank is not None:
             y += self.lora.scale * low_rank
         if self.has_adapter:
-            reduced = project(x, gather(self.adapter_a, x.dtype))
-            y += project(reduced, gather(self.adapter_b, x.dtype))
+            y += self._times(self._times(x, self.adapter_a), self.adapter_b)
         if x.shape[-1] < self.weight.whole_shape[1]:  # Each device has summed over its inputs.
             y = jax.lax.psum(y, TENSOR)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
@@ -122,7 +127,7 @@ class Embedding(Linear):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Projects [..., width] to float32[..., vocab]."""
-        scores = project(hidden, gather(self.weight), out=jnp.float32)
+        scores = project(hidden, gather(self.weight).astype(hidden.dtype), out=jnp.float32)
         if is_cut(self.weight, 0):
             return jax.lax.all_gather(scores, TENSOR, axis=scores.ndim - 1, tiled=True)
         return scores

@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
+PROJECTED = "projected"  # the `checkpoint_name` of the results of `project`
 _FEW_ROWS = 32
 # Without barriers, XLA would turn each product back into its usual form.
 _barrier = jax.lax.optimization_barrier
@@ -33,10 +35,10 @@ def einsum(equation: str, x: jax.Array, y: jax.Array, out: Any = None) -> jax.Ar
 def project(x: jax.Array, matrix: jax.Array, out: Any = None) -> jax.Array:
     """Multiplies [..., in] by a `matrix` of [out, in], which gives [..., out].
 
-    The argument `out` is the result's dtype, by default that of `x`.
+    Both factors get the dtype of `matrix`. The argument `out` is the result's dtype, by default
+    that of `x`.
     """
     rows = x.reshape(-1, x.shape[-1])
-    matrix = matrix.astype(x.dtype)
     return _project(rows, matrix, out).reshape(*x.shape[:-1], len(matrix))
 
 
@@ -57,6 +59,8 @@ def project_each(x: jax.Array, matrices: list[jax.Array]) -> list[jax.Array]:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _project(x: jax.Array, matrix: jax.Array, out: Any) -> jax.Array:
     """Computes `project` for [rows, in], in the form that is fastest on the platform."""
+    if x.dtype != matrix.dtype:  # A CPU's loop over layers keeps its activations in float32.
+        x, out = x.astype(matrix.dtype), out or x.dtype
 
     def usual() -> jax.Array:
         return einsum("ti,oi->to", x, matrix, out)
@@ -75,13 +79,14 @@ def _project(x: jax.Array, matrix: jax.Array, out: Any) -> jax.Array:
 
 
 def _forward(x: jax.Array, matrix: jax.Array, out: Any) -> tuple[jax.Array, tuple]:
-    return _project(x, matrix, out), (x, matrix)
+    return checkpoint_name(_project(x, matrix, out), PROJECTED), (x, matrix)
 
 
 def _backward(_: Any, saved: tuple, d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the gradients of `x` and of `matrix`."""
     x, matrix = saved
-    d_y = d_y.astype(x.dtype)
+    d_x_dtype = None if x.dtype == matrix.dtype else x.dtype
+    x, d_y = x.astype(matrix.dtype), d_y.astype(matrix.dtype)
 
     def least_copied() -> jax.Array:
         """Returns the matrix's gradient with the least copying. A CPU has to transpose a factor."""
@@ -92,7 +97,7 @@ def _backward(_: Any, saved: tuple, d_y: jax.Array) -> tuple[jax.Array, jax.Arra
     d_matrix = jax.lax.platform_dependent(
         cpu=least_copied, default=lambda: einsum("to,ti->oi", d_y, x)
     )
-    return einsum("to,oi->ti", d_y, matrix), d_matrix
+    return einsum("to,oi->ti", d_y, matrix, d_x_dtype), d_matrix
 
 
 _project.defvjp(_forward, _backward)

@@ -35,10 +35,11 @@ def abstract_decoder(arch: Architecture, dtype: str) -> Decoder:
     """Returns a decoder with shapes in place of weights. Frozen matrices have `dtype`."""
 
     def build() -> Decoder:
-        model = Decoder(arch, nnx.Rngs(0), dtype)
+        model = Decoder(dataclasses.replace(arch, layers=1), nnx.Rngs(0), dtype)
         return model.in_compute_dtype().updated(model.trained())
 
-    return jax.eval_shape(build)
+    model = jax.eval_shape(build)
+    return model.with_layers([model.layers[0]] * arch.layers)
 
 
 def file_name(name: str) -> str:

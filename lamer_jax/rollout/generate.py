@@ -140,7 +140,8 @@ def decode(
         positions = jnp.where(busy, context.filled, 0)[:, None]
         tokens = jnp.take_along_axis(context.tokens, positions, axis=1)
         attend = cached(positions, busy[:, None], None, kernels, shared)
-        hidden, cache = model(tokens, positions, attend, cache)
+        looped = kernels.loops_over(model.arch.layers)
+        hidden, cache = model(tokens, positions, attend, cache, looped=looped)
         counted = context._replace(lane_passes=context.lane_passes + len(busy) / busy.sum())
         if model.value_head is not None:
             first = context.reply.length == 0

@@ -66,7 +66,9 @@ def prefill(
         live = offset < lacking[lane, None]
         positions = jnp.minimum(filled[lane, None] + offset, length - 1)
         tokens = context.tokens[lane[:, None], positions]
-        _, cache = model(tokens, positions, cached(positions, live, lane, kernels), cache)
+        attend = cached(positions, live, lane, kernels)
+        looped = kernels.loops_over(model.arch.layers)
+        _, cache = model(tokens, positions, attend, cache, looped=looped)
         return copy_all((filled.at[lane].add(live.sum(-1)), reused, cache))
 
     def unfinished(carry: _Carry) -> jax.Array:

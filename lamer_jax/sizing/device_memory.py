@@ -61,7 +61,8 @@ def update(job: Job, microbatching: Microbatching) -> Parts:
     tokens, remat = microbatching
     kept_by_attention, temporary = _attention(job, tokens)
     layer = tokens * job.activation_bytes + kept_by_attention
-    kept_per_layer = tokens * arch.width * job.itemsize if remat else layer
+    input_itemsize = 4 if job.kernels.loops_over(arch.layers) else job.itemsize
+    kept_per_layer = tokens * arch.width * input_itemsize if remat else layer
     head = job.head_weights // job.tensor
     logits = 4 * 4 * arch.vocab * logit_rows(tokens, job.device.platform)
     return state(job) | {

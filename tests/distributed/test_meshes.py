@@ -44,6 +44,7 @@ def single(small_folder, tmp_path_factory):
     english = SHORT | {"train.microbatch_tokens": 1024}
     configs = {
         "scratch": load_config("minesweeper_tiny", SHORT | {"train.tasks": 6}),
+        "deep": load_config("minesweeper_tiny", SHORT | {"model.scratch.layers": 3}),
         "hooks": load_config("minesweeper_tiny", SHORT | {"train.tasks": 6} | HOOKS),
         "qwen3": english_config(small_folder, english),
         "lora": english_config(small_folder, english | {"model.lora.rank": 3} | EXTRAS),
@@ -80,12 +81,14 @@ def train_like(reference, workdir, *args, **options):
         ("scratch", (4, 1, 1)),
         ("scratch", (1, 4, 1)),
         ("scratch", (1, 1, 4)),
+        ("deep", (1, 2, 2)),  # Its layers run in a loop, which `plain` would turn off.
         ("hooks", (1, 2, 2)),
         pytest.param("lora", (1, 2, 2), marks=pytest.mark.ci),
     ],
 )
 def test_four_devices_agree_with_one(single, tmp_path, model, shape):
-    settings = mesh(*shape) | {"model.attention": "plain" if shape[1] > 1 else "auto"}
+    attention = "plain" if shape[1] > 1 and model != "deep" else "auto"
+    settings = mesh(*shape) | {"model.attention": attention}
     first = WITH_PALLAS if shape[2] == 4 else ""
     output = finish(train_like(single(model), tmp_path, settings=settings, devices=4, first=first))
     assert ("Pallas in the update" in output) == (shape[2] == 4)

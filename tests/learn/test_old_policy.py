@@ -29,9 +29,9 @@ def learned(settings):
     for log_probs in (trials.log_probs, trials.log_probs + noise):
         state = state_of(algorithm, first_params(algorithm))
         batch = trials._replace(log_probs=log_probs)
-        batch = batch._replace(
-            policy_hash=jax.jit(with_policy_hash)(state.params, batch).policy_hash
-        )  # as if sampled so
+        mark = jax.jit(with_policy_hash, static_argnums=2)  # as if it had been sampled so
+        marked = mark(state.params, batch, algorithm.model.hardware.kernels)
+        batch = batch._replace(policy_hash=marked.policy_hash)
         results.append(algorithm.update(state, batch, advantage)[1])
     return jax.device_get(results)
 

@@ -14,7 +14,7 @@ from flax import nnx
 
 from lamer_jax.model import blockwise_attention, pallas_attention, tree_attention
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.cache import KEYS_AT_ONCE, cached, empty_cache
+from lamer_jax.model.cache import KEYS_AT_ONCE, LayerCache, cached, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.kernel_choice import choose_kernels
 from lamer_jax.rollout.generate import shared_prefix
@@ -223,7 +223,7 @@ def test_a_tpus_prefill_writes_slices_and_leaves_the_same_cache(kernel):
         kernels = Kernels(platform, kernel)
         before = jax.tree.map(lambda x: x + 7, empty_cache(ARCH, 3, 128, "float32", kernels)[0])
         attend = jax.jit(cached(jnp.array(positions), jnp.array(live), jnp.array(lanes), kernels))
-        caches.append(attend(q, k, v, before)[1])
+        caches.append(attend(q, k, v, before)[1].arrays)
         programs.append(attend.lower(q, k, v, before).as_text())
     np.testing.assert_array_equal(*caches)
     assert (caches[0][0] != 7).sum() == count.sum() * 2 * 8
@@ -268,7 +268,7 @@ def test_the_tpus_kernel_reads_each_lane_only_as_far_as_it_is_filled(monkeypatch
         keys[lane, :, position // 128 * 128 + 128 :] = np.nan
         values[lane, :, position // 128 * 128 + 128 :] = np.nan
     attend = cached(positions, positions > 0, None, kernels)
-    out = np.float32(jax.jit(attend)(q, k, v, (keys, values))[0])
+    out = np.float32(jax.jit(attend)(q, k, v, LayerCache(keys, values))[0])
     assert np.isfinite(out).all()
     for lane in (0, 1, 3):
         seen = (

@@ -162,7 +162,7 @@ def test_training_and_evaluation_draw_the_right_tasks(monkeypatch):
         return (mines, jax.random.key_data(trial_keys)), None
 
     monkeypatch.setattr("lamer_jax.algorithm.rollouts.rollout", draw)
-    monkeypatch.setattr("lamer_jax.algorithm.rollouts.with_policy_hash", lambda _, drawn: drawn)
+    monkeypatch.setattr("lamer_jax.algorithm.rollouts.with_policy_hash", lambda _, x, k: x)
     runs = [assemble(load_config("minesweeper_tiny", {"seed": seed})) for seed in (0, 1)]
 
     def training(run, step):
