@@ -1,7 +1,8 @@
 """The exact optima of small MineSweeper boards, which show how much exploring can pay there.
 
 It is dynamic programming over the layouts that are still possible. The tasks are those of the
-split `all`, with the chances that `MineSweeper.reset` gives them.
+split `all`, with the chances that `MineSweeper.reset` gives them. A 3x3 board takes seconds. The
+time grows exponentially with the cells and the turns, so on 4x4 allow only a few turns.
 """
 
 import collections
@@ -88,6 +89,10 @@ class _Boards:
 
 def _solve(game: MineSweeper, turns: int, attempts: int, merit: _Merit) -> np.ndarray:
     """Returns pass@1, pass@2, … of the policy whose every click has the highest `merit`."""
+    if turns < 1 or attempts < 1:
+        raise ValueError(
+            f"There are {turns} turns and {attempts} attempts: use at least 1 of each."
+        )
     boards = _boards(game)
     wins = [
         _from_start(boards, view[0], chances, turns, attempts, merit)
@@ -99,7 +104,10 @@ def _solve(game: MineSweeper, turns: int, attempts: int, merit: _Merit) -> np.nd
 def _from_start(
     boards: _Boards, start: int, chances: dict[int, float], turns: int, attempts: int, merit: _Merit
 ) -> _Chances:
-    """Returns the chance of a first view with the cells `start`, and of a win in each attempt."""
+    """Returns, for each attempt, the joint chance of one first view and of a win in that attempt.
+
+    That view has the open cells `start`, and `chances` for its layouts.
+    """
 
     @functools.cache
     def outcomes(possible: tuple[int, ...], cell: int) -> list[tuple[int, ...]]:

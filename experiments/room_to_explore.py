@@ -68,7 +68,7 @@ def first_attempt_in_the_shop(shop: WebShop, task: int) -> bool:
     text = shop.reset(task).text.splitlines()[0].removeprefix("Task: Find me ")
     wanted = set(re.findall(r"\w+", re.split(" with |, and price", text)[0]))
     options = re.findall(r"(?:color|size): (\w+)", text)
-    cap = float(re.findall(r"[\d.]+", text)[-1])
+    (cap,) = map(float, re.findall(r"lower than ([\d.]+)", text))  # All synthetic goals have one.
     shop.step(f"search[{text}]")
     listed = re.findall(r"(S\d+) \[SEP\] (.*?) \[SEP\] \$([\d.]+)", shop.page.text)
     turns = 1

@@ -15,8 +15,9 @@ from lamer_jax.rollout.scripted import Examples
 
 def demonstrations(env: BoundEnvironment, key: jax.Array, step: Any) -> Examples:
     """Returns the [tasks, trials, steps] that `train.warm_start.player` plays at a step."""
-    player = env.config.train.warm_start.player
-    return env.runner.run(None, env.rollouts.demonstration, key, as_int32(step), player=player)
+    settings = env.config.train.warm_start
+    static = {"player": settings.player, "later_turns": settings.later_turns}
+    return env.runner.run(None, env.rollouts.demonstration, key, as_int32(step), **static)
 
 
 def imitate(

@@ -49,6 +49,7 @@ _MEMORY_KEYS = (
 _WARM_START_KEYS = (
     "train.warm_start.player",
     "train.warm_start.trials",
+    "train.warm_start.later_turns",
     "train.warm_start.won_only",
     "train.warm_start.learning",
 )

@@ -25,7 +25,7 @@ from lamer_jax.config.section import (
     setting,
 )
 
-MAX_LAYERS = 256  # Each layer is traced and compiled by itself.
+MAX_LAYERS = 256  # On an accelerator, each layer is compiled by itself.
 
 
 class ScratchConfig(Section):
@@ -80,12 +80,14 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
         "auto",
         "For compute: `float32`, `bfloat16`, or `auto`, which is float32 on a CPU only. Trained "
-        "weights are float32 in any case.",
+        "weights are float32 in any case. On a CPU, a model of more than two layers uses bfloat16 "
+        "only for the factors of its matrix products.",
     )
     attention: Literal["auto", "plain", "blockwise", "blockwise_update"] = setting(
         "auto",
         "`auto` takes the device's fastest kernels. `plain` is the call that cuDNN gets, computed "
-        "by XLA on any device. `blockwise` is what a CPU takes, and needs the least memory. "
+        "by XLA on any device, with the layers unrolled as on a GPU. "
+        "`blockwise` is what a CPU takes, and needs the least memory. "
         "`blockwise_update` takes that for the update alone.",
         adjustable=True,
     )
@@ -250,6 +252,11 @@ class WarmStartConfig(Section):
         "Or saved trials: a workdir, a `.jsonl` file or a folder of them. Looked for like "
         "`env.levels`.",
     )
+    later_turns: bool = setting(
+        True,
+        "Whether the turns of later attempts are imitated too. Turn this off for a player that "
+        "ignores its memory, or the model learns to ignore its own.",
+    )
     won_only: bool = setting(False, "Of saved trials, take only those that were won.")
     learning_rate: Positive | None = setting(
         None, "`null` is `optim.learning_rate`. It decays over these steps."
@@ -261,6 +268,11 @@ class WarmStartConfig(Section):
             raise ValueError("set one of player and trials, and the other to null")
         if self.won_only and self.trials is None:
             raise ValueError("won_only is for saved trials: set trials, or remove it")
+        if self.won_only and not self.later_turns:
+            raise ValueError(
+                "won_only without later_turns would imitate the lost first attempts of trials "
+                "that were won later: remove one of the two"
+            )
         return self
 
 

@@ -25,6 +25,7 @@ _MIX_ENTRY_KEYS = (
     "train.microbatch_tokens",
     "train.warm_start.player",
     "train.warm_start.trials",
+    "train.warm_start.later_turns",
 )
 
 

@@ -59,11 +59,16 @@ class Script:
             start, task_key, lambda now: keys[now.attempt, now.history.current.turns]
         )
 
-    def demonstrate(self, start: Any, key: jax.Array) -> Examples:
-        """Returns the [steps] of one trial of a warm start."""
+    def demonstrate(self, start: Any, key: jax.Array, later_turns: bool = True) -> Examples:
+        """Returns the [steps] of one trial of a warm start.
+
+        Without `later_turns`, the turns after the first attempt are left unused.
+        """
         keys = jax.random.split(key, self._dialogue.trial.max_steps)
         steps = self._trial(start, key, lambda now: jax.random.split(keys[now.step], self._moves))
-        return Examples(steps.tokens, steps.prompt_length, steps.reply_length)
+        used = later_turns | steps.reflection | (steps.attempt == 0)
+        lengths = (jnp.where(used, x, 0) for x in (steps.prompt_length, steps.reply_length))
+        return Examples(steps.tokens, *lengths)
 
     def _trial(
         self, start: Any, task_key: Any, keys_of_moves: Callable[[Progress], jax.Array]

@@ -54,7 +54,9 @@ class SavedTrials:
                 if trial.env != env:
                     raise LamerError(f"{file} holds trials of {trial.env}. Give trials of {env}.")
                 if trial.split == "train" and (trial.won_in or not won_only):
-                    steps = [self._encoded(step, file) for step in trial.steps if step.valid]
+                    steps = [
+                        self._encoded(step, file) for step in trial.steps if self._is_used(step)
+                    ]
                     for start in range(0, len(steps), max_steps):
                         self._trials.append(steps[start : start + max_steps])
         if not self._trials:
@@ -91,6 +93,11 @@ class SavedTrials:
                 batch.prompt_length[trial][i] = prompt_length
                 batch.reply_length[trial][i] = len(ids) - prompt_length
         return batch
+
+    def _is_used(self, step: Step) -> bool:
+        """Returns whether a step is imitated."""
+        is_later_turn = step.turn is not None and step.attempt > 1
+        return step.valid and (self._config.warm_start.later_turns or not is_later_turn)
 
     def _encoded(self, step: Step, file: Path) -> tuple[np.ndarray, int]:
         """Returns the ids of a step's prompt and reply, and the prompt's length.

@@ -28,6 +28,8 @@ def test_the_optima_bound_a_good_player_of_the_real_game():
     assert played[2] - 0.015 < best(game, turns=3, attempts=4)[-1] < played[2] + 0.06
 
 
-def test_too_many_layouts_are_refused():
+def test_impossible_problems_are_refused():
+    with pytest.raises(ValueError, match="at least 1"):
+        myopic(MineSweeper(2, 1), turns=-1)
     with pytest.raises(ValueError, match="7,140 layouts"):
         best(MineSweeper(6, 3), turns=7)

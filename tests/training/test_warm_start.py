@@ -148,6 +148,26 @@ def contexts(trials, where=True):
     return sorted((*ids[: p + r].tolist(), p) for ids, p, r in steps)
 
 
+def test_without_later_turns_saved_trials_give_first_attempts_and_reflections(saved):
+    _, trials, workdir = saved
+    wanted = (trials.attempt == 0) | trials.reflection
+    examples = read(saved, workdir, **{"train.warm_start.later_turns": False}).batch(1)
+    assert contexts(examples) == contexts(trials, wanted) != contexts(trials)
+
+
+def test_without_later_turns_a_player_shows_first_attempts_and_reflections():
+    settings = {"train.warm_start.player": "RandomPlayer", "train.warm_start.steps": 1}
+    batches = []
+    for later_turns in (True, False):
+        config = load_config(
+            "signpost_tiny", settings | {"train.warm_start.later_turns": later_turns}
+        )
+        batches.append(jax.device_get(warm_start.batches_of(only_env(assemble(config)))(1)))
+    # A trial of Signpost is a turn, a reflection, a turn, a reflection and a turn.
+    wanted = np.array([True, True, False, True, False])
+    assert contexts(batches[1]) == contexts(batches[0], wanted) != contexts(batches[0])
+
+
 def test_saved_trials_give_back_the_ids_of_training(saved, tmp_path):
     _, trials, workdir = saved
     assert contexts(read(saved, workdir).batch(1)) == contexts(trials)
@@ -200,6 +220,7 @@ def test_unfit_trials_are_refused(saved, tmp_path, change, message):
         ("minesweeper_tiny", {}, "set one of player and trials"),
         ("minesweeper_reflect", {"trials": "a"}, "set one of player and trials"),
         ("minesweeper_reflect", {"won_only": True}, "is for saved trials"),
+        ("minesweeper_tiny", {"trials": "a", "won_only": True, "later_turns": False}, "lost first"),
         ("minesweeper_tiny", {"trials": "nowhere"}, "there is no .*nowhere"),
         ("minesweeper_tiny", {"player": "OptimalPlayer"}, "Choose from RandomPlayer"),
         ("sokoban_tiny", {"player": "RandomPlayer"}, "reflection_tokens is 3, but .* can take 4"),

@@ -1,6 +1,6 @@
 # SmolLM2-135M-Instruct on a probe of exploration, in few words. Minutes on a CPU.
 env: {name: signpost}
-trial: {attempts: 3, turns: 1, memory: trajectories}
+trial: {attempts: 3, turns: 1, memory: both}
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: bfloat16  # Take float32 on a CPU that lacks bfloat16 instructions.
@@ -15,8 +15,9 @@ prompt:
       Find the door with the prize. The sign names it.
     review: ""
     earlier_attempt: ""
-    lost: ""  # A trajectory shows the failure: "red is empty".
+    lost: ""  # A trajectory or a note shows the failure: "red is empty".
     remark: "Note:"
+    remark_end: ""
     attempt_number: ""
     restart: ""
     this_attempt: ""
@@ -24,16 +25,20 @@ prompt:
     turn: ""
     act: ""
     reflect: Your note?
-reply: {max_tokens: 1, reflection_tokens: 10, reasoning: false, mask: legal, force_tags: true}
+reply: {max_tokens: 1, reflection_tokens: 12, reasoning: false, mask: legal, force_tags: true}
 credit: {gamma_traj: 0.9}
-loss: {entropy_bonus: 1}
-optim: {learning_rate: 3e-4}
+# The KL term keeps the reflections English, and keeps the model's habit of copying from its memory.
+# On a reflection, the entropy bonus would pay for noise.
+loss: {entropy_bonus: 1, reflection_entropy_bonus: 0, kl_weight: 1}
+# Without a warm-up, Adam's first steps can take the sign out of play.
+optim: {learning_rate: 3e-4, warmup_steps: 3, decay_steps: 26}
 train:
-  steps: 20
+  steps: 24
   tasks: 16
   trials_per_task: 4
   minibatch_trials: 32
-  # The model would never choose the sign. This teaches it every legal action alike, and no more.
-  warm_start: {steps: 4, player: RandomPlayer, learning_rate: 1e-3}
-eval: {every: 20, tasks: 128, top_k: null, top_p: 1}
+  # This teaches every legal action alike in the first attempt, and a remark that repeats what the
+  # attempt showed. Random play in later attempts would teach the model to ignore its memory.
+  warm_start: {steps: 4, player: RandomPlayer, learning_rate: 1e-3, later_turns: false}
+eval: {every: 24, tasks: 128, top_k: null, top_p: 1}
 checkpoint: {every: 10, keep: 1}
