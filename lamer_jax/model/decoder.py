@@ -12,7 +12,7 @@ from flax import nnx
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import ATTENDED, Attend, Kernels, causal
 from lamer_jax.model.cache import Cache, LayerCache
-from lamer_jax.model.layer_loop import loop_over_layers, map_over_layers
+from lamer_jax.model.layer_loop import Choice, loop_over_layers, map_over_layers
 from lamer_jax.model.layers import (
     Embedding,
     JoinedLora,
@@ -107,6 +107,12 @@ class Layer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
         self.mlp = SwiGLU(arch, next_key, dtype)
 
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        """The layer's seven matrices."""
+        attention, mlp = self.self_attn, self.mlp
+        return *attention.input_projections, attention.o_proj, *mlp.input_projections, mlp.down_proj
+
     @jax.named_scope("layer")
     def __call__(
         self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
@@ -172,9 +178,13 @@ class Decoder(nnx.Module):
         Only the factors of matrix products are in `dtype`, and all else is float32. A CPU has no
         other arithmetic in bfloat16, and would round after every operation.
         """
+        # For a single token, copying a layer's float32 matrices would add a fifth to its time.
+        reads_in_place = cache is not None and x.shape[1] == 1 and self.dtype == "float32"
 
         def one_layer(carry: tuple, layer: Layer, index: jax.Array) -> tuple:
             x, stacked = carry
+            if reads_in_place:
+                layer = self._with_matrices_in_place(layer, index)
             layer_cache = None if stacked is None else stacked._replace(layer=index)
             x, layer_cache = apply(layer, x, layer_cache)
             stacked = None if layer_cache is None else layer_cache._replace(layer=None)
@@ -184,6 +194,14 @@ class Decoder(nnx.Module):
         kept = () if remat else (PROJECTED, ATTENDED)
         x, stacked = loop_over_layers(one_layer, start, list(self.layers), kept)
         return x.astype(self.dtype), (stacked,)
+
+    def _with_matrices_in_place(self, layer: Layer, index: jax.Array) -> Layer:
+        """Gives each matrix of the loop's copy of a layer a `Choice`, so that no copy is read."""
+        for linear, *originals in zip(
+            *(each.linears for each in (layer, *self.layers)), strict=True
+        ):
+            linear.in_place = Choice(index, [original.weight[...] for original in originals])
+        return layer
 
     def with_layers(self, layers: Sequence[Layer]) -> "Decoder":
         """Returns a copy that has these layers in place of its own."""

@@ -5,8 +5,9 @@ optimizers see them, and each pass takes its layer through a `switch`. That suit
 accelerator would wait for the host at each switch, so there the layers are unrolled.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,17 @@ from lamer_jax.fusion import unfused
 
 Carry = TypeVar("Carry")
 Layer = TypeVar("Layer")
+
+
+class Choice(NamedTuple):
+    """One of `arrays`, which stands in a layer for a weight that is too large to copy."""
+
+    which: jax.Array
+    arrays: Sequence[jax.Array]
+
+    def map(self, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """Returns `function` of the chosen array, which it reads where it lies."""
+        return jax.lax.switch(self.which, [functools.partial(function, x) for x in self.arrays])
 
 
 def loop_over_layers(

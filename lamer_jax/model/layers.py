@@ -9,6 +9,7 @@ from flax import nnx
 
 from lamer_jax.fusion import unfused
 from lamer_jax.model.architecture import Architecture, Lora
+from lamer_jax.model.layer_loop import Choice
 from lamer_jax.model.matmul import project, project_each
 from lamer_jax.model.sharding import TENSOR, gather, is_cut
 
@@ -49,6 +50,7 @@ class Linear(nnx.Module):
         weight = jax.random.normal(next_key(), (out_size, in_size)) * (gain * in_size**-0.5)
         self.weight = parameter(weight, *axes)
         self.bias = parameter(jnp.zeros(out_size), out_axis) if bias else None
+        self.in_place: Choice | None = nnx.data(None)  # is read for `weight` in a CPU's decoding
         self.lora = lora
         if lora is not None:  # As in PEFT, so that learning rates carry over.
             a = jax.random.uniform(next_key(), (lora.rank, in_size), minval=-1) * in_size**-0.5
@@ -72,7 +74,13 @@ class Linear(nnx.Module):
         low_rank = None
         if self.lora is not None:
             low_rank = self._times(self._times(x, self.lora_a), self.lora_b)
-        return self.finish(x, self._times(x, self.without_adapter()), low_rank)
+        return self.finish(x, self.product(x), low_rank)
+
+    def product(self, x: jax.Array) -> jax.Array:
+        """Returns this device's W x."""
+        if self.in_place is not None:
+            return self.in_place.map(lambda matrix: project(x, matrix))
+        return self._times(x, self.without_adapter())
 
     def _times(self, x: jax.Array, matrix: nnx.Param) -> jax.Array:
         return project(x, gather(matrix, self.dtype))
@@ -104,7 +112,10 @@ def apply_all(x: jax.Array, linears: Sequence[Linear], lora: JoinedLora | None) 
     """Applies each of `linears` to x. `lora` holds their factors, if those have been joined."""
     if lora is None:
         return [linear(x) for linear in linears]
-    *products, reduced = project_each(x, [*(linear.weight[...] for linear in linears), lora.a])
+    if linears[0].in_place is None:
+        *products, reduced = project_each(x, [*(linear.weight[...] for linear in linears), lora.a])
+    else:
+        products, reduced = [linear.product(x) for linear in linears], project(x, lora.a)
     ends = np.cumsum([y.shape[-1] for y in products])
     low_rank = jnp.split(project(reduced, lora.b), ends[:-1], axis=-1)
     return [
