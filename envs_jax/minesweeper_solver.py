@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from envs_jax.minesweeper import MINE, MineSweeper
@@ -59,7 +60,7 @@ class _Boards:
 
         def clicks(layout: jax.Array) -> tuple[jax.Array, jax.Array]:
             closed = game.from_layout(layout)
-            after, _ = jax.vmap(game.step, (None, 0))(closed, np.array(self.cells))
+            after, _ = jax.vmap(game.step, (None, 0))(closed, jnp.array(self.cells))
             return closed.cells, ~jax.vmap(game.legal_actions)(after)
 
         values, opened = jax.device_get(jax.jit(jax.vmap(clicks))(layouts))
