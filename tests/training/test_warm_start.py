@@ -157,6 +157,7 @@ def test_without_later_turns_saved_trials_give_first_attempts_and_reflections(sa
 
 def test_without_later_turns_a_player_shows_first_attempts_and_reflections():
     settings = {"train.warm_start.player": "RandomPlayer", "train.warm_start.steps": 1}
+    settings["reply.reflection_tokens"] = 4
     batches = []
     for later_turns in (True, False):
         config = load_config(
