@@ -164,11 +164,15 @@ class Decoder(nnx.Module):
         return self.norm(x), cache
 
     def _unrolled(self, apply: Callable, x: jax.Array, cache: Cache | None, remat: bool) -> Any:
-        """Applies the layers one after another. Each is compiled, but only the first is traced."""
-        apply = jax.jit(jax.checkpoint(apply) if remat else apply)
+        """Applies the layers one after another, so that each is traced and compiled.
+
+        A `jit` around the layer would trace it once. But in bfloat16 the gradient's forward pass
+        would then round unlike a plain one, and a narrow clipping range would notice that.
+        """
         caches = []
         for index, layer in enumerate(self.layers):
-            x, layer_cache = apply(layer, x, cache[index] if cache else None)
+            apply_layer = jax.checkpoint(apply) if remat else apply
+            x, layer_cache = apply_layer(layer, x, cache[index] if cache else None)
             caches.append(layer_cache)
         return x, tuple(caches)
 
