@@ -10,11 +10,12 @@ import numpy as np
 
 from lamer_jax.algorithm.environments import Member
 from lamer_jax.algorithm.placement import PlacedModel
-from lamer_jax.algorithm.programs import Runner, is_traced
+from lamer_jax.algorithm.programs import Call, Runner, is_traced
 from lamer_jax.algorithm.rollouts import Rollouts
 from lamer_jax.algorithm.updates import Scalars, Updates
 from lamer_jax.config import Config, mix
 from lamer_jax.learn.microbatch import Microbatching
+from lamer_jax.learn.update import TrainState
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.progress import MemoryOverride
 from lamer_jax.rollout.trials import Trials
@@ -57,17 +58,13 @@ class BoundEnvironment:
         """How many trials an evaluation plays at a time."""
         return self.sizes.job.batches.evaluated
 
-    def trial_shapes(self) -> Trials:
-        """Returns the shapes of a training batch. JAX keeps the trace for the real rollout."""
-        return self.rollouts.training.jitted.eval_shape(
-            self.model.shapes.params,
-            seeds.root(0),
-            np.int32(0),
-            self.dialogue.host,
-            sizes=self.sizes.training,
-        )
+    def rollout_call(self, params: Decoder, key: jax.Array, step: Any) -> Call:
+        """Returns the call that plays a step's training batch."""
+        inputs = params, key, as_int32(step), self.dialogue.host
+        what = mix.named("the rollout", self.name)
+        return self.rollouts.training.call(what, *inputs, sizes=self.sizes.training)
 
-    def play_evaluation(
+    def evaluation_call(
         self,
         params: Decoder,
         key: jax.Array,
@@ -75,19 +72,46 @@ class BoundEnvironment:
         first: Any,
         overrides: MemoryOverride | None = None,
         count: int | None = None,
-    ) -> tuple[Trials, Attempt | None]:
-        """Returns [count or eval_batch, 1, steps] of an evaluation, from its trial `first` on.
+    ) -> Call:
+        """Returns the call that plays [count or eval_batch, 1, steps] of an evaluation.
 
-        With `overrides` it also returns each trial's own attempts.
+        It begins at the trial number `first`. Its result is a pair: the trials, and with
+        `overrides` each trial's own attempts.
         """
         inputs = params, key, as_int32(step), as_int32(first), overrides, self.dialogue.host
-        return self.runner.run(
+        return self.rollouts.evaluation.call(
             mix.named("the evaluation", self.name),
-            self.rollouts.evaluation,
             *inputs,
             sizes=self.sizes.evaluation,
             count=count or self.eval_batch,
         )
+
+    def play_evaluation(self, *args: Any, **options: Any) -> tuple[Trials, Attempt | None]:
+        """Returns the result of `evaluation_call`."""
+        return self.runner.run(self.evaluation_call(*args, **options))
+
+    def advantages_call(self, trials: Trials) -> Call:
+        """Returns the call that computes a batch's advantages."""
+        return self.updates.advantages.call(None, trials, self.scalars)
+
+    def update_call(
+        self, state: TrainState, trials: Trials, advantages: Any, microbatching: Microbatching
+    ) -> Call:
+        """Returns the call that trains on a batch. It gives up the arrays of `state`."""
+        inputs = state, trials, advantages, self.scalars
+        what = f"the update, for {microbatching}"
+        return self.updates.update.call(what, *inputs, microbatching=microbatching)
+
+    def trial_shapes(self) -> Trials:
+        """Returns the shapes of a training batch. JAX keeps the trace for the real rollout."""
+        return self.rollout_call(self.model.shapes.params, seeds.root(0), 0).trace().out_info
+
+    def batch_shapes(self) -> tuple[Trials, Any]:
+        """Returns the shapes of a training batch and of its advantages, with their shardings."""
+        hardware = self.model.hardware
+        where = hardware.by_task(self.config.train.tasks)
+        trials = jax.tree.map(lambda x: x.update(sharding=where), self.trial_shapes())
+        return trials, trials.reward.update(sharding=hardware.everywhere)
 
     def microbatching_for(self, trials: Any, minibatch: int | None = None) -> Microbatching:
         """Returns the microbatch that suits the real lengths of a batch, if those are known.
@@ -102,13 +126,13 @@ class BoundEnvironment:
             return sizes.longest_microbatch
         if not sizes.follows_each_batch:
             return sizes.usual_microbatch
-        measured = self.runner.run(
+        call = self.updates.measure.call(
             None,
-            self.updates.measure,
             Trials.only(trials, "tokens", "prompt_length", "reply_length"),
             lengths=sizes.microbatch_lengths,
             minibatch=minibatch or sizes.job.batches.minibatch_trials,
         )
+        measured = self.runner.run(call)
         if is_traced(measured):  # Under `jit`, even constants give tracers.
             return sizes.longest_microbatch
         longest, microbatches = (np.asarray(x.addressable_data(0)) for x in measured)

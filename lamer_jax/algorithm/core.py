@@ -11,12 +11,12 @@ import numpy as np
 
 from lamer_jax.algorithm import prompts as prompt_texts
 from lamer_jax.algorithm import review, warm_start
-from lamer_jax.algorithm.bound import BoundEnvironment, Environments, as_int32
+from lamer_jax.algorithm.bound import BoundEnvironment, Environments
 from lamer_jax.algorithm.hook_checks import check_advantage_shape
 from lamer_jax.algorithm.placement import PlacedModel
 from lamer_jax.algorithm.programs import Program, Runner, is_traced, shardings
 from lamer_jax.algorithm.sharing import Parts
-from lamer_jax.config import Config, SamplingConfig, mix
+from lamer_jax.config import Config, SamplingConfig
 from lamer_jax.config.overrides import with_overrides, with_settings
 from lamer_jax.distributed import hosts
 from lamer_jax.errors import LamerError
@@ -87,7 +87,7 @@ class Algorithm:
         Its weights are `params`, or else `init_params(key)` after any scripted warm start.
         """
         if params is not None:
-            state = self.runner.run(None, self._start, params.trained())
+            state = self.runner.run(self._start.call(None, params.trained()))
             return state._replace(params=params)
         config = self.config
         reads_trials = any(env.config.train.warm_start.trials for env in self.environments.trained)
@@ -128,7 +128,8 @@ class Algorithm:
         _check_split(split)
         if split == "train":
             env = self._to_train_on(environment, key, step)
-            trials = self._training_batch(env, params, key, 0 if step is None else step)
+            env.game.check_trainable()
+            trials = self.runner.run(env.rollout_call(params, key, 0 if step is None else step))
         else:
             env = self._on_split(self.environments.named(environment), split)
             trials = _evaluation(env, params, key, 0 if step is None else step)
@@ -145,7 +146,7 @@ class Algorithm:
         an environment of a mix sets for itself.
         """
         env = self._of_trials(trials, environment)
-        return self.runner.run(None, env.updates.advantages, trials, env.scalars)
+        return self.runner.run(env.advantages_call(trials))
 
     def loss(
         self,
@@ -169,12 +170,9 @@ class Algorithm:
             )
         reference = None if reference is None else reference.trained()
         microbatching = env.microbatching_for(trials, minibatch=trials.live[..., 0].size)
-        return self.runner.run(
-            f"the loss, for {microbatching}",
-            env.updates.loss,
-            *(params, trials, advantages, env.scalars, reference),
-            microbatching=microbatching,
-        )
+        inputs = params, trials, advantages, env.scalars, reference
+        what = f"the loss, for {microbatching}"
+        return self.runner.run(env.updates.loss.call(what, *inputs, microbatching=microbatching))
 
     def update(
         self,
@@ -202,12 +200,7 @@ class Algorithm:
         if not donate and not is_traced(state):
             state = _copy(state, self.model.shapes)
         microbatching = env.microbatching_for(trials)
-        return self.runner.run(
-            f"the update, for {microbatching}",
-            env.updates.update,
-            *(state, trials, advantages, env.scalars),
-            microbatching=microbatching,
-        )
+        return self.runner.run(env.update_call(state, trials, advantages, microbatching))
 
     def log_probs(
         self,
@@ -227,13 +220,9 @@ class Algorithm:
         if split != "train":
             sampling = env.config.eval.sampling
         microbatching = env.microbatching_for(trials, minibatch=trials.live[..., 0].size)
-        return self.runner.run(
-            f"the log-probabilities, for {microbatching}",
-            env.updates.log_probs,
-            *(params, trials),
-            microbatching=microbatching,
-            sampling=sampling,
-        )
+        what = f"the log-probabilities, for {microbatching}"
+        static = {"microbatching": microbatching, "sampling": sampling}
+        return self.runner.run(env.updates.log_probs.call(what, params, trials, **static))
 
     def logits(self, params: Decoder, tokens: Any) -> jax.Array:
         """Returns float[..., length, vocab] for int[..., length]: the logits after each token.
@@ -272,6 +261,7 @@ class Algorithm:
 
     def close(self) -> None:
         """Ends the workers of a text environment. Deleting the algorithm does that too."""
+        self.runner.cancel()
         for env in self.environments:
             env.close()
         for other in self._for_other_splits.values():
@@ -285,17 +275,6 @@ class Algorithm:
 
     def __repr__(self) -> str:
         return f"<Algorithm of {self.title}>"
-
-    def _training_batch(
-        self, env: BoundEnvironment, params: Decoder, key: jax.Array, step: Any
-    ) -> Trials:
-        env.game.check_trainable()
-        return self.runner.run(
-            mix.named("the rollout", env.name),
-            env.rollouts.training,
-            *(params, key, as_int32(step), env.dialogue.host),
-            sizes=env.sizes.training,
-        )
 
     def _checked(self, advantages: Any, trials: Trials) -> jax.Array:
         check_advantage_shape("The advantage", advantages, trials)

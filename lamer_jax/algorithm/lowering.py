@@ -17,9 +17,7 @@ def rollout(env: BoundEnvironment, **static: Any) -> jax.stages.Traced:
 
 def evaluation(env: BoundEnvironment) -> jax.stages.Traced:
     """Traces the rollout of one batch of an evaluation."""
-    inputs = env.model.shapes.params, seeds.root(0), np.int32(1), np.int32(0), None
-    static = {"sizes": env.sizes.evaluation, "count": env.eval_batch}
-    return env.rollouts.evaluation.jitted.trace(*inputs, **static)
+    return env.evaluation_call(env.model.shapes.params, seeds.root(0), step=1, first=0).trace()
 
 
 def update(env: BoundEnvironment, **static: Any) -> jax.stages.Traced:
@@ -27,13 +25,8 @@ def update(env: BoundEnvironment, **static: Any) -> jax.stages.Traced:
 
     What is compiled from it takes (state, trials, advantages, env.scalars).
     """
-    hardware, trials = env.model.hardware, env.trial_shapes()
-    where = hardware.by_task(env.config.train.tasks)
-    trials = jax.tree.map(lambda x: x.update(sharding=where), trials)
-    advantages = trials.reward.update(sharding=hardware.everywhere)
-    inputs = env.model.shapes, trials, advantages, env.scalars
-    static = {"microbatching": env.sizes.longest_microbatch} | static
-    return env.updates.update.jitted.trace(*inputs, **static)
+    call = env.update_call(env.model.shapes, *env.batch_shapes(), env.sizes.longest_microbatch)
+    return call.trace(**static)
 
 
 def programs(env: BoundEnvironment, stage: str) -> list[jax.stages.Traced]:

@@ -1,9 +1,11 @@
 """Jitted functions that are compiled before their first run, and checked for room to run."""
 
+import contextlib
 import ctypes
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,6 +14,7 @@ from lamer_jax.errors import LamerError, exhausted, first_line
 from lamer_jax.sizing import devices
 
 _GIB = 2**30
+_SIDE_BY_SIDE = 4  # programs at a time, each of which may take gigabytes to compile
 
 
 class NoRoom(LamerError):
@@ -34,8 +37,31 @@ class Program:
         # JAX allows compiler options only at the top level. Donation and placement are the
         # business of the caller's own program too.
         self.nested = jax.jit(function, static_argnames=static) if options else self.jitted
-        # The bytes that a call needs, by its static arguments, structure and shapes.
+        # The bytes that a call needs, by its `Call.signature`.
         self.compiled: dict[tuple, int] = {}
+
+    def call(self, what: str | None, /, *args: Any, **static: Any) -> "Call":
+        """Returns a call of this program, for a `Runner`. `what` names it for the user."""
+        return Call(what, self, args, static)
+
+
+class Call(NamedTuple):
+    """A program with its arguments. To compile it, shapes with shardings will do for arrays."""
+
+    what: str | None  # names the program for the user; None for one that compiles quickly
+    program: Program
+    args: tuple
+    static: dict[str, Any]
+
+    def signature(self) -> tuple:
+        """Returns a value that is equal for calls which need the same compiled code."""
+        leaves, structure = jax.tree.flatten(self.args)
+        shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
+        return tuple(sorted(self.static.items())), structure, shapes
+
+    def trace(self, **static: Any) -> jax.stages.Traced:
+        """Traces the program, with `static` in place of the call's own such arguments."""
+        return self.program.jitted.trace(*self.args, **self.static | static)
 
 
 class Runner:
@@ -47,6 +73,7 @@ class Runner:
         self._reported = 0.0
         # All processes have checked the same calls. What each still has compiled may differ.
         self._has_room: set[tuple] = set()
+        self._ahead: dict[tuple[Program, tuple], Future] = {}
 
     def clock(self) -> float:
         """Returns the time in seconds, on a clock that stands still during compilation."""
@@ -58,41 +85,75 @@ class Runner:
         self._reported = self.seconds
         return seconds
 
-    def run(self, what: str | None, program: Program, *args: Any, **static: Any) -> Any:
-        """Returns the program's result, or raises `NoRoom` before it begins to run.
+    def run(self, call: Call) -> Any:
+        """Returns the program's result, or raises `NoRoom` before it begins to run."""
+        program = call.program
+        if is_traced(call.args):
+            return program.nested(*call.args, **call.static)
+        signature = call.signature()
+        if (program, signature) in self._ahead:
+            self._wait()
+        if signature not in program.compiled:
+            program.compiled[signature] = self._compile(call)
+        if (program, signature) not in self._has_room:
+            _check_room(program.compiled[signature])
+            self._has_room.add((program, signature))
+        return program.jitted(*call.args, **call.static)
 
-        `what` names the program for the user. It is None for one that compiles quickly.
+    def compile_ahead(self, calls: Iterable[Call]) -> None:
+        """Starts to compile the calls side by side, and returns when they have been traced.
+
+        Only XLA works in other threads. Tracing stays in this one, as it runs the user's code.
         """
-        leaves, structure = jax.tree.flatten(args)
-        if is_traced(leaves):
-            return program.nested(*args, **static)
-        shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
-        call = tuple(sorted(static.items())), structure, shapes
-        if call not in program.compiled:
-            program.compiled[call] = self._compile(what, program, args, static)
-        if (program, call) not in self._has_room:
-            _check_room(program.compiled[call])
-            self._has_room.add((program, call))
-        return program.jitted(*args, **static)
+        pool = ThreadPoolExecutor(_SIDE_BY_SIDE, thread_name_prefix="compile")
+        with self._counting():
+            for call in calls:
+                program, signature = call.program, call.signature()
+                if signature not in program.compiled and (program, signature) not in self._ahead:
+                    self._ahead[program, signature] = pool.submit(self._lowered(call).compile)
+        pool.shutdown(wait=False)
 
-    def _compile(self, what: str | None, program: Program, args: tuple, static: dict) -> int:
+    def cancel(self) -> None:
+        """Drops the calls of `compile_ahead` that have not begun to compile."""
+        while self._ahead:
+            _, future = self._ahead.popitem()
+            future.cancel()
+
+    def _wait(self) -> None:
+        """Waits for all of `compile_ahead`, so that the compiler slows nothing that is timed."""
+        with self._counting():
+            for (program, signature), future in self._ahead.items():
+                # A failure comes again when its call is run, where smaller sizes can be tried.
+                if future.exception() is None:
+                    program.compiled[signature] = _needed_bytes(future.result())
+        self._ahead.clear()
+        _return_freed_memory()
+
+    def _compile(self, call: Call) -> int:
         """Returns the bytes that a call needs. JAX keeps what is compiled, for that call."""
-        if what is not None:
-            self.announce(f"Compiling {what}.")
-        start = time.perf_counter()
         try:
-            compiled = program.jitted.trace(*args, **static).lower().compile()
+            with self._counting():
+                compiled = self._lowered(call).compile()
         except jax.errors.JaxRuntimeError as error:
             if not exhausted(error):
                 raise
             raise NoRoom(first_line(error)) from error
+        _return_freed_memory()
+        return _needed_bytes(compiled)
+
+    def _lowered(self, call: Call) -> jax.stages.Lowered:
+        if call.what is not None:
+            self.announce(f"Compiling {call.what}.")
+        return call.trace().lower()
+
+    @contextlib.contextmanager
+    def _counting(self) -> Iterator[None]:
+        """Counts the block's time as compilation."""
+        start = time.perf_counter()
+        try:
+            yield
         finally:
             self.seconds += time.perf_counter() - start
-        _return_freed_memory()
-        used = compiled.memory_analysis()
-        if used is None:
-            return 0
-        return used.temp_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
 
 
 def update_options(platform: str) -> dict[str, Any] | None:
@@ -108,6 +169,14 @@ def update_options(platform: str) -> dict[str, Any] | None:
 def shardings(shapes: Any) -> Any:
     """Returns the sharding of each leaf of a pytree."""
     return jax.tree.map(lambda x: x.sharding, shapes)
+
+
+def _needed_bytes(compiled: jax.stages.Compiled) -> int:
+    """Returns the memory that a program takes beyond its arguments, or 0 if XLA does not tell."""
+    used = compiled.memory_analysis()
+    if used is None:
+        return 0
+    return used.temp_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
 
 
 def _return_freed_memory() -> None:

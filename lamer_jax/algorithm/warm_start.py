@@ -17,7 +17,7 @@ def demonstrations(env: BoundEnvironment, key: jax.Array, step: Any) -> Examples
     """Returns the [tasks, trials, steps] that `train.warm_start.player` plays at a step."""
     settings = env.config.train.warm_start
     static = {"player": settings.player, "later_turns": settings.later_turns}
-    return env.runner.run(None, env.rollouts.demonstration, key, as_int32(step), **static)
+    return env.runner.run(env.rollouts.demonstration.call(None, key, as_int32(step), **static))
 
 
 def imitate(
@@ -25,13 +25,9 @@ def imitate(
 ) -> tuple[TrainState, Stats]:
     """Trains on one batch of examples. It gives up `state`, which must have no reference."""
     microbatching = env.microbatching_for(examples)
-    return env.runner.run(
-        f"the warm start, for {microbatching}",
-        env.updates.imitate,
-        *(state, examples, env.scalars),
-        microbatching=microbatching,
-        like=env.trial_shapes(),
-    )
+    what = f"the warm start, for {microbatching}"
+    static = {"microbatching": microbatching, "like": env.trial_shapes()}
+    return env.runner.run(env.updates.imitate.call(what, state, examples, env.scalars, **static))
 
 
 def imitated(environments: Environments, state: TrainState, key: jax.Array, steps: int) -> Decoder:

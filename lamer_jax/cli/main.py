@@ -1,5 +1,6 @@
 """The `lamer` command."""
 
+import gc
 import importlib.metadata
 import inspect
 import os
@@ -38,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     if argv is None:
         argv = sys.argv[1:]
+        # Imports and tracing make millions of objects that stay, and Python would keep visiting them.
+        gc.set_threshold(100_000)
     command, *args = argv or ["--help"]
     hide_repeated_failures()
     try:

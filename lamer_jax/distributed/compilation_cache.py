@@ -4,6 +4,7 @@ import contextlib
 import os
 import uuid
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from etils import epath
@@ -24,7 +25,10 @@ def cached_in(folder: str | None) -> Iterator[None]:
     if folder is None or any(hosts.gather(bool(existing_cache))) or not _usable(folder):
         yield
         return
-    settings = {"jax_compilation_cache_dir": os.path.expanduser(folder)}
+    settings: dict[str, Any] = {
+        "jax_compilation_cache_dir": os.path.expanduser(folder),
+        "jax_persistent_cache_min_compile_time_secs": 0,  # A start has dozens of small programs.
+    }
     if "://" in folder:  # XLA's own caches for GPUs would be put there too, and need a disk.
         settings["jax_persistent_cache_enable_xla_caches"] = "none"
     before = {name: jax.config.values[name] for name in settings}
@@ -66,7 +70,7 @@ def _usable(folder: str) -> bool:
     return cause is None
 
 
-def _apply(settings: dict[str, str]) -> None:
+def _apply(settings: dict[str, Any]) -> None:
     """Updates JAX's config, and resets the cache so that it reads the new settings."""
     for name, value in settings.items():
         jax.config.update(name, value)

@@ -134,6 +134,8 @@ def _play(
         restarted = jax.vmap(functools.partial(progress.restart, dialogue))(now, starts)
         return select(wanted, restarted, now)
 
+    # These two are called before the loop and in it. With `jit` they are traced only once.
+    @jax.jit
     @jax.named_scope("prompt")
     @jax.vmap
     def open_context(trial: jax.Array, now: Progress, in_cache: Ids) -> Context:
@@ -146,7 +148,7 @@ def _play(
             dialogue, prompt, dropped, now.reflection, legal, limit, key, in_cache
         )
 
-    close_contexts = jax.vmap(functools.partial(close_context, dialogue))
+    close_contexts = jax.jit(jax.vmap(functools.partial(close_context, dialogue)))
 
     def donors(trial: jax.Array) -> jax.Array:
         """Returns, for each lane, the lane that plays the earliest trial of the same task."""

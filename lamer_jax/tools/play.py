@@ -58,12 +58,12 @@ def by_model(
             replicas = env.model.hardware.replicas
             trials, _ = env.play_evaluation(params, key, step, first, count=replicas)
         else:
-            trials = env.runner.run(
+            call = env.rollouts.from_start.call(
                 mix.named("the evaluation", env.name),
-                env.rollouts.from_start,
                 *(params, key, np.int32(step), env.game.written(start), env.dialogue.host),
                 sizes=env.sizes.evaluation,
             )
+            trials = env.runner.run(call)
         trials = jax.tree.map(lambda x: x[:1], hosts.fetch(trials))
     review(env, trials, show_failures)
     if start is None:

@@ -20,7 +20,7 @@ from lamer_jax.runtime import out_of_memory, startup
 from lamer_jax.storage.store import RunStore
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.tasks import seeds
-from lamer_jax.training import warm_start
+from lamer_jax.training import ahead, warm_start
 
 
 class Session:
@@ -98,19 +98,23 @@ class Session:
         self._stamp = stamp
 
     @contextlib.contextmanager
-    def writing(self, config: Config, begin: Callable[[], None]) -> Iterator[None]:
+    def writing(
+        self, config: Config, begin: Callable[[], None], until: int = 0
+    ) -> Iterator[None]:
         """Keeps other runs out of the workdir. After a signal or a `Halt`, saves and raises.
 
         `config` is the algorithm's, but for `train.steps`. `begin` is called first whenever the
-        state has been read anew.
+        state has been read anew. Programs are compiled ahead for the steps up to `until`.
         """
         store, halt = self.store, None
         self._check_writable(config)
         if not store.exists():  # A new run reads its weights first, so a bad file leaves nothing.
+            ahead.compile_while_loading(self.algorithm, self.key, until)
             self.refresh()
         with store.locked(config):
             self.refresh()
             store.check_resumable(self.step, config.last_step, config.checkpoint)
+            ahead.compile_for_steps(self.algorithm, self.key, self.step, until)
             if not self._begun or config != self.config:
                 store.write_config(config)
                 trust.remember(environments(config).values())

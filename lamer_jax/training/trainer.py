@@ -56,7 +56,7 @@ def train_until(
     """Trains up to `last_step`, and saves. `config` is the algorithm's, but for `train.steps`."""
     while True:
         try:
-            with session.writing(config, log.begin):
+            with session.writing(config, log.begin, last_step):
                 _train_with_bar(session, log, last_step, callback)
                 session.save(final=True)
                 if session.step == last_step and log.health.learning:  # No later step will tell.

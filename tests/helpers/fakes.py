@@ -11,6 +11,7 @@ from lamer_jax import Trials, load_config
 from lamer_jax.algorithm import build
 from lamer_jax.algorithm.bound import BoundEnvironment
 from lamer_jax.algorithm.core import Algorithm
+from lamer_jax.algorithm.programs import Runner
 
 SETTINGS = {"train.steps": 12, "train.tasks": 4, "eval.every": 4, "eval.tasks": 40}
 SETTINGS |= {"checkpoint.every": 3, "log.trials_every": 5, "log.report": False}
@@ -24,6 +25,7 @@ def config(changes=None):
 
 
 def install(monkeypatch):
+    monkeypatch.setattr(Runner, "compile_ahead", lambda self, calls: None)
     monkeypatch.setattr(build, "Algorithm", FakeAlgorithm)
     monkeypatch.setattr(build, "BoundEnvironment", FakeEnvironment)
 

@@ -136,10 +136,13 @@ def test_a_step_is_the_same_with_and_without_the_loop():
 
 
 @pytest.mark.slow
-def test_a_deeper_model_has_no_more_products_to_compile():
+@pytest.mark.parametrize("dtype, per_layer", [("bfloat16", 0), ("float32", 7)])
+def test_a_deeper_model_has_no_more_products_to_compile(dtype, per_layer):
+    """But for decoding in float32, where each of a layer's seven matrices is read in place."""
     counts = []
     for layers in (3, 6):
-        env = only_env(assemble(deep_config(layers)))
-        for traced in (lowering.rollout(env), lowering.update(env)):
-            counts.append(len(re.findall(r" dot\(", traced.lower().compile().as_text())))
-    assert counts[:2] == counts[2:] and all(counts)
+        env = only_env(assemble(deep_config(layers, {"model.dtype": dtype})))
+        programs = lowering.rollout(env), lowering.update(env)
+        counts.append([len(re.findall(r" dot\(", x.lower().compile().as_text())) for x in programs])
+    (rollout, update), deeper = counts
+    assert rollout and update and deeper == [rollout + 3 * per_layer, update]
