@@ -92,7 +92,7 @@ class Runner:
             return program.nested(*call.args, **call.static)
         signature = call.signature()
         if (program, signature) in self._ahead:
-            self._wait()
+            self.wait()
         if signature not in program.compiled:
             program.compiled[signature] = self._compile(call)
         if (program, signature) not in self._has_room:
@@ -119,7 +119,7 @@ class Runner:
             _, future = self._ahead.popitem()
             future.cancel()
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         """Waits for all of `compile_ahead`, so that the compiler slows nothing that is timed."""
         with self._counting():
             for (program, signature), future in self._ahead.items():

@@ -98,9 +98,7 @@ class Session:
         self._stamp = stamp
 
     @contextlib.contextmanager
-    def writing(
-        self, config: Config, begin: Callable[[], None], until: int = 0
-    ) -> Iterator[None]:
+    def writing(self, config: Config, begin: Callable[[], None], until: int = 0) -> Iterator[None]:
         """Keeps other runs out of the workdir. After a signal or a `Halt`, saves and raises.
 
         `config` is the algorithm's, but for `train.steps`. `begin` is called first whenever the

@@ -36,14 +36,14 @@ def test_a_run_shows_its_sizes_and_resumes_where_others_are_chosen(
     reference, tmp_path, monkeypatch, capsys
 ):
     train(load_config("minesweeper_tiny", SHORT | {"train.steps": 1}), tmp_path)
-    first, *rest = capsys.readouterr().err.splitlines()
+    said = capsys.readouterr().err
     sizes = r"Sizes: (\d+) lane.*prefill in \d+ x \d+ tokens, and microbatches of \d+ tokens"
-    assert re.search(sizes, first)[1] == "16"
-    assert "Compiling the rollout." in rest
-    assert any(line.startswith("Compiling the update, for microbatches of") for line in rest)
+    assert re.search(sizes, said)[1] == "16"
+    assert "Compiling the rollout." in said
+    assert "Compiling the update, for microbatches of" in said
     stored = (tmp_path / "config.yaml").read_text()
     assert all(f"  {key.split('.')[1]}: auto\n" in stored for key in KEYS)
-    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[1])["time/compile"] > 0
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])["time/compile"] > 0
 
     monkeypatch.setattr(devices, "capacity", lambda device: 1_700_000)
     train(load_config("minesweeper_tiny", SHORT), tmp_path)
