@@ -1,6 +1,5 @@
 """The `lamer` command."""
 
-import gc
 import importlib.metadata
 import inspect
 import os
@@ -39,8 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     if argv is None:
         argv = sys.argv[1:]
-        # Imports and tracing make millions of objects that stay, and Python would keep visiting them.
-        gc.set_threshold(100_000)
     command, *args = argv or ["--help"]
     hide_repeated_failures()
     try:

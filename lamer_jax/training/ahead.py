@@ -1,6 +1,6 @@
 """Compiles the programs that a run is about to need, side by side.
 
-Nothing depends on the list being complete. A program that it lacks is compiled when it is first run.
+The list does not have to be complete, as any other program is compiled when it is first run.
 """
 
 from collections.abc import Iterator
