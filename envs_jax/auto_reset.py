@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from envs_jax import threefry
 from envs_jax.batching import first_success, varying
 from envs_jax.game import Game, compiled
 from envs_jax.splits import Split
@@ -50,7 +51,7 @@ class AutoReset:
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
         """Returns the next state and the reward. A game that ends is replaced by a new task."""
         after, reward = self.game.step(state.game, action)
-        key, task_key = jax.random.split(state.key)
+        key, task_key = threefry.split(state.key)
 
         def reset(keys: jax.Array, _: jax.Array) -> tuple[Any, jax.Array]:
             starts = jax.vmap(lambda key: self.game.reset(key, self.split))(keys)

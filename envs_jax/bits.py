@@ -12,6 +12,8 @@ import numpy as np
 # A direction is an index into this: up, down, left, right. `direction ^ 1` is its opposite.
 DIRECTIONS = ((-1, 0), (1, 0), (0, -1), (0, 1))
 
+_MAX_BYTEWISE_CELLS = 64  # A larger board has so many bytes that it would take long to compile.
+
 
 class Bits(NamedTuple):
     """A set of cells, or an array of sets: all words have one shape, which broadcasts.
@@ -38,6 +40,15 @@ class Bits(NamedTuple):
         """Returns the number of cells in each set, as int32 in the shape of a word."""
         counts = [jax.lax.population_count(word).astype(jnp.int32) for word in self.words]
         return functools.reduce(operator.add, counts)
+
+    def first(self) -> "Bits":
+        """Returns the lowest cell of each set, as a set. It is empty if the set is."""
+        words = []
+        found = jnp.array(False)
+        for word in self.words:
+            words.append(jnp.where(found, 0, word & -word))
+            found |= word != 0
+        return Bits(tuple(words))
 
     def only_if(self, condition: Any) -> "Bits":
         """Returns each set where the boolean `condition` holds, and the empty set elsewhere."""
@@ -82,7 +93,17 @@ class Grid:
 
     def unpack(self, bits: Bits) -> jax.Array:
         """Returns the sets [...] as a mask, bool[..., cells]."""
-        return self.has(jax.tree.map(lambda word: word[..., None], bits), np.arange(self.cells))
+        bits = jax.tree.map(lambda word: word[..., None], bits)
+        cell = np.arange(self.cells)
+        if self.cells > _MAX_BYTEWISE_CELLS:
+            return self.has(bits, cell)
+        # Test bytes and not words, so that one vector operation covers more cells.
+        found = jnp.uint8(0)
+        for start in range(0, self.cells, 8):
+            word, shift = divmod(start, self._word_bits)
+            byte = (bits.words[word] >> shift).astype(np.uint8)
+            found |= byte & np.where(cell // 8 == start // 8, 1 << cell % 8, 0).astype(np.uint8)
+        return found != 0
 
     def one(self, cell: Any) -> Bits:
         """Returns the set that holds only `cell`, or the empty set if `cell` is off the board."""

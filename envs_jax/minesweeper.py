@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from envs_jax import tiles
-from envs_jax.batching import first_success, fixed_point
+from envs_jax import threefry, tiles
+from envs_jax.batching import first_success, fixed_point, while_loop
 from envs_jax.bits import Bits, Grid
 from envs_jax.game import Reward, check_reward, compiled
 from envs_jax.splits import Split, in_split
@@ -24,6 +24,8 @@ CLOSED = 10
 # A draw lands in the smallest split one time in eight, so all miss about once in 10^15 resets.
 _MAX_DRAWS = 256
 _MAX_SIZE = 32
+# Up to this size a state lists what each click opens. The list grows with the size's fourth power.
+_MAX_SMALL_SIZE = 8
 
 
 class State(NamedTuple):
@@ -32,6 +34,7 @@ class State(NamedTuple):
     cells: jax.Array  # int8[size * size]: MINE, or the number of adjacent mines
     mines: Bits
     empty: Bits  # the cells with no adjacent mine
+    opens: jax.Array | None  # on a small board, the cells that each click opens: see `_list_clicks`
     closed: Bits
     done: jax.Array  # bool[]
     won: jax.Array  # bool[]
@@ -75,13 +78,15 @@ class MineSweeper:
     @compiled
     def reset(self, key: jax.Array, split: Split = "train") -> State:
         """Draws a layout of `split` uniformly, and makes a random safe click that does not win."""
-        layout_key, first_key, second_key = jax.random.split(key, 3)
+        layout_key, first_key, second_key = jax.random.split(threefry.unrolled(key), 3)
         closed = self.from_layout(self._draw_layout(layout_key, split))
-        safe = closed.cells != MINE
-        first, _ = self.step(closed, _choose(first_key, safe))
+        safe = closed.closed - closed.mines
+        first = _choose(first_key, self._grid.unpack(safe))
         # If one empty cell wins then all do, and a numbered cell, which opens alone, never does.
-        second, _ = self.step(closed, _choose(second_key, safe & (closed.cells > 0)))
-        return jax.tree.map(lambda a, b: jnp.where(first.won, b, a), first, second)
+        second = _choose(second_key, self._grid.unpack(safe - closed.empty))
+        after_first, _ = self.step(closed, first)
+        start, _ = self.step(closed, jnp.where(after_first.won, second, first))
+        return start
 
     def from_layout(self, mines: jax.Array, opened: jax.Array | None = None) -> State:
         """Returns the board with these mines and these cells open, both bool[size, size]."""
@@ -89,16 +94,25 @@ class MineSweeper:
         cells = jnp.where(mines, jnp.int8(MINE), _neighbourhood_sum(mines)).ravel()
         closed = jnp.ones_like(cells, bool) if opened is None else ~jnp.asarray(opened, bool)
         pack = self._grid.pack
-        return _state_with_outcome(
-            cells, pack(mines.ravel()), pack(cells == 0), pack(closed.ravel())
-        )
+        mine_set = pack(mines.ravel())
+        empty = pack(np.ones(self.num_actions, bool)) - self._with_neighbours(mine_set)
+        opens = self._list_clicks(empty) if self.size <= _MAX_SMALL_SIZE else None
+        false = jnp.array(False)
+        state = State(cells, mine_set, empty, opens, Bits(()), false, false)
+        return _with_closed(state, pack(closed.ravel()))
 
     @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
         """Opens one cell, and every cell that follows from it. Returns the state and reward."""
-        clicked = (self._grid.one(jnp.int32(action)) & state.closed).only_if(~state.done)
-        new = self._flood(clicked, state.empty) & state.closed
-        after = _state_with_outcome(state.cells, state.mines, state.empty, state.closed - new)
+        action = jnp.int32(action)
+        clicked = (self._grid.one(action) & state.closed).only_if(~state.done)
+        if state.opens is None:
+            reached = self._flood(clicked, state.empty)
+        else:
+            row = jnp.where(clicked.any(), action, self.num_actions)
+            reached = Bits(tuple(state.opens.at[row].get(mode="clip", wrap_negative_indices=False)))
+        new = reached & state.closed
+        after = _with_closed(state, state.closed - new)
         reward = jnp.float32(0)
         if self.reward == "shaped":
             reward = jnp.where((new - clicked).any(), 2, jnp.where(new.any(), 0.5, reward - 1))
@@ -130,18 +144,40 @@ class MineSweeper:
     def _grid(self) -> Grid:
         return Grid(self.size, self.size)
 
-    def _flood(self, seed: Bits, empty: Bits) -> Bits:
-        """Grows `seed` until it holds the neighbours of each of its empty cells."""
+    def _with_neighbours(self, cells: Bits) -> Bits:
+        """Returns `cells` and every cell that touches one of them, diagonally too."""
         move = self._grid.move
         up, down, left, right = range(4)
+        cells |= move(cells, up) | move(cells, down)
+        return cells | move(cells, left) | move(cells, right)
+
+    def _flood(self, seed: Bits, empty: Bits) -> Bits:
+        """Grows `seed` until it holds the neighbours of each of its empty cells."""
 
         def grow(region: Bits, empty: Bits) -> Bits:
-            near = region & empty
-            near |= move(near, up) | move(near, down)
-            return region | near | move(near, left) | move(near, right)
+            return region | self._with_neighbours(region & empty)
 
         # A large board has many words, and would take long to compile unrolled.
-        return fixed_point(grow, seed, empty, unroll=4 if self.size <= 8 else 1)
+        return fixed_point(grow, seed, empty, unroll=4 if self.size <= _MAX_SMALL_SIZE else 1)
+
+    @compiled
+    def _list_clicks(self, empty: Bits) -> jax.Array:
+        """Returns the cells that each click opens on a closed board, as [size * size + 1, words].
+
+        A row holds the words of one `Bits`. The last row is empty, and stands for a click that does
+        nothing. The list takes one flood fill for each region of connected empty cells, and saves
+        one in every step.
+        """
+        clicks = self._grid.one(np.arange(self.num_actions + 1))
+
+        def add_region(carry: tuple[Bits, Bits]) -> tuple[Bits, Bits]:
+            remaining, opens = carry
+            region = self._flood(remaining.first(), empty)
+            starts_flood = (clicks & region & empty).any()
+            return remaining - region, opens | region.only_if(starts_flood)
+
+        _, opens = while_loop(lambda carry: carry[0].any(), add_region, (empty, clicks))
+        return jnp.stack(opens.words, axis=-1)
 
     def _draw_layout(self, key: jax.Array, split: Split) -> jax.Array:
         """Returns bool[size * size]: the mines of a layout of `split`, by rejection sampling."""
@@ -172,8 +208,11 @@ class MineSweeper:
 
 
 def _choose(key: jax.Array, allowed: jax.Array) -> jax.Array:
-    """Returns the flat index of a uniformly random true element of `allowed`."""
-    return jax.random.categorical(key, jnp.where(allowed.ravel(), 0.0, -jnp.inf))
+    """Returns the index of a uniformly random true element of `allowed`, bool[cells]."""
+    # This picks what `jax.random.categorical` picks, whose logarithms keep the order of the noise.
+    # An `argmax` would stop a CPU from vectorising the noise, and two plain reductions do not.
+    scores = jnp.where(allowed, jax.random.uniform(key, allowed.shape), -1)
+    return jnp.where(scores == scores.max(), np.arange(len(scores)), len(scores)).min()
 
 
 def _neighbourhood_sum(cells: jax.Array) -> jax.Array:
@@ -183,8 +222,8 @@ def _neighbourhood_sum(cells: jax.Array) -> jax.Array:
     return x[:, :-2] + x[:, 1:-1] + x[:, 2:]
 
 
-def _state_with_outcome(cells: jax.Array, mines: Bits, empty: Bits, closed: Bits) -> State:
-    """Returns the state of this board, with `done` and `won` derived from its open cells."""
-    lost = (mines - closed).any()
-    won = ~(closed - mines).any() & ~lost
-    return State(cells, mines, empty, closed, done=won | lost, won=won)
+def _with_closed(state: State, closed: Bits) -> State:
+    """Returns `state` with these cells closed, and with the `done` and `won` that follow."""
+    lost = (state.mines - closed).any()
+    won = ~(closed - state.mines).any() & ~lost
+    return state._replace(closed=closed, done=won | lost, won=won)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from envs_jax import splits
+from envs_jax import splits, threefry
 from envs_jax.bits import Grid
 from envs_jax.game import Reward, compiled
 from envs_jax.sokoban import files, search
@@ -103,11 +103,20 @@ class SokobanLevels(Rules):
                 f"{self._source} has too few different levels to hold out a {split} split. Add "
                 "levels, or use the split `all`, which includes those trained on."
             )
-        return self.level(jax.random.choice(key, indices))
+        return self.level(jax.random.choice(threefry.unrolled(key), indices))
 
     @compiled
     def _level(self, index: jax.Array | int) -> State:
-        return self._begin(jnp.asarray(self.boards).at[index].get(mode="clip").ravel())
+        """Returns the first state of level `index`, which is clipped."""
+        boards = self.boards.reshape(len(self), -1)
+        players = ((boards & ~TARGET) == PLAYER).argmax(1).astype(np.int32)
+        loose = (boards == BOX).sum(1, dtype=np.int32)
+
+        def look_up(table: np.ndarray) -> jax.Array:
+            return jnp.asarray(table).at[index].get(mode="clip")
+
+        # Two look-ups are faster than the two sums over the board that they replace.
+        return self._begin(look_up(boards))._replace(player=look_up(players), loose=look_up(loose))
 
     def _defects(self) -> list[tuple[np.ndarray, str]]:
         """Returns each defect that makes a well-formed level unfit to play.

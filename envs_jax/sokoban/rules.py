@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from envs_jax import tiles
-from envs_jax.batching import batchwise, varying, while_loop
-from envs_jax.bits import DIRECTIONS, Bits, Grid
+from envs_jax.batching import batchwise, varying
+from envs_jax.bits import DIRECTIONS, Bits
 from envs_jax.game import Reward, check_reward, compiled
+from envs_jax.sokoban import frozen
 from envs_jax.sokoban.search import Space
 
 # An observed cell is FLOOR or TARGET, plus BOX or PLAYER if one stands there; or it is WALL.
@@ -20,15 +21,6 @@ FLOOR, TARGET, BOX, PLAYER, WALL = 0, 1, 2, 4, 6
 MOVES = ("up", "down", "left", "right")
 XSB = " .$*@+#"  # by observed value
 
-_WINDOW = Grid(5, 5)  # centred on a pushed box
-# The cells within two moves of a pushed box, as steps ahead and aside. The cells straight behind
-# the box are left out, because the player stands there.
-_NEAR = [
-    (ahead, aside)
-    for ahead in range(-1, 3)
-    for aside in range(abs(ahead) - 2, 3 - abs(ahead))
-    if (ahead, aside) != (-1, 0)
-]
 _LENGTH_BITS = 22  # a shortest solution visits no position twice, and there are at most 2^22
 
 
@@ -162,15 +154,9 @@ class Rules:
         pushed = _is_box(ahead) & ~_blocks(beyond)
         player = state.player + jnp.where(pushed | ~_blocks(ahead), offset, 0)
 
-        # Narrow integers and no scatter, so that one vector operation covers many cells.
-        index = np.arange(len(state.board), dtype=np.min_scalar_type(len(state.board)))
-        moved = player != state.player
-        board = state.board
-        # The changes to the player's cell, the cell ahead, and the cell beyond that.
-        changes = (-PLAYER * moved, PLAYER * moved - BOX * pushed, BOX * pushed)
-        for steps, change in enumerate(changes):
-            here = index == (state.player + steps * offset).astype(index.dtype)
-            board += jnp.where(here, change.astype(jnp.int8), 0)
+        cell_ahead = state.player + offset
+        board = _shift(state.board, PLAYER, state.player, player)
+        board = _shift(board, BOX, cell_ahead, cell_ahead + jnp.where(pushed, offset, 0))
         loose = state.loose + jnp.where(pushed, (ahead & TARGET) - (beyond & TARGET), 0)
         box_set = state.box_set
         if self._space is not None:
@@ -227,34 +213,19 @@ class Rules:
         return batchwise(search)(self._pack(board != WALL), self._pack((board & TARGET) != 0))
 
     def _frozen(self, state: State, direction: jax.Array) -> jax.Array:
-        """Returns whether a push from `state` freezes a box off target, never to move again.
-
-        A box is frozen if a wall or a frozen box touches it along each axis. Cells more than two
-        moves from the pushed box count as floor, so no position with a solution is called dead.
-        """
+        """Returns whether a push from `state` freezes a box off target, never to move again."""
         forward = self._offset(direction)
         sideways = self.shape[1] + 1 - jnp.abs(forward)
-        words = [jnp.uint32(0)] * 3  # the walls, boxes and loose boxes in `_WINDOW`
-        for ahead, aside in _NEAR:  # Single look-ups, as those vectorise over a batch.
-            index = state.player + (2 + ahead) * forward + aside * sideways
-            cell = state.board.at[index].get(mode="clip", wrap_negative_indices=False)
-            cell += BOX if (ahead, aside) == (0, 0) else 0  # `state` is from before the push.
-            bit = np.uint32(1 << ((ahead + 2) * _WINDOW.cols + aside + 2))
-            flags = (cell == WALL, _is_box(cell), cell == BOX)
-            words = [
-                word | jnp.where(flag, bit, 0) for word, flag in zip(words, flags, strict=True)
-            ]
-        walls, boxes, loose = (Bits((word,)) for word in words)
+        box = state.player + 2 * forward
 
-        def thaw(carry: tuple[Bits, jax.Array]) -> tuple[Bits, jax.Array]:
-            """Returns the boxes that are still blocked on both axes, and whether any came free."""
-            candidates, _ = carry
-            up, down, left, right = (_WINDOW.move(candidates | walls, d) for d in range(4))
-            frozen = candidates & (up | down) & (left | right)
-            return frozen, (candidates - frozen).any()
+        def content(cell: frozen.Cell) -> jax.Array:
+            ahead, aside = cell
+            value = _read(state.board, box + ahead * forward + aside * sideways).astype(jnp.int32)
+            if_box = frozen.LOOSE_BOX + (value & TARGET)
+            otherwise = jnp.where(value == WALL, frozen.WALL, frozen.FREE)
+            return jnp.where(_is_box(value), if_box, otherwise)
 
-        frozen, _ = while_loop(lambda carry: carry[1], thaw, (boxes, loose.any()))
-        return (frozen & loose).any()
+        return frozen.is_dead_end(content, on_target=_read(state.board, box) == TARGET)
 
     def _offset(self, direction: jax.Array) -> jax.Array:
         """Returns how far a move shifts an index into the board, or 0 for an invalid direction."""
@@ -263,7 +234,7 @@ class Rules:
 
     def _cells_ahead(self, state: State, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the values of the cells one and two steps of `offset` from the player."""
-        ahead, beyond = (state.board.at[state.player + k * offset].get(mode="clip") for k in (1, 2))
+        ahead, beyond = (_read(state.board, state.player + k * offset) for k in (1, 2))
         return ahead, beyond
 
     def _in_room(self, cell: jax.Array) -> jax.Array:
@@ -280,6 +251,20 @@ class Rules:
         """Returns the set of the room's cells that are true in `mask`, bool[rows * cols]."""
         assert self._space is not None
         return self._space.room.pack(mask.reshape(self.shape)[1:-1, 1:-1].ravel())
+
+
+def _read(board: jax.Array, index: jax.Array) -> jax.Array:
+    """Returns the value of a cell. An index off the board gives a corner, which is a wall."""
+    return board.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def _shift(board: jax.Array, piece: int, source: jax.Array, destination: jax.Array) -> jax.Array:
+    """Returns the board with `piece` moved between two cells, or unchanged if they are the same."""
+    # Narrow integers and no scatter, so that one vector operation covers many cells. The cells
+    # count from 1, because on a CPU XLA would compare a range from 0 in 64 bits.
+    numbers = np.arange(1, len(board) + 1, dtype=np.min_scalar_type(len(board)))
+    board = jnp.where(numbers == (source + 1).astype(numbers.dtype), board - piece, board)
+    return jnp.where(numbers == (destination + 1).astype(numbers.dtype), board + piece, board)
 
 
 def _blocks(cell: jax.Array) -> jax.Array:

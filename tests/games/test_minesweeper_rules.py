@@ -49,6 +49,27 @@ def test_random_play_follows_the_plain_rules(size, mines, reward):
             assert list(legal[i]) == [mark == "?" for mark in "".join(board.rows())]
 
 
+def test_every_click_on_a_partly_open_board_follows_the_plain_rules():
+    game, rng = MineSweeper(8, 6), np.random.default_rng(0)  # the largest that lists its clicks
+    mines = rng.random((30, 64)) < np.linspace(0, 0.25, 30)[:, None]
+    opened = (rng.random((30, 64)) < 0.2) & ~mines
+
+    def click_each(mines, opened):
+        start = game.from_layout(mines, opened)
+        after, _ = jax.vmap(game.step, (None, 0))(start, np.arange(64))
+        return start, jax.vmap(game.legal_actions)(after)
+
+    starts, closed = jax.device_get(jax.jit(jax.vmap(click_each))(mines, opened))
+    cells = list(itertools.product(range(1, 9), repeat=2))
+    for i, (action, cell) in itertools.product(range(30), enumerate(cells)):
+        board = board_of(starts, i)
+        if cell not in board.opened:
+            before, board.opened = board.opened, set()  # A flood passes through open cells.
+            board.click(cell)
+            board.opened |= before
+        assert closed[i, action].tolist() == [cell not in board.opened for cell in cells]
+
+
 @pytest.mark.parametrize(("size", "mines"), [(2, 1), (3, 1), (3, 7), (4, 1), (6, 3), (9, 40)])
 def test_a_start_is_one_safe_click_and_never_finished(size, mines):
     states = resets(MineSweeper(size, mines), 200)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from envs_jax import Sokoban, SokobanLevels
-from envs_jax.sokoban import generator
+from envs_jax.sokoban import BOX, FLOOR, PLAYER, TARGET, WALL, generator
 from tests.helpers.plain_sokoban import NAMES, Level, xsb
 
 SPLITS = ("train", "validation", "test")
@@ -149,6 +149,25 @@ def test_the_frozen_box_test_is_sound_and_finds_every_corner():
     assert (True, False) in kinds  # held by other boxes
     with pytest.raises(ValueError, match="too large to solve"):
         game.solve(game.level(0))
+
+
+def test_a_push_in_a_crowded_room_is_a_dead_end_just_when_it_freezes_a_box_nearby():
+    game = SokobanLevels([["#####", "#@$.#", "#####"]], min_size=11)
+    rng, count = np.random.default_rng(0), 3000
+    boards = np.full((count, 11, 11), WALL, np.int8)
+    contents = [FLOOR, TARGET, BOX, BOX + TARGET, WALL]
+    boards[:, 1:-1, 1:-1] = rng.choice(contents, (count, 9, 9), p=[0.4, 0.1, 0.15, 0.2, 0.15])
+    rows, cols = rng.integers(1, 10, (2, count))
+    boards[np.arange(count), rows, cols] = PLAYER
+    actions = rng.integers(4, size=count)
+    step = jax.jit(jax.vmap(lambda board, action: game.step(game._begin(board.ravel()), action)))
+    states, _ = jax.device_get(step(boards, actions))
+    for board, action, after, done in zip(boards, actions, states.board, states.done, strict=True):
+        level = Level(xsb(board))
+        position = level.move(level.start, NAMES[action])
+        assert xsb(after.reshape(11, 11)) == level.rows(position)
+        assert done == any(level.frozen_near(position, box) for box in position[1] - level.start[1])
+    assert states.done.sum() > 100
 
 
 def test_levels_of_different_sizes_and_numbers_of_boxes_are_solved_exactly():

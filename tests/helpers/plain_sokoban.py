@@ -53,6 +53,20 @@ class Level:
             for r, c in position[1] - self.targets
         )
 
+    def frozen_near(self, position, centre):
+        """Whether a box off target is held on both axes, by what is within 2 moves of `centre`."""
+        row, col = centre
+        near = {(row + r, col + c) for r in range(-2, 3) for c in range(abs(r) - 2, 3 - abs(r))}
+        walls, held = near - self.floor, near & position[1]
+        for _ in range(len(held)):
+            fixed = walls | held
+            held = {
+                (r, c)
+                for r, c in held
+                if {(r - 1, c), (r + 1, c)} & fixed and {(r, c - 1), (r, c + 1)} & fixed
+            }
+        return bool(held - self.targets)
+
     def rows(self, position):
         def char(cell):
             pair = "@+" if cell == position[0] else "$*" if cell in position[1] else " ."
