@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from envs_jax import Game, MineSweeper, Sokoban, SokobanLevels
+from envs_jax import AutoReset, Game, MineSweeper, Sokoban, SokobanLevels
 from lamer_jax.bench import peers
 from lamer_jax.bench.harness import Subject
 
 OURS = "envs_jax"
+WORKS = (
+    "resets",
+    "steps",
+    "auto-reset",
+)  # The last is steps, with a new task for a game that ends.
 _BOXOBAN_MOVES = 120  # the limit that is usual for Boxoban, and Jumanji's default
 
 
@@ -26,10 +31,12 @@ class Case(NamedTuple):
 # Our game, the work, and the peer's game and library. Jumanji has no 6x6 Sokoban.
 COMPARISONS = (
     ("levels", "steps", "levels", "jumanji"),
+    ("levels", "auto-reset", "levels", "jumanji"),
     ("levels", "resets", "levels", "jumanji"),
     ("sokoban", "steps", "levels", "jumanji"),
     ("sokoban", "resets", "sokoban", "gym-sokoban"),
     ("minesweeper", "steps", "minesweeper", "jumanji"),
+    ("minesweeper", "auto-reset", "minesweeper", "jumanji"),
     ("minesweeper", "resets", "minesweeper", "jumanji"),
 )
 
@@ -57,14 +64,26 @@ def subject(game: Game, split: Any = "train", with_mask: bool = False) -> Subjec
     With `with_mask`, each step also computes the legal actions, and only those are played. That is
     for a game whose peer shows the legal actions and takes no others.
     """
+    env = AutoReset(game, split)
+
+    def seen(state: Any, reward: jax.Array) -> tuple:
+        mask = game.legal_actions(state) if with_mask else None
+        return game.observe(state), mask, reward
 
     def step(state: Any, action: jax.Array) -> tuple[Any, jax.Array, Any]:
         state, reward = game.step(state, action)
-        mask = game.legal_actions(state) if with_mask else None
-        return state, state.done, (game.observe(state), mask, reward)
+        return state, state.done, seen(state, reward)
 
-    legal = game.legal_actions if with_mask else None
-    return Subject(lambda key: game.reset(key, split), step, game.num_actions, legal)
+    def step_and_reset(state: Any, action: jax.Array) -> tuple[Any, None, Any]:
+        state, reward = env.step(state, action)
+        return state, None, (*seen(state.game, reward), state.done)
+
+    auto_reset = Subject(env.reset, step_and_reset, game.num_actions, flat_sums=True)
+    plain = Subject(lambda key: game.reset(key, split), step, game.num_actions)
+    if with_mask:
+        auto_reset = auto_reset._replace(legal=env.legal_actions)
+        plain = plain._replace(legal=game.legal_actions)
+    return plain._replace(auto_reset=auto_reset)
 
 
 def load_levels(path: str | None) -> SokobanLevels:

@@ -1,6 +1,7 @@
 """The command `lamer bench env`, which times the games beside their peers."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -103,49 +104,67 @@ def _measure(
     chosen: list[cases.Case], batches: list[int], meshes: list[list[Any]], seconds: float
 ) -> Iterator[report.Row]:
     """Yields a row for each measurement. A peer that cannot run is reported and skipped."""
+    subjects = {}
     for case in chosen:
-        names = {"game": case.game, "library": case.library}
         try:
-            subject = case.build()
+            subjects[case.game, case.library] = case.build()
         except MissingError as error:
             print(error, file=sys.stderr)
-            continue
-        if not isinstance(subject, harness.Subject):
-            timing = harness.calls(subject, 10 * seconds)  # Its times are widely spread.
-            yield names | {"work": "resets", "devices": 1, "batch": 1} | timing._asdict()
-            continue
+    try:
         for devices in meshes:
-            try:
-                yield from (names | row for row in _sweep(subject, batches, devices, seconds))
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-                    raise
-                raise LamerError(f"{case.game} is out of memory. Use a smaller --batch.") from None
+            yield from _measure_on(devices, subjects, batches, seconds)
+            # A generator on the host uses no device, so it is timed only once.
+            subjects = {k: v for k, v in subjects.items() if isinstance(v, harness.Subject)}
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise LamerError("The games are out of memory. Use a smaller --batch.") from None
+
+
+def _measure_on(
+    devices: list[Any], subjects: dict[tuple[str, str], Any], batches: list[int], seconds: float
+) -> Iterator[report.Row]:
+    """Yields the rows of all `subjects`, which are keyed by game and library, on these devices.
+
+    A ratio may compare any two batch sizes, so all programs of one kind of work take turns.
+    """
+    feasible = dict.fromkeys(subjects, batches)
+    for work in cases.WORKS:
+        rows, programs = [], []
+        for (game, library), subject in subjects.items():
+            names = {"game": game, "library": library, "work": work}
+            if isinstance(subject, harness.Subject):
+                sweep = _sweep(subject, names, feasible[game, library], devices)
+                feasible[game, library] = list(sweep)  # All later work begins with a reset.
+                rows += [names | {"devices": len(devices), "batch": batch} for batch in sweep]
+                programs += sweep.values()
+            elif work == "resets":
+                rows.append(names | {"devices": 1, "batch": 1})
+                programs.append(harness.calls(subject))
+        for row, timing in zip(rows, harness.interleave(programs, seconds), strict=True):
+            yield row | timing._asdict()
 
 
 def _sweep(
-    subject: harness.Subject, batches: list[int], devices: list[Any], seconds: float
-) -> Iterator[report.Row]:
-    """Yields the rows of one game on one set of devices, for increasing batch sizes.
+    subject: harness.Subject, names: report.Row, batches: list[int], devices: list[Any]
+) -> dict[int, harness.Program]:
+    """Compiles the work that `names` describes, and returns a program for each batch size.
 
-    Resets come first: where they are slow, the larger batches would take hours and gigabytes, and
-    are left out.
+    Where the work is slow, the larger batches would take hours and gigabytes, and are left out.
     """
-    feasible: list[int] = []
-    for batch in batches:
-        timing = harness.resets(subject, batch, devices, seconds)
-        yield {"work": "resets", "devices": len(devices), "batch": batch} | timing._asdict()
-        feasible.append(batch)
-        later = batches[len(feasible) :]
-        if later and timing.per_second * _LONGEST_CALL < later[0]:
-            note = (
-                f"Resets are too slow for {later[0]:,} games. To insist, give that --batch alone."
-            )
+    if names["work"] == "auto-reset":
+        assert subject.auto_reset is not None
+        subject = subject.auto_reset
+    prepare = harness.resets if names["work"] == "resets" else harness.steps
+    programs = {}
+    for batch, larger in itertools.zip_longest(batches, batches[1:]):
+        programs[batch] = prepare(subject, batch, devices)
+        if larger and programs[batch].call() * larger / batch > _LONGEST_CALL:
+            title = "{game} {work} of {library}".format(**names)
+            note = f"{title}: too slow for {larger:,} games. To insist, give that --batch alone."
             print(note, file=sys.stderr)
             break
-    for batch in feasible:
-        timing = harness.steps(subject, batch, devices, seconds)
-        yield {"work": "steps", "devices": len(devices), "batch": batch} | timing._asdict()
+    return programs
 
 
 def _games(text: str | None) -> list[str]:

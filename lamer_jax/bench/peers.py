@@ -50,12 +50,7 @@ def jumanji_sokoban(levels: SokobanLevels) -> Subject:
             )
 
     env = sokoban.Sokoban(generator=Levels(), time_limit=levels.max_moves)
-
-    def step(state: Any, action: jax.Array) -> tuple[Any, jax.Array, Any]:
-        state, timestep = env.step(state, action)
-        return state, timestep.last(), (timestep.observation.grid, timestep.reward)
-
-    return Subject(lambda key: env.reset(key)[0], step, levels.num_actions)
+    return _jumanji_subject(env, levels.num_actions, lambda action: action, ("grid",))
 
 
 def jumanji_minesweeper(game: MineSweeper) -> Subject:
@@ -68,16 +63,14 @@ def jumanji_minesweeper(game: MineSweeper) -> Subject:
 
     env = Minesweeper(generator.UniformSamplingGenerator(game.size, game.size, game.mines))
 
-    def step(state: Any, action: jax.Array) -> tuple[Any, jax.Array, Any]:
+    def row_and_col(action: jax.Array) -> jax.Array:
         row = jax.lax.div(action, jnp.int32(game.size))
-        state, timestep = env.step(state, jnp.stack([row, action - row * game.size]))
-        seen = timestep.observation.board, timestep.observation.action_mask, timestep.reward
-        return state, timestep.last(), seen
+        return jnp.stack([row, action - row * game.size])
 
     def legal(state: Any) -> jax.Array:
         return state.board.ravel() == -1
 
-    return Subject(lambda key: env.reset(key)[0], step, game.num_actions, legal)
+    return _jumanji_subject(env, game.num_actions, row_and_col, ("board", "action_mask"), legal)
 
 
 def gym_sokoban_generator(game: Sokoban) -> Callable[[], Any]:
@@ -104,6 +97,46 @@ def gym_sokoban_generator(game: Sokoban) -> Callable[[], Any]:
                 pass
 
     return generate
+
+
+def _jumanji_subject(
+    env: Any,
+    num_actions: int,
+    to_action: Callable[[jax.Array], jax.Array],
+    fields: tuple[str, ...],
+    legal: Callable[[Any], jax.Array] | None = None,
+) -> Subject:
+    """Adapts a Jumanji environment to the harness.
+
+    Args:
+        env: The environment.
+        num_actions: How many actions there are.
+        to_action: Converts an action's number to what `env.step` takes.
+        fields: The parts of an observation that an agent looks at.
+        legal: Returns a state's legal actions, if only those are to be played.
+    """
+    from jumanji.wrappers import AutoResetWrapper
+
+    # The harness vmaps this, which is all that Jumanji's `VmapAutoResetWrapper` does.
+    wrapped = AutoResetWrapper(env)
+
+    def seen(timestep: Any) -> tuple:
+        return *(getattr(timestep.observation, name) for name in fields), timestep.reward
+
+    def reset(key: jax.Array) -> Any:
+        state, _ = env.reset(key)
+        return state
+
+    def step(state: Any, action: jax.Array) -> tuple[Any, jax.Array, Any]:
+        state, timestep = env.step(state, to_action(action))
+        return state, timestep.last(), seen(timestep)
+
+    def step_and_reset(state: Any, action: jax.Array) -> tuple[Any, None, Any]:
+        state, timestep = wrapped.step(state, to_action(action))
+        return state, None, (*seen(timestep), timestep.last())
+
+    plain = Subject(reset, step, num_actions, legal, flat_sums=True)
+    return plain._replace(auto_reset=plain._replace(step=step_and_reset))
 
 
 def _require(*names: str) -> list[Path]:

@@ -4,11 +4,11 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from lamer_jax.bench.cases import COMPARISONS, OURS
+from lamer_jax.bench.cases import COMPARISONS, OURS, WORKS
 
 Row = dict[str, Any]  # game, library, work, devices, batch, and the fields of a `Timing`
 
-_LINE = "{:<12} {:<12} {:<7} {:>7} {:>9} {:>14} {:>10} {:>11}"
+_LINE = "{:<12} {:<12} {:<10} {:>7} {:>9} {:>14} {:>10} {:>11}"
 HEADING = _LINE.format(
     "game", "library", "work", "devices", "batch", "per second", "compile s", "memory MiB"
 )
@@ -60,14 +60,14 @@ def ratio_line(ratio: Row) -> str:
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:
-    """Plots steps and resets a second against the batch size, and saves the picture to `path`."""
+    """Plots the rate of each kind of work against the batch size, and saves it to `path`."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    figure = Figure(figsize=(13, 4.2), layout="constrained")
     colours = {game: f"C{i}" for i, game in enumerate(dict.fromkeys(r["game"] for r in rows))}
     markers = dict(zip(sorted({row["devices"] for row in rows}), itertools.cycle("os^Dv")))
     legend = {}
-    for axes, work in zip(figure.subplots(1, 2), ("steps", "resets"), strict=True):
+    for axes, work in zip(figure.subplots(1, len(WORKS)), WORKS, strict=True):
         curves: dict[tuple, list[tuple[int, float]]] = {}
         for row in rows:
             if row["work"] == work:
@@ -81,7 +81,8 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
             xy = zip(*sorted(points), strict=True)
             (curve,) = axes.loglog(*xy, style, color=colours[game], markersize=4)
             legend[label] = curve
-        axes.set(xlabel="games in a batch", ylabel=f"{work} per second")
+        unit = "steps with automatic resets," if work == "auto-reset" else work
+        axes.set(xlabel="games in a batch", ylabel=f"{unit} per second")
         axes.grid(alpha=0.3)
     figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
     figure.suptitle(title, parse_math=False)

@@ -1,5 +1,6 @@
 """What the benchmark counts and prints. Nothing here judges a speed."""
 
+import functools
 import itertools
 import json
 import os
@@ -42,20 +43,51 @@ def test_every_counted_click_is_on_a_closed_cell(library):
     assert (harness.play(watched, starts, actions.T)[1] == harness.STEPS).all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["envs_jax", "jumanji"])
+def test_with_automatic_resets_a_game_that_ends_gets_a_new_task(library):
+    pytest.importorskip(library)
+    found = {case.library: case for case in cases.cases(["levels"], cases.load_levels(None), True)}
+    subject = found[library].build().auto_reset
+
+    def step(state, _):
+        state, _, (board, *_, ended) = subject.step(state, jnp.int32(0))
+        return state, (board, ended)
+
+    play = jax.jit(lambda key: jax.lax.scan(step, subject.reset(key), length=600)[1])
+    boards, ended = jax.device_get(play(jax.random.key(0)))
+    assert ended.sum() >= 5 and len(np.unique(boards[ended], axis=0)) >= 4
+
+
 def test_larger_batches_are_left_out_where_resets_are_slow(monkeypatch, capsys):
     for name in ("resets", "steps"):
-        monkeypatch.setattr(harness, name, lambda *_: harness.Timing(50, 1, 1))
+        monkeypatch.setattr(harness, name, lambda *_: harness.Program(lambda: 1.0, 64))
     assert main(["bench", "env", "--games=minesweeper", "--nopeers", "--json"]) == 0
     out, err = capsys.readouterr()
-    assert [row["batch"] for row in json.loads(out)["rows"]] == [64, 64] and "too slow" in err
+    assert [row["batch"] for row in json.loads(out)["rows"]] == [64] * 3 and "too slow" in err
 
 
 def test_a_rate_is_the_work_over_the_time_without_compilation(monkeypatch):
     clock = iter(range(0, 1000, 2))
     monkeypatch.setattr(harness, "time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
     subject = harness.Subject(jax.random.bits, lambda state, _: (state, state > 0, state), 2)
-    assert harness.steps(subject, 10, jax.devices()[:1], 0)[:2] == (10 * harness.STEPS / 2, 2)
-    assert harness.resets(subject, 10, jax.devices()[:1], 0)[:2] == (10 / 2, 2)
+    programs = [work(subject, 10, jax.devices()[:1]) for work in (harness.steps, harness.resets)]
+    steps, resets = harness.interleave(programs, 0)
+    assert steps[:2] == (10 * harness.STEPS / 2, 2) and resets[:2] == (10 / 2, 2)
+
+
+def test_a_ratio_holds_on_a_machine_that_slows_down():
+    now = 0.0
+
+    def call(cost):
+        nonlocal now
+        seconds = cost * (1 + now)
+        now += seconds
+        return seconds
+
+    programs = [harness.Program(functools.partial(call, cost), 1) for cost in (0.001, 0.005)]
+    fast, slow = harness.interleave(programs, 1)
+    assert fast.per_second / slow.per_second == pytest.approx(5, rel=0.05)
 
 
 def test_a_ratio_takes_each_library_at_its_best_batch():
@@ -88,8 +120,8 @@ def test_jumanji_plays_the_same_levels_by_the_same_rules():
 @pytest.mark.slow
 def test_the_command_prints_a_table_without_peers(capsys):
     assert main(["bench", "env", "--games=levels", "--batch=4,8", "--seconds=0", "--nopeers"]) == 0
-    table = [line.split()[:5] for line in capsys.readouterr().out.splitlines()[-4:]]
-    works = [(work, batch) for work in ("resets", "steps") for batch in "48"]
+    table = [line.split()[:5] for line in capsys.readouterr().out.splitlines()[-6:]]
+    works = [(work, batch) for work in ("resets", "steps", "auto-reset") for batch in "48"]
     assert table == [["levels", "envs_jax", work, "1", batch] for work, batch in works]
 
 
@@ -109,10 +141,10 @@ def test_each_counted_webshop_step_does_something(tmp_path):
 def test_json_and_plot_with_peers_on_two_devices(tmp_path):
     pytest.importorskip("jumanji")
     code = "import sys; from lamer_jax.cli.main import main; sys.exit(main())"
-    flags = ["--batch=4", "--devices=1,2", "--seconds=0", "--json", f"--plot={tmp_path}/a.png"]
+    flags = ["--batch=4", "--devices=2", "--seconds=0", "--json", f"--plot={tmp_path}/a.png"]
     command = [sys.executable, "-c", code, "bench", "env", *flags]
     result = json.loads(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
-    assert len(result["rows"]) == 5 * 2 * 2 + 1 and len(result["ratios"]) == 6 + 5
+    assert len(result["rows"]) == 5 * 3 + 1 and len(result["ratios"]) == 7
     assert [shop["products"] for shop in result["webshop"]] == [1000]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
