@@ -83,6 +83,9 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
             legend[label] = curve
         unit = "steps with automatic resets," if work == "auto-reset" else work
         axes.set(xlabel="games in a batch", ylabel=f"{unit} per second")
+        batches = sorted({row["batch"] for row in rows if row["work"] == work})
+        axes.set_xticks(batches, [f"{batch:,}" for batch in batches])
+        axes.set_xticks([], minor=True)
         axes.grid(alpha=0.3)
     figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
     figure.suptitle(title, parse_math=False)
