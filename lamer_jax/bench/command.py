@@ -130,7 +130,8 @@ def _measure_on(
     """
     feasible = dict.fromkeys(subjects, batches)
     for work in cases.WORKS:
-        rows, programs = [], []
+        rows: list[report.Row] = []
+        programs: list[harness.Program] = []
         for (game, library), subject in subjects.items():
             names = {"game": game, "library": library, "work": work}
             if isinstance(subject, harness.Subject):
