@@ -1,15 +1,17 @@
-"""Fills shapes with `noise`, on the device."""
+"""Fills shapes with random numbers on the device, by hashing the index of each entry."""
 
 import functools
 import math
+import zlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from lamer_jax.bench import noise
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.weights import named_leaves
+
+_BITS = 2**31 - 1
 
 
 def random_model(like: Decoder) -> Decoder:
@@ -20,8 +22,13 @@ def random_model(like: Decoder) -> Decoder:
     """
     weights = []
     for name, leaf in named_leaves(like).items():
-        salt = noise.salt(name)
-        middle, reach = noise.spread(name, leaf.shape)
+        salt = zlib.crc32(name.encode()) & _BITS
+        if leaf.ndim == 1:
+            middle, reach = 1.0, 0.0
+        elif name.endswith("lora_b"):
+            middle, reach = 0.0, 0.0
+        else:  # A matrix, [outputs, inputs], keeps the variance of its input.
+            middle, reach = 0.0, (3 / leaf.shape[1]) ** 0.5
         weights.append(
             jax.device_put(_draw(leaf.shape, leaf.dtype, salt, middle, reach), leaf.sharding)
         )
@@ -38,5 +45,10 @@ def random_like(shapes: Any) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _draw(shape: tuple[int, ...], dtype: Any, salt: int, middle: float, reach: float) -> jax.Array:
     """Returns an array whose entries are uniform within `reach` of `middle`."""
+
+    def stir(x: jax.Array) -> jax.Array:
+        return ((x ^ (x >> 15)) * 0x2C1B3C6D) & _BITS
+
     index = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
-    return (middle + reach * noise.uniform(index, salt)).astype(dtype)
+    uniform = (stir(stir(stir(index) ^ salt)) >> 7) * 2.0**-23 - 1
+    return (middle + reach * uniform).astype(dtype)

@@ -1,16 +1,13 @@
-"""Our side of `lamer bench train`, which runs in its own process.
+"""Checks and times a machine for `lamer bench train`, on random weights.
 
-The argument is a folder with `options.json` and `result.json`. Each figure is added to
-`result.json` as soon as it is measured. This module also writes `config.yaml` and `steps.npz`
-there, for the baseline.
+It runs in its own process, in a folder with `options.json` and `result.json`. Each figure is added
+to `result.json` as soon as it is measured.
 """
 
 import concurrent.futures
-import dataclasses
 import functools
 import json
 import math
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -25,17 +22,17 @@ from lamer_jax.algorithm import lowering
 from lamer_jax.algorithm.bound import BoundEnvironment
 from lamer_jax.algorithm.build import assemble
 from lamer_jax.algorithm.core import Algorithm
-from lamer_jax.bench import generation, limits, step, train_report, workload
+from lamer_jax.bench import generation, limits, train_report, workload
 from lamer_jax.bench.machine import describe_machine
 from lamer_jax.bench.random_arrays import random_model
 from lamer_jax.config import Config
-from lamer_jax.config.files import to_yaml
 from lamer_jax.config.overrides import with_overrides
 from lamer_jax.distributed import cuda
 from lamer_jax.errors import LamerError, exhausted, first_line
 from lamer_jax.model import kernel_check
 from lamer_jax.model.attention import Kernels
 from lamer_jax.rollout.loop import Probe
+from lamer_jax.rollout.trials import Trials
 from lamer_jax.runtime import out_of_memory
 from lamer_jax.sizing.devices import capacity
 from lamer_jax.tasks import seeds
@@ -44,6 +41,9 @@ from lamer_jax.tasks import seeds
 _FULLEST = 0.8
 _MOST_CPU_BYTES = 8 * 2**30  # the most that full training may take on a CPU
 GAP_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
+# The standard deviation of a reply's log length. Nine replies in ten lie within a factor of 3.7.
+_SPREAD = 0.8
+_SHORTEST = 32  # tokens, which leave room for any action
 
 
 def require(name: str, value: float, limit: float, kernels: Kernels) -> None:
@@ -90,7 +90,7 @@ class Benchmark:
         )
         self.check_attention(env)
 
-        probe = Probe(step.reply_limits(work.mean_reply))
+        probe = Probe(_reply_limits(work.mean_reply))
         traces: dict[str, Callable[[], Any]] = {
             "update": lambda: lowering.update(env),
             "rollout": lambda: lowering.rollout(env, probe=probe),
@@ -218,7 +218,7 @@ class Benchmark:
         return programs
 
     def time_step(self, algorithm: Algorithm, roll_out: Callable, update: Callable) -> None:
-        """Checks and times a training step on random weights, and saves it for the baseline."""
+        """Checks and times a training step on random weights."""
         env = algorithm.environments[0]
         key = seeds.root(algorithm.config.seed)
 
@@ -228,34 +228,59 @@ class Benchmark:
             start = algorithm.runner.clock()
             trials = jax.block_until_ready(roll_out(state.params, key, np.int32(1)))
             middle = algorithm.runner.clock()
-            results = step.learn(algorithm, update, state, trials)
+            advantages = algorithm.advantages(trials)
+            _, learned = jax.block_until_ready(update(state, trials, advantages, env.scalars))
             end = algorithm.runner.clock()
             times = {
                 "rollout_seconds": middle - start,
                 "update_seconds": end - middle,
                 "seconds": end - start,
             }
-            return times, jax.device_get((trials, *results))
+            return times, jax.device_get((trials, learned))
 
-        times, (trials, learned, advantage) = once()
+        times, (trials, learned) = once()
         gap = float(learned["logprob_gap"])
         self.check("logprob_gap", gap, GAP_TOLERANCE[env.model.dtype], env)
         skipped = int(learned["skipped_updates"])
         if skipped:
             require("gradients that are not finite", skipped, 0, env.model.hardware.kernels)
         for _ in range(self.work.warm_steps):
-            times, (trials, learned, advantage) = once()
+            times, (trials, learned) = once()
 
-        figures = times | step.work_done(env, trials, learned)
-        figures |= {"repeats": 1, "peak_bytes": out_of_memory.peak_bytes()}
+        figures = times | _work_done(trials, learned)
+        figures |= {"peak_bytes": out_of_memory.peak_bytes()}
         figures["lanes"] = env.sizes.training.lanes
-        figures["shape"] = dataclasses.asdict(dataclasses.replace(env.model.arch, lora=None))
         peak = limits.flops(self.device, env.model.dtype)
         figures["update_flops_per_second"] = figures["update_flops"] / figures["update_seconds"]
         figures["update_share_of_peak"] = figures["update_flops_per_second"] / peak.per_second
         self.record(train_report.step, step=figures, flops=peak._asdict())
-        (self.folder / "config.yaml").write_text(to_yaml(env.config), encoding="utf-8")
-        step.write_steps(self.folder / "steps.npz", trials, advantage, env.dialogue)
+
+
+def _reply_limits(mean_reply: int | None) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    """Returns a `Probe.limit` that gives each reply a log-normal limit, at which the mask ends it.
+
+    If `mean_reply` is None, each reply keeps its usual limit.
+    """
+
+    def limit(key: jax.Array, usual: jax.Array) -> jax.Array:
+        if mean_reply is None:
+            return usual
+        normal = jax.random.normal(jax.random.fold_in(key, 2**31))  # No token has that index.
+        drawn = mean_reply * jnp.exp(_SPREAD * normal - _SPREAD**2 / 2)
+        return jnp.clip(jnp.round(drawn).astype(jnp.int32), _SHORTEST, usual)
+
+    return limit
+
+
+def _work_done(trials: Trials, learned: dict[str, Any]) -> dict[str, Any]:
+    """Returns counts of what a step has computed, together with the update's metrics, `learned`."""
+    return {
+        "trials": math.prod(trials.live.shape[:2]),
+        "steps": int(trials.live.sum()),
+        "prompt_tokens": int(trials.prompt_length.sum()),
+        "reply_tokens": int(trials.reply_length.sum()),
+        **{name: value.item() for name, value in learned.items()},
+    }
 
 
 def measure(folder: Path) -> None:
@@ -276,10 +301,7 @@ def measure(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    # A program from the cache would pass for one that compiles quickly.
-    jax.config.update("jax_enable_compilation_cache", False)
     cuda.preload_nvrtc_builtins()
-    os.chdir(sys.argv[1])  # Elsewhere a folder of the model's name might be read in its place.
     try:
         measure(Path.cwd())
     except KeyboardInterrupt:  # The parent process reports the interruption.

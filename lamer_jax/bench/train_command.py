@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import os
+import shutil
 import sys
 import tempfile
 import time
@@ -11,99 +13,186 @@ from typing import Any
 
 from absl import flags
 
-from lamer_jax.bench import sides, step_report, train_report, workload
+from lamer_jax.bench import sides, train_cases, train_report, workload
+from lamer_jax.bench.comparison import Comparison
 from lamer_jax.config.flags import flag_names, parse_flags
 from lamer_jax.errors import LamerError
 
+_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TRL = ("trl", "peft", "torch")
+# The packages that each peer needs, and how to get them.
+_PEERS = {
+    "trl": (_TRL, 'Run pip install ".[trl]"'),
+    "trl-chat": (_TRL, 'Run pip install ".[trl]"'),
+    "trl-vllm": ((*_TRL, "vllm"), 'Run pip install ".[trl]" "trl[vllm]"'),
+    "tunix": (("tunix",), 'Install ".[tunix]" in another environment, and give --tunix-python'),
+}
+_HELP = {
+    "model": f"A hub name or a folder; by default {_SMOL}. {', '.join(workload.MODELS)} have "
+    "random weights, need no network, and check the machine first.",
+    "against": f"Any of {','.join(_PEERS)}, or none. By default, all that are installed.",
+    "case": f"Any of {','.join(train_cases.CASES)}. By default, both.",
+    "size": "small or large. By default, small on a CPU and large elsewhere.",
+    "tunix_python": "The Python of an environment that has Tunix.",
+}
+
 
 def run(args: Sequence[str]) -> None:
-    """Times our side and then the baseline, each in its own process, and prints the figures."""
+    """Checks the machine if the model has random weights, and then compares the trainers."""
     start = time.perf_counter()
-    options, overrides = _parse(args)
-    all_layers = _all_layers(options.model, options.layers)
-    result = {
-        "model": options.model,
-        "layers": options.layers or all_layers,
-        "all_layers": all_layers,
-        "overrides": overrides,
-        "error": None,
-        "baseline": None,
-        "speedup": None,
-        "speedup_without_old_pass": None,
-    }
-    out = sys.stderr if options.json else sys.stdout
+    comparison, as_json = _parse(args)
+    out = sys.stderr if as_json else sys.stdout
+    result: dict[str, Any] = {"model": comparison.model, "overrides": comparison.overrides}
+    result |= {"error": None, "cases": {}}
     with tempfile.TemporaryDirectory(prefix="lamer-bench-") as name:
-        folder = Path(name)
-        (folder / "result.json").write_text(json.dumps(result))
-        (folder / "options.json").write_text(json.dumps({"to_stderr": options.json}))
         try:
-            try:
-                sides.run("lamer-jax", "train", folder)
-            finally:
-                result = json.loads((folder / "result.json").read_text())
-            if result["error"] is None:
-                result |= _baseline(folder, result["step"], options.against)
-                print(train_report.baseline(result), file=out)
+            if comparison.model in workload.MODELS:
+                _check_machine(result, comparison.layers, Path(name), as_json)
+            if comparison.cases:
+                for case in comparison.run(Path(name)):
+                    result["cases"][case["case"]] = case
+                    print(train_report.comparison(case), file=out, flush=True)
         except LamerError as error:
             result["error"] = str(error)
     result["seconds_in_all"] = time.perf_counter() - start
-    if result["error"] is None:
-        print(train_report.line("in all", f"{result['seconds_in_all']:.0f} s"), file=out)
-    if options.json:  # Also after a failure, with what has been measured until then.
+    if as_json:  # Also after a failure, with what has been measured until then.
         print(json.dumps(result))
+    if result["error"]:
+        raise LamerError(result["error"])
+    print(train_report.line("in all", f"{result['seconds_in_all']:.0f} s"), file=out)
+
+
+def _check_machine(result: dict[str, Any], layers: int | None, folder: Path, as_json: bool) -> None:
+    """Checks and times the device, and adds the figures to `result`, even after a failure."""
+    all_layers = _all_layers(result["model"])
+    result |= {"layers": layers or all_layers, "all_layers": all_layers}
+    (folder / "result.json").write_text(json.dumps(result))
+    (folder / "options.json").write_text(json.dumps({"to_stderr": as_json}))
+    try:
+        sides.run("Checking the machine", "train", folder)
+    finally:
+        result |= json.loads((folder / "result.json").read_text())
     if result["error"]:
         raise LamerError(result["error"])
 
 
-def _parse(args: Sequence[str]) -> tuple[flags.FlagValues, dict[str, Any]]:
-    """Returns the flags, and the config overrides among them."""
+def _parse(args: Sequence[str]) -> tuple[Comparison, bool]:
+    """Returns the comparison that the flags ask for, and whether they ask for JSON."""
     options = flags.FlagValues()
-    flags.DEFINE_integer("layers", None, "Keep only so many layers.", flag_values=options)
-    flags.DEFINE_enum("against", "torch", ["torch", "none"], "The baseline.", flag_values=options)
+    for name, default, least, meaning in (
+        ("layers", None, None, "Keep only so many layers."),
+        ("steps", 2, 2, "Steps on each side. A step's time is the median of all but the first."),
+        ("peer_microbatch", None, 1, "About how many tokens a peer's microbatch holds."),
+    ):
+        flags.DEFINE_integer(name, default, meaning, lower_bound=least, flag_values=options)
     flags.DEFINE_bool("json", False, "Print one object.", flag_values=options)
     names = [name for name in flag_names(args) if name.startswith("config.")]
-    help_by_flag = {"model": f"One of {', '.join(workload.MODELS)}."} | dict.fromkeys(names, "")
-    parse_flags(args, options, help_by_flag)
+    parse_flags(args, options, _HELP | dict.fromkeys(names, ""))
     overrides = {name.removeprefix("config."): options[name].value for name in names}
-    for key in overrides:
+
+    model = _model(options.model or _SMOL, options.layers)
+    tunix_python = options.tunix_python and _interpreter(options.tunix_python)
+    peers = _peers(options.against, tunix_python)
+    cases = _choices("case", options.case, list(train_cases.CASES))
+    if model in workload.MODELS and not peers and not options.case:
+        cases = []  # The check of the machine has timed our side already.
+    if options.size not in (None, *train_cases.SIZES):
+        raise LamerError(f"Unknown --size {options.size!r}. Choose from small, large.")
+    comparison = Comparison(
+        model=model,
+        layers=options.layers,
+        cases=cases,
+        peers=peers,
+        size=options.size,
+        steps=options.steps,
+        overrides=overrides,
+        peer_microbatch=options.peer_microbatch,
+        tunix_python=tunix_python,
+    )
+    _check_overrides(comparison)
+    return comparison, options.json
+
+
+def _choices(flag: str, given: str | None, allowed: list[str]) -> list[str]:
+    """Returns the names that a flag lists with commas, or without the flag all that are allowed."""
+    chosen = allowed if given is None else list(dict.fromkeys(given.split(",")))
+    for name in chosen:
+        if name not in allowed:
+            raise LamerError(f"Unknown --{flag} {name!r}. Choose from {', '.join(allowed)}.")
+    return chosen
+
+
+def _model(model: str, layers: int | None) -> str:
+    """Checks `--model` and `--layers`, and returns the model, with a folder's path in full."""
+    if model in workload.MODELS:
+        if layers is not None and not 1 <= layers <= _all_layers(model):
+            raise LamerError(f"--layers is {layers}: for {model}, use 1 to {_all_layers(model)}.")
+        return model
+    if layers is not None and layers < 1:
+        raise LamerError(f"--layers is {layers}. Use 1 or more.")
+    if os.path.isdir(model):
+        return os.path.abspath(model)
+    if "/" not in model:
+        choices = ", ".join(workload.MODELS)
+        raise LamerError(f"Unknown --model {model!r}. Give a hub name, a folder or {choices}.")
+    return model
+
+
+def _all_layers(model: str) -> int:
+    """Returns how many layers one of `workload.MODELS` has."""
+    from lamer_jax.algorithm.models import known_shapes  # JAX is slow to import.
+
+    return known_shapes()[workload.MODELS[model]].layers
+
+
+def _interpreter(python: str) -> str:
+    """Returns the full path of `--tunix-python`, as the sides run in another folder."""
+    found = shutil.which(os.path.expanduser(python))
+    if found is None:
+        raise LamerError(f"--tunix-python is {python}, which is no program. Give a bin/python.")
+    return os.path.abspath(found)
+
+
+def _peers(against: str | None, tunix_python: str | None) -> list[str]:
+    """Returns the peers that `--against` names, or without that flag all that are installed."""
+    if against == "none":
+        return []
+    peers = []
+    for peer in _choices("against", against, list(_PEERS)):
+        packages, fix = _PEERS[peer]
+        missing = [name for name in packages if importlib.util.find_spec(name) is None]
+        if not missing or (peer == "tunix" and tunix_python):
+            peers.append(peer)
+        elif against:
+            raise LamerError(f"--against={peer} needs {missing[0]}, which is not installed. {fix}.")
+    if not peers:
+        print(f"No peer is installed. {_PEERS['trl'][1]} to compare with TRL.", file=sys.stderr)
+    return peers
+
+
+def _check_overrides(comparison: Comparison) -> None:
+    """Raises a `LamerError` for a `--config.KEY` that the benchmark or a peer cannot follow."""
+    for key in comparison.overrides:
         if key not in workload.KEYS:
             raise LamerError(
                 f"The benchmark cannot vary {key}. Choose from {', '.join(workload.KEYS)}."
             )
-    # Which workload applies depends on the device. What suits neither is refused at once.
-    workloads = (workload.ACCELERATOR, workload.CPU)
-    errors = []
-    for candidate in workloads:
-        try:
-            candidate.config(overrides)
-        except LamerError as error:
-            errors.append(error)
-    if len(errors) == len(workloads):
-        raise errors[0]
-    return options, overrides
-
-
-def _all_layers(model: str | None, layers: int | None) -> int:
-    """Checks `--model` and `--layers`, and returns how many layers the whole model has."""
-    if model not in workload.MODELS:
-        cause = "Give --model" if model is None else f"Unknown --model {model!r}"
-        raise LamerError(f"{cause}. Choose from {', '.join(workload.MODELS)}.")
-    from lamer_jax.algorithm.models import known_shapes  # JAX is slow to import.
-
-    all_layers = known_shapes()[workload.MODELS[model]].layers
-    if layers is not None and not 1 <= layers <= all_layers:
-        raise LamerError(f"--layers is {layers}: for {model}, use 1 to {all_layers}.")
-    return all_layers
-
-
-def _baseline(folder: Path, ours: dict[str, Any], against: str) -> dict[str, Any]:
-    """Returns the baseline's figures and our speedups, or the reason why there is no baseline."""
-    if against == "none":
-        return {"no_baseline": "--against is none."}
-    if importlib.util.find_spec("torch") is None:
-        return {"no_baseline": "torch is not installed."}
-    try:
-        baseline = sides.baseline(folder, ours)
-    except sides.NoBaseline as reason:
-        return {"no_baseline": str(reason)}
-    return {"baseline": baseline} | step_report.speedups(ours, baseline)
+    if comparison.overrides.get("model.dtype") == "auto":
+        raise LamerError("model.dtype is auto, which the peers lack. Use float32 or bfloat16.")
+    # Which size applies depends on the device. What suits neither is refused at once.
+    sizes = [comparison.size] if comparison.size else list(train_cases.SIZES)
+    for case in comparison.cases or ["minesweeper"]:
+        configs, errors = [], []
+        for size in sizes:
+            try:
+                configs.append(train_cases.case_config(case, size, comparison.overrides, Path()))
+            except LamerError as error:
+                errors.append(error)
+        if not configs:
+            raise errors[0]
+        one_update = any(each.train.minibatch_trials == each.train.trials for each in configs)
+        if "tunix" in comparison.peers and not (one_update and configs[0].model.lora.rank):
+            raise LamerError(
+                "The benchmark runs Tunix only with LoRA and one update in a step. Leave it out of "
+                "--against, or remove model.lora.rank and train.minibatch_trials."
+            )

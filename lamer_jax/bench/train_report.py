@@ -2,7 +2,17 @@
 
 from typing import Any
 
+from lamer_jax.bench.comparison import OURS
+from lamer_jax.bench.train_cases import CASES
+
 Result = dict[str, Any]
+# The label of each figure that is compared, and its unit.
+_COMPARED = {
+    "step_seconds": ("a step, s", 1),
+    "first_step_seconds": ("to the first step, s", 1),
+    "two_steps_seconds": ("to the second step, s", 1),
+    "peak_bytes": ("peak memory, GiB", 2**30),
+}
 
 
 def line(label: str, *texts: str) -> str:
@@ -94,20 +104,37 @@ def prefill(result: Result) -> str:
     return line("prefill", text.format(**result["prefill"]))
 
 
-def baseline(result: Result) -> str:
-    """Formats the PyTorch step's times and our speedup, or the reason why it was not run."""
-    figures = result["baseline"]
-    if figures is None:
-        return line("PyTorch step", f"not run: {result['no_baseline']}")
-    rollout = figures["prefill_seconds"] + figures["decode_seconds"]
-    times = (
-        f"{figures['seconds']:.2f} s: rollout {rollout:.2f}, "
-        f"update {figures['update_seconds']:.2f}, "
-        f"of which old log-probabilities {figures['old_log_probs_seconds']:.2f}"
-    )
-    about = (
-        f"a host loop in torch {figures['torch']}, not vLLM; "
-        f"peak memory {figures['peak_bytes'] / 2**30:.1f} GiB"
-    )
-    ratios = "{speedup:.2f}, and {speedup_without_old_pass:.2f} without that pass".format(**result)
-    return f"{line('PyTorch step', times, about)}\n{line('speedup', ratios)}"
+def comparison(case: Result) -> str:
+    """Formats a case as a table with a column for each side. The counts cover all steps."""
+    sides = case["sides"]
+    about = "{model}, {layers} layers, {dtype}, LoRA rank {lora_rank}, {trials} trials a step"
+    lines = [
+        "",
+        line(case["case"], f"{CASES[case['case']]}, {case['size']}", about.format(**case)),
+        line("device", "{device}, {cores} CPU core(s)".format(**case["machine"])),
+    ]
+
+    def add_row(label: str, cells: list[str]) -> None:
+        lines.append(line(label, "".join(f"{cell:<18}" for cell in cells)).rstrip())
+
+    add_row("", list(sides))
+    for key, (label, unit) in _COMPARED.items():
+        cells = []
+        for side in sides.values():
+            ratio = f" ({side['ratios'][key]:.2f}x)" if "ratios" in side else ""
+            cells.append(f"{side[key] / unit:.1f}{ratio}")
+        add_row(label, cells)
+    for key in ("replies", "prompt_tokens", "reply_tokens", "updates"):
+        totals = [sum(step[key] for step in side["steps"]) for side in sides.values()]
+        add_row(key.replace("_", " "), [f"{total:,}" for total in totals])
+    add_row("trained weights", [f"{side['trained_weights']:,}" for side in sides.values()])
+    peers = [name for name in sides if name != OURS]
+    if peers:
+        best = min(peers, key=lambda name: sides[name]["step_seconds"])
+        ratio = sides[best]["ratios"]["step_seconds"]
+        lines.append(line("fastest peer", f"{best}, whose step takes {ratio:.2f} times ours"))
+    compiling = sum(step["compile_seconds"] for step in sides[OURS]["steps"][1:])
+    if compiling >= 0.1:
+        text = f"our later steps include {compiling:.1f} s of compiling; try more --steps"
+        lines.append(line("note", text))
+    return "\n".join(lines)

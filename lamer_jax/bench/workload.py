@@ -1,4 +1,4 @@
-"""The workloads of `lamer bench train`. This module does not import JAX."""
+"""The workloads that check a machine. This module does not import JAX."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,14 @@ from lamer_jax.config.loading import load_config
 MODELS = {"qwen3-0.6b": "Qwen/Qwen3-0.6B", "qwen3-4b": "Qwen/Qwen3-4B", "qwen3-8b": "Qwen/Qwen3-8B"}
 LANES = (8, 32, 128)
 LORA_RANK = 32  # where full training does not fit
-# The keys that make a difference here, and that the baseline can follow.
+# The keys that make a difference here, and that the peers can follow.
 KEYS = (
     *("model.attention", "model.dtype", "model.lora.rank"),
     *("rollout.lanes", "rollout.prefill_lanes", "rollout.prefill_tokens"),
     *("train.tasks", "train.trials_per_task", "train.minibatch_trials"),
     *("train.microbatch_tokens", "train.remat"),
     *("trial.attempts", "trial.turns", "reply.max_tokens", "reply.reflection_tokens"),
+    *("reply.reasoning", "prompt.history_window"),
 )
 _PRESET = "minesweeper_qwen3_4b"
 # Random weights write an action only under the mask, and seldom win, so rewards are shaped.
@@ -37,7 +38,6 @@ class Workload(NamedTuple):
         return load_config(_PRESET, _COMMON | self.settings | overrides)
 
 
-# PyTorch's decoding takes most of the time, and goes with the turns and their longest replies.
 ACCELERATOR = Workload(
     {
         "trial.turns": 3,
