@@ -22,6 +22,8 @@ _ENVIRONMENT = {
     "TRL_EXPERIMENTAL_SILENCE": "1",
     "JAX_ENABLE_COMPILATION_CACHE": "false",
 }
+# PyTorch allocates each large tensor anew. This has glibc keep the memory, which saves page faults.
+_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def run(
@@ -34,6 +36,8 @@ def run(
     """
     print(f"{task}.", file=sys.stderr, flush=True)
     environment = os.environ | _ENVIRONMENT
+    if script == "trl_side":
+        environment = _KEEP_MEMORY | environment
     if not online:
         environment["HF_HUB_OFFLINE"] = "1"
     # TRL would use one GPU of several, and the others all of them.

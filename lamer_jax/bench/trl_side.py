@@ -155,7 +155,9 @@ def main() -> None:
     )
     lora = None
     if rank:
-        lora = peft.LoraConfig(r=rank, lora_alpha=options["lora_alpha"], target_modules="all-linear")
+        lora = peft.LoraConfig(
+            r=rank, lora_alpha=options["lora_alpha"], target_modules="all-linear"
+        )
     replay = Replay(work, one_conversation=options["peer"] == "trl-chat")
     trainer = Trainer(
         model=options["model"],

@@ -166,7 +166,7 @@ def _plan(args: Sequence[str]) -> None:
 
 
 def _bench(args: Sequence[str]) -> None:
-    """`bench env` times the games beside their peers; `bench train` checks and times a device."""
+    """`bench env` times the games beside their peers, and `bench train` the trainer."""
     if not args or args[0] not in ("env", "train"):
         if {"--help", "-h"} & set(args):
             raise HelpWanted("Each has a --help of its own.")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from lamer_jax.algorithm.models import known_shapes
-from lamer_jax.bench import generation, limits, noise, sides, train, train_report, workload
+from lamer_jax.bench import generation, limits, sides, train, workload
 from lamer_jax.bench.random_arrays import random_like
 from lamer_jax.cli.main import main
 from lamer_jax.errors import LamerError
@@ -26,15 +26,14 @@ PLAIN = Kernels("cpu", "plain", "plain")
 
 @pytest.mark.slow
 @pytest.mark.heavy
-def test_the_whole_command_without_a_network():
-    pytest.importorskip("torch")
+def test_the_check_of_a_machine_without_a_network():
     settings = {"model.attention": "plain", "model.lora.rank": 4, "trial.turns": 1}
     settings |= {"train.trials_per_task": 2, "train.minibatch_trials": 2}
-    flags = "--model=qwen3-0.6b", "--layers=1", "--json"
+    flags = "--model=qwen3-0.6b", "--layers=1", "--against=none", "--json"
     output = finish(start("bench", "train", *flags, settings=settings, env={"HF_HUB_OFFLINE": "1"}))
     result = json.loads(output.splitlines()[-1])
     assert len(result["checks"]) == 5 and all(row["ok"] for row in result["checks"].values())
-    assert output.index("logprob_gap") < output.index("tokens/s") < output.index("speedup")
+    assert output.index("logprob_gap") < output.index("tokens/s")
     assert result["attention"].startswith("plain") and "1 of 28 layers" in output
 
     assert [(row["lanes"], row["tokens"]) for row in result["decoding"]] == [
@@ -47,22 +46,22 @@ def test_the_whole_command_without_a_network():
     assert result["decoding"][0]["bytes"] == 4 * (4 * weights + keys * 2 * 8 * 128)
     assert result["prefill"]["tokens"] == 8 * 127
     assert result["bandwidth"]["source"] == result["flops"]["source"] == "measured"
-
-    ours, theirs = result["step"], result["baseline"]
-    assert ours["reply_tokens"] == theirs["reply_tokens"] and theirs["gap_to_ours"] < 1e-4
-    assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-3)
-    assert result["speedup"] == theirs["seconds"] / ours["seconds"]
+    assert result["step"]["trials"] == 2 and result["cases"] == {}
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "Give --model. Choose from qwen3-0.6b, qwen3-4b, qwen3-8b."),
         ("--model=llama", "Unknown --model 'llama'"),
         ("--model=qwen3-8b --layers=37", "use 1 to 36"),
         ("--model=qwen3-0.6b --layers=0", "use 1 to 28"),
         ("--model=qwen3-4b --layers=few", "--layers"),
-        ("--model=qwen3-4b --against=vllm", "torch|none"),
+        ("--model=qwen3-4b --against=torch", "Choose from trl, trl-chat, trl-vllm, tunix"),
+        ("--case=questions,chess", "Unknown --case 'chess'"),
+        ("--size=huge", "Unknown --size 'huge'"),
+        ("--steps=1", "--steps"),
+        ("--tunix-python=/no/python", "is no program"),
+        ("--tunix-python=sh --config.model.lora.rank=0", "only with LoRA"),
         ("--model=qwen3-4b --config.sampling.top_k=5", "cannot vary sampling.top_k"),
         ("--model=qwen3-4b --config.model.dtype=float16", "bfloat16"),
         ("--model=qwen3-4b --lanes=4", "Unknown flag --lanes"),
@@ -137,7 +136,7 @@ def in_this_process(monkeypatch):
     monkeypatch.setattr("lamer_jax.algorithm.models.known_shapes", lambda: shapes)
     monkeypatch.setattr(workload, "LANES", (2,))
     monkeypatch.setattr(sides, "run", lambda side, module, folder: train.measure(folder))
-    flags = "--model=qwen3-4b", "--json", "--config.model.attention=plain"
+    flags = "--model=qwen3-4b", "--against=none", "--json", "--config.model.attention=plain"
     return lambda: main(["bench", "train", *flags, "--config.trial.turns=1"])
 
 
@@ -169,13 +168,6 @@ def test_nan_fails_a_check():
         train.require("logprob_gap", float("nan"), 0.05, PLAIN)
 
 
-def test_sides_that_disagree_get_no_ratio():
-    ours = {"dtype": "float32", "reply_tokens": 9, "loss": 0.5, "grad_norm": 2.0}
-    sides.check_agreement(ours, ours | {"gap_to_ours": 1e-5})
-    with pytest.raises(LamerError, match="log-probabilities"):
-        sides.check_agreement(ours, ours | {"gap_to_ours": 0.01})
-
-
 @pytest.mark.parametrize(
     ("name", "billions", "unread"),
     [("Qwen/Qwen3-0.6B", 0.596, 0), ("Qwen/Qwen3-4B", 4.022, 0), ("Qwen/Qwen3-8B", 8.191, 0.622)],
@@ -202,11 +194,6 @@ def test_a_data_sheet_counts_only_for_its_card_and_dtype(monkeypatch):
     assert limits.flops(h100, "float32") == limits.flops(pcie, "bfloat16") == (7.0, "measured")
 
 
-def test_a_missing_baseline_is_explained():
-    text = train_report.baseline({"baseline": None, "no_baseline": "torch is not installed."})
-    assert "not run: torch is not installed." in text and "speedup" not in text
-
-
 def test_random_matrices_have_full_rank_and_do_not_repeat():
     a, b = map(np.asarray, random_like([jax.ShapeDtypeStruct((256, 1024), "float32")] * 2))
     assert abs(a.mean()) < 0.01 and a.var() == pytest.approx(1 / 3, rel=0.01)
@@ -214,10 +201,3 @@ def test_random_matrices_have_full_rank_and_do_not_repeat():
     # Marchenko and Pastur: independent entries give singular values of 32 ± 16 deviations.
     values = np.linalg.svd(a / a.std(), compute_uv=False)
     assert values.min() > 15 and values.max() < 49
-
-
-def test_torch_draws_the_same_numbers():
-    torch = pytest.importorskip("torch")
-    index, salt = np.arange(0, 622_329_856, 99_991, dtype=np.int32), noise.salt("lm_head.weight")
-    theirs = noise.uniform(torch.tensor(index), salt).numpy()
-    np.testing.assert_array_equal(jax.jit(noise.uniform)(index, salt), theirs)
