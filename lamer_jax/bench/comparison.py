@@ -14,7 +14,7 @@ from lamer_jax.config.files import to_yaml
 
 OURS = "lamer-jax"
 RATIOS = ("step_seconds", "first_step_seconds", "two_steps_seconds", "peak_bytes")
-_CPU_MICROBATCH = 1024  # tokens; the fastest that was found for the peers
+_CPU_MICROBATCH = 512  # tokens; the fastest that was found for TRL
 _ACCELERATOR_MICROBATCH = 4096
 
 

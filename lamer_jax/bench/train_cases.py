@@ -32,7 +32,8 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
         "minesweeper": {
             "train.tasks": 1,
             "train.trials_per_task": 4,
-            "trial.turns": 3,
+            "trial.attempts": 2,
+            "trial.turns": 2,
             "reply.reasoning": False,
             "reply.max_tokens": 16,
             "reply.reflection_tokens": 32,

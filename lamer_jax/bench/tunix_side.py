@@ -169,7 +169,7 @@ def main() -> None:
             temperature=1.0,
         ),
     )
-    with mesh:
+    with mesh:  # Tunix reads the mesh from this context.
         model = _load_model(options, mesh)
         cluster = Replay(work, actor=model, tokenizer=Ids(), cluster_config=config)
         learner = grpo_learner.GRPOLearner(

@@ -30,8 +30,7 @@ def test_the_peers_repeat_our_trials_without_a_network(tmp_path):
         peers.append("tunix")
         flags.append(f"--tunix-python={os.environ['LAMER_TEST_TUNIX']}")
     flags.append(f"--against={','.join(peers)}")
-    settings = {"model.lora.rank": 4, "trial.attempts": 2, "trial.turns": 2}
-    settings |= {"reply.max_tokens": 24, "model.dtype": "float32"}
+    settings = {"model.lora.rank": 4, "reply.max_tokens": 24, "model.dtype": "float32"}
     output = finish(start("bench", "train", *flags, settings=settings, env={"HF_HUB_OFFLINE": "1"}))
     figures = json.loads(output.splitlines()[-1])["cases"]["minesweeper"]["sides"]
     assert list(figures) == ["lamer-jax", *peers]
@@ -76,11 +75,11 @@ def test_a_step_is_the_median_of_those_after_the_first():
 @pytest.mark.parametrize("size", train_cases.SIZES)
 @pytest.mark.parametrize("case", train_cases.CASES)
 def test_our_side_has_one_update_automatic_sizes_and_no_cache(case, size, tmp_path):
-    config = train_cases.case_config(case, size, {"trial.attempts": "2"}, tmp_path)
+    config = train_cases.case_config(case, size, {"trial.attempts": "4"}, tmp_path)
     assert config.train.minibatch_trials == config.train.trials
     assert config.rollout.lanes == config.train.microbatch_tokens == "auto"
     assert config.cluster.compilation_cache is None
-    assert config.trial.attempts == {"questions": 1, "minesweeper": 2}[case]
+    assert config.trial.attempts == {"questions": 1, "minesweeper": 4}[case]
 
 
 def test_the_report_names_the_fastest_peer_and_any_late_compiling():
