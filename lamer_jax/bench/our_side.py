@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import transformers
 
 import lamer_jax
 from envs_jax.minesweeper import MineSweeper
@@ -32,6 +31,8 @@ def main() -> None:
     lamer_jax.train(config, "run", progress=False, callback=after_step)
 
     # The clock has stopped, so the rest takes no part in the times.
+    import transformers
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.name)
     work = [_replies(batch, tokenizer) for *_, batch in seen.values()]
     Path("work.json").write_text(json.dumps(work))

@@ -55,11 +55,12 @@ def run(args: Sequence[str]) -> None:
         except LamerError as error:
             result["error"] = str(error)
     result["seconds_in_all"] = time.perf_counter() - start
+    if not result["error"]:
+        print(train_report.line("in all", f"{result['seconds_in_all']:.0f} s"), file=out)
     if as_json:  # Also after a failure, with what has been measured until then.
         print(json.dumps(result))
     if result["error"]:
         raise LamerError(result["error"])
-    print(train_report.line("in all", f"{result['seconds_in_all']:.0f} s"), file=out)
 
 
 def _check_machine(result: dict[str, Any], layers: int | None, folder: Path, as_json: bool) -> None:
