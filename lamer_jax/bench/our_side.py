@@ -13,22 +13,25 @@ from typing import Any
 import jax
 import numpy as np
 
-import lamer_jax
 from envs_jax.minesweeper import MineSweeper
 from lamer_jax.algorithm.build import assemble
+from lamer_jax.config.loading import load_config
+from lamer_jax.errors import LamerError
+from lamer_jax.rollout.trials import Trials
+from lamer_jax.training.trainer import train
 
 _KEPT = ("tokens", "prompt_length", "reply_length", "reflection", "before", "after")
 
 
 def main() -> None:
     """Trains, and writes the figures and the work of each step."""
-    config = lamer_jax.load_config("config.yaml")
+    config = load_config("config.yaml")
     seen = {}  # by step, as a run may repeat one with larger token limits
 
-    def after_step(row: dict[str, Any], trials: lamer_jax.Trials) -> None:
+    def after_step(row: dict[str, Any], trials: Trials) -> None:
         seen[row["step"]] = time.time(), row, jax.device_get(trials.only(*_KEPT))
 
-    lamer_jax.train(config, "run", progress=False, callback=after_step)
+    train(config, "run", progress=False, callback=after_step)
 
     # The clock has stopped, so the rest takes no part in the times.
     import transformers
@@ -60,7 +63,7 @@ def main() -> None:
     Path("figures.json").write_text(json.dumps(figures))
 
 
-def _replies(batch: lamer_jax.Trials, tokenizer: Any) -> list[list[dict[str, Any]]]:
+def _replies(batch: Trials, tokenizer: Any) -> list[list[dict[str, Any]]]:
     """Returns each trial's replies, in order.
 
     A reply has the ids of its `prompt`, its `length`, and whether it is a `reflection`. All but
@@ -99,7 +102,7 @@ def _message(board: np.ndarray, prompt: list[int], tokenizer: Any) -> list[int]:
 if __name__ == "__main__":
     try:
         main()
-    except lamer_jax.LamerError as error:
+    except LamerError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:  # The parent process reports the interruption.
         sys.exit(130)

@@ -109,7 +109,7 @@ def _batch_sizes(work: list[list[Trial]], options: dict[str, Any]) -> tuple[int,
     if options["peer"] == "trl-chat":
         rows = len(work[0])
         lengths = [
-            sum(len(reply.get("message", reply["prompt"])) + reply["length"] for reply in trial)
+            sum(len(reply.get("message") or reply["prompt"]) + reply["length"] for reply in trial)
             for trial in work[0]
         ]
     else:
