@@ -14,7 +14,7 @@ from lamer_jax.config import EvalConfig, SamplingConfig, TrialConfig
 from lamer_jax.learn.old_policy import with_policy_hash
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import Hardware
-from lamer_jax.rollout.loop import Probe, rollout
+from lamer_jax.rollout.loop import ReplyLimit, rollout
 from lamer_jax.rollout.progress import MemoryOverride
 from lamer_jax.rollout.scripted import Examples, Script
 from lamer_jax.rollout.sizes import RolloutSizes
@@ -49,7 +49,7 @@ class Rollouts:
     def __init__(self, spec: RolloutSpec) -> None:
         self._spec = spec
         self._eval_tasks = EvaluationTasks(spec.game, spec.eval)
-        self.training = Program(self._training, static=("sizes", "probe"))
+        self.training = Program(self._training, static=("sizes", "reply_limit"))
         self.evaluation = Program(self._evaluation, static=("sizes", "count"))
         self.from_start = Program(self._from_start, static=("sizes",))
         self.demonstration = Program(
@@ -71,7 +71,7 @@ class Rollouts:
         host: Any = None,
         *,
         sizes: RolloutSizes,
-        probe: Probe | None = None,
+        reply_limit: ReplyLimit | None = None,
     ) -> Trials:
         """Returns the [tasks, trials, steps] of a training batch."""
         spec = self._spec
@@ -80,7 +80,7 @@ class Rollouts:
         group_keys = seeds.fold(seeds.derive(key, seeds.TRAIN_TRIALS, step), tasks)
         play = self._play(spec.dialogue.for_training(spec.trial), host, "train", spec.sampling)
         played, _ = play(
-            params, task_keys, seeds.fold(group_keys, trials), sizes=sizes, probe=probe
+            params, task_keys, seeds.fold(group_keys, trials), sizes=sizes, reply_limit=reply_limit
         )
         return with_policy_hash(params, played, spec.hardware.kernels)
 

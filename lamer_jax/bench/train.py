@@ -31,7 +31,6 @@ from lamer_jax.distributed import cuda
 from lamer_jax.errors import LamerError, exhausted, first_line
 from lamer_jax.model import kernel_check
 from lamer_jax.model.attention import Kernels
-from lamer_jax.rollout.loop import Probe
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.runtime import out_of_memory
 from lamer_jax.sizing.devices import capacity
@@ -90,10 +89,10 @@ class Benchmark:
         )
         self.check_attention(env)
 
-        probe = Probe(_reply_limits(work.mean_reply))
+        reply_limit = _reply_limits(work.mean_reply)
         traces: dict[str, Callable[[], Any]] = {
             "update": lambda: lowering.update(env),
-            "rollout": lambda: lowering.rollout(env, probe=probe),
+            "rollout": lambda: lowering.rollout(env, reply_limit=reply_limit),
             "prefill": lambda: generator.traced_prefill(work.prefill_lanes),
         }
         for lanes in workload.LANES:
@@ -257,7 +256,7 @@ class Benchmark:
 
 
 def _reply_limits(mean_reply: int | None) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    """Returns a `Probe.limit` that gives each reply a log-normal limit, at which the mask ends it.
+    """Returns a `ReplyLimit` that gives each reply a log-normal limit, at which the mask ends it.
 
     If `mean_reply` is None, each reply keeps its usual limit.
     """

@@ -26,14 +26,8 @@ from lamer_jax.text.game import INVALID
 from lamer_jax.text.ids import Ids
 from lamer_jax.text.writer import Attempt
 
-
-class Probe(NamedTuple):
-    """What a benchmark may add to a rollout."""
-
-    # (a step's key, its usual limit) -> the most tokens of its reply, no more than `max_reply`
-    limit: Callable[[jax.Array, jax.Array], jax.Array] = lambda key, usual: usual
-    # (the phase that has just ended, int[lanes]) -> the same numbers
-    mark: Callable[[str, jax.Array], jax.Array] = lambda phase, numbers: numbers
+# For a benchmark: (a step's key, its usual limit) -> the most tokens of its reply, up to `max_reply`
+ReplyLimit = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class _Loop(NamedTuple):
@@ -58,7 +52,7 @@ def rollout(
     sampling: SamplingConfig,
     sizes: RolloutSizes,
     hardware: Hardware,
-    probe: Probe | None = None,
+    reply_limit: ReplyLimit | None = None,
     overrides: MemoryOverride | None = None,
     environment: int = 0,
 ) -> tuple[Trials, Attempt | None]:
@@ -75,9 +69,7 @@ def rollout(
     together = math.gcd(per_task, trial_keys.size // hardware.replicas)
     task_keys = jax.tree.map(lambda x: jnp.repeat(x, per_task // together, 0), task_keys)
     keys = task_keys, trial_keys.reshape(-1, together)
-    play = functools.partial(
-        _play, dialogue, split, sampling, sizes, hardware.kernels, probe or Probe()
-    )
+    play = functools.partial(_play, dialogue, split, sampling, sizes, hardware.kernels, reply_limit)
     by_replica = jax.P(TABLE["trials"])
     specs = hardware.specs(model), by_replica, by_replica, by_replica
     trials, memories = hardware.on_each(play, specs, by_replica)(model, *keys, overrides)
@@ -92,7 +84,7 @@ def _play(
     sampling: SamplingConfig,
     sizes: RolloutSizes,
     kernels: Kernels,
-    probe: Probe,
+    reply_limit: ReplyLimit | None,
     model: Decoder,
     task_keys: jax.Array,
     trial_keys: jax.Array,
@@ -134,7 +126,7 @@ def _play(
         restarted = jax.vmap(functools.partial(progress.restart, dialogue))(now, starts)
         return select(wanted, restarted, now)
 
-    # These two are called before the loop and in it. With `jit` they are traced only once.
+    # This and `close_contexts` are called before the loop and in it. `jit` traces them only once.
     @jax.jit
     @jax.named_scope("prompt")
     @jax.vmap
@@ -143,7 +135,9 @@ def _play(
         key = jax.random.fold_in(trial_keys.ravel()[jnp.minimum(trial, count - 1)], now.step)
         prompt, dropped = progress.prompt(dialogue, now)
         legal = dialogue.legal(now.state)
-        limit = probe.limit(key, dialogue.grammar.limit(now.reflection))
+        limit = dialogue.grammar.limit(now.reflection)
+        if reply_limit is not None:
+            limit = reply_limit(key, limit)
         return generate.open_context(
             dialogue, prompt, dropped, now.reflection, legal, limit, key, in_cache
         )
@@ -155,28 +149,16 @@ def _play(
         same = trial[:, None] // per_task == trial // per_task
         return jnp.where(same, trial, trial.max() + 1).argmin(-1)
 
-    def mark(phase: str, context: Context) -> Context:
-        """Tells the probe that a phase has ended."""
-        return context._replace(filled=probe.mark(phase, context.filled))
-
     def iterate(queue: Round, loop: _Loop) -> _Loop:
         """Prefills, decodes, applies the finished replies, and gives free lanes new trials."""
         trial = queue.trial(loop.ticket)
         active = trial < count
-        context = mark("game", loop.context)
-        context, cache = prefill(model, sizes, kernels, context, loop.cache, active, donors(trial))
-        context, cache = generate.decode(
-            model,
-            dialogue.grammar,
-            sampling,
-            kernels,
-            mark("prefill", context),
-            cache,
-            active,
-            quorum,
-            group=group,
+        context, cache = prefill(
+            model, sizes, kernels, loop.context, loop.cache, active, donors(trial)
         )
-        context = mark("decode", context)
+        context, cache = generate.decode(
+            model, dialogue.grammar, sampling, kernels, context, cache, active, quorum, group=group
+        )
 
         replied = active & generate.finished(dialogue.grammar, context)
         first = jax.vmap(progress.first_turn)(loop.progress)

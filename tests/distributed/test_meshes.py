@@ -136,7 +136,6 @@ def test_two_processes_start_from_an_earlier_run_and_obey_its_callback(single, t
 
 
 @pytest.mark.slow
-@pytest.mark.ci
 def test_a_checkpoint_from_four_devices_resumes_on_one_and_on_two(single, tmp_path):
     reference, four = single("qwen3"), tmp_path / "4"
     finish(train_like(reference, four, settings=mesh(1, 2, 2), devices=4))

@@ -78,7 +78,7 @@ def little_memory(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "noticed", ["before", pytest.param("while running", marks=[pytest.mark.slow, pytest.mark.ci])]
+    "noticed", ["before", pytest.param("while running", marks=pytest.mark.slow)]
 )
 def test_a_run_that_has_less_memory_than_estimated_goes_on_with_smaller_sizes(
     reference, little_memory, tmp_path, monkeypatch, capsys, noticed
