@@ -26,7 +26,7 @@ from lamer_jax.text.game import INVALID
 from lamer_jax.text.ids import Ids
 from lamer_jax.text.writer import Attempt
 
-# For a benchmark: (a step's key, its usual limit) -> the most tokens of its reply, up to `max_reply`
+# For a benchmark: (a step's key, its usual limit) -> its reply's limit, at most `max_reply`
 ReplyLimit = Callable[[jax.Array, jax.Array], jax.Array]
 
 
