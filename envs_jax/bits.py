@@ -41,15 +41,6 @@ class Bits(NamedTuple):
         counts = [jax.lax.population_count(word).astype(jnp.int32) for word in self.words]
         return functools.reduce(operator.add, counts)
 
-    def first(self) -> "Bits":
-        """Returns the lowest cell of each set, as a set. It is empty if the set is."""
-        words = []
-        found = jnp.array(False)
-        for word in self.words:
-            words.append(jnp.where(found, 0, word & -word))
-            found |= word != 0
-        return Bits(tuple(words))
-
     def only_if(self, condition: Any) -> "Bits":
         """Returns each set where the boolean `condition` holds, and the empty set elsewhere."""
         return jax.tree.map(lambda word: jnp.where(condition, word, 0), self)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from envs_jax import threefry, tiles
-from envs_jax.batching import first_success, fixed_point, while_loop
+from envs_jax.batching import first_success, fixed_point
 from envs_jax.bits import Bits, Grid
 from envs_jax.game import Reward, check_reward, compiled
 from envs_jax.splits import Split, in_split
@@ -24,8 +24,6 @@ CLOSED = 10
 # A draw lands in the smallest split one time in eight, so all miss about once in 10^15 resets.
 _MAX_DRAWS = 256
 _MAX_SIZE = 32
-# Up to this size a state lists what each click opens. The list grows with the size's fourth power.
-_MAX_SMALL_SIZE = 8
 
 
 class State(NamedTuple):
@@ -34,7 +32,6 @@ class State(NamedTuple):
     cells: jax.Array  # int8[size * size]: MINE, or the number of adjacent mines
     mines: Bits
     empty: Bits  # the cells with no adjacent mine
-    opens: jax.Array | None  # on a small board, the cells that each click opens: see `_list_clicks`
     closed: Bits
     done: jax.Array  # bool[]
     won: jax.Array  # bool[]
@@ -96,23 +93,14 @@ class MineSweeper:
         pack = self._grid.pack
         mine_set = pack(mines.ravel())
         empty = pack(np.ones(self.num_actions, bool)) - self._with_neighbours(mine_set)
-        opens = self._list_clicks(empty) if self.size <= _MAX_SMALL_SIZE else None
-        false = jnp.array(False)
-        state = State(cells, mine_set, empty, opens, Bits(()), false, false)
-        return _with_closed(state, pack(closed.ravel()))
+        return _state_with_outcome(cells, mine_set, empty, pack(closed.ravel()))
 
     @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
         """Opens one cell, and every cell that follows from it. Returns the state and reward."""
-        action = jnp.int32(action)
-        clicked = (self._grid.one(action) & state.closed).only_if(~state.done)
-        if state.opens is None:
-            reached = self._flood(clicked, state.empty)
-        else:
-            row = jnp.where(clicked.any(), action, self.num_actions)
-            reached = Bits(tuple(state.opens.at[row].get(mode="clip", wrap_negative_indices=False)))
-        new = reached & state.closed
-        after = _with_closed(state, state.closed - new)
+        clicked = (self._grid.one(jnp.int32(action)) & state.closed).only_if(~state.done)
+        new = self._flood(clicked, state.empty) & state.closed
+        after = _state_with_outcome(state.cells, state.mines, state.empty, state.closed - new)
         reward = jnp.float32(0)
         if self.reward == "shaped":
             reward = jnp.where((new - clicked).any(), 2, jnp.where(new.any(), 0.5, reward - 1))
@@ -158,26 +146,7 @@ class MineSweeper:
             return region | self._with_neighbours(region & empty)
 
         # A large board has many words, and would take long to compile unrolled.
-        return fixed_point(grow, seed, empty, unroll=4 if self.size <= _MAX_SMALL_SIZE else 1)
-
-    @compiled
-    def _list_clicks(self, empty: Bits) -> jax.Array:
-        """Returns the cells that each click opens on a closed board, as [size * size + 1, words].
-
-        A row holds the words of one `Bits`. The last row is empty, and stands for a click that does
-        nothing. The list takes one flood fill for each region of connected empty cells, and saves
-        one in every step.
-        """
-        clicks = self._grid.one(np.arange(self.num_actions + 1))
-
-        def add_region(carry: tuple[Bits, Bits]) -> tuple[Bits, Bits]:
-            remaining, opens = carry
-            region = self._flood(remaining.first(), empty)
-            starts_flood = (clicks & region & empty).any()
-            return remaining - region, opens | region.only_if(starts_flood)
-
-        _, opens = while_loop(lambda carry: carry[0].any(), add_region, (empty, clicks))
-        return jnp.stack(opens.words, axis=-1)
+        return fixed_point(grow, seed, empty, unroll=4 if self.size <= 8 else 1)
 
     def _draw_layout(self, key: jax.Array, split: Split) -> jax.Array:
         """Returns bool[size * size]: the mines of a layout of `split`, by rejection sampling."""
@@ -222,8 +191,8 @@ def _neighbourhood_sum(cells: jax.Array) -> jax.Array:
     return x[:, :-2] + x[:, 1:-1] + x[:, 2:]
 
 
-def _with_closed(state: State, closed: Bits) -> State:
-    """Returns `state` with these cells closed, and with the `done` and `won` that follow."""
-    lost = (state.mines - closed).any()
-    won = ~(closed - state.mines).any() & ~lost
-    return state._replace(closed=closed, done=won | lost, won=won)
+def _state_with_outcome(cells: jax.Array, mines: Bits, empty: Bits, closed: Bits) -> State:
+    """Returns the state of this board, with `done` and `won` derived from its open cells."""
+    lost = (mines - closed).any()
+    won = ~(closed - mines).any() & ~lost
+    return State(cells, mines, empty, closed, done=won | lost, won=won)

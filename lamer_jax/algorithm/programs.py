@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from lamer_jax.distributed import hosts
+from lamer_jax.distributed.signals import COMPILING_THREAD
 from lamer_jax.errors import LamerError, exhausted, first_line
 from lamer_jax.sizing import devices
 
@@ -91,7 +93,7 @@ class Runner:
         if is_traced(call.args):
             return program.nested(*call.args, **call.static)
         signature = call.signature()
-        if (program, signature) in self._ahead:
+        if self._ahead:
             self.wait()
         if signature not in program.compiled:
             program.compiled[signature] = self._compile(call)
@@ -105,7 +107,7 @@ class Runner:
 
         Only XLA works in other threads. Tracing stays in this one, as it runs the user's code.
         """
-        pool = ThreadPoolExecutor(_SIDE_BY_SIDE, thread_name_prefix="compile")
+        pool = ThreadPoolExecutor(min(_SIDE_BY_SIDE, os.cpu_count() or 1), COMPILING_THREAD)
         with self._counting():
             for call in calls:
                 program, signature = call.program, call.signature()

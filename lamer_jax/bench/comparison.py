@@ -11,6 +11,7 @@ from typing import Any
 from lamer_jax.bench import sides, train_cases
 from lamer_jax.config import Config
 from lamer_jax.config.files import to_yaml
+from lamer_jax.errors import LamerError
 
 OURS = "lamer-jax"
 RATIOS = ("step_seconds", "first_step_seconds", "two_steps_seconds", "peak_bytes")
@@ -49,6 +50,7 @@ class Comparison:
         for case in self.cases:
             config = train_cases.case_config(case, size, settings | self.overrides, folder)
             (folder / case).mkdir()
+            figures, failures = self._time_case(case, config, setting["platform"], folder / case)
             yield setting | {
                 "case": case,
                 "size": size,
@@ -56,16 +58,21 @@ class Comparison:
                 "dtype": config.model.dtype,
                 "lora_rank": config.model.lora.rank,
                 "trials": config.train.trials,
-                "sides": self._time_case(case, config, setting["platform"], folder / case),
+                "overrides": train_cases.applied(case, self.overrides),
+                "sides": figures,
+                "failures": failures,
             }
 
     def _time_case(
         self, case: str, config: Config, platform: str, folder: Path
-    ) -> dict[str, sides.Figures]:
-        """Returns each side's figures. A peer's `ratios` are its figures over ours."""
+    ) -> tuple[dict[str, sides.Figures], list[str]]:
+        """Returns each side's figures, and an error message for each peer that has none.
+
+        A peer's `ratios` are its figures over ours.
+        """
         (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
         ours = sides.measure(f"Timing {OURS} on {case}", "our_side", folder)
-        figures = {OURS: ours}
+        figures, failures = {OURS: ours}, []
         usual_microbatch = _CPU_MICROBATCH if platform == "cpu" else _ACCELERATOR_MICROBATCH
         options = {
             "model": config.model.name,
@@ -83,14 +90,18 @@ class Comparison:
                 continue  # With a single turn, the two are the same.
             (folder / "options.json").write_text(json.dumps(options | {"peer": peer}))
             task = f"Timing {peer} on {case}"
-            if peer == "tunix":
-                python = self.tunix_python or sys.executable
-                theirs = sides.measure(task, "tunix_side", folder, python)
-            else:
-                theirs = sides.measure(task, "trl_side", folder)
-            sides.check_same_work(ours, theirs, peer, same_prompts=peer != "trl-chat")
+            try:
+                if peer == "tunix":
+                    python = self.tunix_python or sys.executable
+                    theirs = sides.measure(task, "tunix_side", folder, python)
+                else:
+                    theirs = sides.measure(task, "trl_side", folder)
+                sides.check_same_work(ours, theirs, peer, same_prompts=peer != "trl-chat")
+            except LamerError as error:
+                failures.append(str(error))
+                continue
             figures[peer] = theirs | {"ratios": {key: theirs[key] / ours[key] for key in RATIOS}}
-        return figures
+        return figures, failures
 
 
 def _cpu_has_bfloat16() -> bool:

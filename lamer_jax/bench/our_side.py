@@ -18,6 +18,7 @@ from lamer_jax.algorithm.build import assemble
 from lamer_jax.config.loading import load_config
 from lamer_jax.errors import LamerError
 from lamer_jax.rollout.trials import Trials
+from lamer_jax.runtime import out_of_memory
 from lamer_jax.training.trainer import train
 
 _KEPT = ("tokens", "prompt_length", "reply_length", "reflection", "before", "after")
@@ -32,8 +33,9 @@ def main() -> None:
         seen[row["step"]] = time.time(), row, jax.device_get(trials.only(*_KEPT))
 
     train(config, "run", progress=False, callback=after_step)
+    peak_bytes = out_of_memory.peak_bytes()
 
-    # The clock has stopped, so the rest takes no part in the times.
+    # The clock has stopped, so the rest takes no part in the times or the peak memory.
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.name)
@@ -57,7 +59,7 @@ def main() -> None:
         "steps": steps,
         "trained_weights": sum(weight.size for weight in trained),
         "devices": jax.device_count(),
-        "device_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+        "device_bytes": peak_bytes,
         "versions": {"jax": jax.__version__},
     }
     Path("figures.json").write_text(json.dumps(figures))

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import jax
+import safetensors
 
 from lamer_jax.algorithm.models import known_shapes
 from lamer_jax.bench.machine import describe_machine
@@ -39,3 +40,7 @@ if __name__ == "__main__":
         main(**json.loads(Path("options.json").read_text()))
     except LamerError as error:
         sys.exit(f"error: {error}")
+    except (OSError, safetensors.SafetensorError) as error:
+        sys.exit(f"error: Cannot write the model ({error}). Set TMPDIR to a folder with room.")
+    except KeyboardInterrupt:  # The parent process reports the interruption.
+        sys.exit(130)

@@ -49,9 +49,15 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
     },
 }
 # Prefixes of the keys that shape a trial of several replies, and so leave `questions` alone.
-_TRIAL_KEYS = ("trial.", "prompt.", "reply.reflection_tokens")
+TRIAL_KEYS = ("trial.", "prompt.", "reply.reflection_tokens")
 _QUESTIONS = "questions.jsonl"
 _GOODS = ("bolts", "lamps", "maps", "jars", "tiles", "brushes", "candles", "baskets")
+
+
+def applied(case: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of the user's overrides that apply to a case."""
+    skipped = TRIAL_KEYS if case == "questions" else ()
+    return {key: value for key, value in overrides.items() if not key.startswith(skipped)}
 
 
 def case_config(case: str, size: str, overrides: dict[str, Any], folder: Path) -> Config:
@@ -59,8 +65,8 @@ def case_config(case: str, size: str, overrides: dict[str, Any], folder: Path) -
 
     `folder` is where `write_questions` puts the dataset.
     """
+    overrides = applied(case, overrides)
     if case == "questions":
-        overrides = {k: v for k, v in overrides.items() if not k.startswith(_TRIAL_KEYS)}
         overrides["env.data"] = str(folder / _QUESTIONS)
     settings = _COMMON | _SETTINGS[case] | SIZES[size][case] | overrides
     trials = load_config(None, settings | {"train.minibatch_trials": 1}).train.trials

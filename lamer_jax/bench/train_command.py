@@ -1,5 +1,6 @@
 """The command `lamer bench train`. It leaves the device to the processes that it starts."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -7,7 +8,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from absl import flags
 
 from lamer_jax.bench import sides, train_cases, train_report, workload
 from lamer_jax.bench.comparison import Comparison
+from lamer_jax.config import Config
 from lamer_jax.config.flags import flag_names, parse_flags
 from lamer_jax.errors import LamerError
 
@@ -30,7 +32,8 @@ _PEERS = {
 _HELP = {
     "model": f"A hub name or a folder; by default {_SMOL}. {', '.join(workload.MODELS)} have "
     "random weights, need no network, and check the machine first.",
-    "against": f"Any of {','.join(_PEERS)}, or none. By default, all that are installed.",
+    "against": f"Any of {','.join(_PEERS)}, or none. By default, all that are installed, "
+    "except trl-vllm.",
     "case": f"Any of {','.join(train_cases.CASES)}. By default, both.",
     "size": "small or large. By default, small on a CPU and large elsewhere.",
     "tunix_python": "The Python of an environment that has Tunix.",
@@ -52,6 +55,8 @@ def run(args: Sequence[str]) -> None:
                 for case in comparison.run(Path(name)):
                     result["cases"][case["case"]] = case
                     print(train_report.comparison(case), file=out, flush=True)
+            failures = [text for case in result["cases"].values() for text in case["failures"]]
+            result["error"] = " ".join(failures) or None
         except LamerError as error:
             result["error"] = str(error)
     result["seconds_in_all"] = time.perf_counter() - start
@@ -160,6 +165,8 @@ def _peers(against: str | None, tunix_python: str | None) -> list[str]:
         return []
     peers = []
     for peer in _choices("against", against, list(_PEERS)):
+        if peer == "trl-vllm" and not against:  # It has never been run.
+            continue
         packages, fix = _PEERS[peer]
         missing = [name for name in packages if importlib.util.find_spec(name) is None]
         if not missing or (peer == "tunix" and tunix_python):
@@ -180,20 +187,39 @@ def _check_overrides(comparison: Comparison) -> None:
             )
     if comparison.overrides.get("model.dtype") == "auto":
         raise LamerError("model.dtype is auto, which the peers lack. Use float32 or bfloat16.")
-    # Which size applies depends on the device. What suits neither is refused at once.
+    for key in comparison.overrides:
+        if comparison.cases == ["questions"] and key.startswith(train_cases.TRIAL_KEYS):
+            raise LamerError(f"{key} does nothing in --case=questions. Leave it out.")
+    if comparison.model in workload.MODELS:
+        _valid_configs(
+            functools.partial(each.config, comparison.overrides)
+            for each in (workload.ACCELERATOR, workload.CPU)
+        )
     sizes = [comparison.size] if comparison.size else list(train_cases.SIZES)
-    for case in comparison.cases or ["minesweeper"]:
-        configs, errors = [], []
-        for size in sizes:
-            try:
-                configs.append(train_cases.case_config(case, size, comparison.overrides, Path()))
-            except LamerError as error:
-                errors.append(error)
-        if not configs:
-            raise errors[0]
+    for case in comparison.cases:
+        configs = _valid_configs(
+            functools.partial(train_cases.case_config, case, size, comparison.overrides, Path())
+            for size in sizes
+        )
         one_update = any(each.train.minibatch_trials == each.train.trials for each in configs)
         if "tunix" in comparison.peers and not (one_update and configs[0].model.lora.rank):
             raise LamerError(
                 "The benchmark runs Tunix only with LoRA and one update in a step. Leave it out of "
                 "--against, or remove model.lora.rank and train.minibatch_trials."
             )
+
+
+def _valid_configs(makers: Iterable[Callable[[], Config]]) -> list[Config]:
+    """Returns the configs that can be made, or raises the first error if there is none.
+
+    Which of them applies depends on the device, so only what suits none is refused at once.
+    """
+    configs, errors = [], []
+    for make in makers:
+        try:
+            configs.append(make())
+        except LamerError as error:
+            errors.append(error)
+    if not configs:
+        raise errors[0]
+    return configs

@@ -113,6 +113,9 @@ def comparison(case: Result) -> str:
         line(case["case"], f"{CASES[case['case']]}, {case['size']}", about.format(**case)),
         line("device", "{device}, {cores} CPU core(s)".format(**case["machine"])),
     ]
+    if case["overrides"]:
+        settings = ", ".join(f"{key}={value}" for key, value in case["overrides"].items())
+        lines.append(line("settings", settings))
 
     def add_row(label: str, cells: list[str]) -> None:
         lines.append(line(label, "".join(f"{cell:<18}" for cell in cells)).rstrip())

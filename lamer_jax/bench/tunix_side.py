@@ -8,6 +8,7 @@ import importlib.metadata
 import json
 import math
 import random
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -192,4 +193,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:  # The parent process reports the interruption.
+        sys.exit(130)

@@ -18,7 +18,7 @@ from lamer_jax.config.files import preset_text, presets, to_yaml
 from lamer_jax.config.flags import ADDRESS, HelpWanted, parse_flags, parse_with_config, with_trust
 from lamer_jax.config.loading import load_config
 from lamer_jax.distributed import cluster
-from lamer_jax.distributed.signals import Interrupted
+from lamer_jax.distributed.signals import Interrupted, exit_soon_if_compiling
 from lamer_jax.errors import LamerError, printable
 from lamer_jax.storage.workdir import Workdir
 
@@ -36,8 +36,14 @@ _COMPILER_ONLY = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
-    if argv is None:
-        argv = sys.argv[1:]
+    if argv is not None:
+        return _run(argv)
+    status = _run(sys.argv[1:])
+    exit_soon_if_compiling(status)
+    return status
+
+
+def _run(argv: Sequence[str]) -> int:
     command, *args = argv or ["--help"]
     hide_repeated_failures()
     try:

@@ -1,10 +1,14 @@
-"""Puts off Ctrl-C and SIGTERM until the run has been saved."""
+"""How a run stops: Ctrl-C and SIGTERM wait for a save, and an error waits for no compiler."""
 
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
+
+COMPILING_THREAD = "compile"  # how the names of the threads that compile ahead begin
+_GRACE_SECONDS = 3
 
 
 class Interrupted(KeyboardInterrupt):
@@ -36,3 +40,15 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in old_handlers.items():
             signal.signal(number, handler)
+
+
+def exit_soon_if_compiling(status: int) -> None:
+    """Keeps a command that has failed or been interrupted from waiting minutes for the compiler.
+
+    XLA cannot be stopped, and Python would wait for its threads before it exits.
+    """
+    if any(thread.name.startswith(COMPILING_THREAD) for thread in threading.enumerate()):
+        sys.stdout.flush()
+        timer = threading.Timer(_GRACE_SECONDS, os._exit, [status])
+        timer.daemon = True
+        timer.start()

@@ -21,8 +21,8 @@ def compile_for_steps(algorithm: Algorithm, key: jax.Array, step: int, last_step
 def compile_while_loading(algorithm: Algorithm, key: jax.Array, last_step: int) -> None:
     """Starts to compile for a new run that is about to read a pretrained model.
 
-    A process cannot end while XLA compiles. So the weight files are checked first, and a run that
-    could still fail at another input, such as a warm start, does not compile this early.
+    Python cannot end while XLA compiles. So the weight files are checked first, and a run that has
+    other inputs to read, such as a warm start, does not compile this early.
     """
     config, source = algorithm.config, algorithm.model.source
     if source.files is None or config.warm_steps or config.train.init_from:

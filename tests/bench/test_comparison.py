@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from lamer_jax.bench import sides, train_cases, train_report
+from lamer_jax.bench import sides, train_cases, train_command, train_report
 from lamer_jax.bench.random_folder import write_random_model
 from lamer_jax.cli.main import main
 from lamer_jax.errors import LamerError
@@ -90,10 +90,32 @@ def test_the_report_names_the_fastest_peer_and_any_late_compiling():
     ours = side(2) | {"steps": [STEP | {"compile_seconds": each} for each in (9, 1.5)]}
     case = {"case": "minesweeper", "size": "small", "model": "m", "layers": 2, "dtype": "float32"}
     case |= {"lora_rank": 16, "trials": 4, "machine": {"device": "a CPU", "cores": 2}}
+    case["overrides"] = {"trial.turns": "5"}
     text = train_report.comparison(
         case | {"sides": {"lamer-jax": ours, "a": side(8), "b": side(6)}}
     )
     assert "b, whose step takes 3.00 times ours" in text and "1.5 s of compiling" in text
+    assert "trial.turns=5" in text
+
+
+def test_a_peer_that_fails_leaves_the_figures_of_the_others(monkeypatch, capsys):
+    def prepare(task, script, folder, online):
+        setting = {"layers": 1, "platform": "cpu", "machine": {"device": "a CPU", "cores": 2}}
+        (folder / "figures.json").write_text(json.dumps(setting))
+
+    def measure(task, *_):
+        if "trl-chat" in task:
+            raise LamerError(f"{task} has failed.")
+        steps = [STEP | {"compile_seconds": 0}] * 2
+        return OURS | sides.times([10, 12]) | {"peak_bytes": 2**30, "steps": steps}
+
+    monkeypatch.setattr(sides, "run", prepare)
+    monkeypatch.setattr(sides, "measure", measure)
+    monkeypatch.setattr(train_command, "_peers", lambda *_: ["trl-chat", "trl"])
+    assert main(["bench", "train", "--json"]) == 2
+    result = json.loads(capsys.readouterr().out)
+    assert result["error"] == "Timing trl-chat on minesweeper has failed."
+    assert [list(case["sides"]) for case in result["cases"].values()] == [["lamer-jax", "trl"]] * 2
 
 
 def test_a_missing_peer_is_refused_with_its_extra(monkeypatch, capsys):

@@ -50,7 +50,7 @@ def test_random_play_follows_the_plain_rules(size, mines, reward):
 
 
 def test_every_click_on_a_partly_open_board_follows_the_plain_rules():
-    game, rng = MineSweeper(8, 6), np.random.default_rng(0)  # the largest that lists its clicks
+    game, rng = MineSweeper(8, 6), np.random.default_rng(0)
     mines = rng.random((30, 64)) < np.linspace(0, 0.25, 30)[:, None]
     opened = (rng.random((30, 64)) < 0.2) & ~mines
 

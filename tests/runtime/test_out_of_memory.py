@@ -51,9 +51,10 @@ def test_a_run_shows_its_sizes_and_resumes_where_others_are_chosen(
     assert_same_results(tmp_path, reference)
 
 
-def exhaust():
-    """Fails only when the program runs."""
-    return jax.lax.optimization_barrier(jnp.ones((2**23, 2**23)))  # 256 TiB
+def exhaust(passes):
+    """Returns a scalar, and fails only when the program runs. The loop needs its whole array."""
+    huge = jnp.ones((2**23, 2**23))  # 256 TiB
+    return jax.lax.fori_loop(0, passes, lambda i, x: x.at[i, i].add(x[0, i]), huge)[0, 0]
 
 
 @pytest.fixture
@@ -64,13 +65,13 @@ def little_memory(monkeypatch):
     def greedy_rollout(*args, sizes, **kwargs):
         trials, memories = rollout(*args, sizes=sizes, **kwargs)
         if sizes.lanes > 8:
-            trials = trials._replace(value=exhaust())
+            trials = trials._replace(value=trials.value + exhaust(trials.reply_length.max()))
         return trials, memories
 
     def greedy_update(state, batch, optimizer, setup, *rest):
         state, metrics = update(state, batch, optimizer, setup, *rest)
         if setup.microbatching.tokens > 128:
-            metrics["loss"] = exhaust()
+            metrics["loss"] = exhaust(state.step)
         return state, metrics
 
     monkeypatch.setattr(rollouts, "rollout", greedy_rollout)

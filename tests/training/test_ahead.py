@@ -66,9 +66,12 @@ def test_a_failure_ahead_is_left_to_the_run_of_that_call(monkeypatch):
 
 @pytest.mark.slow
 def test_a_second_start_takes_every_program_from_the_cache(tmp_path, monkeypatch):
+    """On four devices, where a sharding that was guessed wrong would compile a program twice."""
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.delenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")
     settings = TINY | {"train.steps": 1, "eval.every": 1, "eval.tasks": 4, "log.report": False}
+    settings |= {"train.tasks": 4, "mesh.data": 2, "mesh.fsdp": 2}
     settings["cluster.compilation_cache"] = str(tmp_path / "cache")
 
     def start(name):
@@ -81,3 +84,23 @@ def test_a_second_start_takes_every_program_from_the_cache(tmp_path, monkeypatch
     assert in_main_thread == [False] * len(large)
     compiled, hits = start("second")
     assert hits == len(compiled) > len(large)
+
+
+def test_no_program_runs_while_another_is_compiled_ahead():
+    runner, ready = Runner(), Program(lambda x: x - 1).call("it", np.int32(1))
+    runner.run(ready)
+    later = Program(lambda x: x * 3).call("it", np.int32(1))
+    runner.compile_ahead([later])
+    runner.run(ready)
+    assert later.signature() in later.program.compiled
+
+
+def test_a_command_that_has_failed_does_not_wait_for_the_compiler():
+    code = """
+import sys, threading
+from lamer_jax.cli.main import main
+threading.Thread(target=threading.Event().wait, name="compile_0").start()
+sys.exit(main())
+"""
+    done = subprocess.run([sys.executable, "-c", code, "nothing"], capture_output=True, timeout=120)
+    assert done.returncode == 2 and b"Unknown command" in done.stderr
