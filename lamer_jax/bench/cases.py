@@ -11,11 +11,8 @@ from lamer_jax.bench import peers
 from lamer_jax.bench.harness import Subject
 
 OURS = "envs_jax"
-WORKS = (
-    "resets",
-    "steps",
-    "auto-reset",
-)  # The last is steps, with a new task for a game that ends.
+# "auto-reset" is steps, with a new task for each game that ends.
+WORKS = ("resets", "steps", "auto-reset")
 _BOXOBAN_MOVES = 120  # the limit that is usual for Boxoban, and Jumanji's default
 
 

@@ -59,7 +59,7 @@ def main() -> None:
         "steps": steps,
         "trained_weights": sum(weight.size for weight in trained),
         "devices": jax.device_count(),
-        "device_bytes": peak_bytes,
+        "peak_bytes": peak_bytes,
         "versions": {"jax": jax.__version__},
     }
     Path("figures.json").write_text(json.dumps(figures))

@@ -10,7 +10,7 @@ import tokenizers
 
 from lamer_jax import text
 from lamer_jax.bench import train_cases
-from lamer_jax.model.architecture import Architecture
+from lamer_jax.model.architecture import Architecture, config_sizes
 from lamer_jax.model.files import WEIGHTS
 from lamer_jax.model.weights import abstract_decoder, file_name, named_leaves
 
@@ -35,13 +35,7 @@ def write_random_model(arch: Architecture, out: Path) -> None:
     config = {
         "model_type": "qwen3",
         "architectures": ["Qwen3ForCausalLM"],
-        "vocab_size": arch.vocab,
-        "hidden_size": arch.width,
-        "intermediate_size": arch.mlp,
-        "num_hidden_layers": arch.layers,
-        "num_attention_heads": arch.heads,
-        "num_key_value_heads": arch.kv_heads,
-        "head_dim": arch.head_size,
+        **config_sizes(arch),
         "tie_word_embeddings": arch.tied,
         "max_position_embeddings": 8192,
     }

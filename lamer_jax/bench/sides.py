@@ -64,7 +64,7 @@ def measure(task: str, script: str, folder: Path, python: str = sys.executable) 
     process_bytes = run(task, script, folder, python)
     figures = json.loads((folder / "figures.json").read_text())
     ends = [step.pop("end") - start for step in figures["steps"]]
-    figures["peak_bytes"] = figures.pop("device_bytes") or process_bytes
+    figures["peak_bytes"] = figures["peak_bytes"] or process_bytes  # A peer on a CPU gives none.
     return figures | times(ends)
 
 

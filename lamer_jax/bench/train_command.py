@@ -187,9 +187,10 @@ def _check_overrides(comparison: Comparison) -> None:
             )
     if comparison.overrides.get("model.dtype") == "auto":
         raise LamerError("model.dtype is auto, which the peers lack. Use float32 or bfloat16.")
-    for key in comparison.overrides:
-        if comparison.cases == ["questions"] and key.startswith(train_cases.TRIAL_KEYS):
-            raise LamerError(f"{key} does nothing in --case=questions. Leave it out.")
+    if comparison.cases == ["questions"]:
+        for key in comparison.overrides:
+            if key.startswith(train_cases.TRIAL_KEYS):
+                raise LamerError(f"{key} does nothing in --case=questions. Leave it out.")
     if comparison.model in workload.MODELS:
         _valid_configs(
             functools.partial(each.config, comparison.overrides)

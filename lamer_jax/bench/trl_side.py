@@ -174,7 +174,7 @@ def main() -> None:
         "steps": replay.steps,
         "trained_weights": trainer.get_num_trainable_parameters(),
         "devices": 1,
-        "device_bytes": None if on_cpu else torch.cuda.max_memory_allocated(),
+        "peak_bytes": None if on_cpu else torch.cuda.max_memory_allocated(),
         "microbatch_rows": microbatch,
         "versions": {each.__name__: each.__version__ for each in (trl, transformers, peft, torch)},
     }

@@ -185,7 +185,7 @@ def main() -> None:
         "steps": cluster.steps,
         "trained_weights": sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.LoRAParam))),
         "devices": jax.device_count(),
-        "device_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+        "peak_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
         "microbatch_rows": microbatch * _GROUP,
         "versions": {name: importlib.metadata.version(name) for name in packages},
     }

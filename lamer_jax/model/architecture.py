@@ -65,6 +65,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def config_sizes(arch: Architecture) -> dict[str, int]:
+    """Returns a model's sizes under the names that they have in a Hugging Face `config.json`."""
+    return {
+        "vocab_size": arch.vocab,
+        "hidden_size": arch.width,
+        "intermediate_size": arch.mlp,
+        "num_hidden_layers": arch.layers,
+        "num_attention_heads": arch.heads,
+        "num_key_value_heads": arch.kv_heads,
+        "head_dim": arch.head_size,
+    }
+
+
 def read_architecture(folder: Path) -> Architecture:
     """Reads `config.json`, and refuses whatever the decoder would compute wrongly."""
     import transformers

@@ -20,7 +20,7 @@ from lamer_jax.config import trust
 from lamer_jax.config.loading import check_trust
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.model import adapter as peft
-from lamer_jax.model.architecture import read_json
+from lamer_jax.model.architecture import config_sizes, read_json
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import INDEX, WEIGHTS
 from lamer_jax.model.weights import WeightFiles, abstract_decoder, file_name, named_leaves
@@ -182,13 +182,7 @@ def _describe_scratch(source: ModelSource, folder: Path) -> dict[str, Any]:
     return {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
-        "vocab_size": arch.vocab,
-        "hidden_size": arch.width,
-        "intermediate_size": arch.mlp,
-        "num_hidden_layers": arch.layers,
-        "num_attention_heads": arch.heads,
-        "num_key_value_heads": arch.kv_heads,
-        "head_dim": arch.head_size,
+        **config_sizes(arch),
         "rms_norm_eps": arch.norm_eps,
         "rope_theta": arch.rope_theta,
         "tie_word_embeddings": arch.tied,
