@@ -116,6 +116,8 @@ def _parse(args: Sequence[str]) -> tuple[Comparison, bool]:
         tunix_python=tunix_python,
     )
     _check_overrides(comparison)
+    if not peers and not options.against:
+        print(f"No peer is installed. {_PEERS['trl'][1]} to compare with TRL.", file=sys.stderr)
     return comparison, options.json
 
 
@@ -173,8 +175,6 @@ def _peers(against: str | None, tunix_python: str | None) -> list[str]:
             peers.append(peer)
         elif against:
             raise LamerError(f"--against={peer} needs {missing[0]}, which is not installed. {fix}.")
-    if not peers:
-        print(f"No peer is installed. {_PEERS['trl'][1]} to compare with TRL.", file=sys.stderr)
     return peers
 
 

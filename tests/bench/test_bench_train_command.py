@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from lamer_jax.algorithm.models import known_shapes
-from lamer_jax.bench import generation, limits, sides, train, workload
+from lamer_jax.bench import generation, limits, sides, train, train_command, workload
 from lamer_jax.bench.random_arrays import random_like
 from lamer_jax.cli.main import main
 from lamer_jax.errors import LamerError
@@ -67,7 +67,10 @@ def test_the_check_of_a_machine_without_a_network():
         ("--model=qwen3-4b --lanes=4", "Unknown flag --lanes"),
     ],
 )
-def test_bad_flags_are_refused(flags, message, capsys):
+@pytest.mark.parametrize("peer_needs", ["json", "not_installed"])
+def test_bad_flags_are_refused(flags, message, peer_needs, monkeypatch, capsys):
+    peers = dict.fromkeys(train_command._PEERS, ((peer_needs,), "Install it"))
+    monkeypatch.setattr(train_command, "_PEERS", peers | {"tunix": (("not_installed",), "")})
     assert main(["bench", "train", *flags.split()]) == 2
     out, err = capsys.readouterr()
     assert message in err and err.count("\n") == 1 and not out
