@@ -24,7 +24,7 @@ _FULLEST = 0.85  # of an accelerator's memory, as the estimates leave out the co
 # of what the weights and the optimizer do, or a fixed amount for a small model.
 _FULLEST_CPU = 0.6
 _TIMES_THE_STATE = 2.0
-_ALWAYS_ALLOWED = 2**30  # bytes
+_ALWAYS_ALLOWED = 2 * 2**30  # bytes
 _LESS_ROOM = 0.6  # the share of a failed program's bytes that the next sizes may take
 _SHORTEST_MICROBATCH = 64
 _NEARLY_AS_FAST = 1.03  # A smaller size is preferred if it is estimated at most this much slower.

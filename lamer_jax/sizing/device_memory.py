@@ -61,13 +61,16 @@ def update(job: Job, microbatching: Microbatching) -> Parts:
     tokens, remat = microbatching
     kept_by_attention, temporary = _attention(job, tokens)
     layer = tokens * job.activation_bytes + kept_by_attention
-    input_itemsize = 4 if job.kernels.loops_over(arch.layers) else job.itemsize
-    kept_per_layer = tokens * arch.width * input_itemsize if remat else layer
+    if job.kernels.loops_over(arch.layers):  # The loop keeps few values, but in float32.
+        kept_per_layer = 4 * tokens * (arch.width + (0 if remat else job.projected_entries))
+    else:
+        kept_per_layer = tokens * arch.width * job.itemsize if remat else layer
+    # The gradient's sum so far, and one microbatch's. A loop over layers stacks the weights too.
+    copies = 3 if job.kernels.loops_over(arch.layers) else 2
     head = job.head_weights // job.tensor
     logits = 4 * 4 * arch.vocab * logit_rows(tokens, job.device.platform)
     return state(job) | {
-        # The sum so far, and one microbatch's.
-        "gradients": 2 * 4 * job.weights.trained // job.shards,
+        "gradients": copies * 4 * job.weights.trained // job.shards,
         "activations": arch.layers * kept_per_layer + 2 * layer + temporary,
         "logits": logits + 4 * head * (1 if arch.lora else 3),
         "trials": 2 * job.lengths.record_bytes * job.batches.trials,

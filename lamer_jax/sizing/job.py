@@ -103,6 +103,16 @@ class Job:
         return (sharded // self.tensor + 4 * arch.width) * itemsize
 
     @property
+    def projected_entries(self) -> int:
+        """How many numbers a layer's matrices and attention give for a token on one device.
+
+        The last matrix does not count, as no gradient needs its result.
+        """
+        arch = self.arch
+        sharded = 2 * arch.mlp + 2 * (arch.heads + arch.kv_heads) * arch.head_size
+        return sharded // self.tensor + arch.width
+
+    @property
     def prefilled_tokens(self) -> float:
         """The prompt tokens that one trial computes. A task's trials share their first prompt."""
         lengths = self.lengths

@@ -5,6 +5,7 @@ nothing but the arithmetic and the bytes that no implementation can avoid.
 """
 
 import math
+import statistics
 
 from lamer_jax.learn.microbatch import Microbatching
 from lamer_jax.rollout.sizes import RolloutSizes, replies_awaited
@@ -18,6 +19,8 @@ _KERNELS_BETWEEN_REPLIES = 150  # for the game and the next prompt
 _PROMPT_BYTES = 600  # that joining and recording a prompt move for each place in its array
 _HOST_CALL_SECONDS = 3e-3  # beside the environment's own work
 _NETWORK = 50e9  # bytes a second from one GPU to other hosts
+# The tokens of real minibatches, as shares of the number that is assumed.
+_REAL_LENGTHS = [percent / 100 for percent in range(70, 111, 2)]
 _OPTIMIZER_BYTES = 32  # that are read and written for each trained weight
 
 
@@ -78,8 +81,8 @@ def update(job: Job, microbatching: Microbatching) -> float:
     # Each microbatch after the first repeats a prompt's prefix.
     repeated = lengths.prompt - lengths.added if lengths.steps > 1 else lengths.prompt
     room = max(tokens - repeated - lengths.reply / 2, 1)
-    microbatches = 1 + max(job.minibatch_tokens - tokens, 0) / room
-    turns = max(microbatches / job.replicas + 0.5, 1)
+    overflows = [max(share * job.minibatch_tokens - tokens, 0) for share in _REAL_LENGTHS]
+    turns = statistics.fmean(math.ceil((1 + more / room) / job.replicas) for more in overflows)
     gradient_bytes = 4 * job.weights.trained / job.shards
     optimizer = _OPTIMIZER_BYTES * job.weights.trained / job.shards / job.device.bandwidth
     optimizer += _collective(job, 2 * gradient_bytes, job.data)
