@@ -91,6 +91,10 @@ def _device_gradient(
     steps, replicas = minibatch.trials, setup.hardware.replicas
     length = setup.microbatching.tokens
     packing = pack(steps, length, replicas)
+    came_stacked = model.stack is not None
+    model = model.stacked(setup.hardware.kernels)
+    if reference is not None:
+        reference = reference.stacked(setup.hardware.kernels)
 
     @jax.named_scope("microbatch")
     def add(turn: jax.Array, totals: tuple[Decoder, Stats]) -> tuple[Decoder, Stats]:
@@ -103,6 +107,8 @@ def _device_gradient(
     turns = -(-packing.microbatches // replicas)
     grads, stats = jax.lax.fori_loop(0, turns, add, zeros)
     tokens = (packing.end - packing.shared).sum()
+    if not came_stacked:
+        grads = grads.unstacked()
     return sharding.total_gradient(grads), sharding.total(stats), tokens
 
 

@@ -27,6 +27,7 @@ def _device_log_probs(setup: Setup, model: Decoder, steps: Trials) -> jax.Array:
     """Does that pass on one device's shards. The replicas take the microbatches in turn."""
     length, replicas = setup.microbatching.tokens, setup.hardware.replicas
     packing = pack(steps, length, replicas)
+    model = model.stacked(setup.hardware.kernels)
 
     @jax.named_scope("old_policy")
     def add(turn: jax.Array, table: jax.Array) -> jax.Array:

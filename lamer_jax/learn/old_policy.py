@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from envs_jax.splits import mix
 from lamer_jax.config import LossConfig, SamplingConfig
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.decoder import Decoder, per_weight
+from lamer_jax.model.decoder import Decoder
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.ids import fingerprint
 
@@ -54,7 +54,8 @@ def _policy_hashes(params: Decoder, trials: Trials, kernels: Kernels) -> jax.Arr
     def hash_sum(x: jax.Array, axis: int | None) -> jax.Array:
         return mix(jax.lax.bitcast_convert_type(x, jnp.uint32)).sum(axis, dtype=jnp.uint32)
 
-    sums = per_weight(lambda x: hash_sum(x.astype(jnp.float32), None), kernels, params.trained())
+    weights = jax.tree.leaves(params.trained().stacked(kernels))
+    sums = [hash_sum(weight.astype(jnp.float32), None) for weight in weights]
     weights_hash = fingerprint(jnp.hstack(sums))
     step_hashes = fingerprint(trials.tokens) + mix(
         hash_sum(trials.log_probs.astype(jnp.float32), -1)

@@ -1,6 +1,7 @@
 """Training on a batch of trials: an update of the weights for each minibatch."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ from lamer_jax.learn.gradient import Batch, Stats, gradient, no_stats
 from lamer_jax.learn.log_probs import forward_log_probs
 from lamer_jax.learn.microbatch import Setup
 from lamer_jax.learn.optimizer import Optimizer, learning_rate, placed_like
-from lamer_jax.model.decoder import Decoder, per_weight
+from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import Hardware
+from lamer_jax.model.weights import named_leaves
 from lamer_jax.rollout.progress import select
 from lamer_jax.rollout.trials import Trials
 
@@ -79,10 +81,14 @@ def update(
     1 until a weight has moved, and with `old_pass` the old log-probabilities are computed again
     before that. See `old_policy.py`.
     """
+    kernels = setup.hardware.kernels
+    # Stacked weights compile much faster. But they are copies, so they have to be small, and the
+    # optimizer must treat every number alike.
+    if state.params.arch.lora is not None and optimizer.config.function == "adamw":
+        state = _rearranged(state, lambda weights: weights.stacked(kernels))
     step = state.step + 1
     rate = learning_rate(optimizer.config, step)
     base, reference = state.params, state.reference
-    kernels = setup.hardware.kernels
     tasks, per_task, depth = batch.trials.reward.shape
     size = setup.train.minibatch_trials
     filled: int | jax.Array = tasks * per_task // size
@@ -99,13 +105,16 @@ def update(
         old = _old_log_probs(base, minibatches.trials, setup, first_needed, last)
         minibatches = minibatches._replace(old_log_probs=old)
 
+    def arrays(weights: Decoder) -> list[jax.Array]:
+        """Returns the weights in as few arrays as the platform's compiler wants."""
+        return jax.tree.leaves(weights.stacked(kernels))
+
     def on_minibatch(i: jax.Array, carry: _Carry) -> _Carry:
         minibatch = jax.tree.map(lambda x: x[i % filled], minibatches)
         model = base.updated(carry.trained)
         grads, stats, tokens = gradient(model, minibatch, reference, setup, carry.on_policy)
         with jax.named_scope("optimizer"):
-            squares = per_weight(lambda grad: jnp.square(grad).sum(), kernels, grads)
-            norm = jnp.sqrt(sum(square.sum() for square in squares))
+            norm = optax.tree.norm(arrays(grads))
             stats["grad_norm"] = norm
             # A minibatch has no live step if all of its trials have failed.
             applied = jnp.isfinite(norm) & minibatch.trials.live.any()
@@ -120,7 +129,7 @@ def update(
                 trained, optimizer_state = jax.lax.cond(applied, changed, lambda: unchanged)
             else:
                 trained, optimizer_state = optax.tree.where(applied, changed(), unchanged)
-            unmoved = per_weight(jnp.array_equal, kernels, trained, carry.trained)
+            unmoved = jax.tree.map(jnp.array_equal, arrays(trained), arrays(carry.trained))
             still_on_policy = carry.on_policy & jnp.hstack(unmoved).all()
         # Only the first minibatch meets the weights that did the sampling.
         tokens_so_far = carry.counts[-1]
@@ -151,7 +160,7 @@ def update(
     )
     final = jax.lax.fori_loop(0, setup.train.epochs * filled, on_minibatch, initial)
     updates, skipped, tokens = final.counts
-    largest = per_weight(lambda weight: jnp.abs(weight).max(), kernels, final.trained)
+    largest = [jnp.abs(weight).max() for weight in arrays(final.trained)]
     metrics = {name: total / updates for name, total in final.sums.items()} | {
         "logprob_gap": final.logprob_gap,
         "largest_weight": jnp.hstack(largest).max(),
@@ -165,7 +174,25 @@ def update(
             "dropped_groups": 1 - kept.mean(),
             "kept_tokens": batch.trials.reply_length.sum(),
         }
-    return TrainState(base.updated(final.trained), final.optimizer_state, step, reference), metrics
+    state = TrainState(base.updated(final.trained), final.optimizer_state, step, None)
+    if base.stack is not None:
+        state = _rearranged(state, Decoder.unstacked)
+    return state._replace(reference=reference), metrics
+
+
+def _rearranged(state: TrainState, rearrange: Callable[[Decoder], Decoder]) -> TrainState:
+    """Applies `rearrange` to the weights, and to Adam's two moments of the trained ones."""
+    trained = state.params.trained()
+    names = list(named_leaves(trained))
+
+    def moment(by_name: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        arrays = [by_name[name] for name in names]
+        like_weights = jax.tree.unflatten(jax.tree.structure(trained), arrays)
+        return named_leaves(rearrange(like_weights))
+
+    adam: Any = state.optimizer
+    optimizer = adam._replace(mu=moment(adam.mu), nu=moment(adam.nu))
+    return state._replace(params=rearrange(state.params), optimizer=optimizer)
 
 
 def _old_log_probs(

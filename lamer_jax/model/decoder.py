@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from lamer_jax.model import layer_loop
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import ATTENDED, Attend, Kernels, causal
 from lamer_jax.model.cache import Cache, LayerCache
-from lamer_jax.model.layer_loop import Choice, loop_over_layers, map_over_layers
 from lamer_jax.model.layers import (
+    PROJECTED,
     Embedding,
     JoinedLora,
     Linear,
@@ -24,7 +25,6 @@ from lamer_jax.model.layers import (
     rotate,
     rotation,
 )
-from lamer_jax.model.matmul import PROJECTED
 from lamer_jax.model.sharding import gather, map_weights
 
 Rotation = tuple[jax.Array, jax.Array]
@@ -134,6 +134,7 @@ class Decoder(nnx.Module):
         )
         self.embed_tokens = embedding(gain=_EMBED_GAIN)
         self.layers = nnx.List([Layer(arch, next_key, dtype) for _ in range(arch.layers)])
+        self.stack: Layer | None = nnx.data(None)  # see `stacked`
         self.norm = RMSNorm(arch.width, arch.norm_eps)
         self.lm_head = None if arch.tied else embedding(gain=_HEAD_GAIN)
         self.value_head = ValueHead(arch.width) if arch.value_head else None
@@ -196,7 +197,8 @@ class Decoder(nnx.Module):
 
         start = x.astype(jnp.float32), cache[0] if cache else None
         kept = () if remat else (PROJECTED, ATTENDED)
-        x, stacked = loop_over_layers(one_layer, start, list(self.layers), kept)
+        layers = list(self.layers)
+        x, stacked = layer_loop.loop_over_layers(one_layer, start, layers, self.stack, kept)
         return x.astype(self.dtype), (stacked,)
 
     def _with_matrices_in_place(self, layer: Layer, index: jax.Array) -> Layer:
@@ -204,7 +206,9 @@ class Decoder(nnx.Module):
         for linear, *originals in zip(
             *(each.linears for each in (layer, *self.layers)), strict=True
         ):
-            linear.in_place = Choice(index, [original.weight[...] for original in originals])
+            linear.in_place = layer_loop.Choice(
+                index, [original.weight[...] for original in originals]
+            )
         return layer
 
     def with_layers(self, layers: Sequence[Layer]) -> "Decoder":
@@ -212,6 +216,29 @@ class Decoder(nnx.Module):
         model = jax.tree.map(lambda x: x, self)
         model.arch = dataclasses.replace(self.arch, layers=len(layers))
         model.layers = nnx.List(jax.tree.map(lambda x: x, list(layers)))
+        return model
+
+    def stacked(self, kernels: Kernels) -> "Decoder":
+        """Returns the form of the model that is fastest to differentiate and to compile.
+
+        If the layers run in a loop, that is a copy whose trained weights have moved from `layers`
+        to `stack`, which has one array for each kind of weight. Otherwise it is the model itself.
+        """
+        if self.stack is not None or not kernels.loops_over(self.arch.layers):
+            return self
+        trained = list(self.trained().layers)
+        frozen = jax.tree.map(lambda w, new: w if new is None else None, list(self.layers), trained)
+        model = self.with_layers(frozen)
+        model.stack = layer_loop.stack(trained)
+        return model
+
+    def unstacked(self) -> "Decoder":
+        """Returns the model that `stacked` was called on."""
+        if self.stack is None:
+            return self
+        trained = layer_loop.unstack(self.stack, self.arch.layers)
+        model = self.with_layers(layer_loop.filled_in(list(self.layers), trained))
+        model.stack = None
         return model
 
     @property
@@ -256,16 +283,3 @@ class Decoder(nnx.Module):
     def updated(self, trained: "Decoder") -> "Decoder":
         """Returns this model with the weights that `trained` holds in place of its own."""
         return jax.tree.map(lambda old, new: old if new is None else new, self, trained)
-
-
-def per_weight(function: Callable[..., jax.Array], kernels: Kernels, *models: Decoder) -> list:
-    """Returns a scalar for each weight: `function` of that weight in each of the `models`.
-
-    If the layers run in a loop, their results come as an array of [layers] for each kind of weight.
-    """
-    if not kernels.loops_over(models[0].arch.layers):
-        return jax.tree.leaves(jax.tree.map(function, *models))
-    layers = zip(*(map(jax.tree.leaves, model.layers) for model in models), strict=True)
-    in_layers = map_over_layers(lambda weights: jax.tree.map(function, *weights), list(layers))
-    outside_layers = jax.tree.map(function, *(model.with_layers([]) for model in models))
-    return jax.tree.leaves((outside_layers, in_layers))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from lamer_jax.fusion import unfused
 from lamer_jax.model.architecture import Architecture, Lora
@@ -13,6 +14,7 @@ from lamer_jax.model.layer_loop import Choice
 from lamer_jax.model.matmul import project, project_each
 from lamer_jax.model.sharding import TENSOR, gather, is_cut
 
+PROJECTED = "projected"  # the `checkpoint_name` of what a `Linear` keeps for the gradient
 NextKey = Callable[[], jax.Array]  # gives a new random key at each call, as `nnx.Rngs` does
 
 
@@ -73,8 +75,9 @@ class Linear(nnx.Module):
         """Maps [..., in] to [..., out], in the dtype of x."""
         low_rank = None
         if self.lora is not None:
-            low_rank = self._times(self._times(x, self.lora_a), self.lora_b)
-        return self.finish(x, self.product(x), low_rank)
+            reduced = checkpoint_name(self._times(x, self.lora_a), PROJECTED)
+            low_rank = self._times(reduced, self.lora_b)
+        return checkpoint_name(self.finish(x, self.product(x), low_rank), PROJECTED)
 
     def product(self, x: jax.Array) -> jax.Array:
         """Returns this device's W x."""

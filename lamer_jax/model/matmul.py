@@ -6,9 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
-PROJECTED = "projected"  # the `checkpoint_name` of the results of `project`
 _FEW_ROWS = 32
 # Without barriers, XLA would turn each product back into its usual form.
 _barrier = jax.lax.optimization_barrier
@@ -79,7 +77,7 @@ def _project(x: jax.Array, matrix: jax.Array, out: Any) -> jax.Array:
 
 
 def _forward(x: jax.Array, matrix: jax.Array, out: Any) -> tuple[jax.Array, tuple]:
-    return checkpoint_name(_project(x, matrix, out), PROJECTED), (x, matrix)
+    return _project(x, matrix, out), (x, matrix)
 
 
 def _backward(_: Any, saved: tuple, d_y: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -71,7 +71,8 @@ class Hardware:
             if not _is_weight(node):
                 return jax.P()
             cuts = [axes or None for axes in _cutting_axes(node, self.mesh.shape)]
-            return jax.tree.map(lambda _: jax.P(*cuts), node)
+            # Stacked layers have one more axis in front, which is whole.
+            return jax.tree.map(lambda x: jax.P(*[None] * (x.ndim - len(cuts)), *cuts), node)
 
         return jax.tree.map(spec, tree, is_leaf=_is_weight)
 

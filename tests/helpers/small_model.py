@@ -29,7 +29,7 @@ CUTS = r"[^\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+\n*|\s*\n+|\s+(?!\S)|\s+
 WIDTH, HEAD, MLP = 16, 8, 24
 
 
-def write_small_model(folder):
+def write_small_model(folder, layers=2):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     steps = tokenizers.pre_tokenizers
     tokenizer.pre_tokenizer = steps.Sequence(
@@ -59,7 +59,7 @@ def write_small_model(folder):
             "vocab_size": vocab,
             "hidden_size": WIDTH,
             "intermediate_size": MLP,
-            "num_hidden_layers": 2,
+            "num_hidden_layers": layers,
             "num_attention_heads": 4,
             "num_key_value_heads": 2,
             "head_dim": HEAD,
@@ -84,7 +84,7 @@ def write_small_model(folder):
         "mlp.down_proj": (WIDTH, MLP),
     }
     shapes = {"embed_tokens": (vocab, WIDTH), "norm": (WIDTH,)}
-    shapes |= {f"layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
+    shapes |= {f"layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
     rng = np.random.default_rng(0)
     weights = {
         f"model.{name}.weight": rng.normal(len(shape) == 1, 0.3, shape).astype(np.float32)

@@ -15,7 +15,7 @@ from lamer_jax.algorithm.build import assemble
 from lamer_jax.model.architecture import Lora
 from lamer_jax.model.attention import Kernels
 from lamer_jax.model.cache import KEYS_AT_ONCE, cached, copy_positions, empty_cache
-from lamer_jax.model.decoder import Decoder, per_weight
+from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.layer_loop import loop_over_layers
 from lamer_jax.model.matmul import project
 from lamer_jax.model.random_weights import random_weights
@@ -24,6 +24,7 @@ from lamer_jax.model.weights import abstract_decoder
 from tests.helpers.algorithms import first_update, only_env
 from tests.helpers.decoder import ARCH, uncached
 from tests.helpers.gradients import TINY, rolled_out
+from tests.helpers.small_model import english_config, write_small_model
 
 CPU = Kernels()
 DEEP = dataclasses.replace(ARCH, layers=3)
@@ -48,18 +49,18 @@ def test_the_loop_has_the_gradient_of_the_unrolled_layers(extras, remat, dtype, 
     model = noisy(dataclasses.replace(DEEP, **extras), dtype)
     tokens = positions = np.arange(32)[None]
 
-    def gradient(forward):
+    def gradient(forward, model):
         def loss(trained):
             return jnp.sin(jnp.float32(forward(model.updated(trained)))).sum()
 
-        return jax.tree.leaves(jax.jit(jax.grad(loss))(model.trained()))
+        return jax.tree.leaves(jax.jit(lambda w: jax.grad(loss)(w).unstacked())(model.trained()))
 
     def looped(model):
         attend = tree_attention(jnp.arange(32), 32, CPU)
         return model(tokens, positions, attend, remat=remat, looped=True)[0]
 
-    expected = gradient(lambda model: uncached(model, tokens))
-    for ours, theirs in zip(gradient(looped), expected, strict=True):
+    expected = gradient(lambda model: uncached(model, tokens), model)
+    for ours, theirs in zip(gradient(looped, model.stacked(CPU)), expected, strict=True):
         assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs)
 
 
@@ -67,10 +68,12 @@ def test_a_batch_of_models_has_a_gradient_for_each():
     """Each layer multiplies by its weight, so a weight's gradient is the product of the others."""
 
     def product(weights):
-        return loop_over_layers(lambda x, weight, _: x * weight, jnp.float32(1), weights)
+        return loop_over_layers(
+            lambda x, weight, _: x * weight, jnp.float32(1), [None] * 3, weights
+        )
 
-    weights = list(jnp.array([[2.0, 1], [3, 10], [5, 100]]))
-    gradients = jax.grad(lambda weights: jax.vmap(product)(weights).sum())(weights)
+    weights = jnp.array([[2.0, 1], [3, 10], [5, 100]])
+    gradients = jax.grad(lambda weights: jax.vmap(product, 1)(weights).sum())(weights)
     np.testing.assert_array_equal(gradients, [[15, 1000], [10, 100], [6, 10]])
 
 
@@ -102,10 +105,12 @@ def test_layers_in_a_loop_decode_from_one_cache(monkeypatch):
         np.testing.assert_allclose(hidden[:, 0], uncached(model, tokens)[:, i], atol=1e-5)
 
 
-def test_a_function_of_each_weight_meets_every_weight():
-    model = noisy(dataclasses.replace(DEEP, lora=Lora(2, 0.5), value_head=True)).trained()
-    found = np.hstack(per_weight(jnp.max, CPU, model))
-    assert sorted(found) == sorted(np.max(weight) for weight in jax.tree.leaves(model))
+def test_stacking_moves_the_trained_weights_and_can_be_undone():
+    model = noisy(dataclasses.replace(DEEP, lora=Lora(2, 0.5), value_head=True))
+    stacked = model.stacked(CPU)
+    assert stacked.layers[1].mlp.up_proj.weight[...] is model.layers[1].mlp.up_proj.weight[...]
+    assert len(jax.tree.leaves(stacked.trained())) == 7 * 2 + 2  # the factors and the value head
+    jax.tree.map(np.testing.assert_array_equal, stacked.unstacked(), model)
 
 
 def test_weights_drawn_layer_by_layer_are_those_of_the_whole_model():
@@ -115,24 +120,27 @@ def test_weights_drawn_layer_by_layer_are_those_of_the_whole_model():
     jax.tree.map(np.testing.assert_array_equal, drawn, expected)
 
 
-def deep_config(layers, settings=None):
+def deep_config(layers, settings):
     sizes = {"model.scratch.layers": layers, "model.scratch.width": 16, "trial.turns": 2}
-    return load_config("minesweeper_tiny", TINY | sizes | (settings or {}))
+    return load_config("minesweeper_tiny", TINY | sizes | settings)
 
 
 @pytest.mark.slow
-@pytest.mark.ci
-def test_a_step_is_the_same_with_and_without_the_loop():
-    """With the `plain` kernels a CPU unrolls its layers too."""
-    results = []
+@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.ci)])
+def test_a_step_is_the_same_with_and_without_the_loop(rank, tmp_path):
+    """With the `plain` kernels a CPU unrolls its layers too. Only LoRA's state is stacked whole."""
+    folder, results = write_small_model(tmp_path, layers=3), []
     for attention in ("auto", "plain"):
         settings = {"model.attention": attention, "env.reward": "shaped", "loss.kl_weight": 0.1}
-        algorithm, model, trials, _ = rolled_out(deep_config(3, settings))
-        _, metrics = first_update(algorithm, model, trials)
-        results.append((trials.tokens, jax.tree.map(float, metrics)))
-    (tokens, metrics), (expected_tokens, expected) = results
+        settings |= TINY | {"model.lora.rank": rank, "model.dtype": "float32"}
+        algorithm, model, trials, _ = rolled_out(english_config(str(folder), settings))
+        state, metrics = first_update(algorithm, model, trials)
+        results.append((trials.tokens, state, jax.tree.map(float, metrics)))
+    (tokens, state, metrics), (expected_tokens, expected_state, expected) = results
     np.testing.assert_array_equal(tokens, expected_tokens)
     assert metrics == pytest.approx(expected, rel=1e-3, abs=1e-5) and metrics["grad_norm"] > 0
+    for ours, theirs in zip(*map(jax.tree.leaves, (state, expected_state)), strict=True):
+        assert np.linalg.norm(ours - theirs) <= 0.02 * np.linalg.norm(theirs)
 
 
 @pytest.mark.slow
