@@ -15,7 +15,8 @@ from lamer_jax.algorithm.environments import Member
 from lamer_jax.config import Config
 from lamer_jax.errors import LamerError
 from lamer_jax.model import adapter
-from lamer_jax.model.architecture import Architecture, Lora, read_architecture, read_end_tokens
+from lamer_jax.model.architecture import Architecture, LinearShape, Lora, as_qwen3_5
+from lamer_jax.model.config_json import read_architecture, read_end_tokens
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import ModelFiles
 from lamer_jax.model.random_weights import random_weights
@@ -104,8 +105,12 @@ class ModelSource:
 
 def known_shapes() -> dict[str, Architecture]:
     """Returns the architectures of the models that `shape_only` needs no hub for, by name."""
-    shapes = json.loads(_SHAPES.read_bytes())
-    return {name: Architecture(**fields) for name, fields in shapes.items()}
+    shapes = {}
+    for name, fields in json.loads(_SHAPES.read_bytes()).items():
+        linear = fields.pop("linear", None)
+        arch = Architecture(**fields)
+        shapes[name] = as_qwen3_5(arch, LinearShape(**linear)) if linear else arch
+    return shapes
 
 
 def find_model(
@@ -160,7 +165,7 @@ def _texts(members: Sequence[Member]) -> list[str]:
 
 def _scratch_architecture(config: Config, vocab: int) -> Architecture:
     shape = config.model.scratch
-    return Architecture(
+    arch = Architecture(
         vocab=vocab,
         width=shape.width,
         layers=shape.layers,
@@ -170,3 +175,7 @@ def _scratch_architecture(config: Config, vocab: int) -> Architecture:
         mlp=shape.mlp,
         value_head=config.credit.estimator == "ppo",
     )
+    if shape.family == "llama":
+        return arch
+    linear = LinearShape(shape.heads, shape.heads, arch.head_size, arch.head_size)
+    return as_qwen3_5(arch, linear, period=min(shape.layers, 4))

@@ -20,6 +20,7 @@ from lamer_jax.learn.packing import count_microbatches
 from lamer_jax.learn.update import TrainState, update, without_groups
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.kinds import alignment
 from lamer_jax.model.sharding import Hardware
 from lamer_jax.rollout.scripted import Examples
 from lamer_jax.rollout.trials import Trials
@@ -99,7 +100,9 @@ class Updates:
         minibatches = jax.tree.map(
             lambda x: x.reshape(-1, size, *x.shape[3:]), self._gathered(steps)
         )
-        count = functools.partial(count_microbatches, lengths=jnp.array(lengths))
+        count = functools.partial(
+            count_microbatches, lengths=jnp.array(lengths), alignment=alignment(self._spec.arch)
+        )
         longest = (steps.prompt_length + steps.reply_length).max() - 1
         return longest, jax.lax.map(count, minibatches)
 

@@ -15,6 +15,7 @@ from lamer_jax.bench.random_arrays import random_like, random_model
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.cache import Cache, empty_cache
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.kinds import layer_counts
 from lamer_jax.rollout import generate
 from lamer_jax.rollout.generate import Context
 from lamer_jax.rollout.prefill import prefill
@@ -26,15 +27,12 @@ def weights_read(arch: Architecture) -> int:
 
     The lookup of a token's embedding reads almost none, and is not counted.
     """
-    queries = arch.heads * arch.head_size
-    keys = arch.kv_heads * arch.head_size
-    per_layer = 2 * queries + 2 * keys + 3 * arch.mlp
-    return arch.width * (arch.layers * per_layer + arch.vocab)
+    return layer_counts(arch).weights + arch.width * arch.vocab
 
 
 def entries_cached(arch: Architecture) -> int:
     """Returns how many entries the KV cache holds for one token."""
-    return 2 * arch.layers * arch.kv_heads * arch.head_size
+    return layer_counts(arch).cached
 
 
 def keys_read(prompt: int, replies: np.ndarray) -> int:
@@ -157,10 +155,8 @@ class Generation:
             tokens = jax.random.randint(key, (self.prompt,), 0, vocab)
             prompt = Ids(tokens, jnp.int32(self.prompt))
             no = jnp.array(False)
-            in_cache = Ids(jnp.pad(tokens, (0, dialogue.max_reply)), jnp.int32(filled))
             limit = jnp.int32(dialogue.max_reply)
-            return generate.open_context(
-                dialogue, prompt, jnp.int32(0), no, no, limit, key, in_cache
-            )
+            context = generate.open_context(dialogue, prompt, jnp.int32(0), no, no, limit, key)
+            return context._replace(filled=jnp.int32(filled))
 
         return jax.vmap(one)(jax.random.split(jax.random.key(0), lanes))

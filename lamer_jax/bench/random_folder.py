@@ -10,9 +10,11 @@ import tokenizers
 
 from lamer_jax import text
 from lamer_jax.bench import train_cases
-from lamer_jax.model.architecture import Architecture, config_sizes
+from lamer_jax.model.architecture import Architecture
+from lamer_jax.model.config_json import describe
 from lamer_jax.model.files import WEIGHTS
-from lamer_jax.model.weights import abstract_decoder, file_name, named_leaves
+from lamer_jax.model.names import file_name
+from lamer_jax.model.weights import abstract_decoder, named_leaves
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _TEMPLATE = (
@@ -22,7 +24,7 @@ _TEMPLATE = (
 
 
 def write_random_model(arch: Architecture, out: Path) -> None:
-    """Writes a Qwen3 of the shape `arch`, with a stand-in tokenizer, as the folder `out`."""
+    """Writes a model of the shape `arch`, with a stand-in tokenizer, as the folder `out`."""
     out.mkdir()
     _tokenizer().save(str(out / "tokenizer.json"))
     tokenizer_config = {
@@ -32,13 +34,7 @@ def write_random_model(arch: Architecture, out: Path) -> None:
         "chat_template": _TEMPLATE,
     }
     (out / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
-    config = {
-        "model_type": "qwen3",
-        "architectures": ["Qwen3ForCausalLM"],
-        **config_sizes(arch),
-        "tie_word_embeddings": arch.tied,
-        "max_position_embeddings": 8192,
-    }
+    config = describe(arch) | {"max_position_embeddings": 8192}
     (out / "config.json").write_text(json.dumps(config))
 
     # Drawing billions of numbers would take minutes, so all matrices repeat a prime number of them.

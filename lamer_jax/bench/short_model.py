@@ -10,7 +10,7 @@ import ml_dtypes  # noqa: F401  (NumPy gets bfloat16 from it.)
 import safetensors.numpy
 
 from lamer_jax.errors import LamerError, first_line
-from lamer_jax.model.architecture import read_architecture, read_json
+from lamer_jax.model.config_json import read_architecture, read_text_config
 from lamer_jax.model.files import SMALL_FILES, WEIGHTS, ModelFiles
 
 
@@ -27,7 +27,7 @@ def write_first_layers(name: str, layers: int, out: Path) -> int:
     for pattern in SMALL_FILES:
         for path in files.folder.glob(pattern):
             shutil.copyfile(path, out / path.name)
-    config: dict[str, Any] = read_json(out / "config.json") | {"num_hidden_layers": layers}
+    config: dict[str, Any] = read_text_config(out) | {"num_hidden_layers": layers}
     if config.get("layer_types"):
         config["layer_types"] = config["layer_types"][:layers]
     (out / "config.json").write_text(json.dumps(config))

@@ -39,11 +39,23 @@ class ScratchConfig(Section):
     width: Count = setting(64, "A multiple of 2 × heads.")
     heads: Count = setting(4, "Attention heads.")
     mlp: Count = setting(64, "The MLP's hidden size.")
+    family: Literal["llama", "qwen3_5"] = setting(
+        "llama",
+        "The architecture. With `qwen3_5`, every fourth layer has full attention and the others "
+        "have linear attention. With 2 or 3 layers, the last one has full attention.",
+    )
 
     @pydantic.model_validator(mode="after")
     def _heads_fit(self) -> Self:
         if self.width % (2 * self.heads):
             raise ValueError(f"width ({self.width}) must be a multiple of 2 x heads ({self.heads})")
+        if self.family == "qwen3_5" and self.width % (8 * self.heads):
+            raise ValueError(
+                f"width ({self.width}) must be a multiple of 8 x heads ({self.heads}), because "
+                "the RoPE of qwen3_5 turns a quarter of each head"
+            )
+        if self.family == "qwen3_5" and self.layers < 2:
+            raise ValueError("qwen3_5 has two kinds of layer: set layers to 2 or more")
         return self
 
 
@@ -52,7 +64,7 @@ class LoraConfig(Section):
 
     rank: Annotated[int, Field(ge=0, le=4096)] = setting(
         0,
-        "Above 0, trains only factors of this rank, on all seven matrices of each layer. For a "
+        "Above 0, trains only factors of this rank, on all matrices of each layer. For a "
         "pretrained model.",
     )
     alpha: Positive = setting(32.0, "A matrix becomes W + (alpha / rank) B A.")

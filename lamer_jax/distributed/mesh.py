@@ -147,8 +147,10 @@ def _shapes(count: int) -> list[Shape]:
 
 def _why_unfit(shape: Shape, trials: int, arch: Architecture) -> str | None:
     """Returns which axis of `shape` fails to divide the model or the batch, or None if all do."""
+    key_heads = arch.linear.key_heads if arch.linear else 0
     for name, size, whole, what in (
         ("tensor", shape.tensor, arch.kv_heads, f"the model's {arch.kv_heads} key-value heads"),
+        ("tensor", shape.tensor, key_heads, f"the {key_heads} key heads of linear attention"),
         ("tensor", shape.tensor, arch.mlp, f"the model's MLP size, {arch.mlp}"),
         ("fsdp", shape.fsdp, arch.width, f"the model's width, {arch.width}"),
         ("data x fsdp", shape.data * shape.fsdp, trials, f"the batch of {trials} trials"),

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from lamer_jax.learn.packing import share
 from lamer_jax.model.architecture import Architecture
+from lamer_jax.model.kinds import layer_counts
 from lamer_jax.rollout.trials import Trials
 
 
@@ -18,9 +19,10 @@ def useful_flops(arch: Architecture, steps: Trials) -> jax.Array:
     _, shared, end = (x.astype(jnp.float32) for x in share(steps))
     tokens = (end - shared).sum()
     pairs = ((end - shared) * (end + shared + 1) / 2).sum()  # of a query and a key that it sees
-    queries = arch.heads * arch.head_size
-    keys = arch.kv_heads * arch.head_size
-    weights = float(arch.layers * arch.width * (2 * queries + 2 * keys + 3 * arch.mlp))
-    products = tokens * weights + steps.reply_length.sum() * float(arch.vocab * arch.width)
+    counts = layer_counts(arch)
+    products = tokens * float(counts.weights)
+    products += steps.reply_length.sum() * float(arch.vocab * arch.width)
     flops_per_product = 4 if arch.lora else 6
-    return flops_per_product * products + 12.0 * arch.layers * queries * pairs
+    # A token meets a recurrent state in three products, and a key and its value in two.
+    mixing = 3.0 * counts.state * tokens + 2.0 * counts.queries * pairs
+    return flops_per_product * products + 6 * mixing

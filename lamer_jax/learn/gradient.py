@@ -30,6 +30,7 @@ from lamer_jax.learn.objective import (
 from lamer_jax.learn.packing import Microbatch, pack, read_microbatch
 from lamer_jax.model import sharding
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.kinds import alignment
 from lamer_jax.rollout.trials import Trials
 
 Stats = dict[str, jax.Array]  # the loss, and the means of the metrics
@@ -90,7 +91,7 @@ def _device_gradient(
     """
     steps, replicas = minibatch.trials, setup.hardware.replicas
     length = setup.microbatching.tokens
-    packing = pack(steps, length, replicas)
+    packing = pack(steps, length, replicas, alignment(model.arch))
     came_stacked = model.stack is not None
     model = model.stacked(setup.hardware.kernels)
     if reference is not None:

@@ -9,6 +9,7 @@ from lamer_jax.learn.microbatch import Setup, hidden_states, reply_log_probs
 from lamer_jax.learn.packing import pack, read_microbatch
 from lamer_jax.model import sharding
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.kinds import alignment
 from lamer_jax.rollout.trials import Trials
 
 
@@ -26,7 +27,7 @@ def forward_log_probs(model: Decoder, steps: Trials, setup: Setup) -> jax.Array:
 def _device_log_probs(setup: Setup, model: Decoder, steps: Trials) -> jax.Array:
     """Does that pass on one device's shards. The replicas take the microbatches in turn."""
     length, replicas = setup.microbatching.tokens, setup.hardware.replicas
-    packing = pack(steps, length, replicas)
+    packing = pack(steps, length, replicas, alignment(model.arch))
     model = model.stacked(setup.hardware.kernels)
 
     @jax.named_scope("old_policy")

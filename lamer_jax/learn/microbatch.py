@@ -10,9 +10,10 @@ from lamer_jax.learn.objective import Objective, Predictions
 from lamer_jax.learn.packing import Microbatch
 from lamer_jax.model import sharding
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.kinds import alignment
 from lamer_jax.model.layers import Embedding, ValueHead
+from lamer_jax.model.layout import Packed
 from lamer_jax.model.sharding import Hardware
-from lamer_jax.model.tree_attention import tree_attention
 from lamer_jax.rollout.trials import Trials
 from lamer_jax.text.grammar import Grammar
 
@@ -76,15 +77,11 @@ def hidden_states(
     setup: Setup, model: Decoder, steps: Trials, packed: Microbatch
 ) -> tuple[jax.Array, Heads]:
     """Returns a microbatch's hidden states, float[length, width], and the heads that read them."""
-    depth = min(steps.tokens.shape[-1], len(packed.tokens))
-    attend = tree_attention(packed.positions, depth, setup.hardware.kernels)
-    hidden, _ = model(
-        packed.tokens[None],
-        packed.positions[None],
-        attend,
-        remat=setup.microbatching.remat,
-        looped=setup.hardware.kernels.loops_over(model.arch.layers),
-    )
+    longest = steps.tokens.shape[-1]
+    depth = min(longest + -longest % alignment(model.arch), len(packed.tokens))
+    layout = Packed(setup.hardware.kernels, depth)
+    tokens, positions = packed.tokens[None], packed.positions[None]
+    hidden, _ = model(tokens, positions, layout, remat=setup.microbatching.remat)
     heads = Heads(model.head, model.value_head)
     return hidden[0], sharding.map_weights(sharding.gather, heads)
 

@@ -21,7 +21,7 @@ class Packing(NamedTuple):
     step: jax.Array  # its index in the minibatch
     offset: jax.Array  # of its first token, were the microbatches laid end to end
     shared: jax.Array  # how much of its context precedes it in its microbatch
-    end: jax.Array  # the length of its context, less the last token, which predicts nothing
+    end: jax.Array  # of its tokens; the context's last one predicts nothing, and is left out
     microbatches: jax.Array  # int[]: how many are filled
 
 
@@ -35,8 +35,12 @@ class Microbatch(NamedTuple):
     trained: jax.Array  # bool: it does predict one
 
 
-def share(steps: Trials) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Orders [steps], and returns `step`, `shared` and `end` as for one endless microbatch."""
+def share(steps: Trials, alignment: int = 1) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Orders [steps], and returns `step`, `shared` and `end` as for one endless microbatch.
+
+    Both numbers are multiples of `alignment`. So a step may repeat a few tokens of its prefix, and
+    run on past its end.
+    """
     chex.assert_shape(steps.tokens, (len(steps.reply_length), None))
     order = _depth_first(steps)
     live = steps.live[order]
@@ -45,12 +49,15 @@ def share(steps: Trials) -> tuple[jax.Array, jax.Array, jax.Array]:
     end = jnp.where(live, prompt + steps.reply_length[order] - 1, 0)
     # A step owns each token that predicts its reply, so the prompt's last token is never shared.
     shared = jnp.minimum(jnp.roll(end, 1).at[0].set(0), jnp.maximum(prompt - 1, 0))
-    return order, jnp.minimum(shared, common_prefix(tokens, jnp.roll(tokens, 1, axis=0))), end
+    shared = jnp.minimum(shared, common_prefix(tokens, jnp.roll(tokens, 1, axis=0)))
+    return order, shared - shared % alignment, end + -end % alignment
 
 
 @jax.named_scope("pack")
-def pack(steps: Trials, length: int, replicas: int = 1) -> Packing:
+def pack(steps: Trials, length: int, replicas: int = 1, alignment: int = 1) -> Packing:
     """Packs [steps] into microbatches of `length` tokens, which must hold the longest step.
+
+    `length` is a multiple of the model's `alignment`, and each step then fills whole chunks.
 
     Each step adds to the microbatch what the step before it lacks. A step that does not fit starts
     a new microbatch, with its whole context.
@@ -58,7 +65,7 @@ def pack(steps: Trials, length: int, replicas: int = 1) -> Packing:
     The replicas take the microbatches in turn. If the last turn would leave some of them idle, the
     microbatches are filled less, so that there is one for each replica as far as there are steps.
     """
-    order, shared, end = share(steps)
+    order, shared, end = share(steps, alignment)
     fill: jax.Array | int = length
     wanted: jax.Array | int = 0
     if replicas > 1:
@@ -71,9 +78,9 @@ def pack(steps: Trials, length: int, replicas: int = 1) -> Packing:
     return Packing(order, offset, shared, end, count)
 
 
-def count_microbatches(steps: Trials, lengths: jax.Array) -> jax.Array:
+def count_microbatches(steps: Trials, lengths: jax.Array, alignment: int = 1) -> jax.Array:
     """Returns how many microbatches [steps] fill, for each of the int[n] `lengths`."""
-    _, shared, end = share(steps)
+    _, shared, end = share(steps, alignment)
     return _counts(shared, end, lengths)
 
 
@@ -116,7 +123,7 @@ def read_microbatch(steps: Trials, packing: Packing, number: jax.Array, length: 
     step = packing.step[owner] * filled
     positions = positions * filled
     reply_index = positions - (steps.prompt_length[step] - 1)
-    trained = filled & (reply_index >= 0)
+    trained = filled & (reply_index >= 0) & (reply_index < steps.reply_length[step])
     return Microbatch(
         steps.tokens[step, positions] * filled, positions, step, reply_index * trained, trained
     )

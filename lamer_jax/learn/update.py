@@ -124,7 +124,7 @@ def update(
                 weights, optimizer_state = unchanged
                 return optimizer.apply(weights, grads, optimizer_state, rate, stats["loss"], norm)
 
-            if kernels.loops_over(base.arch.layers):
+            if kernels.loops_over(base.arch):
                 # Outside a branch, XLA's analysis of this loop grows with the square of the depth.
                 trained, optimizer_state = jax.lax.cond(applied, changed, lambda: unchanged)
             else:

@@ -1,17 +1,18 @@
 """Names and reads the files in which PEFT stores a LoRA adapter."""
 
-import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lamer_jax.errors import LamerError
-from lamer_jax.model.architecture import Lora, read_json
+from lamer_jax.model.architecture import Lora
+from lamer_jax.model.config_json import read_json
+from lamer_jax.model.names import factor_name, text_names
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-MATRICES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # With any of these, a matrix becomes something else than W + scale B A.
 _VARIANTS = [
     "use_dora",
@@ -28,14 +29,8 @@ _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 _MERGE = "Merge it into its model with PEFT's merge_and_unload(), and give that folder."
 
 
-def file_name(name: str) -> str:
-    """Returns PEFT's name for a factor such as `layers.0.mlp.up_proj.lora_a`."""
-    stem, letter = name[:-1], name[-1]
-    return f"base_model.model.model.{stem}{letter.upper()}.weight"
-
-
-def describe(lora: Lora, base: str, revision: str | None) -> dict[str, Any]:
-    """Returns the content of `CONFIG` for an adapter of the model `base`."""
+def describe(lora: Lora, factors: Iterable[str], base: str, revision: str | None) -> dict[str, Any]:
+    """Returns the content of `CONFIG` for an adapter of the model `base`, with those factors."""
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -44,7 +39,7 @@ def describe(lora: Lora, base: str, revision: str | None) -> dict[str, Any]:
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
         "lora_dropout": 0.0,
-        "target_modules": MATRICES,
+        "target_modules": sorted({name.split(".")[-2] for name in factors}),
         "bias": "none",
         "inference_mode": True,
     }
@@ -86,18 +81,18 @@ class Adapter:
         `file` is the adapter's open safetensors file. `shapes` are those of the decoder's weights.
         """
         config = read_config(folder)
-        unused = set(file.keys())
+        stored = text_names(file.keys())
+        unused = set(stored)
         self.factors: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # (scale * B, A) by weight
         for name, shape in shapes.items():
-            module = re.fullmatch(rf"(.*\.({'|'.join(MATRICES)}))\.weight", name)
-            if module is None:
+            if not name.startswith("layers.") or len(shape) != 2:
                 continue
-            name_a = file_name(f"{module[1]}.lora_a")
-            name_b = file_name(f"{module[1]}.lora_b")
+            module = name.removesuffix(".weight")
+            name_a, name_b = factor_name(f"{module}.lora_a"), factor_name(f"{module}.lora_b")
             if name_a not in unused or name_b not in unused:
                 continue
-            a = file.get_tensor(name_a).astype(np.float32)
-            b = file.get_tensor(name_b).astype(np.float32)
+            a = file.get_tensor(stored[name_a]).astype(np.float32)
+            b = file.get_tensor(stored[name_b]).astype(np.float32)
             rank = len(a)
             if (a.shape, b.shape) != ((rank, shape[1]), (shape[0], rank)):
                 raise LamerError(

@@ -1,14 +1,10 @@
-"""The shape of a decoder, and how it is read from a Hugging Face folder."""
+"""The shape of a decoder."""
 
 import dataclasses
-import json
-from pathlib import Path
-from typing import Any
 
-from lamer_jax.config.learning import MAX_LAYERS
-from lamer_jax.errors import LamerError, first_line
-
-FAMILIES = ("llama", "qwen2", "qwen3")
+# The kinds of layer, by their names in a config's `layer_types`. `kinds.py` has their code.
+FULL_ATTENTION = "full_attention"
+LINEAR_ATTENTION = "linear_attention"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +26,32 @@ class Lora:
 
 
 @dataclasses.dataclass(frozen=True)
+class LinearShape:
+    """The shape of a layer of linear attention. A key head may serve several value heads."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int = 4  # the width of the convolution
+
+    @property
+    def channels(self) -> int:
+        """How many numbers a token's queries, keys and values have together."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def chunk(self) -> int:
+        """How many tokens are computed at once. Longer chunks than a head is wide gain little."""
+        return 64 if self.key_size >= 64 else 16
+
+
+@dataclasses.dataclass(frozen=True)
 class Architecture:
-    """Everything in which the supported models differ."""
+    """Everything in which the supported models differ.
+
+    `heads`, `kv_heads` and `head_size` are those of the layers of full attention.
+    """
 
     vocab: int
     width: int
@@ -40,107 +60,41 @@ class Architecture:
     kv_heads: int
     head_size: int
     mlp: int
+    pattern: tuple[str, ...] = (FULL_ATTENTION,)  # the kinds of the layers, which then repeat
+    linear: LinearShape | None = None
     norm_eps: float = 1e-6
+    norm_offset: float = 0.0  # a norm scales by this plus its weight; 1 in Qwen3.5
     rope_theta: float = 10_000.0
     rope_scaling: RopeScaling | None = None
+    rope_fraction: float = 1.0  # the part of each head that RoPE turns
     qkv_bias: bool = False  # Qwen2
-    qk_norm: bool = False  # Qwen3
+    qk_norm: bool = False  # Qwen3 and Qwen3.5
+    gated_attention: bool = False  # Qwen3.5
     tied: bool = False
     max_positions: int | None = None
     lora: Lora | None = None
     value_head: bool = False  # for PPO
     adapter_rank: int = 0  # of frozen factors that are kept apart: see `Linear`
 
+    @property
+    def layer_kinds(self) -> list[str]:
+        """The kind of each layer, from the first to the last."""
+        return [self.pattern[index % len(self.pattern)] for index in range(self.layers)]
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Reads one of a model's JSON files."""
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise LamerError(
-            f"Cannot read {path}: {first_line(error)}. Download or copy the file again."
-        ) from error
-    if not isinstance(content, dict):
-        raise LamerError(f"{path} is not a JSON object. Download or copy the file again.")
-    return content
+    @property
+    def period(self) -> int:
+        """The number of layers after which their kinds repeat."""
+        return min(len(self.pattern), self.layers)
 
 
-def config_sizes(arch: Architecture) -> dict[str, int]:
-    """Returns a model's sizes under the names that they have in a Hugging Face `config.json`."""
-    return {
-        "vocab_size": arch.vocab,
-        "hidden_size": arch.width,
-        "intermediate_size": arch.mlp,
-        "num_hidden_layers": arch.layers,
-        "num_attention_heads": arch.heads,
-        "num_key_value_heads": arch.kv_heads,
-        "head_dim": arch.head_size,
-    }
-
-
-def read_architecture(folder: Path) -> Architecture:
-    """Reads `config.json`, and refuses whatever the decoder would compute wrongly."""
-    import transformers
-
-    path = folder / "config.json"
-    raw = read_json(path)
-    family = raw.pop("model_type", None)
-    if family not in FAMILIES:
-        raise LamerError(
-            f"{path} describes the unsupported architecture {family!r}. "
-            f"Set model.name to a model of one of these types: {', '.join(FAMILIES)}."
-        )
-    layers = raw.get("num_hidden_layers")
-    if isinstance(layers, int) and not 1 <= layers <= MAX_LAYERS:
-        raise LamerError(f"{path} has {layers:,} layers. Use a model with 1 to {MAX_LAYERS}.")
-    try:
-        config = transformers.AutoConfig.for_model(family, **raw)
-    except Exception as error:  # The library raises many kinds.
-        raise LamerError(f"{path} is not valid: {first_line(error)}. Fix that entry.") from error
-    rope = config.rope_parameters
-    unsupported = {
-        f"the activation {config.hidden_act}": config.hidden_act != "silu",
-        f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in ("default", "llama3"),
-        "partial RoPE": rope.get("partial_rotary_factor", 1) != 1,
-        "sliding-window attention": raw.get("use_sliding_window"),
-        "attention_bias": family != "qwen2" and raw.get("attention_bias"),
-        "mlp_bias": raw.get("mlp_bias"),
-        "quantized weights": raw.get("quantization_config"),
-        "weights in a file of another name": raw.get("transformers_weights"),
-    }
-    for feature, used in unsupported.items():
-        if used:
-            raise LamerError(
-                f"{path} asks for {feature}, which is not supported. "
-                "Set model.name to a model without it."
-            )
-    scaling = None
-    if rope["rope_type"] == "llama3":
-        scaling = RopeScaling(*(rope[field.name] for field in dataclasses.fields(RopeScaling)))
-    heads = config.num_attention_heads
-    return Architecture(
-        vocab=config.vocab_size,
-        width=config.hidden_size,
-        layers=config.num_hidden_layers,
-        heads=heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        mlp=config.intermediate_size,
-        norm_eps=config.rms_norm_eps,
-        rope_theta=float(rope["rope_theta"]),
-        rope_scaling=scaling,
-        qkv_bias=family == "qwen2",
-        qk_norm=family == "qwen3",
-        tied=config.tie_word_embeddings,
-        max_positions=config.max_position_embeddings,
+def as_qwen3_5(arch: Architecture, linear: LinearShape, period: int = 4) -> Architecture:
+    """Returns `arch` in Qwen3.5's form, where only one layer in `period` has full attention."""
+    return dataclasses.replace(
+        arch,
+        pattern=(*[LINEAR_ATTENTION] * (period - 1), FULL_ATTENTION),
+        linear=linear,
+        norm_offset=1.0,
+        rope_fraction=0.25,
+        qk_norm=True,
+        gated_attention=True,
     )
-
-
-def read_end_tokens(folder: Path) -> set[int]:
-    """Returns every id that the model's config or generation config names as an end token."""
-    ids: set[int] = set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        listed = read_json(path).get("eos_token_id") if path.exists() else None
-        if listed is not None:
-            ids.update(listed if isinstance(listed, list) else [listed])
-    return ids

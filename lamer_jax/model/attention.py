@@ -10,6 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.matmul import einsum
 from lamer_jax.model.visibility import sees
 
@@ -39,9 +40,13 @@ class Kernels:
     float32: bool = False  # `plain` widens its inputs, as the card has no bfloat16 products
     failed_check: bool = False  # `plain` stands in for a kernel that has failed at start-up
 
-    def loops_over(self, layers: int) -> bool:
-        """Returns whether that many layers run in a loop, and not unrolled. See `layer_loop.py`."""
-        return self.platform == "cpu" and self.cache == "blockwise" and layers > _MOST_UNROLLED
+    def loops_over(self, arch: Architecture) -> bool:
+        """Returns whether a model's layers run in a loop, and not unrolled. See `layer_loop.py`.
+
+        One pass of the loop applies a whole period of the layers' kinds.
+        """
+        repeats = arch.layers > max(arch.period, _MOST_UNROLLED) and arch.layers % arch.period == 0
+        return repeats and self.platform == "cpu" and self.cache == "blockwise"
 
     def __str__(self) -> str:
         cache, update = (NAMES.get(kernel, kernel) for kernel in (self.cache, self.update))

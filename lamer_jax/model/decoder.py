@@ -11,114 +11,65 @@ from flax import nnx
 
 from lamer_jax.model import layer_loop
 from lamer_jax.model.architecture import Architecture
-from lamer_jax.model.attention import ATTENDED, Attend, Kernels, causal
-from lamer_jax.model.cache import Cache, LayerCache
-from lamer_jax.model.layers import (
-    PROJECTED,
-    Embedding,
-    JoinedLora,
-    Linear,
-    NextKey,
-    RMSNorm,
-    ValueHead,
-    apply_all,
-    rotate,
-    rotation,
-)
+from lamer_jax.model.attention import ATTENDED, Kernels
+from lamer_jax.model.cache import Cache
+from lamer_jax.model.kinds import MIXERS
+from lamer_jax.model.layers import PROJECTED, Block, Embedding, Linear, NextKey, RMSNorm, ValueHead
+from lamer_jax.model.layout import Layout
+from lamer_jax.model.mixer import Mixer
 from lamer_jax.model.sharding import gather, map_weights
-
-Rotation = tuple[jax.Array, jax.Array]
 
 # A model from scratch starts with nearly even attention, quiet MLPs and small embeddings, so that
 # every token of the prompt reaches the logits. With all gains 1 it learns to use its memory late.
-_QK_GAIN = 0.3
 _MLP_GAIN = 0.05
 _EMBED_GAIN = 0.16
 _HEAD_GAIN = 0.5
 
 
-class SelfAttention(nnx.Module):
-    """Grouped-query self-attention with RoPE."""
-
-    def __init__(self, arch: Architecture, next_key: NextKey, dtype: str) -> None:
-        heads = arch.heads * arch.head_size
-        kv_heads = arch.kv_heads * arch.head_size
-        width, bias = arch.width, arch.qkv_bias
-        linear = functools.partial(Linear, next_key, dtype, arch.lora, arch.adapter_rank)
-        self.head_size = arch.head_size
-        self.q_proj = linear(heads=heads, embed=width, bias=bias, gain=_QK_GAIN)
-        self.k_proj = linear(kv_heads=kv_heads, embed=width, bias=bias, gain=_QK_GAIN)
-        self.v_proj = linear(kv_heads=kv_heads, embed=width, bias=bias)
-        self.o_proj = linear(embed=width, heads=heads)
-        self.q_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else None
-        self.k_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else None
-        self.joined_in: JoinedLora | None = nnx.data(None)  # see `Decoder.for_sampling`
-        self.joined_out: JoinedLora | None = nnx.data(None)
-
-    @property
-    def input_projections(self) -> tuple[Linear, ...]:
-        """The query, key and value projections, which all read the same input."""
-        return self.q_proj, self.k_proj, self.v_proj
-
-    def __call__(
-        self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
-    ) -> tuple[jax.Array, LayerCache | None]:
-        """Maps [B, T, width] to [B, T, width], and also returns the layer's new cache."""
-        q, k, v = (
-            projected.reshape(*x.shape[:-1], -1, self.head_size)
-            for projected in apply_all(x, self.input_projections, self.joined_in)
-        )
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        y, cache = attend(rotate(q, *rope), rotate(k, *rope), v, cache)
-        (y,) = apply_all(y.reshape(*x.shape[:-1], -1), [self.o_proj], self.joined_out)
-        return y, cache
-
-
-class SwiGLU(nnx.Module):
+class SwiGLU(Block):
     """The gated MLP, down(silu(gate(x)) * up(x))."""
 
     def __init__(self, arch: Architecture, next_key: NextKey, dtype: str) -> None:
+        super().__init__()
         linear = functools.partial(Linear, next_key, dtype, arch.lora, arch.adapter_rank)
         self.gate_proj = linear(mlp=arch.mlp, embed=arch.width)
         self.up_proj = linear(mlp=arch.mlp, embed=arch.width)
         self.down_proj = linear(embed=arch.width, mlp=arch.mlp, gain=_MLP_GAIN)
-        self.joined_in: JoinedLora | None = nnx.data(None)  # see `Decoder.for_sampling`
-        self.joined_out: JoinedLora | None = nnx.data(None)
-
-    @property
-    def input_projections(self) -> tuple[Linear, ...]:
-        """The gate and up projections, which both read the same input."""
-        return self.gate_proj, self.up_proj
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Maps [..., width] to [..., width]."""
-        gate, up = apply_all(x, self.input_projections, self.joined_in)
-        (y,) = apply_all(jax.nn.silu(gate) * up, [self.down_proj], self.joined_out)
-        return y
-
-
-class Layer(nnx.Module):
-    """One transformer layer: attention and then the MLP, each with a norm and a residual."""
-
-    def __init__(self, arch: Architecture, next_key: NextKey, dtype: str) -> None:
-        self.input_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.self_attn = SelfAttention(arch, next_key, dtype)
-        self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.mlp = SwiGLU(arch, next_key, dtype)
 
     @property
     def linears(self) -> tuple[Linear, ...]:
-        """The layer's seven matrices."""
-        attention, mlp = self.self_attn, self.mlp
-        return *attention.input_projections, attention.o_proj, *mlp.input_projections, mlp.down_proj
+        return self.gate_proj, self.up_proj, self.down_proj
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Maps [..., width] to [..., width]."""
+        gate, up = self.project_in(x)
+        return self.project_out(jax.nn.silu(gate) * up)
+
+
+class Layer(nnx.Module):
+    """One layer: a mixer of the given kind and then the MLP, each with a norm and a residual."""
+
+    def __init__(self, kind: str, arch: Architecture, next_key: NextKey, dtype: str) -> None:
+        self.kind = kind
+        self.input_layernorm = RMSNorm(arch.width, arch.norm_eps, arch.norm_offset)
+        setattr(self, MIXERS[kind].attribute, MIXERS[kind](arch, next_key, dtype))
+        self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps, arch.norm_offset)
+        self.mlp = SwiGLU(arch, next_key, dtype)
+
+    @property
+    def mixer(self) -> Mixer:
+        """The half of the layer that mixes the tokens."""
+        return getattr(self, MIXERS[self.kind].attribute)
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        """All of the layer's matrices."""
+        return *self.mixer.linears, *self.mlp.linears
 
     @jax.named_scope("layer")
-    def __call__(
-        self, x: jax.Array, rope: Rotation, attend: Attend, cache: LayerCache | None
-    ) -> tuple[jax.Array, LayerCache | None]:
+    def __call__(self, x: jax.Array, prepared: Any, cache: Any) -> tuple[jax.Array, Any]:
         """Maps [B, T, width] to [B, T, width], and also returns the layer's new cache."""
-        y, cache = self.self_attn(self.input_layernorm(x), rope, attend, cache)
+        y, cache = self.mixer(self.input_layernorm(x), prepared, cache)
         x = x + y
         return x + self.mlp(self.post_attention_layernorm(x)), cache
 
@@ -133,9 +84,9 @@ class Decoder(nnx.Module):
             Embedding, next_key, dtype, vocab=arch.vocab, embed=arch.width
         )
         self.embed_tokens = embedding(gain=_EMBED_GAIN)
-        self.layers = nnx.List([Layer(arch, next_key, dtype) for _ in range(arch.layers)])
-        self.stack: Layer | None = nnx.data(None)  # see `stacked`
-        self.norm = RMSNorm(arch.width, arch.norm_eps)
+        self.layers = nnx.List([Layer(kind, arch, next_key, dtype) for kind in arch.layer_kinds])
+        self.stack: list[Layer] | None = nnx.data(None)  # see `stacked`
+        self.norm = RMSNorm(arch.width, arch.norm_eps, arch.norm_offset)
         self.lm_head = None if arch.tied else embedding(gain=_HEAD_GAIN)
         self.value_head = ValueHead(arch.width) if arch.value_head else None
 
@@ -143,23 +94,25 @@ class Decoder(nnx.Module):
         self,
         tokens: jax.Array,
         positions: jax.Array,
-        attend: Attend = causal,
+        layout: Layout = None,
         cache: Cache | None = None,
         remat: bool = False,
-        looped: bool = False,
     ) -> tuple[jax.Array, Any]:
         """Maps int[B, T] tokens to hidden states [B, T, width], and returns the new cache too.
 
-        `attend` decides what each token sees. With `remat` only each layer's input is kept for
-        the backward pass. `looped` is `Kernels.loops_over`, for the kernels that made the cache.
+        `layout` decides which tokens come before which. With `remat` only each layer's input is
+        kept for the backward pass.
         """
-        assert cache is None or len(cache) == (1 if looped else self.arch.layers)
+        arch = self.arch
         x = self.embed_tokens.look_up(tokens, self.dtype)
-        rope = rotation(positions, self.arch)
+        kinds = dict.fromkeys(arch.layer_kinds)
+        prepared = {kind: MIXERS[kind].prepare(arch, positions, layout) for kind in kinds}
 
-        def apply(layer: Layer, x: jax.Array, layer_cache: LayerCache | None) -> Any:
-            return layer(x, rope, attend, layer_cache)
+        def apply(layer: Layer, x: jax.Array, layer_cache: Any) -> Any:
+            return layer(x, prepared[layer.kind], layer_cache)
 
+        looped = layout is not None and layout.kernels.loops_over(arch)
+        assert cache is None or len(cache) == (arch.period if looped else arch.layers)
         through_layers = self._in_a_loop if looped else self._unrolled
         x, cache = through_layers(apply, x, cache, remat)
         return self.norm(x), cache
@@ -178,7 +131,7 @@ class Decoder(nnx.Module):
         return x, tuple(caches)
 
     def _in_a_loop(self, apply: Callable, x: jax.Array, cache: Cache | None, remat: bool) -> Any:
-        """Applies the layers in a loop, so that only one is compiled.
+        """Applies the layers in a loop, so that only one period of their kinds is compiled.
 
         Only the factors of matrix products are in `dtype`, and all else is float32. A CPU has no
         other arithmetic in bfloat16, and would round after every operation.
@@ -186,30 +139,28 @@ class Decoder(nnx.Module):
         # For a single token, copying a layer's float32 matrices would add a fifth to its time.
         reads_in_place = cache is not None and x.shape[1] == 1 and self.dtype == "float32"
 
-        def one_layer(carry: tuple, layer: Layer, index: jax.Array) -> tuple:
-            x, stacked = carry
-            if reads_in_place:
-                layer = self._with_matrices_in_place(layer, index)
-            layer_cache = None if stacked is None else stacked._replace(layer=index)
-            x, layer_cache = apply(layer, x, layer_cache)
-            stacked = None if layer_cache is None else layer_cache._replace(layer=None)
-            return x, stacked
+        periods = self._periods()
 
-        start = x.astype(jnp.float32), cache[0] if cache else None
+        def one_period(carry: tuple, layers: list[Layer], index: jax.Array) -> tuple:
+            x, caches = carry
+            new_caches = []
+            for place, layer in enumerate(layers):
+                if reads_in_place:
+                    _read_in_place(layer, [period[place] for period in periods], index)
+                x, layer_cache = apply(layer, x, caches[place].at_layer(index) if caches else None)
+                if layer_cache is not None:
+                    new_caches.append(layer_cache.at_layer(None))
+            return x, tuple(new_caches)
+
+        start = x.astype(jnp.float32), cache or ()
         kept = () if remat else (PROJECTED, ATTENDED)
-        layers = list(self.layers)
-        x, stacked = layer_loop.loop_over_layers(one_layer, start, layers, self.stack, kept)
-        return x.astype(self.dtype), (stacked,)
+        x, cache = layer_loop.loop_over_layers(one_period, start, periods, self.stack, kept)
+        return x.astype(self.dtype), cache
 
-    def _with_matrices_in_place(self, layer: Layer, index: jax.Array) -> Layer:
-        """Gives each matrix of the loop's copy of a layer a `Choice`, so that no copy is read."""
-        for linear, *originals in zip(
-            *(each.linears for each in (layer, *self.layers)), strict=True
-        ):
-            linear.in_place = layer_loop.Choice(
-                index, [original.weight[...] for original in originals]
-            )
-        return layer
+    def _periods(self) -> list[list[Layer]]:
+        """Returns the layers in groups, which all have the same kinds."""
+        layers, period = list(self.layers), self.arch.period
+        return [layers[first : first + period] for first in range(0, len(layers), period)]
 
     def with_layers(self, layers: Sequence[Layer]) -> "Decoder":
         """Returns a copy that has these layers in place of its own."""
@@ -224,19 +175,20 @@ class Decoder(nnx.Module):
         If the layers run in a loop, that is a copy whose trained weights have moved from `layers`
         to `stack`, which has one array for each kind of weight. Otherwise it is the model itself.
         """
-        if self.stack is not None or not kernels.loops_over(self.arch.layers):
+        if self.stack is not None or not kernels.loops_over(self.arch):
             return self
-        trained = list(self.trained().layers)
-        frozen = jax.tree.map(lambda w, new: w if new is None else None, list(self.layers), trained)
-        model = self.with_layers(frozen)
-        model.stack = layer_loop.stack(trained)
+        trained = self.trained()
+        frozen = jax.tree.map(lambda w, new: w if new is None else None, self, trained)
+        model = self.with_layers(frozen.layers)
+        model.stack = nnx.data(layer_loop.stack(trained._periods()))
         return model
 
     def unstacked(self) -> "Decoder":
         """Returns the model that `stacked` was called on."""
         if self.stack is None:
             return self
-        trained = layer_loop.unstack(self.stack, self.arch.layers)
+        periods = layer_loop.unstack(self.stack, self.arch.layers // self.arch.period)
+        trained = [layer for period in periods for layer in period]
         model = self.with_layers(layer_loop.filled_in(list(self.layers), trained))
         model.stack = None
         return model
@@ -260,11 +212,8 @@ class Decoder(nnx.Module):
         model = self.in_compute_dtype()
         if self.arch.lora is not None:
             for layer in model.layers:
-                attention, mlp = layer.self_attn, layer.mlp
-                attention.joined_in = JoinedLora(attention.input_projections)
-                attention.joined_out = JoinedLora([attention.o_proj])
-                mlp.joined_in = JoinedLora(mlp.input_projections)
-                mlp.joined_out = JoinedLora([mlp.down_proj])
+                layer.mixer.join_lora()
+                layer.mlp.join_lora()
         return model
 
     def trained(self) -> "Decoder":
@@ -283,3 +232,9 @@ class Decoder(nnx.Module):
     def updated(self, trained: "Decoder") -> "Decoder":
         """Returns this model with the weights that `trained` holds in place of its own."""
         return jax.tree.map(lambda old, new: old if new is None else new, self, trained)
+
+
+def _read_in_place(copy: Layer, originals: Sequence[Layer], index: jax.Array) -> None:
+    """Gives each matrix of the loop's copy of a layer a `Choice`, so that no copy is read."""
+    for linear, *others in zip(*(each.linears for each in (copy, *originals)), strict=True):
+        linear.in_place = layer_loop.Choice(index, [other.weight[...] for other in others])

@@ -7,7 +7,7 @@ import huggingface_hub
 
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.model import adapter
-from lamer_jax.model.architecture import read_json
+from lamer_jax.model.config_json import read_json
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -15,7 +15,7 @@ import numpy as np
 from lamer_jax.errors import exhausted, first_line
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import NAMES, Kernels
-from lamer_jax.model.cache import cached, empty_cache
+from lamer_jax.model.kv_cache import cached, empty_kv_cache
 from lamer_jax.model.tree_attention import tree_attention
 
 ATTENTION_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.04}
@@ -91,7 +91,7 @@ def cache_errors(arch: Architecture, dtype: str, kernels: Kernels) -> dict[str, 
         """Returns a full cache. Its layout depends on the kernel, so it is written by `cached`."""
         positions = jnp.tile(jnp.arange(_CACHE), (lanes, 1))
         q = k.repeat(arch.heads // arch.kv_heads, 2)
-        (cache,) = empty_cache(dataclasses.replace(arch, layers=1), lanes, _CACHE, dtype, kernels)
+        cache = empty_kv_cache(arch, lanes, _CACHE, dtype, kernels)
         return attend((q, k, v), cache, positions, positions >= 0, jnp.arange(lanes))[1]
 
     # The keys and values that the cache should hold, for the reference.

@@ -6,6 +6,7 @@ from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Kernel, Kernels
 
 _AMPERE = 8
+_HOPPER = 9
 
 
 def choose_kernels(device: Any, arch: Architecture, dtype: str, wanted: str = "auto") -> Kernels:
@@ -46,8 +47,14 @@ def _why_not_cudnn(generation: int | None, head_size: int, dtype: str) -> str:
         return "cuDNN needs an Ampere card or a later one"
     if dtype != "bfloat16":
         return f"cuDNN takes no {dtype}"
-    if head_size % 8 or head_size > 128:
-        return f"cuDNN needs a head size that is a multiple of 8, up to 128, and not {head_size}"
+    # JAX also allows 256 on later cards. Whether cuDNN has a backward pass for it there depends on
+    # the card and the version.
+    largest = 256 if generation == _HOPPER else 128
+    if head_size % 8 or head_size > largest:
+        return (
+            f"cuDNN needs a head size that is a multiple of 8, up to {largest} on this card, and "
+            f"not {head_size}"
+        )
     return ""
 
 

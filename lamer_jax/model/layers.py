@@ -8,8 +8,7 @@ import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from lamer_jax.fusion import unfused
-from lamer_jax.model.architecture import Architecture, Lora
+from lamer_jax.model.architecture import Lora
 from lamer_jax.model.layer_loop import Choice
 from lamer_jax.model.matmul import project, project_each
 from lamer_jax.model.sharding import TENSOR, gather, is_cut
@@ -111,7 +110,33 @@ class JoinedLora(nnx.Module):
         self.b = nnx.data(jax.scipy.linalg.block_diag(*(linear.lora_b[...] for linear in linears)))
 
 
-def apply_all(x: jax.Array, linears: Sequence[Linear], lora: JoinedLora | None) -> list[jax.Array]:
+class Block(nnx.Module):
+    """Half a layer: some matrices that all read its input, and one that gives its output."""
+
+    def __init__(self) -> None:
+        self.joined_in: JoinedLora | None = nnx.data(None)
+        self.joined_out: JoinedLora | None = nnx.data(None)
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        """The matrices, of which the last gives the output."""
+        raise NotImplementedError
+
+    def join_lora(self) -> None:
+        """Prepares LoRA's factors for sampling."""
+        self.joined_in = JoinedLora(self.linears[:-1])
+        self.joined_out = JoinedLora(self.linears[-1:])
+
+    def project_in(self, x: jax.Array) -> list[jax.Array]:
+        """Applies each matrix but the last to the block's input."""
+        return _apply_all(x, self.linears[:-1], self.joined_in)
+
+    def project_out(self, x: jax.Array) -> jax.Array:
+        """Applies the last matrix."""
+        return _apply_all(x, self.linears[-1:], self.joined_out)[0]
+
+
+def _apply_all(x: jax.Array, linears: Sequence[Linear], lora: JoinedLora | None) -> list[jax.Array]:
     """Applies each of `linears` to x. `lora` holds their factors, if those have been joined."""
     if lora is None:
         return [linear(x) for linear in linears]
@@ -160,35 +185,18 @@ class ValueHead(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    """Root-mean-square normalization of the last axis, computed in float32."""
+    """Root-mean-square normalization of the last axis, computed in float32.
 
-    def __init__(self, size: int, eps: float) -> None:
-        self.weight = parameter(jnp.ones(size), "norm")
+    It scales its result by `offset` plus its weight.
+    """
+
+    def __init__(self, size: int, eps: float, offset: float = 0) -> None:
+        self.weight = parameter(jnp.ones(size) - offset, "norm")
+        self.offset = offset
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps [..., size] to the same shape and dtype."""
         y = x.astype(jnp.float32).reshape(-1, x.shape[-1])
         y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps)
-        return (y * self.weight[...]).astype(x.dtype).reshape(x.shape)
-
-
-def rotation(positions: jax.Array, arch: Architecture) -> tuple[jax.Array, jax.Array]:
-    """Returns RoPE's cosines and sines for int[..., T] positions.
-
-    Each is [..., T, 1, head_size / 2].
-    """
-    frequency = arch.rope_theta ** -(np.arange(0, arch.head_size, 2) / arch.head_size)
-    scaling = arch.rope_scaling
-    if scaling is not None:
-        cycles = scaling.original_max_position_embeddings * frequency / (2 * np.pi)
-        kept = np.interp(cycles, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        frequency = frequency * (kept + (1 - kept) / scaling.factor)
-    angle = positions[..., None, None] * frequency.astype(np.float32)
-    return unfused((jnp.cos(angle), jnp.sin(angle)))
-
-
-def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Applies RoPE to [..., T, heads, head_size]."""
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+        return (y * (self.offset + self.weight[...])).astype(x.dtype).reshape(x.shape)

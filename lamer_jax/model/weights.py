@@ -16,6 +16,7 @@ from lamer_jax.errors import LamerError, first_line
 from lamer_jax.model import adapter
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.names import file_name, text_names
 
 _HEAD = "lm_head.weight"
 _COMPARED_ROWS = 4096  # of the head and the embedding, at a time
@@ -35,16 +36,11 @@ def abstract_decoder(arch: Architecture, dtype: str) -> Decoder:
     """Returns a decoder with shapes in place of weights. Frozen matrices have `dtype`."""
 
     def build() -> Decoder:
-        model = Decoder(dataclasses.replace(arch, layers=1), nnx.Rngs(0), dtype)
+        model = Decoder(dataclasses.replace(arch, layers=arch.period), nnx.Rngs(0), dtype)
         return model.in_compute_dtype().updated(model.trained())
 
     model = jax.eval_shape(build)
-    return model.with_layers([model.layers[0]] * arch.layers)
-
-
-def file_name(name: str) -> str:
-    """Returns the name that Hugging Face files give one of the decoder's weights."""
-    return name if name.startswith("lm_head") else f"model.{name}"
+    return model.with_layers([model.layers[i % arch.period] for i in range(arch.layers)])
 
 
 class WeightFiles(contextlib.ExitStack):
@@ -58,17 +54,18 @@ class WeightFiles(contextlib.ExitStack):
         plain = dataclasses.replace(arch, lora=None, value_head=False, adapter_rank=0)
         base = abstract_decoder(plain, "float32")
         self.shapes = {name: leaf.shape for name, leaf in named_leaves(base).items()}
-        self._files: dict[str, Any] = {}
+        self._tensors: dict[str, Any] = {}  # that can be sliced, by their `file_name`
         self._adapters: list[adapter.Adapter] = []
         for path in paths:
             file = self.enter_context(_open(path))
             if path.name == adapter.WEIGHTS:
                 self._adapters.append(adapter.Adapter(path.parent, file, self.shapes))
             else:
-                self._files.update(dict.fromkeys(file.keys(), file))
+                for name, stored in text_names(file.keys()).items():
+                    self._tensors[name] = file.get_slice(stored)
         shapes = {file_name(name): shape for name, shape in self.shapes.items()}
-        _check_headers(self._files, shapes, paths[0].parent if paths else Path())
-        if arch.tied and _HEAD in self._files and not self._head_is_the_embedding():
+        _check_headers(self._tensors, shapes, paths[0].parent if paths else Path())
+        if arch.tied and _HEAD in self._tensors and not self._head_is_the_embedding():
             raise LamerError(
                 f"config.json in {paths[0].parent} ties the embeddings, but the weights hold an "
                 "lm_head of their own, which transformers would use. Set tie_word_embeddings to "
@@ -76,9 +73,7 @@ class WeightFiles(contextlib.ExitStack):
             )
 
     def _head_is_the_embedding(self) -> bool:
-        embedding_name = file_name("embed_tokens.weight")
-        head = self._files[_HEAD].get_slice(_HEAD)
-        embedding = self._files[embedding_name].get_slice(embedding_name)
+        head, embedding = self._tensors[_HEAD], self._tensors[file_name("embed_tokens.weight")]
         rows = embedding.get_shape()[0]
         if head.get_shape() != embedding.get_shape():
             return False
@@ -96,7 +91,7 @@ class WeightFiles(contextlib.ExitStack):
         Raises a `LamerError` if the slice holds NaN or infinity.
         """
         stored = file_name(name)
-        weight = self._files[stored].get_slice(stored)[index]
+        weight = self._tensors[stored][index]
         if merged:
             for lora in self._adapters:
                 weight = lora.added(name, index, weight)
@@ -191,7 +186,9 @@ def _open(path: Path) -> Any:
         ) from error
 
 
-def _check_headers(files: dict[str, Any], shapes: dict[str, tuple[int, ...]], folder: Path) -> None:
+def _check_headers(
+    tensors: dict[str, Any], shapes: dict[str, tuple[int, ...]], folder: Path
+) -> None:
     """Raises a `LamerError` unless the files hold just the weights of `shapes`, unquantized."""
 
     def mismatch(problem: str) -> LamerError:
@@ -201,14 +198,14 @@ def _check_headers(files: dict[str, Any], shapes: dict[str, tuple[int, ...]], fo
         )
 
     for name, shape in shapes.items():
-        if name not in files:
+        if name not in tensors:
             raise mismatch(f"{name} is missing")
-        tensor = files[name].get_slice(name)
+        tensor = tensors[name]
         if tuple(tensor.get_shape()) != shape:
             raise mismatch(f"{name} has shape {tuple(tensor.get_shape())}, not {shape}")
         if tensor.get_dtype() not in ("F32", "F16", "BF16"):
             raise mismatch(f"{name} has type {tensor.get_dtype()}")
-    for name in sorted(files.keys() - shapes.keys()):
+    for name in sorted(tensors.keys() - shapes.keys()):
         # Some files repeat a tied embedding, or store RoPE's frequencies.
         if name != _HEAD and not name.endswith("inv_freq"):
             raise mismatch(f"the decoder has no place for {name}")

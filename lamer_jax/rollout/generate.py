@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from lamer_jax.config import SamplingConfig
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.cache import Cache, SharedPrefix, cached
+from lamer_jax.model.cache import Cache, Reuse
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.layout import InLanes, SharedPrefix
 from lamer_jax.rollout.policy import draw, entropy, log_policy
 from lamer_jax.rollout.progress import select
 from lamer_jax.text.automaton import RUNNING
@@ -45,14 +46,11 @@ def open_context(
     legal: jax.Array,
     limit: jax.Array,
     key: jax.Array,
-    in_cache: Ids,
 ) -> Context:
-    """Starts one lane's next step, keeping the cache as far as it agrees with the new prompt."""
+    """Starts one lane's next step, with nothing in the cache."""
     size = dialogue.max_reply
-    tokens = jnp.pad(prompt.tokens, (0, size))
-    kept = reusable(tokens, prompt.length, in_cache)
     return Context(
-        tokens=tokens,
+        tokens=jnp.pad(prompt.tokens, (0, size)),
         prompt_length=prompt.length,
         reply=Ids.empty(size),
         log_probs=jnp.zeros(size),
@@ -61,8 +59,8 @@ def open_context(
         limit=limit,
         legal=legal,
         key=key,
-        filled=kept,
-        reused=kept,
+        filled=jnp.int32(0),
+        reused=jnp.int32(0),
         dropped=dropped,
         lane_passes=jnp.float32(0),
         value=jnp.float32(0),
@@ -70,13 +68,19 @@ def open_context(
     )
 
 
-def reusable(tokens: jax.Array, prompt_length: jax.Array, in_cache: Ids) -> jax.Array:
-    """Returns how many leading tokens of one lane's prompt can be taken from the cache.
+def in_cache(context: Context, reuse: Reuse) -> Ids:
+    """Returns the tokens of a context that the next one in its lane may share."""
+    return Ids(context.tokens, reuse.offered(context.filled, context.prompt_length - 1))
+
+
+def reusing(context: Context, old: Ids, reuse: Reuse) -> Context:
+    """Returns one lane's new context, keeping the cache as far as it agrees with the `old` one.
 
     The prompt's last token always goes through the model, because it gives the first logits.
     """
-    kept = jnp.minimum(in_cache.length, prompt_length - 1)
-    return jnp.minimum(kept, common_prefix(tokens, in_cache.tokens))
+    common = jnp.minimum(old.length, common_prefix(context.tokens, old.tokens))
+    kept = reuse.taken(common, context.prompt_length - 1)
+    return context._replace(filled=kept, reused=kept)
 
 
 def finished(grammar: Grammar, context: Context) -> jax.Array:
@@ -139,9 +143,8 @@ def decode(
         busy = active if quorum == 1 else active & ~finished(grammar, context)
         positions = jnp.where(busy, context.filled, 0)[:, None]
         tokens = jnp.take_along_axis(context.tokens, positions, axis=1)
-        attend = cached(positions, busy[:, None], None, kernels, shared)
-        looped = kernels.loops_over(model.arch.layers)
-        hidden, cache = model(tokens, positions, attend, cache, looped=looped)
+        layout = InLanes(kernels, busy[:, None], shared=shared)
+        hidden, cache = model(tokens, positions, layout, cache)
         counted = context._replace(lane_passes=context.lane_passes + len(busy) / busy.sum())
         if model.value_head is not None:
             first = context.reply.length == 0

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from envs_jax import Split
 from lamer_jax.config import SamplingConfig
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.cache import Cache, empty_cache
+from lamer_jax.model.cache import Cache, Reuse, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import TABLE, Hardware
 from lamer_jax.rollout import branching, generate, progress
@@ -105,6 +105,10 @@ def _play(
     if group == 1:
         group = lanes
 
+    def new_cache() -> Cache:
+        return empty_cache(model.arch, lanes, dialogue.longest_context, model.dtype, kernels)
+
+    reuse = Reuse.of(jax.eval_shape(new_cache))
     seeds = jax.vmap(progress.seed_of)(task_keys)
 
     @jax.named_scope("reset")
@@ -138,9 +142,8 @@ def _play(
         limit = dialogue.grammar.limit(now.reflection)
         if reply_limit is not None:
             limit = reply_limit(key, limit)
-        return generate.open_context(
-            dialogue, prompt, dropped, now.reflection, legal, limit, key, in_cache
-        )
+        opened = generate.open_context(dialogue, prompt, dropped, now.reflection, legal, limit, key)
+        return generate.reusing(opened, in_cache, reuse)
 
     close_contexts = jax.jit(jax.vmap(functools.partial(close_context, dialogue)))
 
@@ -178,7 +181,7 @@ def _play(
         now = select(replied, after, loop.progress)
         now = select(freed, queue.resume(begin(trial, freed & (trial < count)), trial), now)
         now = restart(now, trial < count)
-        opened = open_context(trial, now, Ids(context.tokens, context.filled))
+        opened = open_context(trial, now, generate.in_cache(context, reuse))
         context = select(replied, opened, context)
         return _Loop(ticket, now, context, cache, record, remembered, trunks)
 
@@ -194,9 +197,8 @@ def _play(
             _, steps = jax.eval_shape(close_contexts, first, context, served)
             shape = count, dialogue.trial.max_steps
             record = jax.tree.map(lambda x: jnp.zeros((*shape, *x.shape[1:]), x.dtype), steps)
-        cache = empty_cache(model.arch, lanes, dialogue.longest_context, model.dtype, kernels)
         remembered = None if overrides is None else overrides.attempts
-        loop = _Loop(ticket, first, context, cache, record, remembered, queue.trunks)
+        loop = _Loop(ticket, first, context, new_cache(), record, remembered, queue.trunks)
         return jax.lax.while_loop(
             lambda x: (queue.trial(x.ticket) < count).any(), functools.partial(iterate, queue), loop
         )

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from lamer_jax.config import SamplingConfig
-from lamer_jax.model.cache import Cache, empty_cache
+from lamer_jax.model.cache import Cache, Reuse, empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.sharding import Hardware
-from lamer_jax.rollout.generate import Context, decode, reusable
+from lamer_jax.rollout import generate
+from lamer_jax.rollout.generate import Context, decode
 from lamer_jax.rollout.prefill import prefill
 from lamer_jax.rollout.sizes import RolloutSizes
 from lamer_jax.text.dialogue import Dialogue
@@ -36,8 +37,8 @@ class OneLane:
         def sample(
             model: Decoder, context: Context, in_cache: Ids, cache: Cache, given: jax.Array | None
         ) -> tuple[tuple[Ids, jax.Array], Ids, Cache]:
-            kept = reusable(context.tokens, context.prompt_length, in_cache)
-            lanes = jax.tree.map(lambda x: x[None], context._replace(filled=kept))
+            reuse = Reuse.of(cache)
+            lanes = jax.tree.map(lambda x: x[None], generate.reusing(context, in_cache, reuse))
             active = jnp.ones(1, bool)
             donor = jnp.zeros(1, jnp.int32)
             lanes, cache = prefill(model, sizes, kernels, lanes, cache, active, donor)
@@ -46,7 +47,7 @@ class OneLane:
                 model, dialogue.grammar, policy, kernels, lanes, cache, active, given=given
             )
             context = jax.tree.map(lambda x: x[0], lanes)
-            return (context.reply, context.log_probs), Ids(context.tokens, context.filled), cache
+            return (context.reply, context.log_probs), generate.in_cache(context, reuse), cache
 
         prepare = hardware.on_each(lambda model: model.for_sampling(), replicated, replicated)
         self._model = jax.jit(prepare)(model)

@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.cache import Cache, cached, copy_length, copy_positions
+from lamer_jax.model.cache import Cache, Reuse, copy_length, copy_positions
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.kinds import alignment
+from lamer_jax.model.layout import InLanes
 from lamer_jax.rollout.generate import Context
 from lamer_jax.rollout.sizes import RolloutSizes
 from lamer_jax.text.ids import common_prefix
@@ -30,11 +32,13 @@ def prefill(
     """
     lanes, length = context.tokens.shape
     chunk = min(sizes.prefill_tokens, length)
+    chunk += -chunk % alignment(model.arch)
     rows = min(sizes.prefill_lanes, lanes * -(-length // chunk))
     goal = jnp.where(active, context.prompt_length - 1, 0)
-    common = jnp.minimum(common_prefix(context.tokens, context.tokens[donor]), goal)
-    common = jnp.minimum(common, jnp.maximum(goal, context.filled)[donor])
-    common = jnp.where(donor == jnp.arange(lanes), 0, common)
+    reuse = Reuse.of(cache)
+    offered = reuse.offered(jnp.maximum(goal, context.filled), goal)[donor]
+    common = jnp.minimum(common_prefix(context.tokens, context.tokens[donor]), offered)
+    common = jnp.where(donor == jnp.arange(lanes), 0, reuse.taken(common, goal))
 
     def can_copy(carry: _Carry) -> jax.Array:
         """Returns which lanes lack a common prefix that their donor already holds, bool[lanes]."""
@@ -47,7 +51,7 @@ def prefill(
         filled, reused, cache = carry
         lane = can_copy(carry).argmax()
         cache = copy_positions(cache, donor[lane], lane, filled[lane], kernels)
-        end = jnp.minimum(filled[lane] + copy_length(cache, kernels), common[lane])
+        end = jnp.minimum(filled[lane] + copy_length(kernels), common[lane])
         return filled.at[lane].set(end), reused.at[lane].set(end), cache
 
     def copy_all(carry: _Carry) -> _Carry:
@@ -66,9 +70,7 @@ def prefill(
         live = offset < lacking[lane, None]
         positions = jnp.minimum(filled[lane, None] + offset, length - 1)
         tokens = context.tokens[lane[:, None], positions]
-        attend = cached(positions, live, lane, kernels)
-        looped = kernels.loops_over(model.arch.layers)
-        _, cache = model(tokens, positions, attend, cache, looped=looped)
+        _, cache = model(tokens, positions, InLanes(kernels, live, lane), cache)
         return copy_all((filled.at[lane].add(live.sum(-1)), reused, cache))
 
     def unfinished(carry: _Carry) -> jax.Array:

@@ -71,11 +71,8 @@ def fresh_context(dialogue: Dialogue, now: Progress) -> Context:
     prompt, dropped = progress.prompt(dialogue, now)
     legal = dialogue.legal(now.state)
     limit = dialogue.grammar.limit(now.reflection)
-    empty = Ids.empty(dialogue.max_context)
     no_key = jnp.zeros(0)
-    return generate.open_context(
-        dialogue, prompt, dropped, now.reflection, legal, limit, no_key, empty
-    )
+    return generate.open_context(dialogue, prompt, dropped, now.reflection, legal, limit, no_key)
 
 
 def with_reply(dialogue: Dialogue, context: Context, reply: Ids) -> Context:

@@ -233,6 +233,7 @@ class Sizes:
         options = set()
         for count, length in itertools.product(rows, tokens):
             length = min(length, context)
+            length += -length % self.job.alignment
             rows_per_lane = -(-context // length)
             options.add(RolloutSizes(lanes, min(count, lanes * rows_per_lane), length))
         return sorted(options, key=lambda x: (x.prefill_lanes * x.prefill_tokens, x.prefill_lanes))
@@ -263,9 +264,9 @@ class Sizes:
         return self._fits(device_memory.update(self.job, microbatching), self.update_room)
 
     def padded(self, tokens: int) -> int:
-        """Rounds a microbatch's length up to whole blocks of attention."""
+        """Rounds a microbatch's length up to whole blocks of attention, and whole chunks."""
         tokens = max(tokens, _SHORTEST_MICROBATCH)
-        return tokens + -tokens % block_size(tokens)
+        return tokens + -tokens % math.lcm(block_size(tokens), self.job.alignment)
 
 
 def _ladder(most: float) -> Iterator[int]:

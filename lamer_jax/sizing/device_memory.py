@@ -45,11 +45,11 @@ def rollout(job: Job, sizes: RolloutSizes, trials: int) -> Parts:
         scores = 3 * 4 * prefilled * context * arch.heads // job.tensor
     else:
         scores = prefilled * context * job.itemsize  # the mask
-    cache_rows = sizes.prefill_lanes * context * job.cache_bytes // arch.layers
+    cache_rows = sizes.prefill_lanes * context * job.layer_cache_bytes
     logits = 3 * 4 * sizes.lanes * arch.vocab
     return state(job) | {
         "sampling copy": copied_weights * job.itemsize // job.tensor,
-        "KV cache": sizes.lanes * context * job.cache_bytes,
+        "KV cache": sizes.lanes * job.lane_bytes,
         "activations": prefilled * job.activation_bytes + scores + cache_rows + logits,
         "trials": 2 * job.lengths.record_bytes * trials // job.replicas,
     }
@@ -61,17 +61,18 @@ def update(job: Job, microbatching: Microbatching) -> Parts:
     tokens, remat = microbatching
     kept_by_attention, temporary = _attention(job, tokens)
     layer = tokens * job.activation_bytes + kept_by_attention
-    if job.kernels.loops_over(arch.layers):  # The loop keeps few values, but in float32.
+    if job.kernels.loops_over(arch):  # The loop keeps few values, but in float32.
         kept_per_layer = 4 * tokens * (arch.width + (0 if remat else job.projected_entries))
     else:
         kept_per_layer = tokens * arch.width * job.itemsize if remat else layer
     # The gradient's sum so far, and one microbatch's. A loop over layers stacks the weights too.
-    copies = 3 if job.kernels.loops_over(arch.layers) else 2
+    copies = 3 if job.kernels.loops_over(arch) else 2
+    layers_at_work = 2 * arch.period if job.kernels.loops_over(arch) else 2
     head = job.head_weights // job.tensor
     logits = 4 * 4 * arch.vocab * logit_rows(tokens, job.device.platform)
     return state(job) | {
         "gradients": copies * 4 * job.weights.trained // job.shards,
-        "activations": arch.layers * kept_per_layer + 2 * layer + temporary,
+        "activations": arch.layers * kept_per_layer + layers_at_work * layer + temporary,
         "logits": logits + 4 * head * (1 if arch.lora else 3),
         "trials": 2 * job.lengths.record_bytes * job.batches.trials,
     }
@@ -84,7 +85,7 @@ def _attention(job: Job, tokens: int) -> tuple[int, int]:
     if kernel not in ("plain", "cudnn"):
         return 0, 4 * 4 * SCORES_AT_ONCE[job.device.platform]
     blocks, queries, keys = call_shape(tokens, min(job.lengths.longest_context, tokens))
-    gathered = blocks * keys * job.cache_bytes // job.arch.layers
+    gathered = blocks * keys * job.layer_cache_bytes
     if kernel == "plain":
         scores = 4 * blocks * queries * keys * heads
         return gathered + 2 * scores, scores

@@ -1,13 +1,17 @@
 """All that the estimates know of a run: its model, its batches, their lengths and its devices."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from lamer_jax.model import kinds
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Kernels
+from lamer_jax.model.mixer import Counts
+from lamer_jax.model.recurrence import saving_interval
 from lamer_jax.sizing.devices import Device
 
 _SHORT_REPLY = 64  # A limit of up to this many tokens is taken to be what replies have.
@@ -75,12 +79,20 @@ class Job:
         """The bytes of a number in the compute dtype."""
         return jnp.dtype(self.dtype).itemsize
 
+    @functools.cached_property
+    def counts(self) -> Counts:
+        """The sizes of all layers together."""
+        return kinds.layer_counts(self.arch)
+
+    @functools.cached_property
+    def alignment(self) -> int:
+        """The number of tokens at whose multiples contexts can branch."""
+        return kinds.alignment(self.arch)
+
     @property
     def layer_weights(self) -> int:
         """How many weights the matrices of all layers have."""
-        arch = self.arch
-        attention = 2 * (arch.heads + arch.kv_heads) * arch.head_size
-        return arch.layers * arch.width * (attention + 3 * arch.mlp)
+        return self.counts.weights
 
     @property
     def head_weights(self) -> int:
@@ -90,27 +102,46 @@ class Job:
     @property
     def cache_bytes(self) -> int:
         """The bytes that one token adds to the KV cache on one device."""
-        is_float32 = self.kernels.platform == "cpu" or self.kernels.float32
-        entries = 2 * self.arch.layers * self.arch.kv_heads * self.arch.head_size
-        return entries * (4 if is_float32 else self.itemsize) // self.tensor
+        return self.counts.cached * self._cache_itemsize // self.tensor
+
+    @property
+    def layer_cache_bytes(self) -> int:
+        """The part of `cache_bytes` that belongs to one layer of full attention."""
+        return 2 * self.arch.kv_heads * self.arch.head_size * self._cache_itemsize // self.tensor
+
+    @property
+    def _cache_itemsize(self) -> int:
+        return 4 if self.kernels.platform == "cpu" or self.kernels.float32 else self.itemsize
+
+    @property
+    def state_bytes(self) -> int:
+        """The bytes of a recurrent state for all layers that have one, on one device."""
+        return 4 * self.counts.state // self.tensor
+
+    @property
+    def interval(self) -> int:
+        """A lane's context can be cut back only to a multiple of this many tokens."""
+        if not self.counts.state:
+            return 1
+        return saving_interval(self.lengths.longest_context, self.alignment)
+
+    @property
+    def lane_bytes(self) -> int:
+        """The bytes of one lane's KV cache, current state and saved states, on one device."""
+        context = self.lengths.longest_context
+        return context * self.cache_bytes + (1 + context // self.interval) * self.state_bytes
 
     @property
     def activation_bytes(self) -> int:
-        """The bytes that a layer computes for a token on one device, without attention's scores."""
-        arch = self.arch
-        sharded = 4 * arch.mlp + 4 * arch.heads * arch.head_size
+        """The bytes that a mean layer computes for a token on one device, without the scores."""
+        sharded = self.counts.activations // self.arch.layers
         itemsize = 4 if self.kernels.platform == "cpu" else self.itemsize
-        return (sharded // self.tensor + 4 * arch.width) * itemsize
+        return (sharded // self.tensor + 4 * self.arch.width) * itemsize
 
     @property
     def projected_entries(self) -> int:
-        """How many numbers a layer's matrices and attention give for a token on one device.
-
-        The last matrix does not count, as no gradient needs its result.
-        """
-        arch = self.arch
-        sharded = 2 * arch.mlp + 2 * (arch.heads + arch.kv_heads) * arch.head_size
-        return sharded // self.tensor + arch.width
+        """How many numbers a mean layer keeps of a token on one device, in a loop over layers."""
+        return self.counts.projected // self.arch.layers // self.tensor + self.arch.width
 
     @property
     def prefilled_tokens(self) -> float:
@@ -122,7 +153,8 @@ class Job:
     @property
     def minibatch_tokens(self) -> float:
         """The tokens of a minibatch, if each shared one counts once."""
-        replies = self.lengths.steps * self.lengths.reply
+        # On average a step repeats half a chunk, and leaves half of its last one empty.
+        replies = self.lengths.steps * (self.lengths.reply + self.alignment - 1)
         return self.batches.minibatch_trials * (self.prefilled_tokens + replies)
 
 

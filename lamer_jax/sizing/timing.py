@@ -30,7 +30,7 @@ def decoding(job: Job, lanes: int, trials: int) -> float:
     # Trials differ in length, so at the end the lanes run dry one by one.
     rounds = trials / lanes + (0.7 if lengths.steps > 1 else 0.3)
     one_pass = _pass(job, job.layer_weights + job.head_weights, lanes)
-    one_pass += lanes * _mean_context(job) * job.cache_bytes / job.device.bandwidth
+    one_pass += lanes * _bytes_of_a_context(job) / job.device.bandwidth
     between_replies = _KERNELS_BETWEEN_REPLIES * job.device.launch
     between_replies += lanes * lengths.longest_context * _PROMPT_BYTES / job.device.bandwidth
     if lengths.calls_host:
@@ -58,7 +58,8 @@ def prefill(job: Job, sizes: RolloutSizes, trials: int) -> float:
     together = max(sizes.lanes / math.sqrt(lengths.reply), awaited)
     per_task = job.batches.trials_per_task
     first = passes(trials / per_task, lengths.first_prompt, max(sizes.lanes / per_task, 1))
-    later = passes(trials * (lengths.steps - 1), lengths.added, together)
+    added = lengths.added + job.interval // 2
+    later = passes(trials * (lengths.steps - 1), added, together)
     return (first + later) * one_pass
 
 
@@ -97,7 +98,7 @@ def least_rollout(job: Job, lanes: int, trials: int) -> float:
     weights = (job.layer_weights + job.head_weights) / job.tensor
     tokens = trials * lengths.steps * lengths.reply
     read = tokens / min(lanes, trials) * weights * job.itemsize
-    read += tokens * _mean_context(job) * job.cache_bytes
+    read += tokens * _bytes_of_a_context(job)
     decoded = max(read / device.bandwidth, 2 * tokens * weights / device.flops)
     prefilled = 2 * trials * job.prefilled_tokens * job.layer_weights / job.tensor / device.flops
     return decoded + prefilled
@@ -126,11 +127,16 @@ def _mean_context(job: Job) -> float:
     return job.lengths.prompt + job.lengths.reply / 2
 
 
+def _bytes_of_a_context(job: Job) -> float:
+    """Returns the bytes of the cache that decoding a token moves. A state is also written."""
+    return _mean_context(job) * job.cache_bytes + 2 * job.state_bytes
+
+
 def _pass(job: Job, weights: int, tokens: int) -> float:
     """Estimates the seconds of a forward pass of `tokens` through that many `weights`."""
     arch = job.arch
     device = job.device
-    attention = 4 * arch.layers * arch.heads * arch.head_size * _mean_context(job)
+    attention = 4 * job.counts.queries * _mean_context(job) + 6 * job.counts.state
     arithmetic = tokens * (2 * weights + attention) / job.tensor / (_EFFICIENCY * device.flops)
     moved = weights * job.itemsize / job.tensor
     if tokens * job.activation_bytes > device.cache:

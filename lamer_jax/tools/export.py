@@ -20,10 +20,11 @@ from lamer_jax.config import trust
 from lamer_jax.config.loading import check_trust
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.model import adapter as peft
-from lamer_jax.model.architecture import config_sizes, read_json
+from lamer_jax.model.config_json import describe, read_text_config
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import INDEX, WEIGHTS
-from lamer_jax.model.weights import WeightFiles, abstract_decoder, file_name, named_leaves
+from lamer_jax.model.names import factor_name, file_name
+from lamer_jax.model.weights import WeightFiles, abstract_decoder, named_leaves
 from lamer_jax.storage import base_model, digests, store
 from lamer_jax.storage.checkpoints import Checkpoints
 from lamer_jax.storage.workdir import Workdir
@@ -115,10 +116,13 @@ def _write_adapter(
     """Writes the LoRA factors, PEFT's config and the tokenizer."""
     files, lora = source.files, source.arch.lora
     assert files and lora
-    factors = read(list(named_leaves(like.trained()))).items()
-    weights = {peft.file_name(n): np.ascontiguousarray(w, jnp.dtype(dtype)) for n, w in factors}
+    factors = read(list(named_leaves(like.trained())))
+    weights = {
+        factor_name(name): np.ascontiguousarray(factor, jnp.dtype(dtype))
+        for name, factor in factors.items()
+    }
     _save(weights, folder / peft.WEIGHTS)
-    _write_json(folder / peft.CONFIG, peft.describe(lora, files.name, files.revision))
+    _write_json(folder / peft.CONFIG, peft.describe(lora, factors, files.name, files.revision))
     for name, content in files.small().items():
         if name != "config.json":  # With that, transformers would look for the base model here.
             (folder / name).write_bytes(content)
@@ -165,7 +169,7 @@ def _describe(source: ModelSource, folder: Path, dtype: str) -> None:
     else:
         for name, content in source.files.small().items():
             (folder / name).write_bytes(content)
-        config = read_json(folder / "config.json")
+        config = read_text_config(folder)
     # transformers loads weights in the dtype that the config names, under either key.
     _write_json(folder / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
 
@@ -173,22 +177,12 @@ def _describe(source: ModelSource, folder: Path, dtype: str) -> None:
 def _describe_scratch(source: ModelSource, folder: Path) -> dict[str, Any]:
     """Writes the tokenizer of a model from scratch, and returns its config.
 
-    Such a model is a Llama with a token for each of its game's symbols.
+    Such a model has a token for each of its game's symbols.
     """
     tokenizer = symbol_tokenizer(source.vocabulary)
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     _write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
-    arch = source.arch
-    return {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
-        **config_sizes(arch),
-        "rms_norm_eps": arch.norm_eps,
-        "rope_theta": arch.rope_theta,
-        "tie_word_embeddings": arch.tied,
-        "bos_token_id": None,
-        "eos_token_id": None,
-    }
+    return describe(source.arch) | {"bos_token_id": None, "eos_token_id": None}
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from lamer_jax.distributed.mesh import Imagined
 from lamer_jax.runtime.out_of_memory import device_bytes
 from tests.helpers.commands import addresses, assert_same_run, finish, start, untimed
 from tests.helpers.paths import ON_PATH
+from tests.helpers.qwen3_5 import write_published
 from tests.helpers.small_model import english_config
 
 RATE = 1e-3
@@ -42,7 +43,14 @@ def single(small_folder, tmp_path_factory):
     root = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "single"
     root.mkdir(exist_ok=True)
     english = SHORT | {"train.microbatch_tokens": 1024}
+    with open(root / "hybrid.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (root / "published").exists():
+            (root / "published").mkdir()
+            write_published(root / "published", layers=4)
     configs = {
+        "qwen3_5": english_config(root / "published", english),
+        "qwen3_5_lora": english_config(root / "published", english | {"model.lora.rank": 3}),
         "scratch": load_config("minesweeper_tiny", SHORT | {"train.tasks": 6}),
         "deep": load_config("minesweeper_tiny", SHORT | {"model.scratch.layers": 3}),
         "hooks": load_config("minesweeper_tiny", SHORT | {"train.tasks": 6} | HOOKS),
@@ -83,11 +91,13 @@ def train_like(reference, workdir, *args, **options):
         ("scratch", (1, 1, 4)),
         ("deep", (1, 2, 2)),  # Its layers run in a loop, which `plain` would turn off.
         ("hooks", (1, 2, 2)),
+        ("qwen3_5", (1, 2, 2)),
+        ("qwen3_5_lora", (1, 2, 2)),
         pytest.param("lora", (1, 2, 2), marks=pytest.mark.ci),
     ],
 )
 def test_four_devices_agree_with_one(single, tmp_path, model, shape):
-    attention = "plain" if shape[1] > 1 and model != "deep" else "auto"
+    attention = "plain" if shape[1] > 1 and model not in ("deep", "qwen3_5_lora") else "auto"
     settings = mesh(*shape) | {"model.attention": attention}
     first = WITH_PALLAS if shape[2] == 4 else ""
     output = finish(train_like(single(model), tmp_path, settings=settings, devices=4, first=first))

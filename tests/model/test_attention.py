@@ -14,9 +14,11 @@ from flax import nnx
 
 from lamer_jax.model import blockwise_attention, pallas_attention, tree_attention
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.cache import KEYS_AT_ONCE, LayerCache, cached, empty_cache
+from lamer_jax.model.cache import empty_cache
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.kernel_choice import choose_kernels
+from lamer_jax.model.kv_cache import KEYS_AT_ONCE, KVCache, cached
+from lamer_jax.model.layout import InLanes, Packed
 from lamer_jax.rollout.generate import shared_prefix
 from tests.helpers.decoder import ARCH, uncached
 
@@ -39,8 +41,7 @@ def test_cached_decoding_matches_the_uncached_pass_even_after_a_cut(
 
     @jax.jit
     def extend(cache, tokens, positions, lanes=None):
-        attend = cached(positions, positions >= 0, lanes, kernels)
-        return model(tokens, positions, attend, cache)
+        return model(tokens, positions, InLanes(kernels, positions >= 0, lanes), cache)
 
     stale, tokens = np.random.default_rng(0).integers(50, size=(2, 3, 20))
     stale[:, :6] = tokens[:, :6]
@@ -66,12 +67,10 @@ def test_decoding_reads_a_shared_prefix_from_one_lane_of_each_group(model, monke
         np.tile(np.arange(20), (6, 1)),
         empty_cache(ARCH, 6, 24, "float32", BLOCKWISE),
     )
-    _, cache = model(
-        tokens, everything, cached(everything, everything >= 0, None, BLOCKWISE), cache
-    )
+    _, cache = model(tokens, everything, InLanes(BLOCKWISE, everything >= 0), cache)
     cache = jax.tree.map(lambda x: x.at[np.array([0, 2, 4, 5]), :, :8].set(np.nan), cache)
-    attend = cached(filled[:, None], active[:, None], None, BLOCKWISE, shared)
-    hidden, _ = model(tokens[np.arange(6), filled][:, None], filled[:, None], attend, cache)
+    layout = InLanes(BLOCKWISE, active[:, None], shared=shared)
+    hidden, _ = model(tokens[np.arange(6), filled][:, None], filled[:, None], layout, cache)
     expected = uncached(model, tokens)[np.arange(6), filled]
     np.testing.assert_allclose(hidden[1:, 0], expected[1:], atol=1e-5)
 
@@ -81,8 +80,8 @@ def test_attention_reads_no_block_past_the_filled_cache(model, monkeypatch):
     tokens = positions = np.arange(6)[None]
     cache = empty_cache(ARCH, 1, 24, "float32", BLOCKWISE)
     cache = jax.tree.map(lambda x: x.at[:, :, 8:].set(np.nan), cache)
-    attend = cached(positions, tokens >= 0, None, BLOCKWISE)
-    hidden, _ = jax.jit(lambda cache: model(tokens, positions, attend, cache))(cache)
+    layout = InLanes(BLOCKWISE, tokens >= 0)
+    hidden, _ = jax.jit(lambda cache: model(tokens, positions, layout, cache))(cache)
     np.testing.assert_allclose(hidden, uncached(model, tokens), atol=1e-5)
 
 
@@ -92,7 +91,7 @@ def test_bfloat16_decoding_matches_the_uncached_pass_with_each_platforms_cache(k
 
     @jax.jit
     def extend(cache, part):
-        return half(part, part, cached(part, part >= 0, None, kernels), cache)
+        return half(part, part, InLanes(kernels, part >= 0), cache)
 
     _, cache = extend(empty_cache(ARCH, 1, 24, "bfloat16", kernels), tokens[:, :6])
     hidden, _ = extend(cache, tokens[:, 6:])
@@ -150,8 +149,7 @@ def test_each_token_of_a_microbatch_sees_exactly_its_stack(model, monkeypatch, s
     monkeypatch.setitem(blockwise_attention.SCORES_AT_ONCE, "cpu", scores_at_once)
     depth, stacks = 20, random_stacks(scores_at_once, 176, 20, 0.12)
     tokens, positions = np.array([(stack[-1], len(stack) - 1) for stack in stacks]).T
-    attend = blockwise_attention.tree_attention(jnp.array(positions), depth)
-    shared = jax.jit(lambda t, p: model(t[None], p[None], attend)[0][0])
+    shared = jax.jit(lambda t, p: model(t[None], p[None], Packed(BLOCKWISE, depth))[0][0])
     alone = uncached(model, np.array([stack + [0] * (depth - len(stack)) for stack in stacks]))
     np.testing.assert_allclose(
         shared(tokens, positions), alone[np.arange(176), positions], atol=1e-5
@@ -181,8 +179,8 @@ def test_the_update_asks_cudnn_for_nothing_undefined(model, strict_kernel, monke
     tokens, positions = jnp.array([(stack[-1], len(stack) - 1) for stack in stacks]).T
 
     def loss(model, kernels):
-        attend = tree_attention.tree_attention(positions, 70, kernels)
-        return jnp.sin(model(tokens[None], positions[None], attend, remat=True)[0]).sum()
+        layout = Packed(kernels, 70)
+        return jnp.sin(model(tokens[None], positions[None], layout, remat=True)[0]).sum()
 
     gradient = jax.jit(jax.grad(loss), static_argnums=1)
     ours, theirs = (jax.tree.leaves(gradient(model, k)) for k in (strict_kernel, BLOCKWISE))
@@ -195,9 +193,9 @@ def test_idle_lanes_and_empty_rows_stay_finite_and_write_nothing(model, strict_k
 
     @jax.jit
     def extend(cache, lanes, positions, live):
-        attend = cached(positions, live, lanes, strict_kernel)
+        layout = InLanes(strict_kernel, live, lanes)
         rows = jnp.arange(3) if lanes is None else lanes
-        return model(jnp.array(tokens)[rows[:, None], positions], positions, attend, cache)
+        return model(jnp.array(tokens)[rows[:, None], positions], positions, layout, cache)
 
     # Lane 0 has two rows, the second half full, lane 2 has one, and the last row is empty.
     positions = np.arange(4) + np.array([[0], [4], [0], [8]])
@@ -268,7 +266,7 @@ def test_the_tpus_kernel_reads_each_lane_only_as_far_as_it_is_filled(monkeypatch
         keys[lane, :, position // 128 * 128 + 128 :] = np.nan
         values[lane, :, position // 128 * 128 + 128 :] = np.nan
     attend = cached(positions, positions > 0, None, kernels)
-    out = np.float32(jax.jit(attend)(q, k, v, LayerCache(keys, values))[0])
+    out = np.float32(jax.jit(attend)(q, k, v, KVCache(keys, values))[0])
     assert np.isfinite(out).all()
     for lane in (0, 1, 3):
         seen = (
@@ -290,6 +288,8 @@ def test_the_tpus_kernel_reads_each_lane_only_as_far_as_it_is_filled(monkeypatch
         ("gpu 9.0", 128, "float32", (), "plain attention (cuDNN takes no float32)"),
         ("gpu 8.0", 12, "bfloat16", (), "plain attention (cuDNN needs a head size"),
         ("gpu 8.0", 256, "bfloat16", (), "plain attention (cuDNN needs a head size"),
+        ("gpu 9.0", 256, "bfloat16", (), "cuDNN attention"),
+        ("gpu 10.0", 256, "bfloat16", (), "plain attention (cuDNN needs a head size"),
         ("gpu 7.5", 128, "bfloat16", (), "plain attention (cuDNN needs an Ampere card"),
         ("gpu gfx942", 128, "bfloat16", (), "plain attention (cuDNN needs an NVIDIA card)"),
         ("gpu 9.0", 64, "bfloat16", ("blockwise_update",), "cuDNN attention in the rollout and b"),

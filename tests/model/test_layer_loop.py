@@ -14,12 +14,13 @@ from lamer_jax.algorithm import lowering
 from lamer_jax.algorithm.build import assemble
 from lamer_jax.model.architecture import Lora
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.cache import KEYS_AT_ONCE, cached, copy_positions, empty_cache
+from lamer_jax.model.cache import copy_positions, empty_cache
 from lamer_jax.model.decoder import Decoder
+from lamer_jax.model.kv_cache import KEYS_AT_ONCE
 from lamer_jax.model.layer_loop import loop_over_layers
+from lamer_jax.model.layout import InLanes, Packed
 from lamer_jax.model.matmul import project
 from lamer_jax.model.random_weights import random_weights
-from lamer_jax.model.tree_attention import tree_attention
 from lamer_jax.model.weights import abstract_decoder
 from tests.helpers.algorithms import first_update, only_env
 from tests.helpers.decoder import ARCH, uncached
@@ -56,8 +57,7 @@ def test_the_loop_has_the_gradient_of_the_unrolled_layers(extras, remat, dtype, 
         return jax.tree.leaves(jax.jit(lambda w: jax.grad(loss)(w).unstacked())(model.trained()))
 
     def looped(model):
-        attend = tree_attention(jnp.arange(32), 32, CPU)
-        return model(tokens, positions, attend, remat=remat, looped=True)[0]
+        return model(tokens, positions, Packed(CPU, 32), remat=remat)[0]
 
     expected = gradient(lambda model: uncached(model, tokens), model)
     for ours, theirs in zip(gradient(looped, model.stacked(CPU)), expected, strict=True):
@@ -94,8 +94,8 @@ def test_layers_in_a_loop_decode_from_one_cache(monkeypatch):
 
     @jax.jit
     def extend(cache, tokens, positions, lanes=None):
-        attend = cached(positions, positions >= 0, lanes, CPU)
-        return model.for_sampling()(tokens, positions, attend, cache, looped=True)
+        layout = InLanes(CPU, positions >= 0, lanes)
+        return model.for_sampling()(tokens, positions, layout, cache)
 
     cache = empty_cache(DEEP, 2, 12, "float32", CPU)
     _, cache = extend(cache, tokens[1:, :6], positions[1:, :6], np.array([1]))

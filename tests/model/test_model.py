@@ -14,7 +14,8 @@ import safetensors.numpy
 from flax import nnx
 
 from lamer_jax import LamerError, train
-from lamer_jax.model.architecture import Lora, RopeScaling, read_architecture
+from lamer_jax.model.architecture import Lora, RopeScaling
+from lamer_jax.model.config_json import read_architecture
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.matmul import project
 from lamer_jax.model.weights import named_leaves

@@ -97,10 +97,12 @@ print(rollout.lower().compile().as_text(), algorithm.model.arch.vocab)
 
 
 @pytest.mark.slow
-@pytest.mark.ci
-def test_both_programs_are_exported_for_a_tpu_slice_with_their_kernels():
-    config = load_config("minesweeper_qwen3_4b")
-    algorithm = assemble(config, Imagined(16, "tpu"), shape_only=True, layers=2)
+@pytest.mark.parametrize(
+    ("preset", "layers"),
+    [pytest.param("minesweeper_qwen3_4b", 2, marks=pytest.mark.ci), ("minesweeper_qwen3_5_4b", 4)],
+)
+def test_both_programs_are_exported_for_a_tpu_slice_with_their_kernels(preset, layers):
+    algorithm = assemble(load_config(preset), Imagined(16, "tpu"), shape_only=True, layers=layers)
     state, trials = algorithm.model.shapes, only_env(algorithm).trial_shapes()
     for program, args, kernel in (
         (
