@@ -66,17 +66,14 @@ def chunks(
     solve = _inverse(a, precision) * beta[..., None, :]
     from_values, from_keys = product(solve, v), product(solve, from_start * k)
 
-    def one_chunk(memories: jax.Array, chunk: tuple) -> tuple[jax.Array, tuple]:
-        number, parent, from_values, from_keys, keys, decay = chunk
-        memories, before = _read(memories, parent)
-        u = from_values - product(from_keys, before)
-        after = decay * before + product(keys.mT, u)
-        return jax.lax.dynamic_update_index_in_dim(memories, after, number, 0), (before, u)
+    # The memory after a chunk is then linear in S. Only that product is left for a loop.
+    keys = (to_end * k).mT
+    transition = from_start[..., -1:, :] * jnp.eye(k.shape[-1]) - product(keys, from_keys)
+    added = jnp.concatenate([initial, product(keys, from_values)])
+    memories = _propagate(added, transition, parent, precision)
 
-    numbers = len(initial) + jnp.arange(len(q))
-    memories = jnp.concatenate([initial, jnp.zeros((len(q), *initial.shape[1:]))])
-    per_chunk = numbers, parent, from_values, from_keys, to_end * k, from_start[..., -1:, :]
-    memories, (before, u) = jax.lax.scan(one_chunk, memories, per_chunk)
+    before = memories[parent]
+    u = from_values - product(from_keys, before)
     output = product(from_start * q, before) + product(between * product(q, k.mT), u)
     return output.swapaxes(1, 2), memories[len(initial) :]
 
@@ -117,16 +114,50 @@ def _inverse_backward(precision: str, inverse: jax.Array, d_inverse: jax.Array) 
 _inverse.defvjp(_inverse_forward, _inverse_backward)
 
 
-@jax.custom_vjp
-def _read(memories: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns `memories` and one of them, so that the gradient can add to that one in place."""
-    return memories, jax.lax.dynamic_index_in_dim(memories, number, keepdims=False)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _propagate(
+    added: jax.Array, transition: jax.Array, parent: jax.Array, precision: str
+) -> jax.Array:
+    """Returns all memories. A chunk's is what it has `added`, plus `transition` @ its parent's."""
+    own = jnp.arange(len(added) - len(parent), len(added))
+    return _add_products(added, transition, parent, own, precision)
 
 
-def _read_backward(number: jax.Array, gradients: tuple) -> tuple[jax.Array, None]:
-    d_memories, d_one = gradients
-    total = jax.lax.dynamic_index_in_dim(d_memories, number, keepdims=False) + d_one
-    return jax.lax.dynamic_update_index_in_dim(d_memories, total, number, 0), None
+def _propagate_forward(
+    added: jax.Array, transition: jax.Array, parent: jax.Array, precision: str
+) -> tuple[jax.Array, tuple]:
+    memories = _propagate(added, transition, parent, precision)
+    return memories, (memories[parent], transition, parent)
 
 
-_read.defvjp(lambda memories, number: (_read(memories, number), number), _read_backward)
+def _propagate_backward(precision: str, saved: tuple, d_memories: jax.Array) -> tuple:
+    """Sends each chunk's gradient to its parent. JAX's own rule would copy every memory."""
+    before, transition, parent = saved
+    first = len(d_memories) - len(parent)
+    own = jnp.arange(first, len(d_memories))
+    d_added = _add_products(d_memories, transition.mT, own, parent, precision, reverse=True)
+    return d_added, jnp.matmul(d_added[first:], before.mT, precision=precision), None
+
+
+_propagate.defvjp(_propagate_forward, _propagate_backward)
+
+
+def _add_products(
+    arrays: jax.Array,
+    matrices: jax.Array,
+    sources: jax.Array,
+    targets: jax.Array,
+    precision: str,
+    reverse: bool = False,
+) -> jax.Array:
+    """Computes `arrays[targets[i]] += matrices[i] @ arrays[sources[i]]` for one i after another."""
+
+    def add(arrays: jax.Array, one: tuple) -> tuple[jax.Array, None]:
+        matrix, source, target = one
+        take = functools.partial(jax.lax.dynamic_index_in_dim, arrays, keepdims=False)
+        total = take(target) + jnp.matmul(matrix, take(source), precision=precision)
+        return jax.lax.dynamic_update_index_in_dim(arrays, total, target, 0), None
+
+    # Unsigned indices need no check for being negative, which would be a kernel of its own.
+    steps = matrices, sources.astype(jnp.uint32), targets.astype(jnp.uint32)
+    return jax.lax.scan(add, arrays, steps, reverse=reverse)[0]

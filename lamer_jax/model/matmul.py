@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 _FEW_ROWS = 32
+_TILE = 64  # rows of a matrix, in a GPU's products
 # Without barriers, XLA would turn each product back into its usual form.
 _barrier = jax.lax.optimization_barrier
 
@@ -44,13 +45,23 @@ def project(x: jax.Array, matrix: jax.Array, out: Any = None) -> jax.Array:
 def project_each(x: jax.Array, matrices: list[jax.Array]) -> list[jax.Array]:
     """Returns `project(x, matrix)` for each of `matrices`."""
 
-    def in_one_product() -> list[jax.Array]:
-        """Multiplies by all matrices at once. On a GPU, XLA makes no joined copy of them."""
-        ends = list(itertools.accumulate(map(len, matrices)))
-        return jnp.split(project(x, jnp.concatenate(matrices)), ends[:-1], axis=-1)
+    def joined(numbers: list[int]) -> dict[int, jax.Array]:
+        """Multiplies by those of the matrices at once."""
+        chosen = [matrices[number] for number in numbers]
+        ends = list(itertools.accumulate(map(len, chosen)))
+        products = jnp.split(project(x, jnp.concatenate(chosen)), ends[:-1], axis=-1)
+        return dict(zip(numbers, products, strict=True))
+
+    def in_few_products() -> list[jax.Array]:
+        """On a GPU, XLA makes no joined copy if each matrix but the last fills whole tiles."""
+        ragged = [number for number, matrix in enumerate(matrices[:-1]) if len(matrix) % _TILE]
+        products = joined([number for number in range(len(matrices)) if number not in ragged])
+        if ragged:
+            products |= joined(ragged)
+        return [products[number] for number in range(len(matrices))]
 
     return jax.lax.platform_dependent(
-        cuda=in_one_product, default=lambda: [project(x, matrix) for matrix in matrices]
+        cuda=in_few_products, default=lambda: [project(x, matrix) for matrix in matrices]
     )
 
 

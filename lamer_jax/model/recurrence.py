@@ -114,8 +114,9 @@ def recurrence(shape: LinearShape, positions: jax.Array, layout: Layout) -> Recu
         assert positions.shape[1] % shape.chunk == 0
         parent = _parents_on_a_stack(positions[0, :: shape.chunk], shape.chunk)
         return functools.partial(_from_zero, shape, parent)
-    is_decoding = layout.lanes is None and positions.shape[1] == 1
-    return functools.partial(_decode if is_decoding else _prefill, shape, positions, layout)
+    if layout.lanes is None and positions.shape[1] == 1:
+        return functools.partial(_decode, positions, layout)
+    return functools.partial(_prefill, shape, positions, layout)
 
 
 def _whole_rows(shape: LinearShape, tokens: Tokens, cache: None) -> tuple[jax.Array, None]:
@@ -146,14 +147,16 @@ def _parents_on_a_stack(starts: jax.Array, chunk: int) -> jax.Array:
 
 
 def _decode(
-    shape: LinearShape, positions: jax.Array, layout: InLanes, tokens: Tokens, cache: StateCache
+    positions: jax.Array, layout: InLanes, tokens: Tokens, cache: StateCache
 ) -> tuple[jax.Array, StateCache]:
     """Applies one token to the current state of each lane."""
     live = layout.live[:, 0]
     before = cache.current.take(cache.index(slice(None)))
-    before = State.zeros(shape, len(live)).where(live & (positions[:, 0] == 0), before)
-    window = jnp.concatenate([before.recent, tokens.channels], axis=1)
+    is_first = (live & (positions[:, 0] == 0))[:, None, None]
+    window = jnp.concatenate([jnp.where(is_first, 0, before.recent), tokens.channels], axis=1)
     inputs = tokens.to_inputs(_convolve(window, tokens.taps)).only(layout.live)
+    # A first token forgets the lane's old memory. That needs no pass over it, as clearing would.
+    inputs = inputs._replace(log_alpha=jnp.where(is_first, -jnp.inf, inputs.log_alpha))
     output, memory = delta_rule.one_token(before.memory, jax.tree.map(lambda x: x[:, 0], inputs))
     after = State(memory, jnp.where(live[:, None, None], window[:, 1:], before.recent))
     if cache.layer is not None:

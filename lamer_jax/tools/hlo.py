@@ -131,7 +131,7 @@ class Program:
             return Cost(branches=1).plus(max(branches, key=lambda cost: cost.kernels))
         if opcode in ("call", "async-start"):
             return self._computation_cost(instruction.called("to_apply|calls")[0])
-        if opcode == "fusion":
+        if opcode in ("fusion", "fusion-start"):
             fused = self._computations[instruction.called("calls")[0]]
             return Cost(
                 kernels=1,

@@ -47,7 +47,8 @@ def plan(config: Config, topology: str, layers: int | None = None, dump: str | N
     for index, env in enumerate(algorithm.environments):
         if env.name:
             print(f"# {env.name}")
-        too_large = _plan_one(env, count, compiles, dump, chooses_mesh=index == 0)
+        with topologies.as_on_an_h100():
+            too_large = _plan_one(env, count, compiles, dump, chooses_mesh=index == 0)
         if too_large:
             fixes = [
                 f"No room for the {stage}. {out_of_memory.advice(env.config, stage)}"

@@ -1,9 +1,12 @@
 """Devices that are not here, for the TPU's and the GPU's compiler to compile for."""
 
+import contextlib
 import importlib.util
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -71,6 +74,14 @@ def gpu_devices(topology: str) -> list[Any]:
         raise LamerError(
             f"The GPU compiler does not start ({first_line(error)}). {_CUDA}"
         ) from error
+
+
+@contextlib.contextmanager
+def as_on_an_h100() -> Iterator[None]:
+    """Makes JAX trace cuDNN's attention for an H100. It would ask the card that is attached."""
+    check = "jax._src.cudnn.fused_attention_stablehlo.check_compute_capability"
+    with mock.patch(check, lambda needed: float(needed) <= 9.0):
+        yield
 
 
 def tpu_devices(topology: str) -> list[Any]:
