@@ -81,8 +81,8 @@ class ModelConfig(Section):
 
     name: Text = setting(
         "Qwen/Qwen3-4B",
-        "A hub name, a folder, or `scratch`. Llama, Qwen2, Qwen3 and Qwen3.5 in safetensors, with a "
-        "byte-level BPE tokenizer and a chat template.",
+        "A hub name, a folder, or `scratch`. Llama, Qwen2, Qwen3 and Qwen3.5 in safetensors, with "
+        "a byte-level BPE tokenizer and a chat template.",
     )
     revision: Text | None = setting(
         None,
