@@ -15,7 +15,8 @@ def find(entry: str) -> Any:
     module, _, name = entry.partition(":")
     if not all(part.isidentifier() for part in [*module.split("."), name]):
         raise ValueError(
-            f"{entry!r} names no class or function. For Maze in my_env.py, write my_env:Maze."
+            f"{entry!r} names no class or function. Use the form module:name. For a class Maze in "
+            "my_env.py, write my_env:Maze."
         )
     # Add the current folder only when the module needs it, because from then on any library's
     # optional import would look there too.
@@ -25,9 +26,12 @@ def find(entry: str) -> Any:
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
-        fix = "Install the module, or run in its folder."
+        fix = "Install the module, or run the command in the folder that holds it."
         if module == "__main__":
-            fix = "It was defined in a notebook or a script: define it first, and go on there."
+            fix = (
+                "It was defined in a notebook or a script. Run that definition first, and continue "
+                "in the same notebook or script."
+            )
         raise ValueError(f"Cannot import {entry}: {error}. {fix}") from None
 
 

@@ -32,7 +32,9 @@ class GymEnv(gymnasium.Env):
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise ValueError(f"Unknown render_mode {render_mode!r}. Choose ansi or rgb_array.")
         if render_mode == "rgb_array" and not hasattr(game, "render_image"):
-            raise ValueError(f"{type(game).__name__} has no image. Choose the render_mode ansi.")
+            raise ValueError(
+                f"{type(game).__name__} has no render_image method. Set render_mode to ansi."
+            )
         self.game = game
         self.render_mode = render_mode
         self._state: Any = None

@@ -91,9 +91,7 @@ class _Boards:
 def _solve(game: MineSweeper, turns: int, attempts: int, merit: _Merit) -> np.ndarray:
     """Returns pass@1, pass@2, … of the policy whose every click has the highest `merit`."""
     if turns < 1 or attempts < 1:
-        raise ValueError(
-            f"There are {turns} turns and {attempts} attempts: use at least 1 of each."
-        )
+        raise ValueError(f"turns is {turns} and attempts is {attempts}: use at least 1 of each.")
     boards = _boards(game)
     wins = [
         _from_start(boards, view[0], chances, turns, attempts, merit)

@@ -112,7 +112,8 @@ class PosteriorPlayer(MineAvoider):
         if layouts * game.num_actions > _MAX_TABLE:
             raise ValueError(
                 f"A {game.size}x{game.size} board with {game.mines} mines has too many layouts to "
-                f"list ({layouts:,}). Use a smaller board or fewer mines, or MineAvoider."
+                f"list ({layouts:,}). Use a smaller board or fewer mines, or use the player "
+                "MineAvoider."
             )
 
     def act(self, memory: jax.Array, state: Any, key: jax.Array) -> jax.Array:

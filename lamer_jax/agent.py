@@ -74,13 +74,19 @@ class Agent:
     def board(self, text: str) -> Any:
         """Returns the game's state for a board that is written as text."""
         if self.game is None:
-            raise LamerError("This agent plays a text environment. Give it text to act on.")
+            raise LamerError(
+                "board() works only for a JAX game, and this agent plays a text environment. Pass "
+                "the text directly to act()."
+            )
         return self._environment.written(text)
 
     def step(self, state: Any, action: str) -> tuple[Any, jax.Array]:
         """Plays what `act` has returned in the JAX game. Returns the next state and the reward."""
         if not isinstance(self._dialogue, GameDialogue):
-            raise LamerError("This agent plays a text environment. Call that one's own step.")
+            raise LamerError(
+                "step() works only for a JAX game, and this agent plays a text environment. Call "
+                "the environment's own step method."
+            )
         spellings = list(self._dialogue.text.spellings)
         number = spellings.index(action) if action in spellings else -1
         return self._dialogue.text.act(state, np.int32(number))  # type: ignore[arg-type]
@@ -112,16 +118,21 @@ class Agent:
         context = self._trial_after(observation).context
         actions = self._dialogue.whole_actions(observation)
         if not actions:
-            raise LamerError("There are no legal actions to ask about. Give Observation.actions.")
+            raise LamerError(
+                "The observation lists no legal actions, so there are no probabilities to compute. "
+                "List them in Observation.actions."
+            )
         try:
             replies = [self._stepper.spelled(ACTION_TAG, action) for action in actions]
         except ValueError as error:
             raise LamerError(
-                f"{error}. Ask about actions that the model has symbols for."
+                f"{error}. List only actions that can be written with the model's symbols."
             ) from None
         log_probs = np.array([self._sample.log_prob(context, reply) for reply in replies])
         if log_probs.max() < -1e29:
-            raise LamerError("None of these actions fits a reply. Raise reply.max_tokens.")
+            raise LamerError(
+                "Each of these actions is too long for a reply. Raise reply.max_tokens."
+            )
         return dict(zip(actions, scipy.special.softmax(log_probs).tolist(), strict=True))
 
     def _trial_after(self, observation: Any) -> Trial:
@@ -132,16 +143,20 @@ class Agent:
         self._check_limits(trial.so_far())
         if trial.now.done:
             raise LamerError(
-                f"The trial is won, has had its {limits.attempts} attempts (trial.attempts), or "
-                "has been ended by its schedule. Call reset()."
+                f"The trial is over: it has been won, has used its {limits.attempts} attempts "
+                "(trial.attempts), or has been ended by trial.schedule. Call reset() to begin a "
+                "new trial."
             )
         if self._action is None:
             trial.restart(state)  # If the schedule chooses starts, you choose in its place.
             if (self._dialogue.anchor(state) != self._dialogue.anchor(trial.now.start)).any():
-                raise LamerError("This attempt has another start. Call reset() for a new task.")
+                raise LamerError(
+                    "This attempt begins from another start than the trial's first attempt did. "
+                    "Call reset() before you play a new task."
+                )
         elif state.done or trial.now.history.current.turns + 1 == limits.turns:
             raise LamerError(
-                f"The attempt has ended, or has had its {limits.turns} turns (trial.turns). Give "
+                f"The attempt has ended, or has used its {limits.turns} turns (trial.turns). Give "
                 "this observation to reflect()."
             )
         else:
@@ -158,7 +173,10 @@ class Agent:
             raise LamerError("There is no attempt to reflect on. Call act() first.")
         if observation is None and self.game is None:
             if self.config.trial.remembers:
-                raise LamerError("Later prompts show the attempt's last observation. Give it here.")
+                raise LamerError(
+                    "Pass the attempt's last observation to reflect(), because later prompts show "
+                    "it."
+                )
             observation = Observation("", done=True)
         served = None if observation is None else self._dialogue.told(observation, self._action)
         self._check_limits(trial.so_far())

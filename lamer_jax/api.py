@@ -196,7 +196,9 @@ class Run:
         if steps is not None and (
             type(steps) is bool or not hasattr(steps, "__index__") or steps < 0
         ):
-            raise LamerError(f"Cannot train for {steps!r} steps. Give a whole number from 0.")
+            raise LamerError(
+                f"Cannot train for {steps!r} steps. Give a whole number that is 0 or more."
+            )
         now = self.step
         until = max(self.config.last_step, now) if steps is None else now + int(steps)
         hook = checked(callback) or self._callback
@@ -233,7 +235,8 @@ class Run:
             if env is not run.next_environment:
                 raise LamerError(
                     f"These trials are of {env.name}, and the next step trains on "
-                    f"{run.next_environment.name}. Call rollout() again, or use train.epochs."
+                    f"{run.next_environment.name}. Call rollout() again. To train on one batch "
+                    "several times, set train.epochs."
                 )
             if advantage is not None:
                 check_advantage_shape("The advantage", advantage, trials)
@@ -245,7 +248,10 @@ class Run:
             except Outgrown as error:  # in the evaluation, which `train` then makes up for
                 self._grow(error)
         if self.step != step:
-            raise LamerError("The token limits have grown. Call rollout() again.")
+            raise LamerError(
+                "The token limits have grown, so these trials no longer fit the run. Call "
+                "rollout() again."
+            )
         return self.train(0).metrics[-1]
 
     def read(self, trials: Trials, advantage: Any = None) -> list[Transcript]:
@@ -346,7 +352,10 @@ class Run:
         if step <= self.config.last_step:
             return self.config
         if self.config.method in PROMPTING_METHODS:
-            raise LamerError(f"{self.config.method} does not train. Evaluate it, or change method.")
+            raise LamerError(
+                f"The method {self.config.method} does not train. Evaluate the run instead, or set "
+                "method to one that trains."
+            )
         return with_overrides(self.config, {"train.steps": step})
 
     def _origin(self, trials: Trials) -> tuple[BoundEnvironment, float, int]:
@@ -364,7 +373,7 @@ class Run:
             for ours, theirs in zip(trials._replace(tokens=expected.tokens), expected, strict=True)
         ):
             raise LamerError(
-                f"This run takes whole batches, of shape {expected.reward.shape}. Give it the "
+                f"This run takes only whole batches, of shape {expected.reward.shape}. Pass the "
                 "Trials that its rollout() returns."
             )
         return env, *self._rolled_out.get(id(trials.reward), (math.nan, self._session.step + 1))

@@ -56,7 +56,10 @@ class ALFWorld(TextEnv):
         if train_on not in ("train", "valid_seen"):
             raise ValueError(f"Cannot train on {train_on!r}. Choose train or valid_seen.")
         if importlib.util.find_spec("alfworld") is None:
-            raise ValueError('ALFWorld needs its extra. In a clone: pip install ".[alfworld]"')
+            raise ValueError(
+                "The package alfworld is not installed. In a clone of lamer-jax, run: pip install "
+                '".[alfworld]"'
+            )
         root = Path(data or os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser()
         self._root = root / "json_2.1.1" if (root / "json_2.1.1").is_dir() else root
         self.games = [
@@ -79,7 +82,10 @@ class ALFWorld(TextEnv):
         """
         buckets(split)  # Refuses an unknown name.
         if split == "validation" and self._train_on == "valid_seen":
-            raise ValueError("valid_seen cannot both train and validate. Evaluate on test.")
+            raise ValueError(
+                "valid_seen cannot both train and validate, and train_on is valid_seen. Evaluate "
+                "on the test split instead."
+            )
         folder = {"train": self._train_on, "validation": "valid_seen", "test": "valid_unseen"}
         tasks = []
         for task, path in enumerate(self.games):
@@ -103,7 +109,9 @@ class ALFWorld(TextEnv):
                     raise ValueError(f"it lacks {min(missing)}")
                 self._solvable[task] = bool(game.get("solvable"))
             except (OSError, ValueError, TypeError, AttributeError) as error:
-                raise ValueError(f"{self.games[task]} is no game: {error}. {_HINT}") from None
+                raise ValueError(
+                    f"{self.games[task]} is no game file that ALFWorld can read: {error}. {_HINT}"
+                ) from None
         return self._solvable[task]
 
     def kind(self, task: int) -> str:
@@ -133,7 +141,7 @@ class ALFWorld(TextEnv):
 
     def step(self, action: str) -> Observation:
         if self._env is None:
-            raise ValueError("There is no game yet. Call reset(task) first.")
+            raise ValueError("No game has been started yet. Call reset(task) first.")
         if self._seen.won:  # TextWorld would go on, and pay again.
             return self._seen._replace(reward=0.0)
         with _PARSERS:

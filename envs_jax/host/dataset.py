@@ -67,7 +67,9 @@ class Dataset(TextEnv):
         try:
             inspect.signature(self._grader).bind(None, None)
         except TypeError:
-            raise ValueError(f"The grader {grader} must be a function of (row, reply).") from None
+            raise ValueError(
+                f"The grader {grader} must be a function that takes two arguments, (row, reply)."
+            ) from None
         source = rows.Source(data, id, json.dumps(options), question, group_by, version)
         self._rows, self._splits, self.groups, self.kinds, self._digest = rows.load(source)
 
@@ -143,6 +145,10 @@ def _grade(given: Any) -> Grade:
     if isinstance(given, tuple) and 2 <= len(given) <= len(Grade._fields):
         reward, won, *_ = given
         if isinstance(reward, bool | np.bool_) and isinstance(won, float | np.floating):
-            raise TypeError(f"it must return the reward first and then the win, not {given!r:.60}")
+            raise TypeError(
+                f"the grader must return the reward first and then the win, not {given!r:.60}"
+            )
         return Grade(*given)
-    raise TypeError(f"it must return (reward, won, feedback) or a reward, not {given!r:.60}")
+    raise TypeError(
+        f"the grader must return (reward, won, feedback) or a reward, not {given!r:.60}"
+    )

@@ -77,7 +77,9 @@ class TextEnv(abc.ABC):
 
     def kind(self, task: int) -> str:
         """Returns which of `kinds` the task has. Only an environment with kinds needs this."""
-        raise NotImplementedError(f"{type(self).__name__} has kinds, so it needs kind(task)")
+        raise NotImplementedError(
+            f"{type(self).__name__} sets `kinds`, so it must also define the method kind(task)"
+        )
 
     def task_id(self, task: int) -> str:
         """Returns the name of the task in tables and logged trials."""

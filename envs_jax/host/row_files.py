@@ -36,7 +36,7 @@ def of_file(path: str, question: str) -> Iterator[Found]:
         else:
             yield from _of_jsonl(path)
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8. Save it as that.") from None
+        raise ValueError(f"{path} is not UTF-8. Save it with the UTF-8 encoding.") from None
 
 
 def of_hugging_face(name: str, options: dict[str, Any], version: int) -> Iterator[Found]:
@@ -44,7 +44,10 @@ def of_hugging_face(name: str, options: dict[str, Any], version: int) -> Iterato
     try:
         import datasets
     except ImportError:
-        raise ValueError("A Hugging Face dataset needs the extra `datasets`. Install it.") from None
+        raise ValueError(
+            "A Hugging Face dataset needs the extra `datasets`. Install it with: pip install "
+            "datasets"
+        ) from None
     try:
         parts = _parts(datasets.load_dataset(name, **options))
         first = next(iter(parts.values()))
@@ -59,14 +62,15 @@ def of_hugging_face(name: str, options: dict[str, Any], version: int) -> Iterato
     dates = [column for column, feature in first.features.items() if _is_date(feature)]
     if version > 1 and name == "json" and dates:
         raise ValueError(
-            f"Hugging Face's reader would turn the texts of {dates[0]!r} into dates. Give the file "
-            "as env.data instead."
+            f"Hugging Face's reader would turn the text in the column {dates[0]!r} into dates. "
+            "Give the file as env.data instead."
         )
     others = sorted(parts.keys() - {*SPLITS})
     if len(parts) > 1 and others:
         raise ValueError(
-            f"{name} has the split {others[0]!r}. Choose which to use in env.args, like "
-            f"{{split: {{train: train, test: {others[0]}}}}}."
+            f"{name} has the split {others[0]!r}, which is not train, validation or test. Say in "
+            f"env.args which splits to use, for example {{split: {{train: train, test: "
+            f"{others[0]}}}}}."
         )
     for split, part in parts.items():
         is_csv = version > 1 and part.info.builder_name == "csv"
@@ -117,7 +121,7 @@ def _of_jsonl(path: str) -> Iterator[Found]:
             except (ValueError, RecursionError) as error:
                 raise ValueError(
                     f"{path}, line {number}, is not JSON: {getattr(error, 'msg', error)}. Write "
-                    "one object on each line."
+                    "one JSON object on each line."
                 ) from None
             yield Found(fields, f"{path}, line {number}", str(number))
 
@@ -188,11 +192,13 @@ def _header(text: str, question: str, path: str) -> tuple[int, str, list[str]]:
             named = [name.strip() for name in names if name.strip()]
             if question in named:
                 if len(set(named)) < len(named):
-                    raise ValueError(f"{path} has two columns of one name. Rename one.")
+                    raise ValueError(
+                        f"{path} has two columns of one name. Give each column its own name."
+                    )
                 return end, separator, names
     raise ValueError(
-        f"{path} has no column {question!r}, in exactly that spelling. Name the columns in a first "
-        "line, or set env.question to the one that the agent is shown."
+        f"{path} has no column {question!r}. The spelling must match exactly. Put the names of the "
+        "columns in the first line, or set env.question to the column that the agent should see."
     )
 
 
@@ -203,7 +209,10 @@ def _parse_reserved_columns(fields: dict[str, Any], origin: str) -> dict[str, An
         try:
             fields["choices"] = json.loads(fields["choices"])
         except (ValueError, RecursionError):
-            raise ValueError(f'{origin}: write its choices as JSON, like ["yes", "no"].') from None
+            raise ValueError(
+                f"{origin}: the field choices is not valid JSON. Write it as a JSON list, such as "
+                '["yes", "no"].'
+            ) from None
     return fields
 
 

@@ -68,26 +68,35 @@ def load(source: Source) -> Rows:
 def check(fields: Any, question: str, origin: str) -> None:
     """Raises a `ValueError` that names `origin` unless `fields` is a row."""
     if not isinstance(fields, dict):
-        raise ValueError(f"{origin} is no row. Write one JSON object on each line.")
+        raise ValueError(
+            f"{origin} is no row, because it is not a JSON object. Write one JSON object on each "
+            "line."
+        )
     try:
         shown = question_text(fields.get(question))
     except ValueError as error:
         raise ValueError(f"{origin}: under {question!r}, {error}") from None
     if not shown.strip():
         raise ValueError(
-            f"{origin} has no text under {question!r}. Add it, or set env.question to one of its "
-            f"fields: {', '.join(fields)}."
+            f"{origin} has no text under {question!r}. Add that field, or set env.question to one "
+            f"of the row's fields: {', '.join(fields)}."
         )
     choices, kind = fields.get("choices"), fields.get("kind")
     if choices is not None and not (
         isinstance(choices, list) and all(type(choice) in (str, int) for choice in choices)
     ):
-        raise ValueError(f"{origin}: choices must be a list of the legal answers. Fix it.")
+        raise ValueError(
+            f"{origin}: choices must be a list of the legal answers, each a string or an integer. "
+            "Fix that row."
+        )
     if kind is not None and not re.fullmatch(r"[^/@\n]{1,60}", str(kind)):
-        raise ValueError(f"{origin}: a kind has 1 to 60 characters, and no / or @. Rename it.")
+        raise ValueError(
+            f"{origin}: the field kind must have 1 to 60 characters, and no / or @. Change its "
+            "value."
+        )
     if fields.get("split") not in (None, *SPLITS):
         raise ValueError(
-            f"{origin} has the split {fields['split']!r:.40}. Use {', '.join(SPLITS)}."
+            f"{origin} has the split {fields['split']!r:.40}. Use one of {', '.join(SPLITS)}."
         )
 
 
@@ -97,7 +106,7 @@ def question_text(value: Any) -> str:
     Any other value gives an empty text.
     """
     if type(value) is float and not math.isfinite(value):
-        raise ValueError(f"it has {value}, which is no question. Fix or remove that row.")
+        raise ValueError(f"the value is {value}, which is not a question. Fix or remove that row.")
     if type(value) in (str, int, float):
         return str(value)
     if not isinstance(value, list):
@@ -122,7 +131,9 @@ def _message(message: Any) -> tuple[str, str]:
         parts = [part.get("text") if isinstance(part, dict) else None for part in content]
         content = None if None in parts else "\n".join(map(str, parts))
     if not (isinstance(role, str) and isinstance(content, str)):
-        raise ValueError("a list must hold chat messages, each with a role and text as content.")
+        raise ValueError(
+            "a list must hold chat messages. Give each message a role, and a text as its content."
+        )
     return role, content
 
 
@@ -140,21 +151,27 @@ def _load(source: Source, file_status: Any) -> Rows:
     content = hashlib.sha256()
     for fields, origin, place in raw_rows:
         if len(rows) == MAX_ROWS:
-            raise ValueError(f"{source} has over {MAX_ROWS:,} rows. Use a part of it.")
+            raise ValueError(
+                f"{source} has over {MAX_ROWS:,} rows, which is the limit. Use a part of it."
+            )
         check(fields, source.question, origin)
         row = Row(fields, origin, place if fields.get("id") is None else str(fields["id"]))
         if origins.setdefault(row.id, origin) != origin:
             raise ValueError(
-                f"{origin} has the id {row.id!r:.60}, as has {origins[row.id]}. Fix it."
+                f"{origin} has the id {row.id!r:.60}, as has {origins[row.id]}. Give each row its "
+                "own id."
             )
         rows.append(row)
         content.update(_as_json(fields))
     if not rows:
-        raise ValueError(f"{source} holds no row. Give a file with at least one.")
+        raise ValueError(f"{source} holds no row. Give a file with at least one row.")
     has_kinds = any(row.fields.get("kind") is not None for row in rows)
     kinds = sorted({kind(row.fields) for row in rows}) if has_kinds else []
     if len(kinds) > MAX_KINDS:
-        raise ValueError(f"{source} has over {MAX_KINDS} values of kind. Rename that field.")
+        raise ValueError(
+            f"{source} has over {MAX_KINDS} different values in the field kind, and each kind gets "
+            "its own metrics. Use fewer values, or rename that field."
+        )
     groups = np.array([_hash(_group(row, source)) for row in rows], np.uint64)
     return Rows(rows, _split(rows, groups, source.version), groups, kinds, content.hexdigest())
 
@@ -165,7 +182,10 @@ def _group(row: Row, source: Source) -> bytes:
         text = question_text(row.fields[source.question])
         return _as_json(" ".join(unicodedata.normalize("NFC", text).casefold().split()))
     if row.fields.get(source.group_by) is None:
-        raise ValueError(f"{row.origin} lacks {source.group_by!r}. Add it, or change env.group_by.")
+        raise ValueError(
+            f"{row.origin} lacks the field {source.group_by!r}, which env.group_by names. Add the "
+            "field, or change env.group_by."
+        )
     return _as_json(row.fields[source.group_by])
 
 
@@ -178,7 +198,10 @@ def _split(rows: list[Row], groups: np.ndarray, version: int) -> dict[Any, list[
     """
     named = [row.fields.get("split") for row in rows]
     if any(named) and not all(named):
-        raise ValueError(f"{rows[named.index(None)].origin} has no split, as others have. Add one.")
+        raise ValueError(
+            f"{rows[named.index(None)].origin} has no split, but other rows do. Give a split to "
+            "every row, or to none."
+        )
     labels = np.array([name or "train" for name in named], object)
     if version == 1:
         keys = (row.fields if row.fields.get("id") is None else row.id for row in rows)

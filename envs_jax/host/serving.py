@@ -39,7 +39,9 @@ def find_class(entry: str) -> type[TextEnv]:
     """Returns the `TextEnv` subclass that `entry` names as `module:name`."""
     env_class = find(entry)
     if not (isinstance(env_class, type) and issubclass(env_class, TextEnv)):
-        raise ValueError(f"{entry} is no environment. Derive it from envs_jax.host.TextEnv.")
+        raise ValueError(
+            f"{entry} is no environment class. Make it a subclass of envs_jax.host.TextEnv."
+        )
     return env_class
 
 
@@ -83,7 +85,9 @@ class Server:
                 seen = checked(env.step(action))
                 if seen.feedback and not env.gives_feedback:
                     raise ValueError(
-                        "No prompt would show this feedback. Set gives_feedback = True."
+                        "The environment returned feedback, but its class does not set "
+                        "gives_feedback, so no prompt would show it. Set gives_feedback = True on "
+                        "the class."
                     )
         except BaseException as error:  # Even `sys.exit` in an environment ends only its trial.
             return Failure(traceback.format_exc(), on_action and not _is_connection_error(error))
@@ -112,9 +116,14 @@ def checked(seen: Any) -> Observation:
     actions = [] if isinstance(seen.actions, str) else list(seen.actions)
     texts = [seen.text, seen.summary or "", seen.echo or "", seen.feedback, *actions]
     if isinstance(seen.actions, str) or not all(isinstance(text, str) for text in texts):
-        raise TypeError("An Observation's texts must be strings, and its actions a list of them")
+        raise TypeError(
+            "An Observation's texts must be strings, and its actions must be a list of strings"
+        )
     if not all(abs(x) < 1e30 for x in (seen.reward, seen.score)):
-        raise ValueError(f"The reward {seen.reward} and score {seen.score} must be below 1e30")
+        raise ValueError(
+            f"The reward {seen.reward} and score {seen.score} must be finite, and below 1e30 in "
+            "magnitude"
+        )
     return seen._replace(
         actions=actions,
         reward=float(seen.reward),
@@ -128,7 +137,9 @@ def checked(seen: Any) -> Observation:
 def _metrics(given: Any) -> dict[str, float]:
     """Returns an observation's metrics as floats, after checking their names and values."""
     if len(given) > MAX_METRICS:
-        raise ValueError(f"An Observation has at most {MAX_METRICS} metrics, not {len(given)}")
+        raise ValueError(
+            f"An Observation may have at most {MAX_METRICS} metrics, but this one has {len(given)}"
+        )
     for name, value in given.items():
         if not (isinstance(name, str) and re.fullmatch(r"\w{1,40}", name, re.ASCII)):
             raise ValueError(

@@ -52,7 +52,10 @@ def read(path: str | os.PathLike) -> list[Level]:
     is_xml = re.match(r"\s*<(\?xml|SokobanLevels|!DOCTYPE|!--)", content)
     levels = _from_xml(content, path) if is_xml else _from_lines(_numbered_lines(content), path)
     if not levels:
-        raise ValueError(f"{path} holds no level. Give a file with boards such as #@$.# in walls.")
+        raise ValueError(
+            f"{path} holds no level. Give a file of levels in the XSB format, in which a row looks "
+            "like #@$.#"
+        )
     return levels
 
 
@@ -63,7 +66,9 @@ def _from_xml(content: str, path: str | os.PathLike) -> list[Level]:
     try:
         root = ElementTree.fromstring(content.lstrip())
     except ElementTree.ParseError as error:
-        raise ValueError(f"{path} is not well-formed XML: {error}. Fix that place.") from None
+        raise ValueError(
+            f"{path} is not well-formed XML: {error}. Fix the file at that position."
+        ) from None
     levels = []
     for number, level in enumerate(root.iterfind(".//{*}Level"), 1):
         rows = [row.text or "" for row in level.iterfind("{*}L")]
@@ -106,8 +111,9 @@ def _from_lines(lines: list[tuple[int, str]], path: str | os.PathLike) -> list[L
     if foreign is not None:
         number, _ = lines[foreign]
         raise ValueError(
-            f"{path}, line {number}: this looks like a level in unknown symbols. Use "
-            "# @ + $ * . and a space or, if it is no level, make it a comment with ;"
+            f"{path}, line {number}: this looks like a level in unknown symbols. Use only the "
+            "symbols # @ + $ * . and the space. If the line is not part of a level, start it with "
+            "; to make it a comment."
         )
     return levels
 
@@ -134,7 +140,9 @@ def from_rows(rows: Sequence[str], origin: str) -> Level:
     """Returns the level with these rows, or raises a `ValueError` that names `origin`."""
     try:
         if isinstance(rows, str):
-            raise _MalformedError(0, "it is one string. Give a level as a list of rows.")
+            raise _MalformedError(
+                0, "the level is a single string. Give a level as a list of rows."
+            )
         return _checked_level([row.translate(_ALIASES) for row in rows], origin)
     except _MalformedError as error:
         index, cause = error.args
@@ -293,7 +301,8 @@ def _checked_level(rows: list[str], origin: str) -> Level:
         raise _MalformedError(0, "the level has no player. Add one @, or + on a target.")
     if len(players) > 1:
         raise _MalformedError(
-            players[1], "the level has a second player. Keep one, or part levels by a blank line."
+            players[1],
+            "the level has a second player. Keep one, or separate the levels with a blank line.",
         )
     inside = _inside(rows)
     text = "".join(rows)
@@ -302,8 +311,8 @@ def _checked_level(rows: list[str], origin: str) -> Level:
     if boxes != targets or not boxes:
         raise _MalformedError(
             0,
-            f"the level has {boxes} box(es) and {targets} target(s). "
-            "Give it as many of each, and at least one.",
+            f"the level has {boxes} box(es) and {targets} target(s). It needs as many boxes as "
+            "targets, and at least one box.",
         )
     return Level(rows, inside, origin)
 

@@ -271,9 +271,9 @@ def _fallback_levels(recipe: _Recipe) -> dict[Split, Level]:
                 return jax.tree.map(operator.itemgetter(good.argmax()), levels)
         raise ValueError(
             f"Levels of size {recipe.size} with {recipe.boxes} box(es) and a solution of "
-            f"{recipe.shortest} to {recipe.longest} moves are too rare: {count} in "
-            f"{recipe.test_draws} draws for the {split} split. Use a wider range of solutions, "
-            "another number of boxes or a larger board."
+            f"{recipe.shortest} to {recipe.longest} moves are too rare: {recipe.test_draws} random "
+            f"draws gave only {count} for the {split} split. Widen the range from min_solution to "
+            "max_solution, or use another number of boxes or a larger board."
         )
 
     with jax.core.eval_context():  # A game may be built while its caller is being traced.

@@ -51,7 +51,8 @@ class SokobanLevels(Rules):
         if len(parsed) * rows * cols > _MAX_CELLS:
             raise ValueError(
                 f"{self._source} has {len(parsed):,} levels of up to {rows}x{cols} cells, and the "
-                f"limit is {_MAX_CELLS:,} cells. Leave out some, or the largest."
+                f"limit is {_MAX_CELLS:,} cells. Every level is padded to the largest size, so "
+                "remove the largest levels or use fewer."
             )
         self.shape = rows, cols
         self.boards = np.stack([_board(level, self.shape) for level in parsed])
@@ -101,7 +102,7 @@ class SokobanLevels(Rules):
         if not len(indices):
             raise ValueError(
                 f"{self._source} has too few different levels to hold out a {split} split. Add "
-                "levels, or use the split `all`, which includes those trained on."
+                "levels, or use the split `all`, which includes the training levels."
             )
         return self.level(jax.random.choice(threefry.unrolled(key), indices))
 

@@ -199,8 +199,9 @@ def _bind(
     replicas = model.hardware.replicas
     if member.trains and training.trial.branches and training.train.tasks % replicas:
         raise LamerError(
-            f"With trial.shared_first_attempt, each of the {replicas} replicas plays whole tasks. "
-            f"Set train.tasks, now {training.train.tasks}, to a multiple of {replicas}."
+            "With trial.shared_first_attempt, all trials of a task run on one data-parallel "
+            f"replica, and there are {replicas} replicas. Set train.tasks, which is "
+            f"{training.train.tasks}, to a multiple of {replicas}."
         )
     rollouts = parts.get(spec, lambda: Rollouts(spec))
     sizes = model.sizes(config, dialogue)
@@ -260,8 +261,8 @@ def _check_sizes(config: Config, dialogue: Dialogue, source: ModelSource) -> Non
     context, limit = dialogue.max_context, source.arch.max_positions
     if limit is not None and context > limit:
         raise LamerError(
-            f"A prompt and its reply can reach {context} tokens, but the model takes {limit}. "
-            "Lower prompt.max_tokens, reply.max_tokens or reply.reflection_tokens."
+            f"A prompt and its reply can reach {context} tokens, but the model takes {limit} at "
+            "most. Lower prompt.max_tokens, reply.max_tokens or reply.reflection_tokens."
         )
     training = config.for_training()
     trained = training.train.trials * training.trial.max_steps
@@ -269,6 +270,7 @@ def _check_sizes(config: Config, dialogue: Dialogue, source: ModelSource) -> Non
     tokens = max(trained, evaluated) * context
     if tokens > _MAX_BATCH_TOKENS:
         raise LamerError(
-            f"A batch can hold {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. "
-            "Lower train.tasks, train.trials_per_task, trial.turns or the token limits."
+            f"With these settings a batch could hold {tokens:,} tokens, but the limit is "
+            f"{_MAX_BATCH_TOKENS:,}. Lower train.tasks, train.trials_per_task, trial.turns or the "
+            "token limits."
         )

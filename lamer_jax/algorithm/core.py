@@ -93,8 +93,9 @@ class Algorithm:
         reads_trials = any(env.config.train.warm_start.trials for env in self.environments.trained)
         if config.train.init_from or (config.warm_steps and reads_trials):
             raise LamerError(
-                "train.init_from and train.warm_start.trials read a workdir, which init does not "
-                "do. Take the first state from lamer_jax.Run(config).state, or remove that key."
+                "train.init_from and train.warm_start.trials read from a workdir, but "
+                "Algorithm.init never opens one. Take the initial state from "
+                "lamer_jax.Run(config).state, or remove that key."
             )
         state = self.init(key, self.init_params(key))
         if not config.warm_steps:
@@ -165,8 +166,8 @@ class Algorithm:
         advantages = self._checked(advantages, trials)
         if (reference is None) != (self.model.shapes.reference is None):
             raise LamerError(
-                f"loss.kl_weight is {self.config.loss.kl_weight:g}. Give "
-                "reference=state.reference if it is above 0, and no reference otherwise."
+                f"loss.kl_weight is {self.config.loss.kl_weight:g}. Pass reference=state.reference "
+                "when loss.kl_weight is above 0, and leave reference out when it is 0."
             )
         reference = None if reference is None else reference.trained()
         microbatching = env.microbatching_for(trials, minibatch=trials.live[..., 0].size)
@@ -195,7 +196,8 @@ class Algorithm:
         if tasks * per_task % minibatch:
             raise LamerError(
                 f"The batch has {tasks * per_task} trials, which do not fill minibatches of "
-                f"{minibatch}. Give a multiple of that, or change train.minibatch_trials."
+                f"{minibatch}. Pass a number of trials that is a multiple of {minibatch}, or "
+                "change train.minibatch_trials."
             )
         if not donate and not is_traced(state):
             state = _copy(state, self.model.shapes)
@@ -233,7 +235,10 @@ class Algorithm:
         tokens = tokens if is_traced(tokens) else np.asarray(tokens)
         vocab = self.model.arch.vocab
         if not tokens.ndim or not tokens.size or tokens.dtype.kind not in "iu":
-            raise LamerError("The tokens must be integers, [..., length]. See algorithm.tokenizer.")
+            raise LamerError(
+                "The tokens must be a non-empty array of integers with the shape [..., length]. "
+                "Use algorithm.tokenizer to turn text into tokens."
+            )
         if not is_traced(tokens) and not 0 <= tokens.min() <= tokens.max() < vocab:
             raise LamerError(f"The tokens must be ids from 0 to {vocab - 1}.")
         return _logits(params, tokens)
@@ -301,8 +306,8 @@ class Algorithm:
     def _of_trials(self, trials: Trials, name: str | None) -> BoundEnvironment:
         if not isinstance(trials, Trials) or np.ndim(trials.reward) != 3:
             raise LamerError(
-                "The trials must be `Trials` with the axes [tasks, trials, steps]. Give those "
-                "that rollout returns, or a slice of their tasks."
+                "The trials must be `Trials` with the axes [tasks, trials, steps]. Pass the trials "
+                "that rollout returns, or a slice of them along the task axis."
             )
         if name is not None or len(self.environments) == 1:
             return self.environments.named(name)
@@ -315,14 +320,18 @@ class Algorithm:
     def _which_environment(self) -> LamerError:
         names = ", ".join(env.name for env in self.environments.trained)
         return LamerError(
-            f"It is not known here which environment of train.mix is meant. Give environment=, "
-            f"one of {names}. Outside `jit`, a rollout's step= decides it too."
+            "train.mix has several environments, and this call cannot tell which one to use. Give "
+            f"environment=, one of {names}. For a rollout outside `jit`, you can pass step= "
+            "instead."
         )
 
     def _on_split(self, env: BoundEnvironment, split: str) -> BoundEnvironment:
         """An environment is opened for one held-out split, so another takes a second algorithm."""
         if env.config.eval.memory != "own":
-            raise LamerError("A rollout shows each trial its own memory. Set eval.memory to own.")
+            raise LamerError(
+                f"eval.memory is {env.config.eval.memory}, but Algorithm.rollout can only show "
+                "each trial its own memory. Set eval.memory to own."
+            )
         if split == env.config.eval.split:
             return env
         same_mesh = {f"mesh.{axis}": size for axis, size in self.model.hardware.mesh.shape.items()}
@@ -376,9 +385,11 @@ def _typed(key: Any) -> jax.Array:
     if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
         return jax.random.wrap_key_data(key)
     if getattr(key, "shape", None) != () or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        raise LamerError(f"{key!r:.60} is not one random key. Give jax.random.key(seed).")
+        raise LamerError(
+            f"{key!r:.60} is not one random key. Pass a key such as jax.random.key(seed)."
+        )
     return key
 
 
 def _warn_of_failures(causes: list[str]) -> None:
-    warnings.warn(f"{len(causes)} trial(s) failed, the last with:\n{causes[-1]}", stacklevel=1)
+    warnings.warn(f"{len(causes)} trial(s) failed. The last error was:\n{causes[-1]}", stacklevel=1)

@@ -47,8 +47,8 @@ def check_advantage_shape(source: str, advantages: Any, trials: Trials) -> None:
     if _shape(advantages) not in (trials.reward.shape, trials.log_probs.shape):
         raise LamerError(
             f"{source} must be an array of shape {trials.reward.shape}, [tasks, trials, steps], "
-            f"and not {_shape(advantages)}. Give each step its advantage, or each token in the "
-            f"shape of trials.log_probs, {trials.log_probs.shape}."
+            f"and not {_shape(advantages)}. Give one advantage for each step, or one for each "
+            f"token in the shape of trials.log_probs, {trials.log_probs.shape}."
         )
 
 
@@ -70,8 +70,8 @@ def try_advantages(entry: str, function: Callable, config: CreditConfig, like: T
     if is_finite_on_ties():
         return findings
     warning = (
-        f"Warning: {entry} is not finite where all trials earn 0. Such minibatches will be "
-        "skipped: guard its divisions."
+        f"Warning: {entry} is not finite when every trial has a reward of 0, so such minibatches "
+        "will be skipped. Check the function for a division by zero."
     )
     return findings._replace(warnings=(warning,))
 
@@ -82,7 +82,7 @@ def checked_filter(entry: str, kept: Any, trials: Trials) -> jax.Array:
     if _shape(kept) != (tasks,) or kept.dtype != bool:
         raise LamerError(
             f"train.filter: {entry} must return bool[{tasks}], one for each task, and not "
-            f"{form(kept)}. Say which groups to keep."
+            f"{form(kept)}. Return True for each task whose group of trials should be kept."
         )
     return jnp.asarray(kept)
 
@@ -103,8 +103,8 @@ def checked_loss(entry: str, result: Any, tokens: ReplyTokens) -> tuple[jax.Arra
     for name, value in [("loss", loss), *metrics.items()]:
         if _shape(value) != tokens.mask.shape:
             raise LamerError(
-                f"loss.function: {entry} gives {form(value)} as its {name}, and must give "
-                "[tokens]. Return a value for each token: the run takes the means."
+                f"loss.function: {entry} gives {form(value)} as its {name}, but the shape must be "
+                "[tokens]. Return one value for each token, and leave the averaging to the run."
             )
     return loss, {f"loss/{name}": jnp.asarray(value) for name, value in metrics.items()}
 
@@ -140,15 +140,19 @@ def try_loss(entry: str, function: Callable, config: LossConfig) -> Findings:
             raise LamerError(
                 f"loss.function: the {what} of {entry} is not finite where log_prob is "
                 f"{tokens.log_prob[i]:g}, old_log_prob {tokens.old_log_prob[i]:g} and advantage "
-                f"{tokens.advantage[i]:g}. Guard its divisions, roots and logarithms."
+                f"{tokens.advantage[i]:g}. Check the function for a division by zero, and for a "
+                "root or logarithm of a number that is not positive."
             )
     if not together[1].any():
-        raise LamerError(f"loss.function: {entry} has no gradient. Make it depend on log_prob.")
+        raise LamerError(
+            f"loss.function: {entry} has no gradient. Make the loss depend on tokens.log_prob."
+        )
     if not np.allclose(together, apart, rtol=1e-3, atol=1e-4 * np.abs(together).max()):
         raise LamerError(
             f"loss.function: {entry} lets a reply's loss depend on other replies, so its gradient "
-            "would change with the microbatch. Leave the average to loss.aggregation, compare "
-            "replies in credit.advantage_function, and use tokens.reply_mean within one."
+            "would change with the microbatch. Leave the averaging to loss.aggregation. To compare "
+            "replies, use credit.advantage_function. To average within one reply, use "
+            "tokens.reply_mean."
         )
     return Findings(program_digest(lambda x: (loss(x), loss_and_gradient(x)), tokens))
 
@@ -192,18 +196,19 @@ def try_optimizer(entry: str, function: Callable, config: OptimConfig, like: Dec
     except Exception as error:  # The user's code, or optax at what that has asked of it.
         raise LamerError(
             f"optim.function: an update of {entry} raised {type(error).__name__}: "
-            f"{first_line(error)}. It gets gradients and weights by name, and `value`, the loss."
+            f"{first_line(error)}. The update is given the gradients and the weights, both keyed "
+            "by name, and the loss as the argument `value`."
         ) from error
     if not np.isfinite(moved).all():
         raise LamerError(
-            f"optim.function: {entry} makes weights that are not finite, from a gradient of 0 or "
-            "a small one. Guard its divisions."
+            f"optim.function: {entry} makes weights that are not finite when the gradient is 0 or "
+            "small. Check it for a division by zero."
         )
     if (moved != further).any():
         return Findings(program)
     warning = (
-        f"{entry} does not follow the rate that it is given at each step. So it has no warm-up or "
-        "decay, and train/learning_rate is null."
+        f"{entry} does not follow the learning rate that it is given at each step. The run "
+        "therefore has no warm-up or decay, and logs train/learning_rate as null."
     )
     return Findings(program, (warning,), follows_rate=False)
 
@@ -227,8 +232,9 @@ def _refuse_the_keys_of_adamw(entry: str, config: OptimConfig) -> None:
     for key in _OF_ADAMW:
         if getattr(config, key) != OptimConfig.model_fields[key].default:
             raise LamerError(
-                f"optim.{key} has no effect on {entry}, which gets the learning rate alone. "
-                "Remove it, or pass it on in a function of (rate, optim)."
+                f"optim.{key} has no effect on {entry}, which is given only the learning rate. "
+                "Remove it, or set optim.function to your own function of (rate, optim) that uses "
+                "it."
             )
 
 

@@ -75,7 +75,10 @@ def outgrown(member: Member, source: ModelSource, needed: dict[str, int]) -> Hal
             prompt = max(prompt, _prompt_tokens(larger, member, source))
         limits["prompt.max_tokens"] = prompt
     wanted = " and ".join(f"{key} to {tokens}" for key, tokens in limits.items())
-    message = f"A text is longer than {min(needed)}, which nobody has set. Set {wanted}."
+    message = (
+        f"A text is longer than {min(needed)}, a limit that the run chose because the config does "
+        f"not set it. Set {wanted}."
+    )
     return Outgrown(message, {member.name: limits})
 
 
@@ -84,22 +87,22 @@ def notes(member: Member, limits: dict[str, Any]) -> list[str]:
     if not (limits and isinstance(member.game, HostEnvironment)):
         return []
     measured = ", ".join(f"{key} {value}" for key, value in limits.items())
-    messages = [f"From a sample: {measured}."]
+    messages = [f"Settings chosen from a sample of the environment: {measured}."]
     # The sample is a cached property, and is not drawn only for this note.
     attempts = member.game.sample.attempts if "sample" in vars(member.game) else []
     cut = sum(not attempt.seen[-1].done for attempt in attempts)
     if cut and member.game.has_wins:
         messages.append(
             f"trial.turns ({member.config.trial.turns}) cut {cut} of {len(attempts)} random "
-            "attempts short. Raise it if a win can take more."
+            "attempts short. Raise trial.turns if a win can take more turns."
         )
     config = member.config
     win = member.game.largest_win()
     penalty = limits.get("credit.invalid_penalty", config.credit.invalid_penalty)
     if win is not None and config.reply.mask == "none" and 0 < win < 4 * penalty:
         messages.append(
-            f"A win pays {win:g}, and an invalid reply costs {penalty:g}. For the paper's "
-            f"proportion, set credit.invalid_penalty to {win * _PENALTY_FOR_A_WIN_OF_1:g}."
+            f"A win pays {win:g}, and an invalid reply costs {penalty:g}. For the same ratio as in "
+            f"the paper, set credit.invalid_penalty to {win * _PENALTY_FOR_A_WIN_OF_1:g}."
         )
     return [mix.about(member.name, note) for note in messages]
 

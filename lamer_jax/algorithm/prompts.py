@@ -44,7 +44,8 @@ def encoded(
     if texts.shape != trials.live.shape or not all(isinstance(x, str) for x in texts[trials.live]):
         raise LamerError(
             f"The prompts must be strings in the shape {trials.live.shape}, [tasks, trials, "
-            "steps]. Change those that algorithm.prompts(trials) returns."
+            "steps]. Start from the array that algorithm.prompts(trials) returns, and edit its "
+            "strings."
         )
     unchanged = texts == messages(dialogue, trials)
     prompts = {}
@@ -57,7 +58,7 @@ def encoded(
         if max_positions is not None and context > max_positions:
             raise LamerError(
                 f"A new prompt and its reply have {context} tokens, but the model takes "
-                f"{max_positions}. Shorten the prompt."
+                f"{max_positions} at most. Shorten the prompt."
             )
 
     width = max(map(len, prompts.values()), default=0)
@@ -84,8 +85,8 @@ def _encode(dialogue: Dialogue, message: str, reflection: bool) -> list[int]:
         ids = [*before, *dialogue.vocabulary.encode(encodable(message)), *after]
     except ValueError:
         raise LamerError(
-            f"The prompt {message[:80]!r} cannot be spelled. A model from scratch knows only the "
-            "symbols in algorithm.tokenizer.get_vocab()."
+            f"The prompt {message[:80]!r} cannot be spelled with the model's vocabulary. A model "
+            "from scratch knows only the symbols in algorithm.tokenizer.get_vocab()."
         ) from None
     if not ids:
         raise LamerError("A new prompt is empty. A reply needs at least one token before it.")

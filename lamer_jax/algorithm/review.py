@@ -45,7 +45,9 @@ def review_when_run(env: BoundEnvironment, trials: Trials, report: Report) -> No
         needed = _needed_limits(env, trials, env.dialogue.take_needs())
         if needed:
             wanted = " and ".join(f"{key} to at least {tokens}" for key, tokens in needed.items())
-            raise LamerError(f"A text is longer than a limit that nobody has set. Set {wanted}.")
+            raise LamerError(
+                f"A text is longer than a token limit that was chosen automatically. Set {wanted}."
+            )
         _check_failures(env, causes, report, bool((trials.failed | trials.raised).any(-1).all()))
 
     if _can_go_wrong(env):

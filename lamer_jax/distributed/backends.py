@@ -74,8 +74,8 @@ def start() -> None:
         cause = first_line(error)
     if cause:
         raise LamerError(
-            f"JAX_PLATFORMS is {_user_platforms}, but JAX cannot start that: {cause}. "
-            "Check the driver and JAX's extra for that platform, or unset JAX_PLATFORMS."
+            f"JAX_PLATFORMS is {_user_platforms}, but JAX cannot start that: {cause}. Check that "
+            "the driver and JAX's package for that platform are installed, or unset JAX_PLATFORMS."
         )
 
 
@@ -92,8 +92,9 @@ def impatience(platform: str) -> str | None:
     if not flags:
         return None
     return (
-        "JAX was in use before this run, so XLA may end the process if one device waits under a "
-        "minute for another. Start the run before anything else uses JAX, or start Python with "
+        "JAX was in use before this run, so XLA's timeouts could not be raised. XLA may now end "
+        "the process when one device has waited for another, even for less than a minute. Start "
+        "the run before anything else uses JAX, or start Python with "
         f'XLA_FLAGS="{" ".join(flags)}".'
     )
 
@@ -119,7 +120,8 @@ def _given_flags() -> str:
         return Path(given).read_text()
     except (OSError, ValueError):
         raise LamerError(
-            f"XLA_FLAGS is {given!r}, which is no readable file. Start each flag with --."
+            f"XLA_FLAGS is {given!r}, which XLA takes for a file name, but no such file can be "
+            "read. Start each flag with --."
         ) from None
 
 

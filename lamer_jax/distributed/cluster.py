@@ -51,7 +51,7 @@ class Address(NamedTuple):
             or int(match["id"]) >= int(match["processes"])
         ):
             raise LamerError(
-                "Give all of --coordinator=HOST:PORT (that of process 0), --processes=N and "
+                "Give all of --coordinator=HOST:PORT (the address of process 0), --processes=N and "
                 "--process_id=I, with I from 0 to N - 1."
             )
         return cls(match["coordinator"], int(match["processes"]), int(match["id"]))
@@ -110,8 +110,9 @@ def join(config: ClusterConfig, address: Address | None = None) -> bool:
     # That service would swallow SIGTERM, on which the trainer saves and stops.
     jax.config.update("jax_enable_preemption_service", False)
     _last_words.set(
-        f"error: Not every process joined within {3 * config.timeout} s. Check that all were "
-        "started and reach the coordinator, and that its port is free, or raise cluster.timeout."
+        f"error: Not every process joined within {3 * config.timeout} s. Check that every process "
+        "was started and can reach the coordinator, and that the coordinator's port is free. If "
+        "they only need more time, raise cluster.timeout."
     )
     try:
         jax.distributed.initialize(
@@ -122,8 +123,9 @@ def join(config: ClusterConfig, address: Address | None = None) -> bool:
     except (RuntimeError, ValueError, LookupError) as error:
         _last_words.set("")
         raise LamerError(
-            f"Cannot join the other processes: {first_line(error)}. Join before anything else uses "
-            "JAX, give --coordinator, or set cluster.auto_detect to false."
+            f"Cannot join the other processes: {first_line(error)}. Start the run before anything "
+            "else uses JAX. If the cluster cannot be detected, give --coordinator, or set "
+            "cluster.auto_detect to false to run a single process."
         ) from error
     _last_words.set(
         f"error: Process {jax.process_index()} ended abruptly: it was killed, or another process "

@@ -116,8 +116,8 @@ def _choose(
 
     if not given:
         raise LamerError(
-            f"No mesh of {count} devices divides both the model and the batch of {trials} trials. "
-            f"Make train.tasks x train.trials_per_task a multiple of {count}."
+            f"No mesh of {count} devices can evenly split both the model and the batch of {trials} "
+            f"trials. Make train.tasks x train.trials_per_task a multiple of {count}."
         )
     asked = ", ".join(f"mesh.{axis} is {size}" for axis, size in given.items())
     nearest = sorted(filter(agrees, _shapes(wanted)), key=lambda shape: shape.tensor)

@@ -26,8 +26,8 @@ def differences(
     shared = sorted(set.intersection(*task_ids))
     if len(shared) < 2:
         raise LamerError(
-            f"They have {len(shared)} task(s) in common, and a comparison needs 2. Evaluate both "
-            "with the same env, eval.split and eval.task_seed."
+            f"The two sides have {len(shared)} task(s) in common, but a comparison needs at least "
+            "2. Evaluate both with the same env, eval.split and eval.task_seed."
         )
     our_seeds = [_ratios(table, shared, attempts, has_wins) for table in ours]
     their_seeds = [_ratios(table, shared, attempts, has_wins) for table in theirs]

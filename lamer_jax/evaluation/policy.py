@@ -112,8 +112,9 @@ class PolicyPlayer:
             self._report(causes)
             if len(causes) >= max_failures or env.name not in self._scored:
                 raise LamerError(
-                    f"The policy failed in {len(causes)} trial(s) of one batch, most recently "
-                    f"with: {failures.gist(causes[-1])} Fix that, and run the same command."
+                    f"The policy failed in {len(causes)} trial(s) of one batch. The last error "
+                    f"was: {failures.gist(causes[-1])} Fix the cause, and run the same command "
+                    "again."
                 )
         return jax.tree.map(lambda x: x[:, None], trials), memories
 
@@ -139,7 +140,7 @@ class PolicyPlayer:
                 continue
             if not isinstance(answer.text, str):
                 kind = type(answer.text).__name__
-                raise _NoReply(f"A policy returns its reply as a str, not a {kind}")
+                raise _NoReply(f"A policy must return its reply as a str, not a {kind}")
             return answer
         raise _NoReply(cause)
 

@@ -45,9 +45,9 @@ def suggest_no_wins(env: BoundEnvironment, attempts: Attempts) -> None:
     rewards = attempts.reward[attempts.path != 0]
     if not attempts.won.any() and len(np.unique(rewards)) > 1:
         console.say_once(
-            "No attempt has won, and their rewards differ. If nothing counts as a win here, give "
-            "the environment has_wins = False, or a dataset env.has_wins: false. The headline is "
-            "then each attempt's return."
+            "No attempt has won, although the attempts earn different rewards. If nothing counts "
+            "as a win in this environment, set has_wins = False on its class, or set env.has_wins "
+            "to false for a dataset. The main score is then the return of each attempt."
         )
 
 
@@ -66,15 +66,21 @@ def _fix(env: BoundEnvironment, trials: Trials, lost: np.ndarray, limit: str) ->
     """Returns the likely fix for the `lost` replies, whose tokens the key `limit` limits."""
     config = env.config
     if np.mean(trials.cut_reply[lost]) > 0.5:
-        fix = f"Most have reached their limit. Raise {limit}, now {config.get(limit)}"
+        fix = (
+            f"Most of these replies have reached their token limit. Raise {limit}, now "
+            f"{config.get(limit)}"
+        )
         if config.reply.reasoning:
             fix += ", or set reply.reasoning to false"
         if config.reply.mask == "none":
             fix += ". If the model never writes the tags, set reply.mask to grammar"
         return f"{fix}."
     if np.mean(trials.valid[lost]) > 0.5:
-        return "The tags are empty. Ask for more in prompt.wording.reflect, or use a warm start."
+        return (
+            "The tags are empty. Change prompt.wording.reflect so that it asks more clearly for a "
+            "remark, or use a warm start."
+        )
     return (
-        "The model does not keep to the format. Set reply.mask to grammar, which enforces it in "
-        "our sampler, or ask more plainly in prompt.wording."
+        "The model does not follow the reply format. Set reply.mask to grammar, which makes the "
+        "built-in sampler enforce the format, or explain the format more clearly in prompt.wording."
     )

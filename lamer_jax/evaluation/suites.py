@@ -51,7 +51,8 @@ def combined(scores: Mapping[str, Scores], members: Sequence[Member]) -> Scores:
             continue
         if f"eval/{name}/trials" in row:
             raise LamerError(
-                f"{name} is the name of a suite and of a kind of task. Rename the suite."
+                f"{name} is the name of both a suite in eval.suites and a kind of task, so their "
+                "metrics would have the same names. Rename the suite."
             )
         row |= prefixed(scores[name].metrics, name)
     return Scores(row, overall.outcomes)

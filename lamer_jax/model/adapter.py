@@ -26,7 +26,10 @@ _VARIANTS = [
 ]
 # Other initializations, such as PiSSA, also change the base model.
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
-_MERGE = "Merge it into its model with PEFT's merge_and_unload(), and give that folder."
+_MERGE = (
+    "Merge the adapter into its base model with PEFT's merge_and_unload(), save the result, and "
+    "set model.name to that folder."
+)
 
 
 def describe(lora: Lora, factors: Iterable[str], base: str, revision: str | None) -> dict[str, Any]:
@@ -59,7 +62,9 @@ def read_config(folder: Path) -> dict[str, Any]:
             f"{config.get(unsupported[0])}. {_MERGE}"
         )
     if type(config.get("lora_alpha")) not in (int, float) or not np.isfinite(config["lora_alpha"]):
-        raise LamerError(f"{folder / CONFIG} has no number for lora_alpha. Copy it again.")
+        raise LamerError(
+            f"{folder / CONFIG} has no number for lora_alpha. Download or copy the file again."
+        )
     return config
 
 
@@ -68,7 +73,10 @@ def largest_rank(folder: Path) -> int:
     config = read_config(folder)
     ranks: list[Any] = [config.get("r"), *(config.get("rank_pattern") or {}).values()]
     if not all(type(rank) is int and 0 < rank <= 4096 for rank in ranks):
-        raise LamerError(f"{folder / CONFIG} has no rank from 1 to 4,096 for r. Copy it again.")
+        raise LamerError(
+            f"{folder / CONFIG} has no rank from 1 to 4,096 for r or in rank_pattern. Download or "
+            "copy the file again."
+        )
     return max(ranks)
 
 
@@ -96,21 +104,22 @@ class Adapter:
             rank = len(a)
             if (a.shape, b.shape) != ((rank, shape[1]), (shape[0], rank)):
                 raise LamerError(
-                    f"The adapter in {folder} does not fit {name} of its base model. Name the "
-                    f"right one as base_model_name_or_path in {CONFIG}."
+                    f"The adapter in {folder} does not fit {name} of its base model. Set "
+                    f"base_model_name_or_path in {CONFIG} to the model that the adapter was "
+                    "trained on."
                 )
             divisor = rank**0.5 if config.get("use_rslora") else rank
             self.factors[name] = np.float32(config["lora_alpha"] / divisor) * b, a
             unused -= {name_a, name_b}
         if unused:
             raise LamerError(
-                f"The adapter in {folder} has {min(unused)}, which is no LoRA factor of a layer "
-                f"of its base model. {_MERGE}"
+                f"The adapter in {folder} holds the tensor {min(unused)}, but its base model has "
+                f"no LoRA factor of that name. {_MERGE}"
             )
         if not any(b.any() and a.any() for b, a in self.factors.values()):
             raise LamerError(
-                f"The adapter in {folder} changes nothing: it has no factors, they are 0, or "
-                "its lora_alpha is. Save it again, or give its base model as model.name."
+                f"The adapter in {folder} changes nothing: its LoRA factors are missing or 0, or "
+                "its lora_alpha is 0. Save the adapter again, or set model.name to its base model."
             )
 
     def added(self, name: str, index: Any, weight: np.ndarray) -> np.ndarray:

@@ -112,7 +112,9 @@ def _completed(raw: dict[str, Any], path: Path) -> Any:
         )
     layers = raw.get("num_hidden_layers")
     if isinstance(layers, int) and not 1 <= layers <= MAX_LAYERS:
-        raise LamerError(f"{path} has {layers:,} layers. Use a model with 1 to {MAX_LAYERS}.")
+        raise LamerError(
+            f"{path} has {layers:,} layers. Use a model with 1 to {MAX_LAYERS} layers."
+        )
     try:
         return transformers.AutoConfig.for_model(**raw)
     except Exception as error:  # The library raises many kinds.

@@ -72,7 +72,7 @@ class ModelFiles:
         try:
             base = self._locate(name, None if Path(name).is_dir() else revision)
             if (base.folder / adapter.CONFIG).exists():
-                raise LamerError("It is an adapter too.")
+                raise LamerError("The base model is itself an adapter.")
         except LamerError as error:
             raise LamerError(
                 f"{self.name} is an adapter for {name}, which cannot be used. Mend "
@@ -151,7 +151,8 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
         )
     except Exception as error:  # The hub's client and its HTTP library raise many kinds.
         raise LamerError(
-            f"model.name: {name} is not a folder, and the Hugging Face hub did not give it "
-            f"({first_line(error)}). Check the name, any model.revision and the connection, log "
-            "in if the model is gated, or give a folder."
+            f"model.name: {name} is not a folder, and the Hugging Face hub could not provide a "
+            f"model of that name ({first_line(error)}). Check the name, model.revision and the "
+            "network connection, and log in if the model is gated. You can also give a local "
+            "folder."
         ) from error

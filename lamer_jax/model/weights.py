@@ -97,7 +97,10 @@ class WeightFiles(contextlib.ExitStack):
                 weight = lora.added(name, index, weight)
         weight = weight.astype(dtype, copy=False)
         if not np.isfinite(weight).all():
-            raise LamerError(f"The weight {stored} holds NaN or infinity. Use undamaged files.")
+            raise LamerError(
+                f"The weight {stored} holds NaN or infinity. The weight file may be damaged, so "
+                "download or copy it again."
+            )
         return weight
 
     def factor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -113,7 +116,7 @@ class WeightFiles(contextlib.ExitStack):
             if len(a) > max_rank:
                 raise LamerError(
                     f"The adapter's {module} has a larger rank than {adapter.CONFIG} gives. "
-                    "Copy both files again."
+                    "Download or copy the adapter's config and weights again."
                 )
             padded[: factor.shape[0], : factor.shape[1]] = factor
         return padded

@@ -48,7 +48,8 @@ class Script:
             if needed > getattr(grammar.config, key):
                 raise LamerError(
                     f"reply.{key} is {getattr(grammar.config, key)}, but a reply of the warm "
-                    f"start's player can take {needed} tokens. Raise it to at least that."
+                    f"start's player can take {needed} tokens. Raise reply.{key} to at least "
+                    f"{needed}."
                 )
 
     def play(self, start: Any, key: jax.Array, task_key: Any = 0) -> Trials:

@@ -15,7 +15,10 @@ def grown(config: Config, error: Outgrown) -> Config:
     """Returns the config to go on with, and says so."""
     for name, limits in error.settings.items():
         sizes = ", ".join(f"{key} {tokens}" for key, tokens in limits.items())
-        hosts.say(f"{mix.named('A text', name)} did not fit. Going on with {sizes}.")
+        hosts.say(
+            f"{mix.named('A text', name)} did not fit its token limit. The run continues with "
+            f"larger limits: {sizes}."
+        )
     return with_chosen(config, error.settings)
 
 

@@ -65,8 +65,9 @@ def retries(
         hosts.say(f"Out of device memory for the {stage}. Trying again with {sizes()}.")
         if any(array.is_deleted() for array in jax.tree.leaves(donated)):
             raise WeightsLost(
-                "The update ran out of device memory, and the weights were lost with it. Call it "
-                "again: the run goes on from its latest checkpoint, with smaller sizes."
+                "The update ran out of device memory, and the weights were lost with it. Repeat "
+                "the call. The run then continues from its latest checkpoint, with sizes that need "
+                "less memory."
             )
         yield guarded()
 

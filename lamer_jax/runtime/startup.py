@@ -59,7 +59,9 @@ def prepared(
         hardware = algorithm.model.hardware
         notes = [backends.impatience(hardware.platform) if hardware.mesh.size > 1 else None]
         if hardware.kernels.failed_check:
-            notes.append(f"This run falls back on {hardware.kernels}. It is slower, and as exact.")
+            notes.append(
+                f"This run falls back on {hardware.kernels}. This is slower, but just as accurate."
+            )
         if workdir is not None:
             notes.append(base_model.note(files, workdir))
         for note in filter(None, [*notes, *algorithm.warnings]):

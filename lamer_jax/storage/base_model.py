@@ -47,6 +47,6 @@ def note(files: ModelFiles | None, workdir: Workdir) -> str | None:
     if current == original:
         return None
     return (
-        f"The config, tokenizer or chat template in {folder} has changed. The run keeps those "
-        f"that it began with, in {workdir.path / 'base_model'}."
+        f"The config, tokenizer or chat template in {folder} has changed. The run keeps using the "
+        f"original files, which are stored in {workdir.path / 'base_model'}."
     )

@@ -23,7 +23,10 @@ class Best:
         """Raises an error if `checkpoint.best` is set, but is not among an evaluation's metrics."""
         if self._metric and self._metric not in evaluation:
             hint = suggest(self._metric, list(evaluation), cutoff=0)
-            raise LamerError(f"checkpoint.best is {self._metric}, which is no metric here.{hint}")
+            raise LamerError(
+                f"checkpoint.best is {self._metric}, which is not a metric of this run's "
+                f"evaluation.{hint}"
+            )
 
     def note(self, row: Mapping[str, Any]) -> None:
         """Records the score in a row of metrics, if the row has a finite one."""

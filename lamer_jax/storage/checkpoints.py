@@ -107,7 +107,9 @@ class Checkpoints:
         """Returns `step`, or the latest step for None. Raises an error if it has no checkpoint."""
         steps = self.steps()
         if not steps:
-            raise LamerError(f"{self._folder} holds no checkpoint yet. Train for longer first.")
+            raise LamerError(
+                f"{self._folder} holds no checkpoint yet. Train until the run has saved one."
+            )
         if step is not None and step not in steps:
             raise LamerError(f"There is no checkpoint of step {step}. Choose from {steps}.")
         return steps[-1] if step is None else step
@@ -232,16 +234,16 @@ class Checkpoints:
             if shapes.get(name) != array.shape:
                 raise LamerError(
                     f"{name} has shape {shapes.get(name)} in {self._folder / str(step)}, but the "
-                    f"config needs {array.shape}. Use the model and the settings of the run: a "
-                    "model from scratch is tied to its game."
+                    f"config needs {array.shape}. Use the same model and settings as the run did. "
+                    "The shapes of a model from scratch also depend on its game."
                 )
 
     def _reading(self, step: int) -> contextlib.AbstractContextManager[None]:
         """Returns a context that turns errors in reading a checkpoint into `_Unreadable`."""
         return _explained(
             f"Cannot read {self._folder / str(step)}",
-            "If a run has just replaced it, try again. If it is damaged, move it away: the "
-            "latest checkpoint that is left is used.",
+            "If a running job has just replaced this checkpoint, try again. If it is damaged, move "
+            "its folder elsewhere, and the latest remaining checkpoint will be used.",
             _Unreadable,
         )
 

@@ -49,7 +49,7 @@ def warnings(changed: set[str], run: object) -> Iterator[str]:
     if changed:
         yield (
             f"Warning: since the run in {run} began, this has changed: {describe(changed)}. "
-            "Figures from before and after may not compare."
+            "Results from before and after the change may not be comparable."
         )
 
 
@@ -62,22 +62,22 @@ def check_resumable(
     """
     if "levels" in changed:
         raise LamerError(
-            f"{env.get('levels')} holds other levels than when the run in {run} began. Put them "
-            "back, or choose another --workdir."
+            f"{env.get('levels')} holds other levels than when the run in {run} began. Restore the "
+            "original levels, or choose another --workdir."
         )
     if "tasks" in changed:
         raise LamerError(
-            f"The environment has other tasks than when the run in {run} began. Put its data "
-            "back, or choose another --workdir."
+            f"The environment has other tasks than when the run in {run} began. Restore its "
+            "original data, or choose another --workdir."
         )
     check_model(changed, model, run)
     refused = sorted(key for key in changed if key.partition(":")[0] not in _KEPT_BY_THE_RUN)
     if refused:
         what = describe(refused).partition("; ")[0]  # The digests of one piece of code overlap.
         raise LamerError(
-            f"{what[0].upper()}{what[1:]} has changed since the run in {run} began. Put it back, "
-            f"or choose another --workdir. If it does the same, delete {' and '.join(refused)} "
-            f"from {file}."
+            f"{what[0].upper()}{what[1:]} has changed since the run in {run} began. Undo the "
+            "change, or choose another --workdir. You can also keep the new version. If it does "
+            f"the same, delete {' and '.join(refused)} from {file}."
         )
 
 
@@ -86,13 +86,13 @@ def check_model(changed: set[str], model: ModelConfig, run: object) -> None:
     if "vocabulary" in changed:
         raise LamerError(
             f"The model in {run} was trained from scratch, on other symbols than this game has. "
-            "Keep env.name, env.size, env.moves_per_turn, trial.schedule and prompt.wording, and "
-            "for Sokoban levels over 10x10 their size, in train.mix and eval.suites too. An "
-            "environment and a memory rule must keep their symbols. A new run can take over these "
-            "weights with train.init_from."
+            "Its symbols depend on env.name, env.size, env.moves_per_turn, trial.schedule and "
+            "prompt.wording, on the size of Sokoban levels over 10x10, and on the symbols of your "
+            "own environment or memory rule. Restore these, also in train.mix and eval.suites, or "
+            "start a new run from these weights with train.init_from."
         )
     if "base" in changed:
         raise LamerError(
-            f"{model.name} holds other weights than when the run in {run} began, and its "
-            "LoRA checkpoints fit only those. Put them back."
+            f"{model.name} holds other weights than when the run in {run} began, and the run's "
+            "LoRA checkpoints work only with the original weights. Restore the original weights."
         )

@@ -86,6 +86,9 @@ class MetricsWriter:
         except Exception as error:  # A logger's library can raise anything.
             if name not in self._failed:
                 cause = first_line(error)[:300]
-                text = f"{name} failed: {cause}. The run goes on, and metrics.jsonl has it all."
+                text = (
+                    f"{name} failed: {cause}. The run continues, and every metric is still written "
+                    "to metrics.jsonl."
+                )
                 console.say(text)
             self._failed.add(name)

@@ -93,7 +93,10 @@ def claimed(workdir: Workdir, config: Config, policy: dict[str, Any]) -> Iterato
     path = workdir.path / POLICY
     description = json.dumps(policy, sort_keys=True) + "\n"
     if workdir.config_file.exists() and not (path.exists() and path.read_text() == description):
-        raise LamerError(f"{workdir.path} holds a run, or another policy. Choose another --log.")
+        raise LamerError(
+            f"{workdir.path} holds a run, or the evaluation of another policy. Choose another "
+            "--log."
+        )
     with workdir.claim(config, {}):
         workdir.write(path, description)
         workdir.write_config(config)  # Its limits may have grown.

@@ -43,7 +43,9 @@ def choose(workdir: Workdir, checkpoints: Checkpoints, step: int | str | None) -
     if not isinstance(step, str):
         return checkpoints.choose(step)
     if step != "best":
-        raise LamerError(f"There is no checkpoint {step!r}. Give a step's number, or best.")
+        raise LamerError(
+            f"There is no checkpoint {step!r}. Give the number of a step, or the word best."
+        )
     best = Best(workdir.config().checkpoint, workdir.rows()).among(checkpoints.steps())
     if best is None:
         raise LamerError(f"{workdir.path} has no best checkpoint. Train with checkpoint.best set.")
@@ -135,19 +137,20 @@ class RunStore:
         if step and stored.best and best_has_changed:
             raise LamerError(
                 f"{workdir.path} keeps its best checkpoint by the {stored.best_mode} of "
-                f"{stored.best}, and would now lose it. Keep those settings or, once you have "
-                f"exported it, change them in {workdir.config_file} too."
+                f"{stored.best}, and would now lose it because checkpoint.best or "
+                "checkpoint.best_mode has changed. Restore those settings, or export that "
+                f"checkpoint and then change them in {workdir.config_file} too."
             )
         if stored.keep_every and step >= stored.keep_every and not saving.keeps(stored.keep_every):
             raise LamerError(
                 f"{workdir.path} keeps a checkpoint every {stored.keep_every} steps, and would now "
-                "lose some. Keep checkpoint.keep_every or, to let them go, change it in "
-                f"{workdir.config_file} too."
+                "lose some because checkpoint.keep_every has changed. Restore that setting. If "
+                f"those checkpoints may be deleted, change it in {workdir.config_file} too."
             )
         if last_step < step:
             raise LamerError(
-                f"{workdir.path} has already reached step {step}. Raise train.steps above "
-                "that, or evaluate it with `lamer eval`."
+                f"{workdir.path} has already reached step {step}. Raise train.steps above {step} "
+                "to train further, or evaluate the run with `lamer eval`."
             )
         rows = [] if step else workdir.rows()
         # A save waits for the one before, so a kill cannot leave the log further ahead than this.
@@ -170,8 +173,8 @@ class RunStore:
         if step and missing:
             warnings.append(
                 f"Warning: {workdir.path / 'metrics.jsonl'} lacks {len(missing)} step(s) up to the "
-                f"checkpoint, from {missing[0]} to {missing[-1]}. They are not done again: put the "
-                "whole file back, or the curves keep that gap."
+                f"checkpoint, from {missing[0]} to {missing[-1]}. These steps are not repeated, so "
+                "the curves will have a gap unless you restore the complete file."
             )
         return warnings
 

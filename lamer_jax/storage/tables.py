@@ -46,10 +46,11 @@ class Evaluation(NamedTuple):
         except (OSError, pa.ArrowException, LookupError, TypeError, ValueError) as error:
             cause = first_line(error) if isinstance(error, OSError) else "it is not one of ours"
             raise LamerError(
-                f"Cannot read {file}: {cause}. Give a file as `lamer eval --out` writes it."
+                f"Cannot read {file}: {cause}. Give a Parquet file that `lamer eval --out` has "
+                "written."
             ) from None
         if metadata["version"] > TABLE_VERSION:
-            raise LamerError(f"{file} is of a later release. Upgrade lamer-jax.")
+            raise LamerError(f"{file} was written by a later release. Upgrade lamer-jax.")
         return cls(table, metadata["settings"], metadata["digests"], metadata["metrics"])
 
 
@@ -60,13 +61,15 @@ def check_out(out: str | os.PathLike) -> None:
     """
     path = Workdir(out).path
     if path.suffix.lower() != ".parquet" or path.is_dir():
-        raise LamerError(f"Cannot keep the trials in {out}. Name a file that ends in .parquet.")
+        raise LamerError(f"Cannot save the trials to {out}. Name a file that ends in .parquet.")
     if path.exists():
         raise LamerError(f"{out} exists already. Name a new file, or delete that one first.")
     ancestors = (*path.parents, path.parent)
     folder = next(ancestor for ancestor in ancestors if ancestor.exists())  # the nearest one
     if "://" not in str(folder) and not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise LamerError(f"Cannot write {out}, as {folder} takes no files. Choose another place.")
+        raise LamerError(
+            f"Cannot write {out}, because {folder} is not a writable folder. Choose another path."
+        )
 
 
 def load_runs(workdirs: str | os.PathLike | Sequence[str | os.PathLike]) -> pa.Table:

@@ -45,7 +45,7 @@ def read_transcripts(path: os.PathLike) -> Iterator[Transcript]:
                 yield adapter.validate_python(json.loads(line))
         except ValueError:
             raise LamerError(
-                f"{path} is damaged: line {number} is no trial. Fix or delete that line."
+                f"{path} is damaged: line {number} is no trial record. Fix or delete that line."
             ) from None
 
 
@@ -81,7 +81,7 @@ class Workdir:
         except (OSError, ValueError, LookupError, TypeError):
             raise LamerError(
                 f"{self.path} is not a run's workdir: it has no readable format.json. Give the "
-                "folder of an earlier run or, to train, a new or empty one."
+                "folder of an earlier run. To start a new run, give a new or empty folder."
             ) from None
         if version > FORMAT_VERSION:
             raise LamerError(
@@ -150,7 +150,8 @@ class Workdir:
             return {}
         except (ValueError, TypeError):
             raise LamerError(
-                f"{self._digests} is damaged. Fix it, or delete it to go on without its checks."
+                f"{self._digests} is damaged. Fix it, or delete it to continue without checking "
+                "whether the run's data, code or model has changed."
             ) from None
 
     def pinned(self, config: Config) -> Config:
@@ -346,7 +347,8 @@ class Workdir:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise LamerError(
-                    f"{self.path} is in use by another run. Stop it, or choose another --workdir."
+                    f"{self.path} is in use by another run. Stop that run, or choose another "
+                    "--workdir."
                 ) from None
             except OSError as error:
                 if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
@@ -372,7 +374,7 @@ def find_workdirs(given: str | os.PathLike | Sequence[str | os.PathLike]) -> lis
     """
     paths = [given] if isinstance(given, str | os.PathLike) else list(given)
     if not paths:
-        raise LamerError("No workdir is named. Give at least one.")
+        raise LamerError("No workdir was given. Give at least one.")
     by_path: dict[str, Workdir] = {}
     for path in paths:
         folder = Workdir(path)

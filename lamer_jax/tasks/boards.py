@@ -21,7 +21,8 @@ def minesweeper(game: MineSweeper, text: str) -> Any:
     unknown = set("".join(rows)) - set(game.marks)
     if unknown:
         raise ValueError(
-            f"It has {min(unknown)!r}. Write * for a mine, ? for a closed cell, . for an open one."
+            f"It contains the unknown character {min(unknown)!r}. Write * for a mine, ? for a "
+            "closed cell, . for an open one."
         )
     if [len(row) for row in rows] != [game.size] * game.size:
         raise ValueError(f"Give {game.size} rows of {game.size} cells (env.size).")
@@ -32,7 +33,10 @@ def minesweeper(game: MineSweeper, text: str) -> Any:
     state = game.from_layout(mines, ~mines & (cells != "?"))
     for (row, col), count in np.ndenumerate(np.reshape(state.cells, cells.shape)):
         if rows[row][col].isdigit() and int(rows[row][col]) != count:
-            raise ValueError(f"The cell ({row + 1}, {col + 1}) has {count} mine(s) around it.")
+            raise ValueError(
+                f"The cell ({row + 1}, {col + 1}) has {count} mine(s) around it, but shows "
+                f"{rows[row][col]}."
+            )
     return state
 
 
@@ -48,14 +52,19 @@ def sokoban(game: Any, text: str) -> Any:
     board = SokobanLevels([rows]).boards[0]
     padding = np.subtract(game.shape, board.shape)
     if padding.min() < 0:
-        raise ValueError(f"It is larger than the run's {game.shape[0]}x{game.shape[1]} (env.size).")
+        raise ValueError(
+            f"It is larger than the run's {game.shape[0]}x{game.shape[1]} cells (env.size)."
+        )
     if hasattr(game, "boxes"):
         box_counts = {game.boxes}
     else:
         box_counts = {_count_boxes(level) for level in game.boards}
     boxes = _count_boxes(board)
     if game.exact and boxes not in box_counts:
-        raise ValueError(f"It has {boxes} box(es), and the run's levels {sorted(box_counts)}.")
+        raise ValueError(
+            f"It has {boxes} box(es), but the number of boxes in the run's levels is one of "
+            f"{sorted(box_counts)}."
+        )
     walled = np.pad(board, [(0, cells) for cells in padding], constant_values=XSB.index("#"))
     return game._begin(walled.ravel())
 

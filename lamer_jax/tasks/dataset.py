@@ -66,7 +66,7 @@ class DatasetEnvironment(HostEnvironment):
             return super().notes()
         return [
             *super().notes(),
-            f"{unused:,} rows are unused, as a held-out row is the same task.",
+            f"{unused:,} rows are unused, because each is the same task as a held-out row.",
         ]
 
     @property
@@ -78,8 +78,8 @@ class DatasetEnvironment(HostEnvironment):
         return LamerError(
             f"{self.config.data or self.config.id} has no {split} task: its rows are {sizes}. A "
             "dataset that is only a held-out split can be evaluated, but not trained on. Rows that "
-            "ask the same question stay together: if they are different tasks, set env.group_by "
-            "to a field that tells them apart, such as id."
+            "ask the same question are kept in the same split. If they are different tasks, set "
+            "env.group_by to a field that tells them apart, such as id."
         )
 
     def own_task(self, start: Any) -> Any:
@@ -93,5 +93,7 @@ class DatasetEnvironment(HostEnvironment):
             if isinstance(start, str) and start.lstrip().startswith("{"):
                 return json.loads(start)
         except (TypeError, ValueError) as error:
-            raise LamerError(f"This row is no JSON object: {error}. Fix it.") from None
+            raise LamerError(
+                f"This row is not a valid JSON object: {error}. Fix the row."
+            ) from None
         return super().own_task(str(start))

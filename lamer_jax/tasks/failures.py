@@ -30,8 +30,8 @@ def check(causes: list[str], max_failures: int, everything: bool) -> None:
     if len(causes) >= max_failures or everything:
         keys = "env.timeout" if len(causes) < max_failures else "env.timeout or env.max_failures"
         raise RepeatedFailures(
-            f"The environment failed in {len(causes)} trials of one batch, most recently with: "
-            f"{gist(causes[-1])} Fix it, or raise {keys}."
+            f"The environment failed in {len(causes)} trials of one batch. The last error was: "
+            f"{gist(causes[-1])} Fix the environment, or raise {keys}."
         )
 
 

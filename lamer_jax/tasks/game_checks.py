@@ -36,7 +36,7 @@ def checked_text(
     missing = [name for name in GAME_MEMBERS if not hasattr(game, name)]
     if missing:
         raise LamerError(
-            f"{entry} lacks {', '.join(missing)}. A game has {', '.join(GAME_MEMBERS)}."
+            f"{entry} lacks {', '.join(missing)}. A game must have {', '.join(GAME_MEMBERS)}."
         )
     try:
         with blamed(entry):
@@ -56,7 +56,7 @@ def checked_text(
     if any(map(is_key, jax.tree.leaves(state))) and not hasattr(game, "task_features"):
         console.say(
             f"The state of {entry} has a random key, which does not count as part of the task. If "
-            "it decides the task, give the game task_features(state)."
+            "the key determines the task, give the game a method task_features(state)."
         )
     return text, largest_win
 
@@ -76,7 +76,8 @@ def _check_shapes(game: Any, state: Any, stepped: Any, observation: Any, legal: 
         raise ValueError("step must return the next state and a scalar reward")
     if shapes(stepped[0]) != shapes(state):
         raise ValueError(
-            f"step must keep the state {shapes(state)}, but gives {shapes(stepped[0])}"
+            f"step must keep the state's shapes and types, {shapes(state)}, but it returns "
+            f"{shapes(stepped[0])}"
         )
     if getattr(observation, "ndim", 3) > 2 or observation.dtype.kind not in "iub":
         raise ValueError(
@@ -119,15 +120,20 @@ def _check_play(game: Any, entry: str, style: Style) -> float | None:
         values = np.append(opening, observations).astype(int)
         if values.min() < 0 or values.max() >= len(game.marks):
             raise ValueError(
-                f"observe gives {values.min()} to {values.max()}, but marks has words for 0 to "
-                f"{len(game.marks) - 1}. Add marks, or shift the values"
+                f"observe returns values from {values.min()} to {values.max()}, but marks has "
+                f"words for 0 to {len(game.marks) - 1}. Add marks, or shift the values"
             )
         if start.done.any() or start.won.any():
-            raise ValueError("reset gives a game that is over. Leave such tasks out")
+            raise ValueError("reset returns a game that is already over. Leave such tasks out")
         if won.any() and not getattr(game, "has_wins", True):
-            raise ValueError("step sets `won`, but the game has has_wins = False. Remove one")
+            raise ValueError(
+                "step sets `won`, but the game has has_wins = False. Remove has_wins, or never set "
+                "`won`"
+            )
         if unfinished_win.any() or not np.isfinite(reward).all():
-            raise ValueError("step must set `done` along with `won`, and pay finite rewards")
+            raise ValueError(
+                "step must set `done` along with `won`, and must return finite rewards"
+            )
         leaves = [np.asarray(_without_key_type(leaf)) for leaf in jax.tree.leaves(start)]
         starts[split] = {
             b"".join(leaf[i].tobytes() for leaf in leaves) for i in range(_SAMPLED_TASKS)
@@ -138,8 +144,8 @@ def _check_play(game: Any, entry: str, style: Style) -> float | None:
         and starts["train"] & starts[style.split]
     ):
         raise ValueError(
-            f"some {style.split} tasks are training tasks too. Make reset keep the splits "
-            "apart, or give the game has_splits = False, which reports scores as not held out"
+            f"some {style.split} tasks are training tasks too. Make reset keep the splits apart, "
+            "or set has_splits = False on the game. Its scores are then reported as not held out"
         )
     return max(wins, default=None)
 

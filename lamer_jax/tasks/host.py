@@ -61,7 +61,10 @@ class HostEnvironment(Environment):
     ) -> host_dialogue.HostDialogue:
         if reply.mask == "legal" and self._is_sampled and self.sample.lists_no_actions:
             name = self.config.get("id") or self.entry
-            raise LamerError(f"{name} lists no legal actions. Set reply.mask to grammar.")
+            raise LamerError(
+                f"{name} lists no legal actions, but reply.mask is legal. Set reply.mask to "
+                "grammar."
+            )
         return host_dialogue.HostDialogue(
             self.text,
             words,
@@ -80,7 +83,10 @@ class HostEnvironment(Environment):
                 "env.workers to 0."
             )
         if self.text.symbolic and prompt.menu_tokens:
-            raise LamerError("A model from scratch is shown no menu. Set prompt.menu_tokens to 0.")
+            raise LamerError(
+                f"prompt.menu_tokens is {prompt.menu_tokens}, but the prompts of a model from "
+                "scratch do not list the legal actions. Set prompt.menu_tokens to 0."
+            )
         self.text.check_held_out(self.style.split)
         if self.row.sampled:
             self.sample  # noqa: B018  # Reading the property plays the sample, which checks it.

@@ -123,7 +123,8 @@ class JaxEnvironment(Environment):
             board = "a board as text (docs/trials.md), or " if self.row.board else ""
             raise LamerError(
                 f"This {type(start).__name__} is no start of {self.config.name}. Give {board}one "
-                "state of the run's game, of its size, as its reset returns it."
+                "state of the run's game. The state must be of its size and unbatched, like those "
+                "that the game's reset returns."
             )
         if start.done:
             raise LamerError("This game is over before its first action. Give another start.")

@@ -25,8 +25,8 @@ def find_rules(entry: str) -> type:
         rules = find(entry)
     if not isinstance(rules, type) or not (issubclass(rules, TextEnv) or hasattr(rules, "observe")):
         raise LamerError(
-            f"{entry} is no environment. Derive it from envs_jax.host.TextEnv, or give it the "
-            f"members of a game: {', '.join(GAME_MEMBERS)}."
+            f"{entry} is no environment class. Make it a subclass of envs_jax.host.TextEnv, or "
+            f"give it the members of a JAX game: {', '.join(GAME_MEMBERS)}."
         )
     return rules
 

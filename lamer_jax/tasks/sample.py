@@ -78,8 +78,9 @@ class Sample:
                     openings.append(Attempt(task, [], [self._ask(pool, Request(0, task, []))]))
         if not (self.attempts or openings):
             raise LamerError(
-                f"{self._game.entry} failed in each of its first {len(self._failures)} games, last "
-                f"with: {failures.gist(self._failures[-1])} Fix it, or raise env.timeout."
+                f"{self._game.entry} failed in each of its first {len(self._failures)} games. The "
+                f"last error was: {failures.gist(self._failures[-1])} Fix the environment, or "
+                "raise env.timeout."
             )
         return openings
 
@@ -110,10 +111,10 @@ class Sample:
         if first != second and required:
             raise LamerError(
                 f"{self._game.entry} does not replay task {attempt.task}: it opened with "
-                f"{first!r:.80} and then with {second!r:.80}. This trial.schedule repeats a task. "
-                "Keep nothing across a reset, and draw only from a random.Random(task) that reset "
-                "makes. If every reset is meant to be new, set trial.schedule to new_tasks, or "
-                "trial.attempts to 1."
+                f"{first!r:.80} and then with {second!r:.80}. With this trial.schedule, a task "
+                "must begin the same way in every attempt. Make reset clear all state, and take "
+                "all randomness from a random.Random(task) that reset creates. If every reset is "
+                "meant to be new, set trial.schedule to new_tasks, or trial.attempts to 1."
             )
         return first == second
 
@@ -132,9 +133,10 @@ class Sample:
                     raise LamerError(
                         f"{self._game.entry} does not replay task {request.task}: after the "
                         f"actions {request.actions}, its {name} was {first!r:.80} and then "
-                        f"{second!r:.80}. Keep nothing across a reset, and draw only from a "
-                        "random.Random(task) that reset makes. If chance after the opening is "
-                        "meant to differ between attempts, give the class replays = False."
+                        f"{second!r:.80}. Make reset clear all state, and take all randomness from "
+                        "a random.Random(task) that reset creates. If random events after the "
+                        "first observation are meant to differ between attempts, set replays = "
+                        "False on the class."
                     )
 
     def _ask(self, pool: Pool, request: Request) -> Observation:

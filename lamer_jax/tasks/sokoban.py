@@ -77,8 +77,9 @@ class SokobanEnvironment(JaxEnvironment):
             borrowed = game._borrowed(split)
             if borrowed:
                 lines.append(
-                    f"So few levels leave the {split} split empty, so it has {borrowed} that any "
-                    "larger collection would train on. They are held out from this file alone."
+                    f"The file has so few levels that the {split} split would be empty, so it "
+                    f"takes {borrowed} level(s) that any larger collection would train on. These "
+                    "levels are held out only in runs on this file."
                 )
         elif moves < config.max_solution:
             lines.append(
@@ -88,6 +89,6 @@ class SokobanEnvironment(JaxEnvironment):
         if not game.exact:
             lines.append(
                 "These levels are too large for the exact dead-end test. An attempt ends at a "
-                "cornered or frozen box, and goes on at other dead ends."
+                "cornered or frozen box, but continues at other dead ends."
             )
         return lines

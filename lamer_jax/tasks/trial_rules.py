@@ -58,7 +58,8 @@ def _checked_schedule(trial: TrialConfig) -> Callable[[Ending], tuple[jax.Array,
         if not (isinstance(goes_on, bool) or form(goes_on) == "bool[]"):
             raise LamerError(
                 f"{_SCHEDULE}: {trial.schedule} must return one bool, which says whether another "
-                f"attempt follows, or that and its start. It has returned {form(goes_on)}."
+                "attempt follows, or a pair of that bool and the next attempt's start. It has "
+                f"returned {form(goes_on)}."
             )
         if start is not None:
             if isinstance(start, int):
@@ -66,7 +67,8 @@ def _checked_schedule(trial: TrialConfig) -> Callable[[Ending], tuple[jax.Array,
             if _forms(start) != _forms(ending.start):
                 raise LamerError(
                     f"{_SCHEDULE}: {trial.schedule} must return a start like ending.start, "
-                    f"{_forms(ending.start)}, and not {_forms(start)}. Use ending.draw(key)."
+                    f"{_forms(ending.start)}, and not {_forms(start)}. To get a random start, use "
+                    "ending.draw(key)."
                 )
         return jnp.asarray(goes_on), start
 
@@ -116,8 +118,9 @@ class _CheckedMemory:
             updated = jax.tree.map(_strongly_typed, self._rule.update(memory, attempt))
         if _forms(updated) != _forms(memory):
             raise LamerError(
-                f"{_MEMORY}: the update of {self._entry} must keep the memory's shapes and types, "
-                f"{_forms(memory)!s:.200}, but gives {_forms(updated)!s:.200}. Change its init."
+                f"{_MEMORY}: the update method of {self._entry} must keep the memory's shapes and "
+                f"types, {_forms(memory)!s:.200}, but gives {_forms(updated)!s:.200}. Make init "
+                "return the same shapes and types as update."
             )
         return updated
 
@@ -126,8 +129,8 @@ class _CheckedMemory:
             texts = self._rule.render(memory, write)
         if not isinstance(texts, list | tuple) or not all(isinstance(t, Text) for t in texts):
             raise LamerError(
-                f"{_MEMORY}: the render of {self._entry} must return a list of texts from `write`, "
-                'such as [write.text("Before:\\n"), write.trajectory(attempt)].'
+                f"{_MEMORY}: the render method of {self._entry} must return a list of texts from "
+                '`write`, such as [write.text("Before:\\n"), write.trajectory(attempt)].'
             )
         return texts
 

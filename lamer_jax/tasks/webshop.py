@@ -28,7 +28,8 @@ class WebShopEnvironment(HostEnvironment):
         if not (self.config.data or self.config.products):
             raise LamerError(
                 "WebShop needs its files: set env.data to their folder. docs/webshop.md says where "
-                "to get them. Or try webshop_tiny, which makes up a catalogue."
+                "to get them. To try WebShop without them, use the preset webshop_tiny, which "
+                "generates a small catalogue."
             )
         super().check_data(prompt)
 

@@ -60,7 +60,10 @@ def check_opening(seen: Observation, before: str | None) -> None:
     attempt.
     """
     if before not in (None, seen.text):
-        raise ValueError("reset gave another observation for the same task. Seed it by it.")
+        raise ValueError(
+            "reset gave another observation for the same task. Seed all randomness in reset with "
+            "the task's number."
+        )
     if seen.done:
         raise ValueError("The game is over before its first action. Leave this task out.")
 
@@ -245,7 +248,10 @@ class Bridge:
     def _view(self, trial: _Trial, seen: Observation, kind: int) -> View:
         """Checks an observation, keeps what the trial needs of it, and returns its view."""
         if seen.won and not self._game.has_wins:
-            raise ValueError("The environment has has_wins = False, but has reported a win.")
+            raise ValueError(
+                "The environment has has_wins = False, but has reported a win. Remove has_wins, or "
+                "never set `won`."
+            )
         is_opening = not trial.actions
         if is_opening:
             check_opening(seen, trial.opening)

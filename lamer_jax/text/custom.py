@@ -43,7 +43,8 @@ class CustomText:
         marks = list(game.marks)
         if not 1 <= count <= MAX_ACTIONS or not 1 <= np.prod(shape) * len(marks) <= MAX_WORDS:
             raise ValueError(
-                f"a game has 1 to {MAX_ACTIONS:,} actions, and 1 to {MAX_WORDS:,} cells x marks"
+                f"a game must have 1 to {MAX_ACTIONS:,} actions, and its number of cells times its "
+                f"number of marks must be 1 to {MAX_WORDS:,}"
             )
         self.spellings = list(getattr(game, "action_names", map(str, range(1, count + 1))))
         if not all(isinstance(word, str) for word in [*marks, *self.spellings]):

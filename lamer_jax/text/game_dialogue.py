@@ -104,7 +104,8 @@ class GameDialogue(Dialogue):
         marks = self.text.game.marks
         if board.min() < 0 or board.max() >= len(marks):
             raise LamerError(
-                f"The game shows {board.tolist()}, and has no mark for some. Add them."
+                f"The game's observation is {board.tolist()}, and the game has no mark for some of "
+                "these values. Add a word to `marks` for each value."
             )
         return "\n".join(" ".join(marks[value] for value in row) for row in board.tolist())
 

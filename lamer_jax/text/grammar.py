@@ -189,11 +189,14 @@ class Grammar:
         reflection = distance[_REFLECTION_START, remark]
         for key, needed in (("max_tokens", turn.max()), ("reflection_tokens", reflection)):
             if needed == _NEVER:
-                raise LamerError("This tokenizer cannot spell the tags. Use another model.")
+                raise LamerError(
+                    "This tokenizer cannot spell the tags of a reply, such as <action>. Use "
+                    "another model."
+                )
             if needed > getattr(self.config, key):
                 raise LamerError(
-                    f"reply.{key} is {getattr(self.config, key)}, but a well-formed reply can "
-                    f"need {needed} tokens. Raise it to at least that."
+                    f"reply.{key} is {getattr(self.config, key)}, but a well-formed reply can need "
+                    f"{needed} tokens. Raise reply.{key} to at least {needed}."
                 )
         # Reasoning ends while there is time for every action, not only for the shortest ones.
         outside = [state.outcome == RUNNING and state.body is None for state in self.states]

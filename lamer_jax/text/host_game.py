@@ -48,7 +48,9 @@ class HostGame:
         try:
             inspect.signature(self._class).bind(**arguments)
         except TypeError as error:
-            raise LamerError(f"env.args do not suit {entry}: {error}. Change them.") from None
+            raise LamerError(
+                f"env.args do not match the constructor of {entry}: {error}. Change env.args."
+            ) from None
 
     @functools.cached_property
     def env(self) -> TextEnv:
@@ -103,7 +105,10 @@ class HostGame:
     def tasks(self, split: Split) -> Sequence[int]:
         """Returns the tasks of a split that must have some."""
         if not len(self.listed(split)):
-            raise LamerError(f"{self.entry} has no {split} task. Give it more data.")
+            raise LamerError(
+                f"{self.entry} has no {split} task. Give it more data, so that this split has at "
+                "least one task."
+            )
         return self.listed(split)
 
     def check_held_out(self, split: Split) -> None:
@@ -112,8 +117,9 @@ class HostGame:
         held_out = self.tasks(split)
         if split != "all" and self.env.has_splits and _overlap(train, held_out):
             raise LamerError(
-                f"Some {split} tasks of {self.entry} are training tasks too. Keep them apart, or "
-                "give it has_splits = False, which reports scores as not held out."
+                f"Some {split} tasks of {self.entry} are training tasks too. Keep the splits "
+                "apart, or set has_splits = False on the class. Its scores are then reported as "
+                "not held out."
             )
 
     def draw(self, split: Split, seed: int, number: int) -> int:
@@ -130,7 +136,7 @@ class HostGame:
         if not 0 <= min(ends) <= max(ends) < TASK_LIMIT:
             raise LamerError(
                 f"trial.schedule can choose only among tasks from 0 to {TASK_LIMIT - 1:,}, and "
-                f"{self.entry} has others. Renumber them."
+                f"{self.entry} has tasks outside that range. Renumber its tasks."
             )
         index = jax.random.randint(key, (), 0, len(tasks))
         if isinstance(tasks, range):

@@ -104,8 +104,8 @@ class Prompter:
             fix = "lower prompt.observation_tokens" if sizes.page else "use a smaller board"
             raise LamerError(
                 f"prompt.max_tokens is {config.max_tokens}, but the rules, the first and latest "
-                f"observations and the request can need {least} tokens. Raise it to at least "
-                f"that, or {fix}."
+                f"observations and the request can need {least} tokens. Raise prompt.max_tokens to "
+                f"at least {least}, or {fix}."
             )
         self.least = least
         self.capacity = min(longest, config.max_tokens)

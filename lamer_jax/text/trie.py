@@ -65,7 +65,7 @@ class TrieGrammar(Grammar):
         # Without reasoning the trie spells the whole reply, and with it what follows the tag.
         opened = State(RUNNING, body=FreeSyntax.start)
         if config.reasoning and opened not in self.states:
-            raise LamerError("This model has no token for <action>. Turn reply.reasoning off.")
+            raise LamerError("This model has no token for <action>. Set reply.reasoning to false.")
         self._root = self.states.index(opened) if config.reasoning else TURN_START
         # The fewest tokens from each state to the root.
         self._to_root = np.where(np.arange(len(self.states)) == self._root, 0, _NEVER)

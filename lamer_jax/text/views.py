@@ -242,7 +242,8 @@ class Viewer:
         will_grow = edges > 0 and "reply.trie_tokens" in self.growing
         if not has_edges and not will_grow:
             raise ValueError(
-                f"None of the {len(actions)} legal actions fits a reply. List some, raise "
-                "reply.max_tokens and reply.trie_tokens, or set reply.mask to grammar."
+                f"None of the {len(actions)} legal actions fits a reply. Make the environment list "
+                "at least one action, raise reply.max_tokens and reply.trie_tokens, or set "
+                "reply.mask to grammar."
             )
         return legal, left_out, edges

@@ -121,8 +121,8 @@ def pretrained(
     encode = _plain_encoder(tokenizer, control)
     if b"".join(spellings[i] for i in encode("a")) != b"a":
         raise LamerError(
-            f"The tokenizer in {folder} puts something before a text, so that texts cannot be "
-            "tokenized in pieces. Use a model such as Qwen2, Qwen3, Llama 3 or SmolLM2."
+            f"The tokenizer in {folder} adds a prefix to every text, so a prompt cannot be "
+            "tokenized piece by piece. Use a model such as Qwen2, Qwen3, Llama 3 or SmolLM2."
         )
 
     def around_system() -> tuple[list[int], ...]:
@@ -133,7 +133,7 @@ def pretrained(
     if thinking and (closing not in control or closing in after):
         raise LamerError(
             f"The model in {folder} cannot think: it has no token that ends a block of thinking, "
-            "or its chat template always closes that. Remove model.thinking, or use Qwen3."
+            "or its chat template always closes that block. Remove model.thinking, or use Qwen3."
         )
     return Vocabulary(
         spellings=tuple(spellings),
@@ -222,7 +222,11 @@ def _chat_template(tokenizer: Any, folder: Path, thinking: bool, *roles: str) ->
         if len(before) != len(roles):
             raise ValueError(f"it shows {len(before)} message(s)")
     except Exception as error:  # A template can raise anything.
-        fix = "Remove prompt.system" if "system" in roles else "Download or copy it again"
+        fix = (
+            "Remove prompt.system"
+            if "system" in roles
+            else ("Download or copy the model's files again")
+        )
         raise LamerError(
             f"The chat template in {folder} does not show one {roles[0]} message: "
             f"{first_line(error)}. {fix}."

@@ -163,7 +163,7 @@ class Writer:
     def choice(self, texts: Sequence[str], index: Any) -> Text:
         """Returns `texts[index]`. An array of indices gives one text after the other."""
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-            raise TypeError("a fixed text must be a str, and a choice a list of them")
+            raise TypeError("write.text takes a str, and write.choice takes a list of str")
         starts, lengths = np.array([self._pool.place(text) for text in texts], np.int32).T
         if not lengths.any():
             return Text()
@@ -183,8 +183,8 @@ class Writer:
         """Returns a text of an `Attempt`, such as its `remark` or its `actions`."""
         if ids is None:
             raise TypeError(
-                "the attempt has no such text. A remark needs trial.reflections, and feedback an "
-                "environment that gives it"
+                "the attempt has no such text. A remark needs trial.reflections, and feedback "
+                "needs an environment that gives it"
             )
         return Text((self._pool.add(ids),), ids.tokens.size)
 

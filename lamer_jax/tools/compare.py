@@ -42,12 +42,16 @@ def compare(
     """
     sides = [_sources(a), _sources(b)]
     if overrides and not all(isinstance(source, Workdir) for side in sides for source in side):
-        raise LamerError("Overrides cannot change trials that were kept. Give workdirs, or none.")
+        raise LamerError(
+            "Overrides cannot change trials that are already saved in a Parquet file. Give "
+            "workdirs on both sides, or remove the overrides."
+        )
     check_for_evaluation(overrides or {}, restored=True, credited=False)
     runs_a, runs_b = map(len, sides)
     if runs_a != runs_b and 1 not in (runs_a, runs_b):
         raise LamerError(
-            f"The sides have {runs_a} and {runs_b} runs. Give each the same seeds, or one a single."
+            f"The sides have {runs_a} and {runs_b} runs. Give both sides the same seeds, or give "
+            "one side a single run."
         )
 
     def by_seed(side: list[Any]) -> list[Evaluation]:
@@ -59,7 +63,9 @@ def compare(
     side_a, side_b = map(by_seed, sides)
     for side in (side_a, side_b):
         if len({evaluation.settings["seed"] for evaluation in side}) < len(side):
-            raise LamerError("One side has a seed twice. Give it one run for each seed.")
+            raise LamerError(
+                "One side has two runs with the same seed. Give that side one run for each seed."
+            )
     both = [*side_a, *side_b]
     _check_alike(both)
     rows = []
@@ -80,7 +86,9 @@ def _shared_environments(evaluations: Sequence[Evaluation]) -> list[str]:
     names = [evaluation.trials["environment"].unique().to_pylist() for evaluation in evaluations]
     shared = [name for name in names[0] if all(name in others for others in names)]
     if not shared:
-        raise LamerError("They have no environment in common. Evaluate both with the same env.")
+        raise LamerError(
+            "The two sides have no environment in common. Evaluate both with the same env."
+        )
     return shared
 
 
@@ -94,8 +102,8 @@ def _sources(side: Side) -> list[Any]:
     for run, arm in zip(runs, arms, strict=True):
         if arm != arms[0]:
             raise LamerError(
-                f"{runs[0].path} and {run.path} differ in more than their seeds. Give each side "
-                "the runs of one arm."
+                f"{runs[0].path} and {run.path} differ in more than their seeds. The runs on one "
+                "side must have the same settings, apart from the seed."
             )
     return [*files, *runs]
 
@@ -113,7 +121,10 @@ def _evaluation(
         workdir = source.absolute if has_checkpoint else None
         step, _ = evaluated(config, workdir, None, progress, keeper)
         if step != trained.last_step:
-            console.say(f"Warning: {source.path} is at step {step} of {trained.last_step}.")
+            console.say(
+                f"Warning: {source.path} is at step {step} of {trained.last_step}, so its training "
+                "is unfinished."
+            )
         return keeper.evaluation
     evaluation = Evaluation.read(source)
     for caveat in caveats(evaluation.metrics):
@@ -134,13 +145,13 @@ def _check_alike(evaluations: Sequence[Evaluation]) -> None:
         different = changed(first.digests, other.digests)
         if any(key.partition(":")[0] == "tasks" for key in different):
             raise LamerError(
-                "They were evaluated on different data, where one id need not mean one task. "
-                "Evaluate both with the same env."
+                "The two sides were evaluated on different data, so the same id may stand for "
+                "different tasks. Evaluate both with the same env."
             )
         if different:
             raise LamerError(
-                f"They were not scored alike, as this differs: {describe(different)}. Evaluate "
-                "both with the same env."
+                "The two sides were not scored alike, because this differs between them: "
+                f"{describe(different)}. Evaluate both with the same env."
             )
     unlike = []
     for key, value in first.settings.items():
@@ -151,8 +162,11 @@ def _check_alike(evaluations: Sequence[Evaluation]) -> None:
     of_the_game = [key for key in unlike if key.startswith("env.") and key not in _HARMLESS]
     if of_the_game:
         raise LamerError(
-            f"They played different games, as they differ in {', '.join(of_the_game)}. Evaluate "
-            "both with the same env."
+            "The two sides played different games, because they differ in "
+            f"{', '.join(of_the_game)}. Evaluate both with the same env."
         )
     if unlike:
-        console.say(f"Warning: they are not scored alike, as they differ in {', '.join(unlike)}.")
+        console.say(
+            "Warning: the two sides are not scored alike, because they differ in "
+            f"{', '.join(unlike)}."
+        )

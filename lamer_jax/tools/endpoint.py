@@ -45,12 +45,18 @@ class Endpoint:
         except ImportError:
             raise LamerError("An endpoint needs the extra `openai`: pip install openai.") from None
         if not url.startswith(("http://", "https://")):
-            raise LamerError(f"{url} is no endpoint. Give a URL like http://localhost:8000/v1.")
+            raise LamerError(
+                f"The endpoint {url} does not start with http:// or https://. Give a URL such as "
+                "http://localhost:8000/v1."
+            )
         self.model = model
         self.request = dict(request or {})
         secrets.refuse(self.request, "request")
         if self.request.get("stream") or self.request.get("n") not in (None, 1):
-            raise LamerError("A request gets one whole reply. Remove stream and n from it.")
+            raise LamerError(
+                "Each request must get exactly one whole reply. Remove the fields stream and n "
+                "from the request."
+            )
         self._key = os.environ.get("OPENAI_API_KEY") or "no-key-is-set"
         self._client = openai.OpenAI(
             base_url=url, api_key=self._key, timeout=timeout, max_retries=retries
@@ -66,7 +72,7 @@ class Endpoint:
         choice = response.choices[0]
         if choice.finish_reason in _NO_REPLY or choice.message.tool_calls:
             raise RuntimeError(
-                f"The server sent no whole reply: it ended by {choice.finish_reason}"
+                f"The server sent no whole reply: its finish_reason is {choice.finish_reason}"
             )
         self._check_prompt_tokens(getattr(response.usage, "prompt_tokens", None), question)
         was_cut = choice.finish_reason in _CUT
@@ -135,9 +141,10 @@ class Endpoint:
         tolerance = 2 if question.thinking else 0
         if not 0 <= question.prompt_tokens - tokens <= tolerance:
             console.say(
-                f"The server counts {tokens} tokens in a prompt that has "
-                f"{question.prompt_tokens} for model.name. So it has another tokenizer or chat "
-                "template, which is an error if it is meant to serve that model."
+                f"The server counts {tokens} tokens in a prompt that has {question.prompt_tokens} "
+                "tokens with the tokenizer of model.name. The server therefore uses another "
+                "tokenizer or chat template. If it is meant to serve model.name, check how it is "
+                "set up."
             )
 
 

@@ -62,17 +62,22 @@ def evaluate(
         config = run.config_here(trust_remote_code=trust_remote_code)
     if policy is None and player is None:
         if log is not None:
-            raise LamerError("A log keeps the evaluation of a policy. Give one, or leave it out.")
+            raise LamerError(
+                "A log folder stores the evaluation of an outside policy or a scripted player. "
+                "Give a policy or a player, or leave out the log."
+            )
         step, scores = evaluated(config, workdir, step, progress, keeper)
         return {"step": step} | scores.metrics
     if config is None or step is not None:
-        raise LamerError("Give a policy a config or a workdir, and no step.")
+        raise LamerError(
+            "To evaluate a policy or a player, give a config or a workdir, and do not give a step."
+        )
     log_dir = Workdir(log) if log else None
     if policy is None:
         row = outside.script_scores(config, str(player), log_dir, progress, keeper)[0]
         return with_caveats(row)
     if player is not None:
-        raise LamerError("Give a policy or a player.")
+        raise LamerError("Give a policy or a player, but not both.")
     config = _config_for(run, config) if run else config
     row = outside.policy_scores(config, policy, run, log_dir, progress, keeper, same_policy)
     return with_caveats(row)
@@ -87,7 +92,10 @@ def evaluated(
 ) -> tuple[int, Scores]:
     """Evaluates a checkpoint or the model of step 0 with our sampler. Returns step and scores."""
     if config is None:
-        raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
+        raise LamerError(
+            "Give a workdir to evaluate a checkpoint, or a config without a step to evaluate the "
+            "initial model."
+        )
     keeper = keeper or Keeper()
     run = None if workdir is None else Workdir(workdir)
 
@@ -145,7 +153,10 @@ def loaded(
     if run is not None:
         config = _config_for(run, config)
     if run is None and step is not None:
-        raise LamerError("Give a workdir to evaluate a checkpoint, or only a config.")
+        raise LamerError(
+            "Give a workdir to evaluate a checkpoint, or a config without a step to evaluate the "
+            "initial model."
+        )
     with startup.running(config), startup.prepared(config, run, **options) as (algorithm, digests):
         if run is None:
             params = first_params(algorithm, progress and hosts.leads())[0]
@@ -163,10 +174,15 @@ def _config_for(run: Workdir, config: Config) -> Config:
         model_keys += ("credit.estimator",)  # Only PPO's model has a value head.
     changed = differences(run.pinned(trained), run.pinned(config), only=model_keys)
     if changed:
-        raise LamerError(f"{run.path} holds another model ({changed}). Leave those as they are.")
+        raise LamerError(
+            f"{run.path} holds another model ({changed}). Remove the overrides of these keys to "
+            "evaluate its checkpoint."
+        )
     changed = differences(trained, config, but=("mesh.", "cluster.", "unset"))
     if changed:
-        console.say(f"Evaluating with other settings than {run.path}: {changed}.")
+        console.say(
+            f"This evaluation's settings differ from those of the run in {run.path}: {changed}."
+        )
     # The filter, loss and optimizer serve only training, so a user's code for them may be absent.
     train = config.train.model_copy(
         update={"filter": None, "filter_share": TrainConfig().filter_share}

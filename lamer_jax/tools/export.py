@@ -52,7 +52,9 @@ def export(
     if dtype not in _DTYPES:
         raise LamerError(f"The dtype {dtype!r} cannot be exported. Use {' or '.join(_DTYPES)}.")
     if "://" in str(out):
-        raise LamerError(f"{out} is a URL. Export to a folder on a disk, and copy that.")
+        raise LamerError(
+            f"{out} is a URL. Export to a folder on a disk, and then copy that folder."
+        )
     folder = Path(out).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise LamerError(f"{out} exists already. Give a new or empty folder.")
@@ -105,8 +107,8 @@ def _check_adapter(source: ModelSource, run: Workdir) -> None:
         raise LamerError(f"{run.path} was trained without LoRA. Export it without --adapter.")
     if source.files.weights()[-1].name == peft.WEIGHTS:
         raise LamerError(
-            f"{run.path} was trained on top of another adapter, and PEFT would load its factors "
-            "without that one. Export it without --adapter."
+            f"{run.path} was trained on top of another adapter, and PEFT would load the new LoRA "
+            "factors without that adapter. Export it without --adapter."
         )
 
 

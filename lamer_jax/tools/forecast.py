@@ -41,7 +41,7 @@ def meshes(env: BoundEnvironment) -> Iterator[str]:
             f"{name:24}{sizes.training.lanes:7}{tokens:12}{'yes' if remat else 'no':>7}"
             f"{peak_bytes / _GIB:8.1f}{step:>10}"
         )
-    yield "These are estimates, which serve only to rank the meshes."
+    yield ("These are estimates, and are meant only for ranking the meshes.")
 
 
 def use_of_replicas(sizes: Sizes) -> str:

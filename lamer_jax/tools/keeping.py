@@ -51,4 +51,7 @@ class Keeper:
         if self._out is not None:
             self.evaluation.write(self._out)
             if trials["advantage"].null_count == len(trials):
-                hosts.say("The trials have no advantages: that needs eval.trials_per_task above 1.")
+                hosts.say(
+                    "The saved trials have no advantages. To compute them, set "
+                    "eval.trials_per_task above 1."
+                )

@@ -154,16 +154,22 @@ def _no_score(config: Config, error: failures.NoScore) -> Row:
 def _unmasked(config: Config) -> Config:
     if config.model.from_scratch:
         raise LamerError(
-            "A policy gets its prompts in English, and model.name is scratch. Name a pretrained "
-            "model, as the smol presets do: its tokenizer counts the tokens, and no weights "
-            "are read."
+            "A policy gets its prompts in English, and model.name is scratch. Set model.name to a "
+            "pretrained model, as the smol presets do. Only its tokenizer is used, to count "
+            "tokens, and no weights are read."
         )
     members = environments(config)
     if any(each.reply.force_tags for each in members.values()):
-        raise LamerError("A policy begins its own replies. Set reply.force_tags to false.")
+        raise LamerError(
+            "reply.force_tags is true, but the start of an outside policy's reply cannot be "
+            "forced. Set reply.force_tags to false."
+        )
     masked = {name: {"reply.mask": "none"} for name, c in members.items() if c.reply.mask != "none"}
     if masked:
-        console.say("No mask applies to a policy. To compare, score ours with reply.mask none.")
+        console.say(
+            "No mask applies to a policy: its replies are not constrained by reply.mask. For a "
+            "fair comparison, evaluate your own model with reply.mask set to none."
+        )
     return with_settings(config, masked)
 
 

@@ -26,10 +26,11 @@ _HEADING = (
     f"{'GB':>9}{'TFLOP':>9}{'bound':>12}"
 )
 _LEGEND = """\
-For each device, with every context at its longest. Memory is the whole program's. Loops are those
-of unknown length, counted with one pass. The host waits for the device once for each row, and at
-each branch and each pass of such a loop. The bound is the time of those bytes or FLOPs at the
-card's limits, without launches, waits or communication: no measurement, as nothing was run."""
+Each row is one pass of a main loop on one device, with every context at its longest. `memory` is
+that of the whole program. `loops` counts the inner loops of unknown length, and the other columns
+include one pass of each. The host waits for the device once for each row, at each branch, and at
+each pass of such a loop. `bound` is the time that the bytes or the FLOPs take at the card's peak
+rates, without launches, waits or communication. Nothing was run, so it is not measured."""
 
 
 def plan(config: Config, topology: str, layers: int | None = None, dump: str | None = None) -> None:
@@ -41,7 +42,10 @@ def plan(config: Config, topology: str, layers: int | None = None, dump: str | N
     compiles = not isinstance(devices, mesh.Imagined)
     if dump is not None:
         if not compiles:
-            raise LamerError(f"--dump needs a compiler, and {topology} is estimated. Try h100:8.")
+            raise LamerError(
+                f"--dump needs a compiler, but the plan for {topology} is only an estimate. Use a "
+                "topology that is compiled, such as h100:8."
+            )
         Path(dump).expanduser().mkdir(parents=True, exist_ok=True)
     algorithm = assemble(config, devices, shape_only=True, layers=layers)
     for index, env in enumerate(algorithm.environments):

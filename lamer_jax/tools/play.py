@@ -36,9 +36,14 @@ def check_task(config: Config, task: Any, start: Any = None) -> None:
             "or give a board or a task of your own as start."
         )
     if start is not None and task != 1:
-        raise LamerError("A trial has one task. Give its number or a start.")
+        raise LamerError(
+            "A trial has one task. Give either a task number or a start, but not both."
+        )
     if config.eval.memory != "own":
-        raise LamerError("A single trial has only its own memory. Set eval.memory to own.")
+        raise LamerError(
+            f"eval.memory is {config.eval.memory}, but a single trial can see only its own memory. "
+            "Set eval.memory to own."
+        )
 
 
 def by_model(
@@ -186,7 +191,7 @@ class ByHand(contextlib.AbstractContextManager):
         try:
             ids = self._stepper.spelled(tag, body)
         except ValueError:
-            raise Unplayable("This model has no symbols for that.") from None
+            raise Unplayable("This model has no symbols for that text.") from None
         if len(ids) > limit:
             raise Unplayable(f"That takes {len(ids)} tokens, and the model's limit is {limit}.")
         return ids
@@ -197,9 +202,14 @@ class ByHand(contextlib.AbstractContextManager):
         if needs:
             key, tokens = needs[0]
             self.__exit__()
-            raise LamerError(f"A text has {tokens} tokens. Set {key} to at least that.")
+            raise LamerError(
+                f"A text has {tokens} tokens, which is more than {key} allows. Set {key} to at "
+                f"least {tokens}."
+            )
         causes = self._dialogue.take_failures()
         if causes:
             cause = failures.gist(causes[0])
             self.__exit__()
-            raise LamerError(f"The environment failed with: {cause} Fix it, or try another task.")
+            raise LamerError(
+                f"The environment failed with: {cause} Fix the environment, or try another task."
+            )

@@ -17,7 +17,10 @@ from lamer_jax.sizing.devices import CARDS, GPUS_IN_A_HOST
 
 USAGE = "Write it like h100:8, v5e:4x4, v5p:2x2x1 or gpu:8x80GB."
 _MAX_DEVICES = 16_384
-_CUDA = 'In a clone, run `pip install ".[cuda13]"` with Python 3.12. It needs no GPU.'
+_CUDA = (
+    'In a clone of lamer-jax, run `pip install ".[cuda13]"` with Python 3.12. The compiler needs '
+    "no GPU."
+)
 _H100 = {
     "core_count": 132,
     "fpus_per_core": 128,
@@ -99,8 +102,8 @@ def tpu_devices(topology: str) -> list[Any]:
         raise LamerError(f"--topology={topology} must have 1 to {_MAX_DEVICES:,} chips. {USAGE}")
     if importlib.util.find_spec("libtpu") is None:
         raise LamerError(
-            'The TPU compiler is missing. In a clone, run `pip install ".[tpu]"`, best in an '
-            "environment of its own."
+            'The TPU compiler is missing. In a clone of lamer-jax, run `pip install ".[tpu]"`, '
+            "preferably in a separate virtual environment."
         )
     # By default a host has 2x2 chips, which a smaller slice cannot fill.
     small = {"chips_per_host_bounds": chips} if np.prod(chips) < 4 else {}

@@ -61,8 +61,8 @@ def _source(algorithm: Algorithm, run: Workdir) -> ModelSource:
     changed = differences(earlier, config, only=model_keys)
     if changed:
         raise LamerError(
-            f"{run.path} holds another model ({changed}). Use the same, or export that run and "
-            "give the folder as model.name."
+            f"{run.path} holds another model ({changed}). Use the same model settings, or export "
+            "that run and set model.name to the exported folder."
         )
     if config.model.from_scratch:
         trust_others(run, algorithm.environments.members)

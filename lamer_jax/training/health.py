@@ -65,11 +65,14 @@ class Health:
             return
         row = of_environment(row, name)
         if row.get("train/pass@1") == 1:
-            cause = "every trial is won at once. Take harder tasks"
+            cause = "every trial is won at once. Use harder tasks"
         elif row["train/reward"] == 0:
             cause = "no trial earns a reward. Try shaped rewards, easier tasks or a warm start"
         else:
-            cause = "a task's trials all score alike. Raise the temperature or the entropy bonus"
+            cause = (
+                "the trials of each task all score alike. Raise the temperature or the entropy "
+                "bonus"
+            )
         where = f" in {name}" if name else ""
         yield (
             f"step {step}: every advantage{where} has been 0 for {idle} "

@@ -118,14 +118,16 @@ class SavedTrials:
         except ValueError:
             raise LamerError(
                 f"{file} has other symbols or another chat template than this model. Give trials "
-                "of a model of its family, or for one from scratch of the same game and wording."
+                "that a model of the same family has played. For a model from scratch, they must "
+                "be of the same game and wording."
             ) from None
         if not prompt or not reply:
             raise LamerError(f"{file} has a step without a prompt or a reply. Fix or delete it.")
         if len(prompt) + len(reply) > room:
             raise LamerError(
                 f"{file} has a prompt and reply of {len(prompt) + len(reply)} tokens, and this run "
-                f"has room for {room}. Use the trial, prompt and reply settings that made them."
+                f"has room for {room}. Use the trial, prompt and reply settings of the run that "
+                "played these trials."
             )
         return np.array(prompt + reply, np.int32), len(prompt)
 
@@ -144,7 +146,7 @@ def _files(path: Path) -> list[Path]:
     size = sum(file.stat().st_size for file in files)
     if size > _MAX_BYTES:
         raise LamerError(
-            f"{path} holds {size / 2**20:.0f} MiB of trials, and the limit is {_MAX_BYTES >> 20}. "
-            "Give a folder with fewer."
+            f"{path} holds {size / 2**20:.0f} MiB of trials, and the limit is {_MAX_BYTES >> 20} "
+            "MiB. Give a folder with fewer trials."
         )
     return files

@@ -162,8 +162,9 @@ class Session:
     def _check_writable(self, config: Config) -> None:
         if self._pinned is not None:
             raise LamerError(
-                f"This run was opened at step {self.step}, and training on would erase any later "
-                "ones. Load it with no step, or branch off with train.init_from and init_step."
+                f"This run was opened at step {self.step}, and further training would erase any "
+                "later checkpoints. Load the run without a step, or start a new run from this "
+                "checkpoint with train.init_from and train.init_step."
             )
         if config.last_step:
             for env in self.algorithm.environments.trained:

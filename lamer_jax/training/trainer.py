@@ -63,7 +63,10 @@ def train_until(
                     session.store.checkpoints.confirm(last_step)
             return
         except WeightsLost:  # The sizes are smaller now, so this cannot go on for ever.
-            hosts.say("The weights were lost with that update, and are read again.")
+            hosts.say(
+                "The weights were lost when that update ran out of memory, so the run loads them "
+                "again."
+            )
 
 
 def _train_with_bar(

@@ -71,7 +71,9 @@ class Suite(TextEnv):
             known = self._registered()
             if id not in known:
                 ids = difflib.get_close_matches(id, list(known), n=4, cutoff=0)
-                raise ValueError(f"{self.package} has no game {id}. Try {', '.join(ids)}.")
+                raise ValueError(
+                    f"{self.package} has no game {id}. The closest names are {', '.join(ids)}."
+                )
             entry, registered = known[id]
             make = find(entry)
             unknown = options.keys() - inspect.signature(make).parameters.keys()
@@ -186,10 +188,14 @@ class Suite(TextEnv):
         name = id.rpartition(":")[2].partition("-v")[0]  # "Sudoku" in "game:Sudoku-v0-easy"
         if not reasons and name in self.games:
             return self.games[name]
-        reason = reasons[0] if reasons else "it is no one-player game that has been checked"
+        reason = (
+            reasons[0]
+            if reasons
+            else ("no one-player game of this name has been checked with lamer-jax")
+        )
         raise ValueError(
-            f"{id} cannot be played: {reason}. "
-            f"Choose an id of {', '.join(self.games)}, or write a TextEnv."
+            f"{id} cannot be played: {reason}. Choose the id of one of these games, or write your "
+            f"own TextEnv: {', '.join(self.games)}."
         )
 
 
@@ -213,7 +219,8 @@ def _contained(package: str, id: str, corpora: Sequence[str]) -> Iterator[None]:
             raise
         names = " ".join(corpus.rpartition("/")[2] for corpus in corpora)
         raise ValueError(
-            f"{id} would download word lists. Get them first: python -m nltk.downloader {names}"
+            f"{id} needs word lists from NLTK, which are not downloaded automatically. Download "
+            f"them first with: python -m nltk.downloader {names}"
         ) from None
 
 

@@ -61,7 +61,7 @@ class Gem(Suite):
         **dict.fromkeys(
             ("math:", "code:", "qa:", "logic:", "eval:"), "it would download a data set"
         ),
-        "rg:": "a seed gives another question once the game has been reset often",
+        "rg:": ("after many resets, the same seed gives a different question"),
     }
 
     def _registered(self) -> dict[str, tuple[str, dict[str, Any]]]:

@@ -67,7 +67,8 @@ class TextArena(Suite):
         **dict.fromkeys(("Countdown", "Cryptarithm"), "the package garbles its messages"),
         **dict.fromkeys(("Bandit", "FifteenPuzzle"), "the package never reports its win"),
         **dict.fromkeys(
-            ("Blackjack", "UltimateTexasHoldem", "Set-", "Klondike"), "it has a score, and no win"
+            ("Blackjack", "UltimateTexasHoldem", "Set-", "Klondike"),
+            "it has only a score, and cannot be won",
         ),
     }
 

@@ -38,7 +38,9 @@ class Catalogue:
             if self._data[-len(digest) :].tobytes() != digest:
                 raise ValueError("its postings are not whole")
         except (OSError, ValueError) as error:
-            raise ValueError(f"{index} is damaged ({error}). Delete it.") from None
+            raise ValueError(
+                f"{index} is damaged ({error}). Delete it, and the index will be built again."
+            ) from None
         [(self.goals,)] = self._rows("SELECT length(data) FROM arrays WHERE name = 'goal'")
 
     def __len__(self) -> int:
@@ -50,7 +52,9 @@ class Catalogue:
             with self._lock:
                 return self._db.execute(query, values).fetchall()
         except sqlite3.DatabaseError as error:
-            raise ValueError(f"{self._index} is damaged ({error}). Delete it.") from None
+            raise ValueError(
+                f"{self._index} is damaged ({error}). Delete it, and the index will be built again."
+            ) from None
 
     def _array(self, name: str) -> bytes:
         """Returns the bytes that the table `arrays` holds under `name`."""

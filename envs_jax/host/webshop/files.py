@@ -106,7 +106,10 @@ def find(data: str | os.PathLike, human: bool) -> Files:
             raise ValueError(f"{products} holds no {names}. {_HINT}")
         products = existing[0]
     if PRODUCTS not in products.name:
-        raise ValueError(f"{products} is not named {PRODUCTS}*.json. Give that file or its folder.")
+        raise ValueError(
+            f"{products} is not named {PRODUCTS}*.json. Give the path of WebShop's product file, "
+            "or of the folder that holds it."
+        )
     attributes = products.with_name(products.name.replace(PRODUCTS, ATTRIBUTES))
     files = Files(products, attributes, products.with_name(HUMAN) if human else None)
     for path in files:
@@ -194,4 +197,6 @@ def _checked(schema: pydantic.TypeAdapter[T], entry: Any, where: str) -> T:
         first_error = error.errors()[0]
         field = ".".join(map(str, first_error["loc"])) or "the entry"
         cause = "is missing" if first_error["type"] == "missing" else "has the wrong type"
-        raise ValueError(f"{where}: {field} {cause}. Is it the right file? {_HINT}") from None
+        raise ValueError(
+            f"{where}: {field} {cause}. Check that this is the right file. {_HINT}"
+        ) from None

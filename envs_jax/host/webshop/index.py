@@ -98,7 +98,10 @@ def _build(db: sqlite3.Connection, postings: Path, sources: Files, rng: random.R
         if product.asin in numbers:
             continue
         if len(numbers) == MAX_PRODUCTS:
-            raise ValueError(f"{sources.products} has over {MAX_PRODUCTS:,} products. Use a part.")
+            raise ValueError(
+                f"{sources.products} has over {MAX_PRODUCTS:,} products, which is the limit. Use a "
+                "file with fewer products."
+            )
         numbers[product.asin] = len(numbers)
         if product.asin in attributes:
             product = product._replace(attributes=json.loads(attributes.pop(product.asin)))
@@ -162,8 +165,8 @@ def _add_goals(
             count = goals.count(product, instruction)
             if len(by_goal) + count > MAX_GOALS:
                 raise ValueError(
-                    f"With the {count:,} of {product.asin}, {sources.products} has over "
-                    f"{MAX_GOALS:,} goals. Use fewer products or options."
+                    f"{sources.products} has over {MAX_GOALS:,} goals, which is the limit. The "
+                    f"product {product.asin} adds {count:,} of them. Use fewer products or options."
                 )
             if count:
                 row = len(by_goal), number, cap, json.dumps(instruction)

@@ -21,8 +21,8 @@ def tagger(name: str) -> Tagger:
     for module, fix in (("spacy", "pip install spacy"), (_MODEL, f"spacy download {_MODEL}")):
         if importlib.util.find_spec(module) is None:
             raise ValueError(
-                f"The noun tagger spacy needs {module}: run `{fix}`. Or choose the tagger rule, "
-                "which gives some purchases another score."
+                f"The noun tagger spacy needs {module}: run `{fix}`. Or choose the tagger named "
+                "rule, which scores some purchases differently."
             )
     return _by_spacy
 

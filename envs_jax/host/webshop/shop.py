@@ -153,8 +153,9 @@ class WebShop(TextEnv):
         catalogue = self.catalogue
         if max(catalogue.goals, len(catalogue)) > _MAX_SYMBOLIC_GOALS or not self._terse:
             raise ValueError(
-                f"A model from scratch needs terse pages, and at most {_MAX_SYMBOLIC_GOALS:,} "
-                "goals and products. Use a pretrained model, or a smaller catalogue."
+                "A model from scratch needs short pages (terse=True), and a catalogue of at most "
+                f"{_MAX_SYMBOLIC_GOALS:,} goals and products. Use a pretrained model, or a smaller "
+                "catalogue."
             )
         shown = [pages.results("", 2, 0, []), pages.start("")]
         for product in map(catalogue.product, range(len(catalogue))):

@@ -28,7 +28,10 @@ def write_catalogue(
     folder = Path(folder).expanduser()
     paths = [folder / f"{stem}.json" for stem in (PRODUCTS, ATTRIBUTES)]
     if products < 1 or words < 0:
-        raise ValueError("A catalogue needs at least 1 product, and at least 0 words for each.")
+        raise ValueError(
+            f"products is {products} and words is {words}. A catalogue needs at least 1 product, "
+            "and words cannot be negative."
+        )
     if any(path.exists() for path in paths):
         raise ValueError(f"{folder} already holds a catalogue. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
