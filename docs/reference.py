@@ -1,7 +1,9 @@
 """Prints reference.md from the docstrings: python docs/reference.py > docs/reference.md"""
 
+import functools
 import importlib
 import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,65 +16,104 @@ MODULES = (
 )
 HEAD = """# Reference
 
-Every public name, with its docstring. All else is internal. [Python API](api.md) is the guide."""
+This page lists every public class and function, with its arguments and its docstring. Any name
+that is not listed here is internal. For a guide with examples, read [Python API](api.md) first.
+
+A type such as float[tasks, trials, steps] stands for an array with that element type and those
+axes. A member that is shown without parentheses is a property."""
+# Users get these objects from the library, and do not call their constructors.
+NOT_CONSTRUCTED = ("Agent", "Algorithm", "Config", "Trials", "Writer")
+PROPERTIES = (property, functools.cached_property)
 
 
 def is_ours(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith(("lamer_jax", "envs_jax"))
 
 
-def call(name: str, thing: Any) -> str:
-    """Its parameters and their defaults."""
-    if isinstance(thing, property) or hasattr(thing, "model_fields"):
-        return name
-    try:
-        given = inspect.signature(thing).parameters.values()
-    except ValueError:  # an exception's
-        return name
+def signature(name: str, thing: Any) -> str:
+    """Returns a name in bold, with its parameters and their defaults if a user calls it."""
+    is_protocol = getattr(thing, "_is_protocol", False)
+    if isinstance(thing, PROPERTIES) or is_protocol or name in NOT_CONSTRUCTED:
+        return f"**`{name}`**"
+    given = inspect.signature(thing).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
-    return name + str(inspect.Signature(bare))
+    return f"**`{name}{inspect.Signature(bare)}`**"
 
 
 def docstring(name: str, thing: Any) -> str:
+    """Returns a docstring as Markdown. Its section `Attributes:` becomes a table."""
     text = inspect.getdoc(thing)
     if not text or text.startswith(f"{name}("):  # Python makes that one up.
         raise ValueError(f"{name} has no docstring.")
-    return text.replace("](", "] (")  # A shape and a bracket are no link.
-
-
-def in_a_cell(text: str) -> str:
-    return " ".join(text.replace("|", r"\|").split())
+    text = text.replace("](", "] (")  # A shape and a bracket are no link.
+    prose, _, attributes = text.partition("\n\nAttributes:\n")
+    if not attributes:
+        return prose
+    fields = re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", attributes, re.MULTILINE)
+    rows = [f"| `{field}` | {' '.join(meaning.split())} |" for field, meaning in fields]
+    return "\n".join([prose, "", "| attribute | meaning |", "|---|---|", *rows])
 
 
 def members(owner: type) -> Iterator[tuple[str, Any]]:
-    """Its own and its bases'. A text environment's that are `TextEnv`'s stand there alone."""
+    """Yields the public methods and properties of a class, including the inherited ones.
+
+    The members of `TextEnv` are left out of its subclasses, even where those override them.
+    """
     bases = [base for base in owner.__mro__ if is_ours(base)]
     shared = vars(TextEnv) if TextEnv in bases[1:] else {}
     for name in dict.fromkeys(name for base in bases for name in vars(base) if name[0] != "_"):
         member = getattr(owner, name, None)
-        method = inspect.isroutine(member) and is_ours(member)
-        if (method or isinstance(member, property)) and name not in shared:
+        is_method = inspect.isroutine(member) and is_ours(member)
+        if (is_method or isinstance(member, PROPERTIES)) and name not in shared:
             yield name, member
 
 
+def public_names(module: str) -> dict[str, Any]:
+    """Returns the objects in a module's `__all__`, by name."""
+    imported = importlib.import_module(module)
+    return {name: getattr(imported, name) for name in imported.__all__}
+
+
+def member_entries(owner: type, classes: list[type]) -> Iterator[str]:
+    """Yields the paragraphs on a class's members.
+
+    A member that several `classes` share is described once, under the first class that has it.
+    """
+    shared: dict[str, list[str]] = {}
+    for name, member in members(owner):
+        home = next((cls for cls in classes if getattr(cls, name, None) is member), owner)
+        if home is owner:
+            yield signature(name, member)
+            yield docstring(f"{owner.__name__}.{name}", member)
+        else:
+            shared.setdefault(home.__name__, []).append(f"`{name}`")
+    for other, names in shared.items():
+        yield f"These members are the same as in [{other}](#{other.lower()}): {', '.join(names)}."
+    if TextEnv in owner.__mro__[1:]:
+        yield "This class has all members of [TextEnv](#textenv)."
+
+
 def entries() -> Iterator[str]:
-    seen: dict[int, str] = {}
-    for module in map(importlib.import_module, MODULES):
-        yield f"## {module.__name__}"
-        things = {name: getattr(module, name) for name in module.__all__}
-        described = {k: v for k, v in things.items() if callable(v) and is_ours(v)}
-        if others := [f"`{k}`" for k, v in things.items() if k not in described or id(v) in seen]:
-            yield f"Constants, types, and names that stand above: {', '.join(others)}."
+    """Yields the paragraphs of the page, for one module after the other."""
+    things = [thing for module in MODULES for thing in public_names(module).values()]
+    # Base classes come first, so that an inherited member is described under its base class.
+    classes = sorted(filter(inspect.isclass, things), key=lambda cls: len(cls.__mro__))
+    seen: set[int] = set()
+    for module in MODULES:
+        yield f"## {module}"
+        yield docstring(module, importlib.import_module(module)).partition("\n\n")[0]
+        names = public_names(module)
+        described = {
+            name: thing
+            for name, thing in names.items()
+            if callable(thing) and is_ours(thing) and id(thing) not in seen
+        }
+        seen.update(map(id, described.values()))
+        yield "The module exports " + ", ".join(f"`{name}`" for name in names) + "."
         for name, thing in described.items():
-            if seen.setdefault(id(thing), module.__name__) != module.__name__:
-                continue
-            yield f"### {name}\n\n`{call(name, thing)}`\n\n{docstring(name, thing)}"
-            rows = [
-                f"| `{call(own, member)}` | {in_a_cell(docstring(f'{name}.{own}', member))} |"
-                for own, member in (members(thing) if inspect.isclass(thing) else ())
-            ]
-            if rows:
-                yield "\n".join(["| member | |", "|---|---|", *rows])
+            yield from (f"### {name}", signature(name, thing), docstring(name, thing))
+            if inspect.isclass(thing):
+                yield from member_entries(thing, classes)
 
 
 def page() -> str:

@@ -1,4 +1,4 @@
-"""Games as pure JAX functions: arrays in, arrays out."""
+"""Games written as pure JAX functions, which take and return arrays."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -27,9 +27,9 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AutoReset:
-    """Replaces a game that ends with a new task of `split`, in the same step.
+    """A wrapper that starts a new task of `split` in the same step in which a game ends.
 
-    Under `vmap`, only the games that have ended pay for a reset.
+    Under `vmap`, a reset is computed only for the games that have ended.
     """
 
     game: Game

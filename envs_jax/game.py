@@ -13,10 +13,11 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Game(Protocol):
-    """An immutable set of rules. Its methods are pure and unbatched: `jit` and `vmap` them.
+    """The protocol of a game in JAX, which is an immutable set of rules.
 
-    A state is a pytree with the boolean scalars `done` and `won`. Stepping a finished game
-    changes nothing and pays 0.
+    The methods are pure and unbatched, so you can apply `jit` and `vmap` to them. A state is a
+    pytree with the boolean scalars `done` and `won`. A step in a finished game changes nothing, and
+    its reward is 0.
     """
 
     @property
@@ -37,15 +38,18 @@ class Game(Protocol):
 
 
 class MarkedGame(Game, Protocol):
-    """A game whose observation is integers, with at most two axes. A language model can play it."""
+    """A `Game` that a language model can play, because its observations can be written in words.
+
+    An observation is an array of integers with at most two axes.
+    """
 
     @property
     def marks(self) -> Sequence[str]:
-        """A word for each value that an observed cell can have."""
+        """The words that stand for an observation's values. The value i is written `marks[i]`."""
 
 
 class BoardGame(MarkedGame, Protocol):
-    """A game whose observation is int8[rows, cols], and which can be drawn."""
+    """A `MarkedGame` whose observation is a board, int8[rows, cols], and which can be drawn."""
 
     def render_text(self, state: Any) -> str:
         """Returns the board as text, with a line for each row. It cannot run under `jit`."""

@@ -18,10 +18,10 @@ __all__ = ["GymEnv"]
 
 
 class GymEnv(gymnasium.Env):
-    """A Gymnasium environment that steps one game from Python.
+    """A Gymnasium environment that steps one JAX game from Python.
 
-    `info` holds `action_mask` and `won`. An episode that ends at a limit on moves is truncated.
-    Any other end terminates it.
+    `info` holds `action_mask` and `won`. An episode is truncated if it ends at the limit on moves,
+    and terminated if it ends in any other way.
     """
 
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012

@@ -27,7 +27,7 @@ _MAX_SIZE = 32
 
 
 class State(NamedTuple):
-    """One game in progress."""
+    """The state of one game of MineSweeper."""
 
     cells: jax.Array  # int8[size * size]: MINE, or the number of adjacent mines
     mines: Bits
@@ -44,11 +44,14 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MineSweeper:
-    """The rules for a square board. An action is `row * size + col`, counted from 0.
+    """The game of MineSweeper on a square board.
 
-    Any other integer is a click off the board: like one on an open cell, it changes nothing.
-    `sparse` pays 10 for a win. `shaped` also pays -0.1 for a mine, 0.5 for opening one cell,
-    2 for opening several and -1 for no change.
+    An action is the cell `row * size + col`, with rows and columns counted from 0. Any other
+    integer is a click off the board. Such a click changes nothing, and neither does a click on an
+    open cell.
+
+    The "sparse" reward is 10 for a win. The "shaped" reward also gives -0.1 for a mine, 0.5 for
+    opening one cell, 2 for opening several cells, and -1 for a click that changes nothing.
     """
 
     size: int = 6
@@ -74,7 +77,11 @@ class MineSweeper:
 
     @compiled
     def reset(self, key: jax.Array, split: Split = "train") -> State:
-        """Draws a layout of `split` uniformly, and makes a random safe click that does not win."""
+        """Returns the first state of a random task of `split`.
+
+        The layout of the mines is drawn uniformly. A random safe cell, which does not win the game,
+        has already been clicked.
+        """
         layout_key, first_key, second_key = jax.random.split(threefry.unrolled(key), 3)
         closed = self.from_layout(self._draw_layout(layout_key, split))
         safe = closed.closed - closed.mines
@@ -86,7 +93,7 @@ class MineSweeper:
         return start
 
     def from_layout(self, mines: jax.Array, opened: jax.Array | None = None) -> State:
-        """Returns the board with these mines and these cells open, both bool[size, size]."""
+        """Returns the state with the given `mines` and `opened` cells, both bool[size, size]."""
         mines = jnp.asarray(mines, bool).reshape(self.size, self.size)
         cells = jnp.where(mines, jnp.int8(MINE), _neighbourhood_sum(mines)).ravel()
         closed = jnp.ones_like(cells, bool) if opened is None else ~jnp.asarray(opened, bool)
@@ -97,7 +104,10 @@ class MineSweeper:
 
     @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
-        """Opens one cell, and every cell that follows from it. Returns the state and reward."""
+        """Clicks one cell, and returns the next state and the reward.
+
+        If the cell has no adjacent mine, its neighbours are opened too, and so on.
+        """
         clicked = (self._grid.one(jnp.int32(action)) & state.closed).only_if(~state.done)
         new = self._flood(clicked, state.empty) & state.closed
         after = _state_with_outcome(state.cells, state.mines, state.empty, state.closed - new)
@@ -119,7 +129,8 @@ class MineSweeper:
     def render_text(self, state: State) -> str:
         """Returns the board as numbered rows of text.
 
-        The marks are ? for a closed cell, . for no adjacent mine, a digit, and * for a mine.
+        The marks are `?` for a closed cell, `.` for a cell with no adjacent mine, a digit for the
+        number of adjacent mines, and `*` for a mine.
         """
         rows = np.array(list(self.marks))[np.asarray(self.observe(state))]
         return "\n".join(f"Row {i}: {' '.join(row)}" for i, row in enumerate(rows, 1))

@@ -21,9 +21,10 @@ _MAX_TABLE = 2**27  # the most entries, layouts x cells, in the table of `Poster
 
 
 class Player(Protocol):
-    """A scripted policy whose methods are pure and unbatched, like those of a game.
+    """The protocol of a scripted policy for a JAX game.
 
-    Its memory is a pytree that lasts for a whole trial.
+    The methods are pure and unbatched, like those of a game. The player's memory is a pytree that
+    lasts for a whole trial.
     """
 
     @property
@@ -42,7 +43,10 @@ class Player(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class RandomPlayer:
-    """Picks uniformly among any game's legal actions, or among all if `legal_only` is false."""
+    """A player for any game that chooses uniformly among the legal actions.
+
+    With `legal_only=False`, it chooses among all actions.
+    """
 
     game: Game
     legal_only: bool = True
@@ -62,7 +66,7 @@ class RandomPlayer:
 
 @dataclasses.dataclass(frozen=True)
 class OptimalPlayer:
-    """Plays a shortest solution of a Sokoban level whose dead-end test is exact."""
+    """A Sokoban player that follows a shortest solution. The game must be `exact`."""
 
     game: Sokoban | SokobanLevels
 
@@ -81,7 +85,10 @@ class OptimalPlayer:
 
 @dataclasses.dataclass(frozen=True)
 class MineAvoider:
-    """Opens a random closed cell, but no mine that it has hit. Remembers every cell it has seen."""
+    """A MineSweeper player that opens a random closed cell, but never a mine that it has hit.
+
+    It remembers every cell that it has seen in the trial.
+    """
 
     game: MineSweeper
 
@@ -101,9 +108,10 @@ class MineAvoider:
 
 @dataclasses.dataclass(frozen=True)
 class PosteriorPlayer(MineAvoider):
-    """Opens the cell that is a mine in the fewest layouts that agree with all it has seen.
+    """A MineSweeper player that opens the cell that is least likely to hold a mine.
 
-    Of equally safe cells it takes the one most likely to open its neighbours too.
+    It counts all layouts that agree with what it has seen. Among equally safe cells, it chooses the
+    one that is most likely to open its neighbours too.
     """
 
     def __post_init__(self) -> None:

@@ -43,7 +43,10 @@ def in_buckets(hashes: Any, first: Any, stop: Any) -> Any:
 
 
 def in_split(layout: Any, split: Split) -> Any:
-    """Returns bool[...]: whether each layout, bool[..., cells] in NumPy or JAX, is in `split`."""
+    """Returns whether each layout belongs to `split`, as bool[...].
+
+    `layout` is a NumPy or JAX array, bool[..., cells].
+    """
     hashes = (layout * codes(np.arange(layout.shape[-1]))).sum(-1, dtype=np.uint32, keepdims=True)
     return in_buckets(hashes, *buckets(split))[..., 0]
 

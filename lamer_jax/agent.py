@@ -26,10 +26,13 @@ from lamer_jax.tools.evaluate import loaded
 
 
 class Agent:
-    """Plays one trial at a time, with the prompts, the memory and the mask of its run.
+    """A trained agent that you call from your own loop, one trial at a time.
 
-    An observation is a `str` or an `Observation` of a text environment, or a JAX game's state.
-    `prompt` and `reply` are the texts of its latest step.
+    Create one with `Agent.load`. The agent uses the same prompts, memory rule and reply mask as the
+    run that trained it.
+
+    For a text environment, an observation is a `str` or an `Observation`. For a JAX game, it is the
+    game's state. The attributes `prompt` and `reply` hold the texts of the agent's latest step.
     """
 
     def __init__(self, env: BoundEnvironment, model: Decoder) -> None:
@@ -55,10 +58,12 @@ class Agent:
         environment: str | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
-        """Returns the agent of a workdir's checkpoint, on one device.
+        """Loads an agent from a checkpoint in `workdir`, onto one device.
 
-        It samples as the config's `eval` says, which `overrides` can change. For
-        `trust_remote_code` see `evaluate`.
+        `step` is a step number or "best", and defaults to the latest checkpoint. The agent samples
+        with the settings in the config's `eval` section, which you can change with `overrides`.
+        `environment` is a name in `train.mix` or `eval.suites`. For `trust_remote_code`, see
+        `evaluate`.
         """
         check_for_evaluation(overrides or {}, restored=True, credited=False)
         config = Workdir(workdir).config_here(overrides, trust_remote_code)
@@ -81,7 +86,7 @@ class Agent:
         return self._environment.written(text)
 
     def step(self, state: Any, action: str) -> tuple[Any, jax.Array]:
-        """Plays what `act` has returned in the JAX game. Returns the next state and the reward."""
+        """Plays an action from `act` in the JAX game, and returns the next state and the reward."""
         if not isinstance(self._dialogue, GameDialogue):
             raise LamerError(
                 "step() works only for a JAX game, and this agent plays a text environment. Call "
@@ -92,15 +97,15 @@ class Agent:
         return self._dialogue.text.act(state, np.int32(number))  # type: ignore[arg-type]
 
     def reset(self) -> None:
-        """Forgets the trial, for a new task."""
+        """Clears the agent's memory, so that it can begin a trial on a new task."""
         self._trial: Trial | None = None
         self._action: str | None = None  # until the observation after it has come
         self.prompt = self.reply = ""
 
     def act(self, observation: Any, reply: str | None = None) -> str:
-        """Returns the next action, which is empty if the reply had none.
+        """Returns the agent's next action, or an empty string if its reply holds no action.
 
-        If you give a `reply`, the agent takes it in place of sampling one.
+        If you pass a `reply`, the agent uses it instead of sampling one.
         """
         trial = self._trial_after(observation)
         self._trial = trial
@@ -110,10 +115,11 @@ class Agent:
         return self._action
 
     def probabilities(self, observation: Any) -> dict[str, float]:
-        """Returns how likely `act` is to take each legal action, at temperature 1.
+        """Returns the probability that `act` takes each legal action, at temperature 1.
 
-        The probabilities are those of the replies that hold the action alone, with no reasoning,
-        scaled to add up to 1. The trial stays as it is.
+        Each action is scored as a reply that holds only the action, with no reasoning. The
+        probabilities are then normalized to add up to 1. Calling this method does not advance the
+        trial.
         """
         context = self._trial_after(observation).context
         actions = self._dialogue.whole_actions(observation)
@@ -164,9 +170,10 @@ class Agent:
         return trial
 
     def reflect(self, observation: Any = None, reply: str | None = None) -> str | None:
-        """Ends the attempt, given its last observation.
+        """Ends the current attempt, and returns the remark that the agent writes about it.
 
-        Returns the remark, or None if the agent writes none or no attempt will follow.
+        `observation` is the attempt's last observation. The result is None if the agent writes no
+        remark, or if no further attempt follows.
         """
         trial = self._trial
         if trial is None or self._action is None:

@@ -68,13 +68,15 @@ def _save(session: Session, log: RunLog) -> None:
 
 
 class Run:
-    """An experiment with its weights and compiled programs, which stay between calls.
+    """An experiment that keeps its weights and compiled programs between calls.
 
-    `config` may also be a preset or a file. The run resumes what `workdir` holds, and locks it only
-    during a call. Without a workdir it trains in a new folder under `runs/`. Updates are saved when
-    the run is closed or deleted, and when Python exits.
+    `config` is a `Config`, the name of a preset, or the path of a YAML file. If `workdir` already
+    holds this experiment, the run resumes it. Without a `workdir`, the run trains in a new folder
+    under `runs/`. The workdir is locked only during a call. Unsaved updates are saved when the run
+    is closed or deleted, and when Python exits.
 
-    With a `step`, or "best", it is that checkpoint, which can do everything but train.
+    If you give a `step`, which is a step number or "best", the run is opened at that checkpoint.
+    Such a run can do everything except train.
     """
 
     def __init__(
@@ -102,9 +104,10 @@ class Run:
         step: int | str | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
-        """The run in `workdir`, on this machine's devices. It may be training elsewhere.
+        """Opens the run in `workdir` on this machine's devices.
 
-        For `trust_remote_code` see `evaluate`.
+        Another process may be training the run at the same time. `overrides` changes keys of the
+        stored config. For `trust_remote_code`, see `evaluate`.
         """
         config = Workdir(workdir).config_here(overrides, trust_remote_code, trust.OF_TRAINING)
         return cls(config, workdir, progress, step)
@@ -145,53 +148,57 @@ class Run:
 
     @property
     def algorithm(self) -> Algorithm:
-        """The pure functions that the run trains with, as `build` returns them."""
+        """The `Algorithm` that the run trains with, as `build` returns it."""
         return self._session.algorithm
 
     @property
     def state(self) -> TrainState:
-        """A copy of the weights and the optimizer's state, for the functions of `algorithm`."""
+        """A copy of the run's `TrainState`, which you can pass to the functions of `algorithm`."""
         with self._current():
             return jax.device_put(self._session.state, may_alias=False)
 
     @property
     def config(self) -> Config:
-        """With any token limits that were measured."""
+        """The run's config, including any token limits that were measured at start-up."""
         return self._session.config
 
     @property
     def workdir(self) -> str:
-        """Its absolute path."""
+        """The absolute path of the run's workdir."""
         return self._workdir.absolute
 
     @property
     def step(self) -> int:
-        """How many batches the weights have been trained on."""
+        """The number of batches that the weights have been trained on."""
         with self._current():
             return self._session.step
 
     @property
     def environment(self) -> str:
-        """The name in `train.mix` of the one that the next step trains on. Empty without a mix."""
+        """The name in `train.mix` of the next step's environment, or "" if there is no mix."""
         with self._current():
             return self._session.next_environment.name
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """A flat dictionary for each step, as `pandas.DataFrame` takes them."""
+        """The logged metrics, as one flat dictionary for each step.
+
+        You can pass the list to `pandas.DataFrame`.
+        """
         return self._workdir.rows()
 
     def transcripts(self, step: int | None = None) -> list[Transcript]:
-        """The trials that were logged at `step`, or at the latest step that has some."""
+        """Returns the trials that were logged at `step`, by default the latest step with any."""
         steps = self._workdir.trial_steps()
         if step is not None and step not in steps:
             raise LamerError(f"No trials were logged at step {step}. Choose from {steps}.")
         return self._workdir.transcripts(steps[-1] if step is None else step) if steps else []
 
     def train(self, steps: int | None = None, callback: Callback | None = None) -> Self:
-        """Trains that many steps more, or up to `train.steps`, and saves. So does an interrupt.
+        """Trains for `steps` more steps, or by default up to `train.steps`, and returns the run.
 
-        A `callback` takes the place of `train.callback`.
+        The run saves a checkpoint at the end, and also when it is interrupted. If you pass a
+        `callback`, it replaces `train.callback`.
         """
         if steps is not None and (
             type(steps) is bool or not hasattr(steps, "__index__") or steps < 0
@@ -208,7 +215,10 @@ class Run:
         return self
 
     def rollout(self) -> Trials:
-        """Plays the batch of the next step. It is the same batch until the next update."""
+        """Plays the batch of the next step, and returns its `Trials`.
+
+        Repeated calls return the same batch until the next update.
+        """
 
         def play() -> PlayedBatch:
             return Batches(self._session, lambda _, causes: show_failures(causes)).play()
@@ -219,15 +229,19 @@ class Run:
         return trials
 
     def advantages(self, trials: Trials) -> jax.Array:
-        """Returns float[tasks, trials, steps], by the config's estimator or function."""
+        """Returns the advantage of each step of `trials`, float[tasks, trials, steps].
+
+        It uses `credit.advantage_function` if that is set, and otherwise `credit.estimator`.
+        """
         with self._current():
             return self.algorithm.advantages(trials, self._origin(trials)[0].name)
 
     def update(self, trials: Trials, advantage: Any = None) -> dict[str, Any]:
-        """Finishes a step as `train` does, with any evaluation and save that is due.
+        """Trains on a batch from `rollout`, and returns the metrics of that step.
 
-        Returns the step's metrics. `advantage` defaults to `advantages(trials)`. It may also have
-        one value for each token, in the shape of `trials.log_probs`.
+        Like `train`, it also evaluates and saves when those are due. `advantage` defaults to
+        `advantages(trials)`. To give each token its own advantage, pass an array with the shape of
+        `trials.log_probs`.
         """
         with self._current():
             run, log, step = self._session, self._log, self._session.step + 1
@@ -255,7 +269,10 @@ class Run:
         return self.train(0).metrics[-1]
 
     def read(self, trials: Trials, advantage: Any = None) -> list[Transcript]:
-        """Returns a batch of `rollout` in words, with the first trial of each task first."""
+        """Converts a batch from `rollout` into a list of readable `Transcript` objects.
+
+        The list begins with the first trial of each task.
+        """
         with self._current():
             env, _, step = self._origin(trials)
             if advantage is not None:
@@ -266,10 +283,11 @@ class Run:
     def evaluate(
         self, overrides: Mapping[str, Any] | None = None, out: str | os.PathLike | None = None
     ) -> dict[str, Any]:
-        """The held-out metrics of the weights as they are. They are not logged.
+        """Evaluates the current weights on held-out tasks, and returns the metrics.
 
-        With `overrides`, such as `{"trial.attempts": 6}`, it saves first, and compiles anew. `out`
-        is a new Parquet file for all trials.
+        The metrics are not logged. If you pass `overrides`, such as `{"trial.attempts": 6}`, the
+        run first saves a checkpoint and then compiles new programs. `out` is the path of a new
+        Parquet file that receives all trials.
         """
         keeper = Keeper(out)
 
@@ -295,11 +313,16 @@ class Run:
         return evaluation.evaluate(config, self.workdir, now.step, progress, out=out)
 
     def play(self, task: Any = 1, environment: str | None = None, start: Any = None) -> Transcript:
-        """The trial that an evaluation of these weights plays on the held-out task of that number.
+        """Plays one trial with the current weights, and returns its `Transcript`.
 
-        `start` is a task of your own instead: a board as text, a game's state, a text environment's
-        task or its id, or a dataset's row. `environment` is a name of `train.mix` or `eval.suites`;
-        by default the first that trains.
+        `task` is the number of a held-out task, counted from 1. The trial is the same one that an
+        evaluation plays on that task.
+
+        To play your own task, pass `start` instead. It can be a board written as text, a game's
+        state, a text environment's task or task id, or a row of a dataset.
+
+        `environment` is a name in `train.mix` or `eval.suites`. It defaults to the first
+        environment that the run trains on.
         """
 
         def by_model() -> Transcript:
@@ -314,7 +337,7 @@ class Run:
             _save(self._session, self._log)
 
     def close(self) -> None:
-        """Saves, and ends the loggers and a text environment's workers."""
+        """Saves any updates, and stops the loggers and the workers of text environments."""
         try:
             self._release()
         finally:

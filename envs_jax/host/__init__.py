@@ -1,4 +1,4 @@
-"""Environments in plain Python: text in, text out."""
+"""Environments in plain Python, whose observations and actions are text."""
 
 from envs_jax.host.dataset import Dataset, Grade
 from envs_jax.host.protocol import ANY_TEXT, Observation, Reply, TextEnv

@@ -33,9 +33,11 @@ _PARSERS = threading.Lock()  # TextWorld's parsers are shared by the whole proce
 class ALFWorld(TextEnv):
     """ALFWorld's household tasks as a text environment.
 
-    Training uses four kinds of task. `validation` (valid_seen) and `test` (valid_unseen) have six.
+    The training split has four kinds of task. The splits `validation` (ALFWorld's valid_seen) and
+    `test` (valid_unseen) have all six kinds.
 
-    The instances in one process take turns, so playing games in parallel needs more processes.
+    Within one process, only one instance runs at a time. To play games in parallel, use more worker
+    processes.
     """
 
     rules = (

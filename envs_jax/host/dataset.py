@@ -19,28 +19,38 @@ from envs_jax.splits import Split, buckets
 
 
 class Grade(NamedTuple):
-    """A grader's verdict on one answer.
+    """The result of grading one answer.
 
-    A grader may also return a plain tuple, or only a reward, which wins if it is at least 1.
+    A grader may also return a plain tuple of these fields, or only a reward. A reward alone counts
+    as a win if it is at least 1.
+
+    Attributes:
+        reward: The answer's reward.
+        won: Whether the answer counts as a win.
+        feedback: A text that later attempts are shown.
+        metrics: Numbers to log, by name.
     """
 
     reward: float
     won: bool
-    feedback: str = ""  # for the later attempts
+    feedback: str = ""
     metrics: Mapping[str, float] | None = None
 
 
 class Dataset(TextEnv):
-    """An environment whose tasks are the rows of a dataset, with a grader to score each answer.
+    """A text environment whose tasks are the rows of a dataset, with a grader to score answers.
 
-    The rows come from the file `data`, or from `datasets.load_dataset(id, **options)`.
+    The rows come from the file `data`, or from `datasets.load_dataset(id, **options)`. The agent
+    sees the field of a row that `question` names. A row may also have the fields `id`, `kind`,
+    `split` and `choices`.
 
-    `grader` names a function from a row and a `Reply` to a `Grade`, as `module:function`. The agent
-    is shown the row's field `question`. A row may also have `id`, `kind`, `split` and `choices`.
+    `grader` names a function as `module:function`. The function takes a row and a `Reply`, and
+    returns a `Grade`. With `has_wins=False`, an answer only earns its reward, and the grader's
+    `won` is ignored.
 
-    Rows with the same question, or else the same value of the field `group_by`, share a split.
-    `version` 1 reads and splits the rows as lamer-jax 0.2.0 did, for the runs that it has stored.
-    Without `has_wins`, an answer only earns its reward, and the grader's `won` is ignored.
+    Rows with the same question are kept in the same split. If `group_by` names a field, rows with
+    the same value in that field are kept together instead. `version=1` reads and splits the rows as
+    lamer-jax 0.2.0 did, for the runs of that release.
     """
 
     rules = "Answer the question. If you are wrong, you may get feedback and try again."
@@ -113,7 +123,7 @@ class Dataset(TextEnv):
         return self._rows[task].id
 
     def openings(self) -> Iterator[Observation]:
-        """Yields what `reset` shows for each row."""
+        """Yields the first observation of each row, as `reset` returns it."""
         return (Observation(self._text(row), _choices(row)) for row in self._rows)
 
     def random_action(self, seen: Observation, rng: random.Random) -> str:

@@ -13,9 +13,9 @@ MAX_METRICS = 16  # in one observation
 
 
 class Reply(str):
-    """An action as a string that also carries the reply that it came from.
+    """An action, as a `str` that also carries the whole reply that the action came from.
 
-    `whole` is the agent's whole reply, and `attempt` is the number of the attempt, from 1.
+    `whole` is the agent's whole reply, and `attempt` is the attempt's number, counted from 1.
     """
 
     whole: str
@@ -29,40 +29,68 @@ class Reply(str):
 
 
 class Observation(NamedTuple):
-    """What `reset` and `step` return."""
+    """What a text environment returns from `reset` and `step`.
+
+    Attributes:
+        text: The text that the agent sees.
+        actions: The legal actions, for the prompt and for the reply mask.
+        reward: The reward for the action that led here.
+        done: Whether the attempt is over.
+        won: Whether the task is solved, which also ends the attempt.
+        score: A further value that is reported, but not trained on.
+        summary: Replaces `text` in prompts once there is a newer observation.
+        echo: Replaces, in prompts, the action that led here.
+        feedback: A text about this attempt for later attempts. It needs `gives_feedback`.
+        metrics: Numbers about this turn to log, by name.
+    """
 
     text: str
-    actions: Sequence[str] = ()  # the legal ones, for the prompt and for the mask
+    actions: Sequence[str] = ()
     reward: float = 0.0
-    done: bool = False  # the attempt is over
-    won: bool = False  # the task is solved, which ends the attempt
-    score: float = 0.0  # a side value, which is reported and not trained on
-    summary: str | None = None  # replaces `text` in prompts once there is a newer observation
-    echo: str | None = None  # replaces, in prompts, the action that led here
-    feedback: str = ""  # on this attempt, for the later ones; it needs `gives_feedback`
-    metrics: Mapping[str, float] | None = None  # of this turn, which are logged by name
+    done: bool = False
+    won: bool = False
+    score: float = 0.0
+    summary: str | None = None
+    echo: str | None = None
+    feedback: str = ""
+    metrics: Mapping[str, float] | None = None
 
 
 class TextEnv(abc.ABC):
     """The base class of environments that show text and take text as actions.
 
-    One instance plays one game at a time. The task and the actions must decide all that happens,
-    because attempts repeat a task, and a game whose process is lost is replayed in another.
+    A subclass must define `tasks`, `reset` and `step`. One instance plays one game at a time. The
+    task and the actions must determine everything that happens. This is because attempts repeat a
+    task, and because a game whose worker process dies is replayed in another process.
+
+    Attributes:
+        rules: The text that opens every prompt.
+        action_format: How the prompt describes the form of an action.
+        kinds: The kinds of task. Each kind gets its own metrics.
+        scored: Whether observations have a `score`.
+        has_splits: If false, the splits may overlap, and no score counts as held out.
+        has_wins: If false, attempts only earn rewards, which the prompts then show.
+        replays: If false, random events after the first observation differ between attempts.
+        gives_feedback: If true, prompts have room for each attempt's latest `feedback`.
+        sees_replies: If true, `step` receives each action as a `Reply`.
     """
 
-    rules: str = ""  # opens every prompt
-    action_format: str = "your action"  # what the prompt says that an action looks like
-    kinds: Sequence[str] = ()  # of tasks; each gets metrics of its own
-    scored: bool = False  # whether observations have a `score`
-    has_splits: bool = True  # If not, any task may be in any split, and no score is held out.
-    has_wins: bool = True  # If not, attempts only earn rewards, which prompts then show.
-    replays: bool = True  # If not, chance after the opening differs between attempts.
-    gives_feedback: bool = False  # If so, prompts have room for each attempt's latest `feedback`.
-    sees_replies: bool = False  # If so, the action that `step` gets is a `Reply`.
+    rules: str = ""
+    action_format: str = "your action"
+    kinds: Sequence[str] = ()
+    scored: bool = False
+    has_splits: bool = True
+    has_wins: bool = True
+    replays: bool = True
+    gives_feedback: bool = False
+    sees_replies: bool = False
 
     @abc.abstractmethod
     def tasks(self, split: Split) -> Sequence[int]:
-        """Returns the tasks of `train`, `validation`, `test` or `all`. A `range` will do."""
+        """Returns the task numbers of a split, as a sequence such as a `range`.
+
+        `split` is "train", "validation", "test" or "all".
+        """
 
     @abc.abstractmethod
     def reset(self, task: int) -> Observation:
@@ -76,7 +104,7 @@ class TextEnv(abc.ABC):
         """
 
     def kind(self, task: int) -> str:
-        """Returns which of `kinds` the task has. Only an environment with kinds needs this."""
+        """Returns the task's kind, one of `kinds`. Define this method only if you set `kinds`."""
         raise NotImplementedError(
             f"{type(self).__name__} sets `kinds`, so it must also define the method kind(task)"
         )
@@ -86,25 +114,32 @@ class TextEnv(abc.ABC):
         return str(task)
 
     def longest_tasks(self) -> Sequence[int]:
-        """Returns tasks whose first observations the measured token limits must have room for."""
+        """Returns the tasks with the longest first observations.
+
+        The token limits that are measured at start-up leave room for these tasks.
+        """
         return ()
 
     def random_action(self, seen: Observation, rng: random.Random) -> str:
-        """Returns a random action in response to `seen`, for the sample played at start-up.
+        """Returns a random action in response to the observation `seen`.
 
-        This method is called on an idle instance, and not on the one that plays the game.
+        A run plays some random games at start-up to measure its token limits. It calls this method
+        on an idle instance, and not on the instance that plays the game.
         """
         word = rng.choice([*seen.text.split()[:99], *string.digits])
         template = rng.choice(seen.actions or [ANY_TEXT])
         return template.replace(ANY_TEXT, word).strip()
 
     def symbols(self) -> Sequence[str]:
-        """Returns the tokens of a model that is trained from scratch.
+        """Returns the vocabulary for a model that is trained from scratch.
 
-        They must be able to spell every text, and every action with its tags.
+        The symbols must be able to spell every text, and every action with its tags.
         """
         return list(string.printable)
 
     def digest(self) -> str:
-        """Returns a string that changes with the data, so that no run resumes on other tasks."""
+        """Returns a string that changes whenever the environment's data changes.
+
+        A run refuses to resume if the string has changed.
+        """
         return ""

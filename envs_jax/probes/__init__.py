@@ -1,4 +1,4 @@
-"""Small games in which information has a price, and their exact optima."""
+"""Small games in which looking for a clue costs an attempt, and their exact optimal scores."""
 
 from envs_jax.probes.games import Lockers, Maze, Probe, Signpost, State
 from envs_jax.probes.solver import best, myopic, turning_point

@@ -23,7 +23,7 @@ _PRIZE = 10.0
 
 
 class State(NamedTuple):
-    """One attempt in progress. Options and answers are indices into the game's `names`."""
+    """The state of one attempt at a probe. Options and answers are indices into its `names`."""
 
     options: jax.Array  # int8[parts, shown]
     answer: jax.Array  # int8[parts]: hidden
@@ -35,9 +35,11 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Probe(abc.ABC):
-    """The base class of the probes, each of which is a `MarkedGame`.
+    """The base class of the probes, which are small games that test whether an agent explores.
 
-    The observation is one row: the options, this attempt's actions, and the revealed answers.
+    Each probe is a `MarkedGame`. A task has a hidden answer with one or more parts, such as the row
+    and the column of a locker, and offers several options for each part. The observation is one row
+    that holds the options, the actions of this attempt, and any answers that have been revealed.
     """
 
     parts: ClassVar[tuple[tuple[str, ...], ...]]  # the possible names for each part
@@ -47,21 +49,21 @@ class Probe(abc.ABC):
     @property
     @abc.abstractmethod
     def shown(self) -> int:
-        """How many names of each part a task has as options."""
+        """The number of options that a task offers for each part of the answer."""
 
     @property
     def clues(self) -> int:
-        """How many names an attempt can be told."""
+        """The largest number of names that can be revealed in one attempt."""
         return len(self.parts)
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The names of all options that a task can have, part after part."""
+        """The names of all possible options, ordered by the part that they belong to."""
         return tuple(itertools.chain(*self.parts))
 
     @property
     def marks(self) -> tuple[str, ...]:
-        """A word for each observed value."""
+        """The word for each value that an observation can hold."""
         return ("?", *self.names, *(f"[{action}]" for action in self.action_names))
 
     @property
@@ -71,7 +73,7 @@ class Probe(abc.ABC):
 
     @compiled
     def reset(self, key: jax.Array, split: Split = "train") -> State:
-        """Draws a task of `split`."""
+        """Returns the first state of a random task of `split`."""
         options_key, answer_key = jax.random.split(key)
         options = jax.random.choice(options_key, _layouts(self, split))
         chosen = jax.random.randint(answer_key, (len(self.parts), 1), 0, self.shown)
@@ -137,10 +139,10 @@ _MOST_DOORS = 10  # More would leave too few sets of colours to split.
 
 @dataclasses.dataclass(frozen=True)
 class Signpost(Probe):
-    """A game of doors, of which one hides the prize, and a sign that names that door.
+    """A probe with several doors, of which one hides the prize, and a sign that names that door.
 
-    An attempt is one action. With `sign_doors` above 1, the doors stand in groups of that many, and
-    the sign names the doors of the prize's group.
+    An attempt is one action. If `sign_doors` is above 1, the doors form groups of that size, and
+    the sign names all doors in the prize's group.
     """
 
     doors: int = 6
@@ -179,10 +181,10 @@ class Signpost(Probe):
 
 
 class Lockers(Probe):
-    """A bandit of 3 x 3 lockers with two more arms, which never pay.
+    """A probe with 3 x 3 lockers, of which one hides the prize.
 
-    One of the two reveals the prize's row, and the other its column. To be sure of the prize, an
-    agent has to combine two attempts' clues.
+    Two further actions give no reward. One reveals the prize's row, and the other reveals its
+    column. To be sure of the prize, an agent must combine the clues of two attempts.
     """
 
     parts = (tuple("ABCDE"), tuple("12345"))
@@ -200,9 +202,10 @@ class Lockers(Probe):
 
 
 class Maze(Probe):
-    """A maze of three forks in a row, with a prize at one of the eight ends.
+    """A probe in which three forks in a row lead to eight ends, of which one holds the prize.
 
-    A map of the way lies two turns off the path, on the desk in the cellar, which is a dead end.
+    A map of the way lies on the desk in the cellar. The desk is two turns off the path, and the
+    cellar is a dead end.
     """
 
     parts = (

@@ -18,10 +18,10 @@ _Path = tuple[int, ...]
 
 
 def best(game: Probe, attempts: int = 3, gamma: float = 1.0) -> np.ndarray:
-    """Returns pass@1, pass@2, … of the policy that earns most if attempt n counts gamma ** n.
+    """Returns the exact pass@1, pass@2, … of the optimal policy for a probe, float[attempts].
 
-    The result is float[attempts]. Of policies that earn the same, it describes the one that takes
-    the fewest attempts.
+    The optimal policy maximizes the sum of its rewards, where attempt n is weighted by gamma ** n.
+    If several policies are optimal, the result is for the one that takes the fewest attempts.
     """
     discounts = gamma ** np.arange(attempts)
 
@@ -32,10 +32,10 @@ def best(game: Probe, attempts: int = 3, gamma: float = 1.0) -> np.ndarray:
 
 
 def myopic(game: Probe, attempts: int = 3) -> np.ndarray:
-    """Returns pass@1, pass@2, … of the best policy that makes each attempt most likely to win.
+    """Returns the exact pass@1, pass@2, … of the best myopic policy for a probe, float[attempts].
 
-    The result is float[attempts]. The policy remembers all that it has seen, and breaks ties in
-    favour of later attempts' wins.
+    A myopic policy maximizes the chance of winning the current attempt. It remembers everything
+    that it has seen, and breaks ties in favour of wins in later attempts.
     """
 
     def merit(wins: np.ndarray, attempt: int) -> tuple:
@@ -45,9 +45,9 @@ def myopic(game: Probe, attempts: int = 3) -> np.ndarray:
 
 
 def turning_point(game: Probe, attempts: int = 3) -> float | None:
-    """Returns the gamma above which the `best` policy is not the `myopic` one, to within 10^-6.
+    """Returns the gamma above which the `best` policy differs from the `myopic` one.
 
-    Returns None if the two agree even at a gamma of 1.
+    The result is accurate to 10^-6. It is None if the two policies agree even at a gamma of 1.
     """
     myopic_rates = myopic(game, attempts)
     if np.array_equal(best(game, attempts), myopic_rates):

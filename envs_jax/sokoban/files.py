@@ -38,10 +38,11 @@ class _MalformedError(Exception):
 
 
 def read_levels(path: str | os.PathLike) -> list[list[str]]:
-    """Returns each level of the file as XSB rows, with spaces for floor and no common indent.
+    """Reads a level file, and returns each level as a list of rows in the XSB format.
 
-    Titles, comments and solutions are passed over. A malformed level raises a `ValueError` with
-    the file, the line and the cause.
+    In the result, floor is a space, and any common indent is removed. Titles, comments and
+    solutions are skipped. A malformed level raises a `ValueError` that names the file, the line and
+    the cause.
     """
     return [level.rows for level in read(path)]
 

@@ -40,10 +40,10 @@ Level = tuple[jax.Array, Bits]  # the board, and the positions that have a solut
 
 @dataclasses.dataclass(frozen=True)
 class Sokoban(Rules):
-    """Sokoban on generated levels of `size` x `size` cells, the outer wall included.
+    """The game of Sokoban on generated levels of `size` x `size` cells, including the outer wall.
 
-    No box starts on a target, and a shortest solution has `min_solution` to `max_solution` moves.
-    Settings that hardly ever give such a level raise a `ValueError`.
+    No box starts on a target, and the shortest solution has `min_solution` to `max_solution` moves.
+    Settings that almost never produce such a level raise a `ValueError`.
     """
 
     size: int = 6

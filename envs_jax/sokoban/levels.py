@@ -20,10 +20,14 @@ _VALUES = bytes.maketrans(XSB.encode(), bytes(range(len(XSB))))
 
 
 class SokobanLevels(Rules):
-    """Sokoban on the levels of a file, or on a list of levels that are each a list of XSB rows.
+    """The game of Sokoban on a fixed collection of levels.
 
-    All levels are padded with walls, below and to the right, to one `shape` of at least `min_size`
-    each way. The dead-end test is `exact` only if that shape and the numbers of boxes allow it.
+    `levels` is the path of a level file, or a list of levels. A level in such a list is a list of
+    rows in XSB, the usual text format for Sokoban.
+
+    All levels are padded with walls, below and to the right, to a common `shape` of at least
+    `min_size` rows and columns. The test for dead ends is `exact` only if that shape and the
+    numbers of boxes are small enough.
     """
 
     def __init__(
@@ -89,7 +93,7 @@ class SokobanLevels(Rules):
     def level(self, index: jax.Array | int) -> State:
         """Returns the first state of level `index`, counted from 0.
 
-        Under `jit` the index is clipped, not checked.
+        Under `jit`, an index that is out of range is clipped instead of raising an error.
         """
         if not isinstance(index, jax.core.Tracer) and not 0 <= index < len(self):
             raise IndexError(f"There is no level {index}: use 0 to {len(self) - 1}.")
@@ -97,7 +101,7 @@ class SokobanLevels(Rules):
 
     @compiled
     def reset(self, key: jax.Array, split: Split = "train") -> State:
-        """Draws a level of `split` uniformly."""
+        """Returns the first state of a level that is drawn uniformly from `split`."""
         indices = self.indices(split)
         if not len(indices):
             raise ValueError(

@@ -33,7 +33,7 @@ class _Width:
 
 
 class State(NamedTuple):
-    """One game in progress."""
+    """The state of one game of Sokoban."""
 
     board: jax.Array  # int8[rows * cols]: the observation
     player: jax.Array  # int[]: an index into the board
@@ -69,12 +69,15 @@ class Rules:
 
     @property
     def exact(self) -> bool:
-        """Whether every dead end is detected at once, or else only cornered and frozen boxes."""
+        """Whether every dead end is detected as soon as it is reached.
+
+        If not, only cornered and frozen boxes are detected.
+        """
         return self._space is not None
 
     @compiled
     def step(self, state: State, action: jax.Array) -> tuple[State, jax.Array]:
-        """Makes one move. Returns the state and the reward."""
+        """Makes one move, and returns the next state and the reward."""
         counted = (action >= 0) & (action < len(MOVES)) & ~state.done
         after, pushed = self.move(state, jnp.where(counted, action, -1))
         if self._space is None:
@@ -92,7 +95,10 @@ class Rules:
         return after, jnp.where(state.done, 0, reward)
 
     def observe(self, state: State) -> jax.Array:
-        """Returns int8[rows, cols]: WALL, or the sum of TARGET, BOX and PLAYER where they are."""
+        """Returns the board as int8[rows, cols].
+
+        A cell is WALL, or else the sum of those of TARGET, BOX and PLAYER that are on it.
+        """
         return state.board.reshape(self.shape)
 
     @compiled
@@ -103,9 +109,10 @@ class Rules:
 
     @compiled
     def solve(self, state: State) -> tuple[jax.Array, jax.Array]:
-        """Returns a shortest solution, whatever moves are left, and its length, or -1 for none.
+        """Returns a shortest solution and its length, which is -1 if there is no solution.
 
-        The solution is int[max_moves]: its first moves, and -1 after the last.
+        The search ignores how many moves the attempt has left. The solution is int[max_moves]. It
+        holds the first moves, and -1 after the last move.
         """
         if self._space is None:
             raise ValueError("These levels are too large to solve. Use fewer cells or boxes.")
@@ -130,8 +137,8 @@ class Rules:
     def render_text(self, state: State) -> str:
         """Returns the board as numbered rows of text.
 
-        The marks are # wall, _ floor, O target, X box, √ box on a target, P player, and S player on
-        a target.
+        The marks are `#` for a wall, `_` for floor, `O` for a target, `X` for a box, `√` for a box
+        on a target, `P` for the player, and `S` for the player on a target.
         """
         rows = np.array(list(self.marks))[np.asarray(self.observe(state))]
         return "\n".join(f"{i}: {' '.join(row)}" for i, row in enumerate(rows))

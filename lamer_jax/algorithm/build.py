@@ -49,11 +49,13 @@ _ON_A_BATCH = ("credit.advantage_function", "train.filter")  # the hooks that ta
 
 
 def build(config: Config | str | os.PathLike, devices: Sequence[Any] | None = None) -> Algorithm:
-    """Returns the pure functions of a config, a preset or a file. See `Algorithm`.
+    """Returns the `Algorithm` for a config, which holds the pure functions of training.
 
-    It reads no weights and opens no workdir. `devices` default to all that JAX has. Each function
-    compiles on its first call. Configs that differ only in the seed, or in numbers such as the
-    learning rate and the discounts, share what is compiled.
+    `config` is a `Config`, the name of a preset, or the path of a YAML file. `devices` defaults to
+    all of JAX's devices. Building reads no weights and opens no workdir.
+
+    Each function compiles on its first call. Two configs share their compiled programs if they
+    differ only in the seed, or in numbers such as the learning rate and the discounts.
     """
     config = config if isinstance(config, Config) else load_config(config)
     backends.start()

@@ -31,13 +31,18 @@ _SPLITS = ("train", "validation", "test", "all")
 
 
 class Algorithm:
-    """LaMer for one config, as pure functions of weights, keys and trials. `build` makes one.
+    """The pure functions that roll out and train a model for one config.
 
-    It holds no weights. For a game in JAX, every function of arrays works under `jit`, `lax.scan`
-    and `vmap`. A text environment's rollout calls the host, and so cannot be under `vmap`.
+    Create one with `build`. An `Algorithm` holds no weights: you pass the weights, random keys and
+    trials to each function. For a JAX game, every function of arrays works under `jit`, `lax.scan`
+    and `vmap`. The rollout of a text environment calls back to the host, so it does not work under
+    `vmap`.
 
-    `config` is the config with any token limits that were measured. `environment` is a name of
-    `train.mix` or `eval.suites`. Trials know theirs, but a mix needs it under `jit` all the same.
+    The attribute `config` is the config, including any token limits that were measured at start-up.
+
+    Many methods take an `environment`, which is a name in `train.mix` or `eval.suites`. Trials
+    record their own environment, so you can usually leave the argument out. With a mix, you must
+    pass it under `jit`.
     """
 
     def __init__(
@@ -70,21 +75,25 @@ class Algorithm:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """The model's tokenizer, of `transformers`. From scratch it has a token for each symbol."""
+        """The model's `transformers` tokenizer.
+
+        For a model from scratch, it has one token for each symbol.
+        """
         return self.model.source.tokenizer()
 
     def init_params(self, key: jax.Array) -> Decoder:
-        """Returns the weights of `model.name`, before any warm start and without an optimizer.
+        """Returns the initial weights of `model.name`, before any warm start.
 
-        The key draws a model from scratch, or LoRA's factors.
+        `key` seeds the random weights of a model from scratch, or the LoRA factors.
         """
         key = seeds.derive(_typed(key), seeds.WEIGHTS)
         return self.model.source.initial(self.model.shapes.params, key)
 
     def init(self, key: jax.Array, params: Decoder | None = None) -> TrainState:
-        """Returns the state of step 0, with a new optimizer.
+        """Returns the `TrainState` of step 0, with a new optimizer state.
 
-        Its weights are `params`, or else `init_params(key)` after any scripted warm start.
+        If you pass `params`, the state holds those weights. Otherwise it holds `init_params(key)`,
+        after the warm start on a scripted player if the config has one.
         """
         if params is not None:
             state = self.runner.run(self._start.call(None, params.trained()))
@@ -113,17 +122,19 @@ class Algorithm:
         environment: str | None = None,
         check: bool = True,
     ) -> Trials:
-        """Plays a batch, and returns its `Trials`, [tasks, trials, steps].
+        """Plays one batch, and returns its `Trials` with the axes [tasks, trials, steps].
 
-        The key and `step` decide the training tasks and all sampling. With the key of the config's
-        seed, `jax.random.key(seed)`, this is the batch that a run has at that step. A mix takes the
-        environment of that step, or without one draws it by the weights.
+        On the split "train", `key` and `step` determine the tasks and all sampling. If `key` is
+        `jax.random.key(config.seed)`, the result is the batch that a run plays at that step. A mix
+        uses the environment that is scheduled for `step`. Without a `step`, it draws an environment
+        according to the weights in `train.mix`.
 
-        Any other `split` gives the trials of an evaluation: `eval.tasks` tasks, which are the same
-        for every key, with the sampling of `eval`.
+        On any other `split`, the result is the trials of an evaluation. There are `eval.tasks`
+        tasks, which are the same for every key, and the sampling settings of `eval` apply.
 
-        It raises an error if many trials fail, or if a limit that nobody has set has cut a text.
-        Without `check` it does not wait for the trials, and so leaves that to you.
+        The method raises an error if many trials fail, or if a text was cut by a token limit that
+        was chosen automatically. With `check=False`, it skips these checks and returns without
+        waiting for the trials.
         """
         key = _typed(key)
         _check_split(split)
@@ -141,10 +152,10 @@ class Algorithm:
         return trials
 
     def advantages(self, trials: Trials, environment: str | None = None) -> jax.Array:
-        """Returns float[tasks, trials, steps] as a run computes them.
+        """Returns the advantages as a run computes them, float[tasks, trials, steps].
 
-        Unlike `lamer_jax.advantages`, this follows `credit.advantage_function` and the keys that
-        an environment of a mix sets for itself.
+        Unlike `lamer_jax.advantages`, this method applies `credit.advantage_function`, and any
+        settings that an environment of a mix overrides.
         """
         env = self._of_trials(trials, environment)
         return self.runner.run(env.advantages_call(trials))
@@ -157,10 +168,11 @@ class Algorithm:
         reference: Decoder | None = None,
         environment: str | None = None,
     ) -> tuple[jax.Array, Metrics]:
-        """Returns the loss of the whole batch as one minibatch, and its metrics.
+        """Returns the loss and its metrics, treating the whole batch as one minibatch.
 
-        Use `jax.grad(algorithm.loss, has_aux=True)`. The gradient is that of the trained weights
-        alone: all else counts as constant. A KL term needs `reference=state.reference`.
+        Differentiate it with `jax.grad(algorithm.loss, has_aux=True)`. The gradient covers only the
+        trained weights, and everything else counts as constant. If the loss has a KL term, pass
+        `reference=state.reference`.
         """
         env = self._of_trials(trials, environment)
         advantages = self._checked(advantages, trials)
@@ -183,11 +195,14 @@ class Algorithm:
         environment: str | None = None,
         donate: bool = False,
     ) -> tuple[TrainState, Metrics]:
-        """Trains on a batch, a minibatch at a time. Returns the next state, and scalar metrics.
+        """Trains on one batch, and returns the next state and scalar metrics.
 
-        `advantages` is float[tasks, trials, steps], or has the shape of `trials.log_probs` for an
-        advantage for each token. With `donate` the arrays of `state` are given up, which saves a
-        copy of them.
+        The batch is trained on one minibatch at a time. `advantages` is float[tasks, trials,
+        steps]. To give each token its own advantage, pass an array with the shape of
+        `trials.log_probs`.
+
+        With `donate=True`, the update reuses the arrays of `state` instead of copying them. You
+        must not use the old state afterwards.
         """
         env = self._of_trials(trials, environment)
         advantages = self._checked(advantages, trials)
@@ -213,8 +228,8 @@ class Algorithm:
     ) -> jax.Array:
         """Returns the log-probability of each reply token, in the shape of `trials.log_probs`.
 
-        They are under the reply's mask and the sampling of that `split`, and 0 past a reply's end.
-        `jax.grad` accepts this function.
+        The reply mask and the sampling settings of `split` are applied. Entries past the end of a
+        reply are 0. You can differentiate this function with `jax.grad`.
         """
         env = self._of_trials(trials, environment)
         _check_split(split)
@@ -227,10 +242,10 @@ class Algorithm:
         return self.runner.run(env.updates.log_probs.call(what, params, trials, **static))
 
     def logits(self, params: Decoder, tokens: Any) -> jax.Array:
-        """Returns float[..., length, vocab] for int[..., length]: the logits after each token.
+        """Returns the model's logits after each token, float[..., length, vocab].
 
-        Each row is one sequence from its start, so any padding goes on the right. No mask or
-        temperature is applied.
+        `tokens` is int[..., length]. Each row is one sequence from its start, so put any padding on
+        the right. No mask or temperature is applied.
         """
         tokens = tokens if is_traced(tokens) else np.asarray(tokens)
         vocab = self.model.arch.vocab
@@ -244,20 +259,21 @@ class Algorithm:
         return _logits(params, tokens)
 
     def prompts(self, trials: Trials, environment: str | None = None) -> np.ndarray:
-        """Returns str[tasks, trials, steps]: each step's prompt, without the chat template."""
+        """Returns each step's prompt without the chat template, str[tasks, trials, steps]."""
         env = self._of_trials(trials, environment)
         return prompt_texts.messages(env.dialogue, hosts.fetch(trials))
 
     def replies(self, trials: Trials, environment: str | None = None) -> np.ndarray:
-        """Returns str[tasks, trials, steps]: each step's reply. An unused step has ""."""
+        """Returns each step's reply, str[tasks, trials, steps]. It is empty for an unused step."""
         env = self._of_trials(trials, environment)
         return prompt_texts.replies(env.dialogue, hosts.fetch(trials))
 
     def with_prompts(self, trials: Trials, prompts: Any, environment: str | None = None) -> Trials:
-        """Returns the same replies after other prompts, which are given as `prompts` returns them.
+        """Returns a copy of `trials` that has new prompts and the same replies.
 
-        A prompt may be longer than the config's limits, and is taken as plain text. This runs on
-        the host. `Trials.with_prompts` takes ids, and works under `jit`.
+        `prompts` has the form that the method `prompts` returns. Each prompt is treated as plain
+        text, and may be longer than the config's limits. This method runs on the host. Under `jit`,
+        use `Trials.with_prompts`, which takes token ids.
         """
         env = self._of_trials(trials, environment)
         limit = self.model.arch.max_positions
@@ -265,7 +281,7 @@ class Algorithm:
         return trials.with_prompts(*ids)
 
     def close(self) -> None:
-        """Ends the workers of a text environment. Deleting the algorithm does that too."""
+        """Stops the worker processes of text environments, as deleting the algorithm also does."""
         self.runner.cancel()
         for env in self.environments:
             env.close()

@@ -25,10 +25,11 @@ _ADVANTAGE_FIELDS = (*_RETURN_FIELDS, "shared", "valid", "value", "anchor")
 
 
 def advantages(trials: Trials, config: CreditConfig) -> jax.Array:
-    """Returns the advantage of each step by `config.estimator`, float[tasks, trials, steps].
+    """Returns the advantage of each step, float[tasks, trials, steps].
 
-    Unused steps get 0, and reflections any `signalling_bonus`. This is the built-in estimator, also
-    if the config names a function.
+    `config` is the `credit` section of a config. This function always uses the built-in estimator
+    that `credit.estimator` names, even if `credit.advantage_function` is set. If
+    `credit.signalling_bonus` is set, reflections also get that bonus. Unused steps get 0.
     """
     if config.signalling_bonus is None:
         return _with_numbers_as_data(_advantages, trials.only(*_ADVANTAGE_FIELDS), config)
@@ -37,9 +38,10 @@ def advantages(trials: Trials, config: CreditConfig) -> jax.Array:
 
 
 def step_returns(trials: Trials, config: CreditConfig) -> jax.Array:
-    """Returns the return G of each step, float[tasks, trials, steps], without the penalty.
+    """Returns the return G of each step, float[tasks, trials, steps].
 
-    Unused steps get 0.
+    `config` is the `credit` section of a config. The return does not include the penalty for an
+    invalid reply. Unused steps get 0.
     """
     return _with_numbers_as_data(_step_returns, trials.only(*_RETURN_FIELDS), config)
 

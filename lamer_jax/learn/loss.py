@@ -15,20 +15,31 @@ Metrics = dict[str, jax.Array]  # each [tokens]
 
 
 class ReplyTokens(NamedTuple):
-    """What a loss function sees: some whole replies, laid end to end. Every field is [tokens]."""
+    """The tokens of several whole replies, which are passed to a `loss.function`.
 
-    log_prob: jax.Array  # of the sampled token, under the weights as they are
-    old_log_prob: jax.Array  # the same under the weights that sampled it
-    advantage: jax.Array  # that of its reply, unless each token was given its own
-    mask: jax.Array  # bool: it is a reply's token. Elsewhere the three above are 0.
-    reply: jax.Array  # int: which reply it belongs to, from 0
+    The replies are laid end to end, and every field has the shape [tokens]. Where `mask` is false,
+    `log_prob`, `old_log_prob` and `advantage` are 0.
+
+    Attributes:
+        log_prob: The token's log-probability under the current weights.
+        old_log_prob: The token's log-probability under the weights that sampled it.
+        advantage: The advantage of the token's reply, or the token's own if it was given one.
+        mask: Whether the entry is a token of a reply.
+        reply: The index of the token's reply, counted from 0.
+    """
+
+    log_prob: jax.Array
+    old_log_prob: jax.Array
+    advantage: jax.Array
+    mask: jax.Array
+    reply: jax.Array
 
     def reply_sum(self, x: jax.Array) -> jax.Array:
-        """Gives each token the sum of x, [tokens], over its reply."""
+        """Returns, for each token, the sum of `x` over that token's reply. `x` is [tokens]."""
         return jax.ops.segment_sum(jnp.where(self.mask, x, 0), self.reply, len(x))[self.reply]
 
     def reply_mean(self, x: jax.Array) -> jax.Array:
-        """Gives each token the mean of x, [tokens], over its reply."""
+        """Returns, for each token, the mean of `x` over that token's reply. `x` is [tokens]."""
         return self.reply_sum(x) / jnp.maximum(self.reply_sum(jnp.ones_like(x)), 1)
 
 

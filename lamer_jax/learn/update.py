@@ -20,11 +20,13 @@ from lamer_jax.rollout.trials import Trials
 
 
 class TrainState(NamedTuple):
-    """All that training changes. It is a pytree.
+    """A pytree of the weights, the optimizer's state and the step count.
 
-    `params` are the model's weights, and under LoRA the frozen ones too. `optimizer` is optax's
-    state for the trained weights. `step` counts the batches so far, and sets the learning rate.
-    With a KL term, `reference` holds the trained weights as they began.
+    Attributes:
+        params: The model's weights. With LoRA, they include the frozen weights.
+        optimizer: The optax state for the trained weights.
+        step: The number of batches trained on, which determines the learning rate.
+        reference: The initial trained weights if the loss has a KL term, and otherwise None.
     """
 
     params: Decoder
@@ -36,13 +38,13 @@ class TrainState(NamedTuple):
     def start(
         cls, params: Decoder, keep_reference: bool = False, optimizer: Optimizer | None = None
     ) -> "TrainState":
-        """Returns the state of step 0. `Algorithm.init` does that with a config's optimizer."""
+        """Returns the state of step 0. To use a config's optimizer, call `Algorithm.init`."""
         reference = jax.tree.map(jnp.copy, params.trained()) if keep_reference else None
         optimizer = optimizer or Optimizer()
         return cls(params, optimizer.init(params.trained()), jnp.int32(0), reference)
 
     def placed(self, hardware: Hardware) -> "TrainState":
-        """Returns the state's shapes, each with its sharding."""
+        """Returns the shapes of the state's arrays, each with its sharding on `hardware`."""
         state = hardware.placed(self)
         return state._replace(optimizer=placed_like(state.optimizer, state.params))
 

@@ -9,9 +9,25 @@ import numpy as np
 
 
 class Trials(NamedTuple):
-    """One entry for each step (a turn or a reflection), in the order in which they happened.
+    """A batch of played trials, as a pytree of arrays.
 
-    Every field has the leading axes [tasks, trials, steps]. A trial's unused steps are all 0.
+    A trial is a sequence of steps in the order in which they happened, and a step is a turn or a
+    reflection. Every field has the leading axes [tasks, trials, steps]. All fields are 0 for the
+    steps that a trial did not use.
+
+    These are the fields that most code needs. The source of the class describes the others.
+
+    Attributes:
+        tokens: The ids of the prompt and then of the reply, int[..., max_context].
+        prompt_length: The number of tokens in the prompt.
+        reply_length: The number of tokens in the reply.
+        log_probs: The sampler's log-probability of each reply token, float[..., max_reply].
+        attempt: The attempt's number, from 0. A reflection belongs to the next attempt.
+        reflection: Whether the step is a reflection.
+        valid: Whether the reply held a well-formed action or remark.
+        reward: The step's reward.
+        won: Whether this turn won the game.
+        done: Whether the game itself ended with this turn.
     """
 
     tokens: jax.Array  # int[..., max_context]: the prompt, then the reply as it was sampled
@@ -58,24 +74,29 @@ class Trials(NamedTuple):
 
     @property
     def live(self) -> jax.Array:
-        """Which steps happened, bool[tasks, trials, steps]."""
+        """A mask of the steps that were played, bool[tasks, trials, steps]."""
         return self.reply_length > 0
 
     @property
     def is_copy(self) -> jax.Array:
-        """Which steps repeat a `shared` one of an earlier trial, bool[tasks, trials, steps]."""
+        """A mask of the steps that are copies from an earlier trial, bool[tasks, trials, steps].
+
+        With `trial.shared_first_attempt`, all trials of a task hold the same first attempt. Its
+        steps count as copies in every trial but the first.
+        """
         return self.shared & (self.shared.cumsum(1) > 1)
 
     @property
     def reply_mask(self) -> jax.Array:
-        """Which entries of `log_probs` are a reply's tokens, bool[tasks, trials, steps, tokens]."""
+        """A mask of the reply tokens in `log_probs`, bool[tasks, trials, steps, tokens]."""
         return self.reply_length[..., None] > np.arange(self.log_probs.shape[-1])
 
     def with_prompts(self, tokens: Any, lengths: Any) -> "Trials":
-        """Returns the same replies after other prompts. `log_probs` stay those of the sampler.
+        """Returns a copy of the trials that has new prompts and the same replies.
 
-        `tokens` is int[tasks, trials, steps, width], with the chat template, and the first
-        `lengths` of them count. Each step that happened needs at least one.
+        `tokens` is int[tasks, trials, steps, width], and includes the chat template. `lengths`
+        gives the number of tokens in each prompt, which must be at least 1 for a step that was
+        played. The field `log_probs` keeps the sampler's values.
         """
         new, prompt_length = _replace_prompts(
             self.only("tokens", "prompt_length", "reply_length", "log_probs"), tokens, lengths
@@ -83,7 +104,10 @@ class Trials(NamedTuple):
         return self._replace(tokens=new, prompt_length=prompt_length)
 
     def only(self, *names: str) -> "Trials":
-        """Returns the trials with None in all other fields, which a program then does not get."""
+        """Returns a copy that keeps only the named fields, and has None in all others.
+
+        Use it to avoid passing unused arrays to a compiled function.
+        """
         fields = dict.fromkeys(Trials._fields) | {name: getattr(self, name) for name in names}
         return Trials(**fields)  # type: ignore[arg-type]
 

@@ -73,10 +73,10 @@ def check_out(out: str | os.PathLike) -> None:
 
 
 def load_runs(workdirs: str | os.PathLike | Sequence[str | os.PathLike]) -> pa.Table:
-    """Returns the runs in those workdirs, or in folders of them, as one `pyarrow.Table`.
+    """Loads the configs and metrics of several runs into one `pyarrow.Table`.
 
-    It has a row for each run and step, and the columns `workdir`, every key of the config, `step`
-    and every metric. No model is built.
+    `workdirs` names workdirs, or folders of workdirs. The table has one row for each run and step.
+    Its columns are `workdir`, every key of the config, `step` and every metric. No model is built.
     """
     return pa.concat_tables(_runs(find_workdirs(workdirs)), promote_options="permissive")
 

@@ -11,14 +11,17 @@ from lamer_jax.text.writer import MemoryRule
 
 
 class Ending(NamedTuple):
-    """What a schedule knows of the attempt that has just ended.
+    """The record of an attempt that has just ended, which is passed to a `trial.schedule`.
 
-    `attempt` counts from 0. `reward` is the attempt's sum, and `wins` counts the trial's wins with
-    this one. In a game, `start` and `state` are the attempt's first and last states. In a text
-    environment, `start` is the task's number, and `state` is None.
-
-    `key` is random, and the same for this attempt in all trials of a task. `draw(key)` returns a
-    random start of the split that is being played.
+    Attributes:
+        attempt: The attempt's number, counted from 0.
+        won: Whether the attempt has won.
+        reward: The sum of the attempt's rewards.
+        wins: The number of wins in the trial, including this attempt.
+        start: A game's first state in this attempt, or a text environment's task number.
+        state: A game's last state in this attempt, or None in a text environment.
+        key: A random key, the same for this attempt in all trials of a task.
+        draw: A function from a key to a random start of the split that is being played.
     """
 
     attempt: jax.Array

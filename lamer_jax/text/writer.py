@@ -22,15 +22,25 @@ _SIGNIFICANT_DIGITS = 4
 
 
 class Attempt(NamedTuple):
-    """One attempt, as a memory rule gets it. A text is padded token ids, for `Writer.tokens`.
+    """The record of one attempt, which is passed to a memory rule.
 
-    `number` counts from 0, and `turns` is how many turns the attempt has had. `actions`,
-    `observations`, `choices` and `rewards` have an entry for each of `trial.turns`. An observation
-    is the one after its action, and `opening` the one before the first. A choice is a game's action
-    plus 1, a hash of a text action, or 0 for an invalid reply.
+    Every text is stored as padded token ids. To show one in a prompt, pass it to `Writer.tokens`.
+    The fields `actions`, `observations`, `choices` and `rewards` have one entry for each of the
+    `trial.turns` turns. A choice identifies an action: it is a game's action plus 1, a hash of a
+    text action, or 0 for an invalid reply.
 
-    `feedback` is None unless the environment gives some, and `remark` unless the agent reflects.
-    `has_remark` is false after an invalid reflection, and for a remark of nothing but white space.
+    Attributes:
+        number: The attempt's number, counted from 0.
+        turns: The number of turns played.
+        won: Whether the attempt has won.
+        opening: The observation before the first action.
+        actions: The text of each action.
+        observations: The observation after each action.
+        choices: The choice of each turn.
+        rewards: The reward of each turn.
+        feedback: The environment's feedback, or None if it gives none.
+        remark: The agent's reflection, or None if the agent does not reflect.
+        has_remark: False if the reflection was invalid or only white space.
     """
 
     number: jax.Array
@@ -133,9 +143,11 @@ class Pool:
 
 
 class Writer:
-    """Makes the texts that a memory rule's `render` returns.
+    """Builds the pieces of a prompt that a memory rule's `render` method returns.
 
-    `reflecting` is a plain bool, which says whether the prompt is a reflection's or a turn's.
+    The run passes a `Writer` to `render`, so you do not create one. Its attribute `reflecting` is a
+    plain Python bool. It is true if the prompt asks for a reflection, and false if it asks for an
+    action.
     """
 
     def __init__(
@@ -157,11 +169,14 @@ class Writer:
         self.has_told_outcome = False
 
     def text(self, text: str) -> Text:
-        """Returns a fixed text. For a model from scratch, each such text becomes a symbol."""
+        """Returns a fixed text. For a model from scratch, each fixed text becomes one symbol."""
         return self.choice([text], 0)
 
     def choice(self, texts: Sequence[str], index: Any) -> Text:
-        """Returns `texts[index]`. An array of indices gives one text after the other."""
+        """Returns the fixed text `texts[index]`.
+
+        If `index` is an array, the chosen texts follow each other.
+        """
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise TypeError("write.text takes a str, and write.choice takes a list of str")
         starts, lengths = np.array([self._pool.place(text) for text in texts], np.int32).T
@@ -172,15 +187,15 @@ class Writer:
         return Text((chosen,), int(lengths.max()) * len(index))
 
     def number(self, value: Any, before: str = "") -> Text:
-        """Returns a scalar in digits, after the fixed text `before`.
+        """Returns a scalar written in digits, preceded by the fixed text `before`.
 
-        It is rounded to 4 significant digits or to a whole number, whichever keeps more. It has at
-        most 6 decimals, and at most 9 digits before them.
+        The value is rounded to 4 significant digits or to a whole number, whichever is more
+        precise. It has at most 9 digits before the decimal point, and at most 6 after it.
         """
         return self._number(value, [before], 0)
 
     def tokens(self, ids: Ids | None) -> Text:
-        """Returns a text of an `Attempt`, such as its `remark` or its `actions`."""
+        """Returns a text that is stored in an `Attempt`, such as its `remark` or `actions`."""
         if ids is None:
             raise TypeError(
                 "the attempt has no such text. A remark needs trial.reflections, and feedback "
@@ -189,7 +204,10 @@ class Writer:
         return Text((self._pool.add(ids),), ids.tokens.size)
 
     def trajectory(self, attempt: Attempt) -> Text:
-        """Returns an attempt's heading and turns, with `prompt.memory_window` observations."""
+        """Returns an attempt's heading and its turns.
+
+        Observations are shown only for the last `prompt.memory_window` turns.
+        """
         text = self.worded("earlier_attempt", attempt.number)
         if self._shows_starts:
             text += self.worded("earlier_start") + self.tokens(attempt.opening)
@@ -199,23 +217,24 @@ class Writer:
         return text + dataclasses.replace(turns, most=turns.most - unseen)
 
     def outcome(self, attempt: Attempt | Outcome) -> Text:
-        """Returns the statement that an attempt has failed or was won, or what it has earned."""
+        """Returns the sentence that says whether an attempt was won, or what it has earned."""
         self.has_told_outcome = True
         won = self.worded("won", attempt.number, attempt.reward).when(attempt.won)
         lost = self.worded("lost", attempt.number, attempt.reward).when(~attempt.won)
         return Text(won.slices + lost.slices, max(won.most, lost.most))
 
     def feedback(self, attempt: Attempt) -> Text:
-        """Returns the environment's feedback on an attempt with its heading, if there is any."""
+        """Returns the environment's feedback on an attempt under a heading, if there is any."""
         if attempt.feedback is None:
             return Text()
         text = self.worded("feedback", attempt.number) + self.tokens(attempt.feedback)
         return text.when(attempt.feedback.length > 0)
 
     def remark(self, attempt: Attempt, alone: bool = True) -> Text:
-        """Returns the remark on an attempt with its heading.
+        """Returns the agent's remark on an attempt under a heading.
 
-        If it is empty and stands `alone`, with no trajectory, `no_remark` takes its place.
+        `alone` says that the remark is shown without the attempt's trajectory. An empty remark is
+        then replaced by the text `no_remark` of `prompt.wording`.
         """
         remark = self.tokens(attempt.remark)
         is_written = remark.slices[0].lengths[0] > 0
@@ -225,7 +244,7 @@ class Writer:
         return Text(slices, max(text.most, stand_in.most))
 
     def worded(self, name: str, attempt: Any = 0, reward: Any = 0.0) -> Text:
-        """Returns a text of `prompt.wording`, with an attempt's number and a reward filled in."""
+        """Returns the text `name` of `prompt.wording`, with `attempt` and `reward` filled in."""
         return self._filled(name, self._trial.attempts, attempt, reward)
 
     def _filled(self, name: str, count: int, index: Any, reward: Any) -> Text:
@@ -245,9 +264,10 @@ class Writer:
         return sign + self.choice(NUMERALS, digits).when(shown)
 
     def turns(self, attempt: Attempt, window: Any, last_is_page: bool = False) -> Text:
-        """Returns an attempt's turns, with observations for the last `window` of them.
+        """Returns an attempt's turns, with the observations of the last `window` turns.
 
-        With `last_is_page` the latest observation is left out, as a full page shows it.
+        With `last_is_page=True`, the latest observation is left out, because the prompt shows it in
+        full elsewhere.
         """
         count = self._trial.turns
         turn = np.arange(count)

@@ -34,11 +34,14 @@ def compare(
     progress: bool = True,
     trust_remote_code: bool = False,
 ) -> list[dict[str, Any]]:
-    """Returns A's metrics minus B's, paired by task, with 95% intervals: a dictionary for each.
+    """Compares two runs or groups of runs, and returns the differences A minus B.
 
-    Each side is a Parquet file of trials, a workdir, a folder of workdirs, or a list, with one for
-    each seed. A workdir's latest checkpoint is evaluated, with the `overrides`. For
-    `trust_remote_code` see `evaluate`.
+    The result has one dictionary for each metric. The differences are paired by task, and have 95%
+    intervals.
+
+    Each of `a` and `b` is a Parquet file of trials, a workdir, a folder of workdirs, or a list with
+    one entry for each seed. For a workdir, the latest checkpoint is evaluated with `overrides`. For
+    `trust_remote_code`, see `evaluate`.
     """
     sides = [_sources(a), _sources(b)]
     if overrides and not all(isinstance(source, Workdir) for side in sides for source in side):

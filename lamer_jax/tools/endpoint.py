@@ -27,9 +27,13 @@ _NO_REPLY = ("abort", "error", "content_filter", "tool_calls", "function_call")
 
 
 class Endpoint:
-    """The `policy` of `evaluate` that asks `model` at `url`, such as http://localhost:8000/v1.
+    """A model behind an OpenAI-compatible server, which you can pass to `evaluate` as `policy`.
 
-    `request` adds fields to each request, or with None removes them. The key is `OPENAI_API_KEY`.
+    `url` is the server's address, such as http://localhost:8000/v1, and `model` is the model's name
+    on that server. The API key is read from the environment variable `OPENAI_API_KEY`.
+
+    `request` holds fields to add to each request. A field whose value is None is removed from the
+    request. `timeout` is in seconds.
     """
 
     def __init__(
@@ -65,7 +69,7 @@ class Endpoint:
         self._compared = False  # whether the server's count of tokens has been checked
 
     def ask(self, question: Question) -> Answer:
-        """Returns the server's reply. An evaluation calls this."""
+        """Sends one prompt to the server, and returns its reply. `evaluate` calls this method."""
         response = self._response(question)
         if not getattr(response, "choices", None):
             raise RuntimeError(self._hidden(f"The server sent no reply: {response!r:.300}"))

@@ -42,19 +42,26 @@ def evaluate(
     same_policy: bool = False,
     player: str | None = None,
 ) -> dict[str, Any]:
-    """Evaluates a workdir's checkpoint or, without one, the model of step 0.
+    """Evaluates a checkpoint, an outside policy or a scripted player, and returns the metrics.
 
-    `step` is a number, "best", or by default the latest. `config` defaults to the workdir's, less
-    its mesh. The workdir is only read, so the run may still be training.
+    With a `workdir`, it evaluates the checkpoint of `step`, which is a step number or "best" and
+    defaults to the latest. `config` then defaults to the workdir's config without its mesh. The
+    workdir is only read, so the run may still be training. Without a `workdir`, it evaluates the
+    model of step 0.
 
-    A `policy` plays in place of the model: a function from chat messages to a reply, which several
-    threads call, or an `Endpoint`. The folder `log` keeps its replies, trials and metrics. If some
-    of its trials cannot be played, the scores are None, and the same call asks only for the rest.
-    It first checks that the policy repeats some stored replies, unless you give `same_policy`.
-    A scripted `player`, such as "RandomPlayer", plays in place of the model too, and takes a `log`.
+    A `policy` plays instead of the model. It is an `Endpoint`, or a function from chat messages to
+    a reply. Several threads call the function. A scripted `player`, such as "RandomPlayer", can
+    also play instead of the model.
 
-    `out` is a new Parquet file for all trials, with a row for each step. `trust_remote_code` allows
-    code that only the workdir's config names, and that you have never run on this machine.
+    `log` is a folder for the results of a policy or a player. It stores a policy's replies, trials
+    and metrics. If some of a policy's trials cannot be played, the scores are None, and repeating
+    the call asks only for the missing replies. The repeated call first checks that the policy
+    reproduces some of the stored replies. Pass `same_policy=True` to skip this check.
+
+    `out` is the path of a new Parquet file that receives all trials, with one row for each step.
+
+    A workdir's config can name Python code, such as a grader. If you have never run that code on
+    this machine, it is run only with `trust_remote_code=True`.
     """
     keeper = Keeper(out)
     run = None if workdir is None else Workdir(workdir)

@@ -43,11 +43,16 @@ def export(
     adapter: bool = False,
     trust_remote_code: bool = False,
 ) -> int:
-    """Writes a checkpoint to a new folder, LoRA merged or as a PEFT `adapter`. Returns its step.
+    """Exports a checkpoint to the new folder `out`, and returns the checkpoint's step.
 
-    `step` is a number, "best", or by default the latest.
-    bfloat16 halves the size, but rounds away much of what a small learning rate has changed.
-    A model from scratch needs its environment's code: for `trust_remote_code` see `evaluate`.
+    `step` is a step number or "best", and defaults to the latest checkpoint. LoRA factors are
+    merged into the weights. With `adapter=True`, they are written as a PEFT adapter instead.
+
+    The `dtype` "bfloat16" halves the size, but rounds away much of what a small learning rate has
+    changed.
+
+    Exporting a model from scratch runs the code of its environment. For `trust_remote_code`, see
+    `evaluate`.
     """
     if dtype not in _DTYPES:
         raise LamerError(f"The dtype {dtype!r} cannot be exported. Use {' or '.join(_DTYPES)}.")

@@ -27,11 +27,14 @@ def train(
     progress: bool = True,
     callback: Callback | None = None,
 ) -> list[Row]:
-    """Trains up to `train.steps`, resuming what `workdir` holds. Returns every step's metrics.
+    """Trains up to `train.steps`, and returns the metrics of every step.
 
-    On Ctrl-C or SIGTERM it saves the last whole step and raises a `KeyboardInterrupt`. With several
-    processes each calls this alike, and the first writes the logs. A `callback` takes the place of
-    `train.callback`.
+    If `workdir` already holds this experiment, training resumes from its latest checkpoint. On
+    Ctrl-C or SIGTERM, the function saves the last complete step and raises `KeyboardInterrupt`. If
+    you pass a `callback`, it replaces `train.callback`.
+
+    In a run with several processes, every process makes the same call, and the first process writes
+    the logs.
     """
     check_best(config)
     folder = Workdir(workdir)

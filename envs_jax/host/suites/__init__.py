@@ -1,4 +1,4 @@
-"""The games of GEM and of TextArena, on their own packages."""
+"""The games of the packages GEM and TextArena, as text environments."""
 
 from envs_jax.host.suites.gem import Gem
 from envs_jax.host.suites.textarena import TextArena

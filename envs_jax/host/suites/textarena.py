@@ -18,9 +18,9 @@ def _state(*keys: str) -> Callable[[Any], Any]:
 class TextArena(Suite):
     """One of TextArena's one-player games as a text environment.
 
-    A task is a seed of the game `id`. `options` replace the arguments that the game is registered
-    with. `version` 1 includes tasks that cannot be won, as lamer-jax 0.2.0 did, for its stored
-    runs.
+    `id` names the game, and each task is one random seed. `options` override the arguments that the
+    game is registered with. `version=1` also includes tasks that cannot be won, as lamer-jax 0.2.0
+    did, for the runs of that release.
     """
 
     package = "textarena"

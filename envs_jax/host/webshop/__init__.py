@@ -1,4 +1,4 @@
-"""The WebShop benchmark (Yao et al., 2022), in process: no Java, server or HTML."""
+"""The WebShop benchmark (Yao et al., 2022), which here needs no Java, server or HTML."""
 
 from envs_jax.host.webshop.goals import Goal
 from envs_jax.host.webshop.pages import Page

@@ -16,7 +16,7 @@ _CAPS = [10.0 * n for n in range(1, 100)]
 
 
 class Goal(NamedTuple):
-    """What a task asks the shopper to buy."""
+    """The goal of a WebShop task, which says what the agent should buy."""
 
     text: str
     attributes: list[str]

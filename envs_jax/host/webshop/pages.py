@@ -14,7 +14,7 @@ _HTML_SAFE = {ord(char): f"\\u{ord(char):04x}" for char in "<>&'"}
 
 
 class Page(NamedTuple):
-    """What the shopper sees and can click."""
+    """A page of the shop, with the texts that the agent sees and those that it can click."""
 
     fields: tuple[str, ...]
     clickables: tuple[str, ...]
@@ -25,7 +25,7 @@ class Page(NamedTuple):
 
     @property
     def text(self) -> str:
-        """The page as the original's text mode shows it."""
+        """The page's text, as the text mode of the original WebShop shows it."""
         return " [SEP] ".join(self.fields)
 
 

@@ -79,13 +79,13 @@ class WebShop(TextEnv):
         return np.flatnonzero(self.catalogue.splits(self._split_by) == index.SPLITS.index(split))
 
     def goal(self, task: int) -> Goal:
-        """Returns what the task asks the shopper to buy."""
+        """Returns the task's `Goal`, which says what the agent should buy."""
         if not 0 <= task < self.catalogue.goals:
             raise ValueError(f"There is no task {task}. The last is {self.catalogue.goals - 1}.")
         return self.catalogue.goal(operator.index(task))
 
     def weight(self, task: int) -> float:
-        """Returns how often the original draws this goal, relative to others, if given none."""
+        """Returns the goal's relative weight when the original WebShop draws a random task."""
         return self.catalogue.weight(self.goal(task))
 
     def digest(self) -> str:
@@ -93,7 +93,7 @@ class WebShop(TextEnv):
 
     @property
     def page(self) -> Page:
-        """The current page, as the original shows it."""
+        """The current `Page`, as the original WebShop shows it."""
         return self._current().page
 
     def reset(self, task: int) -> Observation:

@@ -18,12 +18,12 @@ _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprtvz" for vowel in "a
 def write_catalogue(
     folder: str | os.PathLike, products: int, words: int = 0, seed: int = 0
 ) -> None:
-    """Writes the files of a made-up catalogue, with one synthetic instruction for each product.
+    """Writes the files of a generated catalogue, with one synthetic instruction for each product.
 
-    Each product gets `words` made-up words of description and as many of bullets, which can make it
-    as long as a real one. The words follow Zipf's law, so the vocabulary keeps growing with the
-    catalogue. A twelfth as many stand in the product's title and instruction, so that searches have
-    words of every frequency.
+    Each product gets a description of `words` invented words, and bullet points of as many words.
+    With enough words, a product is as long as a real one. The words follow Zipf's law, so the
+    vocabulary keeps growing with the catalogue. A twelfth as many words appear in the product's
+    title and instruction, so that searches contain words of every frequency.
     """
     folder = Path(folder).expanduser()
     paths = [folder / f"{stem}.json" for stem in (PRODUCTS, ATTRIBUTES)]
