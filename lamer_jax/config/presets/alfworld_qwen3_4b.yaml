@@ -1,8 +1,9 @@
-# The paper's settings, on the games of `alfworld-download`.
+# Qwen3-4B on ALFWorld, with the paper's settings.
+# Run `alfworld-download` first to get the games.
 extends: minesweeper_qwen3_4b
 env: {name: alfworld, workers: 16}
 trial: {turns: 10}
-prompt:  # Every observation of every attempt is shown, and whole.
+prompt:  # The prompt shows every observation of every attempt in full.
   max_tokens: 4096
   history_window: 10
   memory_window: 10

@@ -1,4 +1,5 @@
-# SmolLM2-135M-Instruct on a CPU, with the mask, on the games of `alfworld-download`.
+# SmolLM2-135M-Instruct on ALFWorld, for a CPU.
+# A mask allows only legal actions. Run `alfworld-download` first to get the games.
 extends: minesweeper_smol
 env: {name: alfworld, workers: 2}
 trial: {attempts: 2, turns: 6}

@@ -1,4 +1,5 @@
-# A probe of exploration: a bandit in which two clues have to be combined. From scratch, on a CPU.
+# A tiny model from scratch on the probe Lockers, for a CPU.
+# Lockers tests exploration: the agent has to combine two clues to find the prize.
 extends: signpost_tiny
 env: {name: lockers}
 loss: {entropy_bonus: 1}

@@ -1,4 +1,5 @@
-# A probe of exploration: a maze whose map lies off the path. From scratch, on a CPU.
+# A tiny model from scratch on the probe Maze, for a CPU.
+# Maze tests exploration: the agent has to leave the path to find the map.
 extends: signpost_tiny
 env: {name: maze}
 trial: {turns: 3}

@@ -1,4 +1,4 @@
-# The paper's settings.
+# Qwen3-4B on MineSweeper, with the paper's settings.
 env: {name: minesweeper, size: 6, mines: 3, reward: sparse}
 trial: {attempts: 3, turns: 7, memory: both}
 model: {name: Qwen/Qwen3-4B}
@@ -12,6 +12,6 @@ train:
   steps: 300
   tasks: 16
   trials_per_task: 8
-  minibatch_trials: 4  # about 64 steps
+  minibatch_trials: 4  # These trials have about 64 turns and reflections.
 eval: {tasks: 128, temperature: 0.7, top_k: 20, top_p: 0.8}
 cluster: {auto_detect: true}

@@ -1,4 +1,5 @@
-# minesweeper_tiny with reflections as its only memory. A warm start teaches it to write them.
+# Like minesweeper_tiny, but reflections are the only memory.
+# A warm start teaches the model to write reflections.
 extends: minesweeper_tiny
 trial: {memory: reflections}
 loss: {entropy_bonus: 0.05}

@@ -1,4 +1,5 @@
-# The paper's MineSweeper board, for the small decoder on symbols. Minutes on a CPU.
+# A tiny model from scratch on the paper's 6x6 MineSweeper, for a CPU.
+# Training takes minutes.
 extends: minesweeper_tiny
 env: {size: 6}
 trial: {memory: trajectories}

@@ -1,6 +1,7 @@
-# SmolLM2-135M-Instruct on a CPU. It needs the mask: left alone it hardly ever writes an action.
-# It gives no reasoning, which would use up a short reply and leave every remark empty.
-# Rewards are shaped, because four trials seldom hold a win, and equal scores teach nothing.
+# SmolLM2-135M-Instruct on MineSweeper, for a CPU.
+# The model needs the mask, because it hardly ever writes a valid action without one.
+# Reasoning is off, because it would use up the short replies and leave every remark empty.
+# Rewards are shaped, because four trials seldom include a win, and equal scores teach nothing.
 env: {name: minesweeper, size: 6, mines: 3, reward: shaped}
 trial: {attempts: 3, turns: 7, memory: both}
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -1,8 +1,8 @@
-# SmolLM2-135M-Instruct, cut down for a CPU: a small board, few words, and no room in a reply for
-# more than the action. It is not shown to learn (docs/results.md).
+# SmolLM2-135M-Instruct on 4x4 MineSweeper with short prompts, for a CPU.
+# A reply has room only for the action. This preset has not been shown to learn (docs/results.md).
 extends: minesweeper_smol
 env: {size: 4, mines: 2}
-model: {dtype: bfloat16}  # Take float32 on a CPU that lacks bfloat16 instructions.
+model: {dtype: bfloat16}  # Use float32 on a CPU that lacks bfloat16 instructions.
 prompt:
   reflect_window: 0
   remark_tokens: 16

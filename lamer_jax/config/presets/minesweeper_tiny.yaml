@@ -1,4 +1,5 @@
-# A small decoder, trained from scratch on symbols. Minutes on a CPU, with no download.
+# A tiny model from scratch on 5x5 MineSweeper, for a CPU.
+# The model reads symbols instead of English. Training takes minutes and downloads nothing.
 env: {name: minesweeper, size: 5, mines: 3}
 trial: {attempts: 3, turns: 7, memory: both}
 model:

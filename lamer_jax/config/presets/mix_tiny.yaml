@@ -1,4 +1,5 @@
-# One small decoder for the games of minesweeper_tiny and sokoban_tiny, with the steps of both.
+# One tiny model from scratch on both MineSweeper and Sokoban, for a CPU.
+# Each game gets as many steps as it has in minesweeper_tiny or sokoban_tiny.
 extends: minesweeper_tiny
 optim: {decay_steps: 1000}
 train:

@@ -1,4 +1,5 @@
-# Signpost with reflections as the only memory. The agent invents their code, in minutes on a CPU.
+# Like signpost_tiny, but reflections are the only memory.
+# The agent invents its own code for the reflections. Training takes minutes on a CPU.
 extends: signpost_tiny
 trial: {memory: reflections}
 credit: {signalling_bonus: 10}

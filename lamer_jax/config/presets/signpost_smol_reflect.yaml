@@ -1,3 +1,3 @@
-# The same as signpost_smol, with the model's own reflections as its only memory.
+# Like signpost_smol, but reflections are the only memory.
 extends: signpost_smol
 trial: {memory: reflections}

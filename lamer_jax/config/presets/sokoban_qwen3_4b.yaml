@@ -1,3 +1,4 @@
-# The paper's settings, which differ between the two games only in the game.
+# Qwen3-4B on Sokoban, with the paper's settings.
+# Apart from the game, the paper's settings are the same as for MineSweeper.
 extends: minesweeper_qwen3_4b
 env: {name: sokoban, size: 6, boxes: 2, moves_per_turn: 3}

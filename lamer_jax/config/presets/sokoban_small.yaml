@@ -1,3 +1,4 @@
-# The paper's Sokoban task, with the recipe of minesweeper_small. Minutes on a CPU.
+# A tiny model from scratch on the paper's Sokoban task, for a CPU.
+# The other settings are those of minesweeper_small. Training takes minutes.
 extends: minesweeper_small
 env: {name: sokoban, size: 6, boxes: 2, moves_per_turn: 3}

@@ -1,4 +1,5 @@
-# A small decoder, trained from scratch on symbols. Minutes on a CPU, with no download.
+# A tiny model from scratch on Sokoban, for a CPU.
+# The model reads symbols instead of English. Training takes minutes and downloads nothing.
 extends: minesweeper_tiny
 env: {name: sokoban, size: 6, boxes: 2, moves_per_turn: 3}
 optim: {decay_steps: 600}

@@ -1,12 +1,14 @@
-# A small decoder from scratch, for a text environment or a dataset of yours that lists its actions.
-# Add env.entry, or env.grader and env.data. Token limits are measured.
+# A tiny model from scratch on your text environment or dataset, for a CPU.
+# Set env.entry for an environment, or env.grader and env.data for a dataset.
+# The run measures the token limits at start-up.
+# The environment or dataset must list its legal actions.
 trial: {attempts: 3, memory: trajectories}
 model:
   name: scratch
   scratch: {layers: 2, width: 64, heads: 4, mlp: 64}
 prompt: {remark_tokens: 8, feedback_tokens: 32}
 reply: {max_tokens: 24, reflection_tokens: 8, reasoning: false, mask: legal}
-credit: {invalid_penalty: 0.05}  # for wins of 1
+credit: {invalid_penalty: 0.05}  # This suits a win that pays 1.
 loss: {entropy_bonus: 0.01}
 optim: {learning_rate: 1e-3}
 train:

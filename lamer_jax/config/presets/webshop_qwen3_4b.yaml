@@ -1,4 +1,5 @@
-# The paper's settings. Set env.data to the folder of WebShop's files.
+# Qwen3-4B on WebShop, with the paper's settings.
+# Set env.data to the folder of WebShop's files.
 extends: minesweeper_qwen3_4b
 env: {name: webshop, goals: synthetic, nouns: spacy}
 trial: {turns: 12}

@@ -1,5 +1,6 @@
-# SmolLM2-135M-Instruct on a CPU, with the mask. Set env.data to the folder of WebShop's files.
-# It checks a setup: the model is too small to shop, even with the raw score as its reward.
+# SmolLM2-135M-Instruct on WebShop, for a CPU.
+# Set env.data to the folder of WebShop's files. Use this preset only to check your setup. The model
+# is too small to learn to shop, even with a mask and with the raw score as its reward.
 extends: minesweeper_smol
 env: {name: webshop, nouns: rule, reward: shaped}
 trial: {attempts: 2, turns: 4}

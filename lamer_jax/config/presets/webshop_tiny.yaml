@@ -1,4 +1,5 @@
-# A small decoder, trained from scratch in a synthetic shop. Minutes on a CPU, with no download.
+# A tiny model from scratch in a synthetic WebShop, for a CPU.
+# Training takes minutes and downloads nothing.
 env: {name: webshop, products: 30, nouns: rule, reward: shaped}
 trial: {attempts: 3, turns: 6, memory: both}
 model:
@@ -17,7 +18,7 @@ reply: {max_tokens: 3, reflection_tokens: 3, reasoning: false, mask: legal, trie
 loss: {entropy_bonus: 0.03}
 optim: {learning_rate: 1e-3, decay_steps: 700}
 train:
-  steps: 300  # It goes on improving up to 600.
+  steps: 300  # The model keeps improving up to step 600.
   tasks: 8
   trials_per_task: 8
   minibatch_trials: 16
