@@ -10,38 +10,43 @@ from lamer_jax.config.section import Code, Count, Section, Text, setting
 
 # The keys that several kinds have.
 _NAME = (
-    "The games `minesweeper` and `sokoban`, the probes `signpost`, `lockers` and `maze`, the "
-    "text environments `webshop` and `alfworld`, the suites `gem` and `textarena`, a "
-    "`dataset` with a grader, or `custom`: a game or text environment of your own."
+    "The environment to play. The built-in games are `minesweeper` and `sokoban`. The probes "
+    "`signpost`, `lockers` and `maze` are small games that test exploration. The built-in text "
+    "environments are `webshop` and `alfworld`, and the suites of text games `gem` and "
+    "`textarena`. Use `dataset` for questions with a grader, and `custom` for your own class."
 )
 _SIZE = setting(
-    6, "Rows and columns, Sokoban's outer wall included. Smaller levels of a file are padded to it."
+    6,
+    "The number of rows and columns of the board. In Sokoban, the size includes the outer wall, "
+    "and smaller levels from a file are padded to this size.",
 )
 _REWARD = setting(
     "sparse",
-    "`sparse`: 10 for a win. `shaped`: also the game's smaller rewards, and for an invalid "
-    "reply −1 in MineSweeper, −0.1 in Sokoban; in WebShop, the score of a purchase that does "
-    "not win.",
+    "Whether rewards are `sparse` or `shaped`. Sparse rewards pay 10 for a win and nothing else. "
+    "Shaped rewards add the game's smaller rewards, and an invalid reply then earns −1 in "
+    "MineSweeper and −0.1 in Sokoban. In WebShop, they pay the score of a purchase that does not "
+    "win.",
 )
 _DATA = setting(
     None,
-    "WebShop's or ALFWorld's files, or a dataset's JSONL, CSV or Parquet file. Looked for like "
-    "`env.levels`.",
+    "The path to the data of WebShop, ALFWorld or a dataset. A dataset is a JSONL, CSV or Parquet "
+    "file.",
 )
 _ID = setting(
     None,
-    "`gem` and `textarena`: the game, by the package's name for it. `dataset`: in place of "
-    "`env.data`, what Hugging Face's `load_dataset` is to load.",
+    "The name of a GEM or TextArena game, or of a Hugging Face dataset. Give a game the name that "
+    "its package uses, such as `game:GuessTheNumber-v0`. The name of a dataset is passed to "
+    "`load_dataset`, and takes the place of `env.data`.",
 )
 _VERSION = setting(
     2,
-    "Datasets, suites and level files: 1 gives the tasks and splits of lamer-jax 0.2.0. The "
-    "runs that it has stored keep those.",
+    "The version of the tasks and splits of a dataset, a suite or a level file. Version 1 is that "
+    "of lamer-jax 0.2.0. Runs that were stored by that release keep version 1.",
 )
 _ARGS = setting(
     PlainMapping(),
-    "`custom` and the suites: the game's keyword arguments, as a mapping of plain values. "
-    "`dataset`: those of `load_dataset`. An override may set one, as `env.args.NAME`.",
+    "Keyword arguments for your own class, a suite's game or `load_dataset`. The arguments are a "
+    "mapping of plain values. A flag can set a single argument, as in `--config.env.args.doors=7`.",
 )
 
 Size = Annotated[int, Field(ge=2, le=32)]
@@ -55,7 +60,7 @@ class MineSweeperConfig(Section):
     name: Literal["minesweeper"] = setting("minesweeper", _NAME)
     size: Size = _SIZE
     reward: Reward = _REWARD
-    mines: Count = setting(3, "MineSweeper: 1 to size² − 2.")
+    mines: Count = setting(3, "The number of mines in MineSweeper, from 1 to size² − 2.")
 
 
 class SokobanConfig(Section):
@@ -64,17 +69,16 @@ class SokobanConfig(Section):
     name: Literal["sokoban"] = "sokoban"
     size: Size = _SIZE
     reward: Reward = _REWARD
-    boxes: Count = setting(2, "Generated Sokoban levels: how many boxes.")
-    min_solution: Count = setting(
-        5, "Generated Sokoban levels: the fewest moves in a shortest solution."
+    boxes: Count = setting(2, "The number of boxes in a generated Sokoban level.")
+    min_solution: Count = setting(5, "The fewest moves that a generated Sokoban level may need.")
+    max_solution: Count = setting(21, "The most moves that a generated Sokoban level may need.")
+    max_moves: Count = setting(30, "The maximum number of moves in a Sokoban attempt.")
+    moves_per_turn: Annotated[int, Field(ge=1, le=3)] = setting(
+        3, "The number of moves in a Sokoban turn, from 1 to 3."
     )
-    max_solution: Count = setting(21, "And the most.")
-    max_moves: Count = setting(30, "Sokoban: moves in an attempt.")
-    moves_per_turn: Annotated[int, Field(ge=1, le=3)] = setting(3, "Sokoban: 1 to 3.")
     levels: Text | None = setting(
         None,
-        "Sokoban: a level file, in place of generated levels. Looked for beside the config file, "
-        "then in the current folder.",
+        "A file of Sokoban levels to play instead of generated levels.",
     )
     version: Version = _VERSION
 
@@ -83,7 +87,8 @@ class SokobanConfig(Section):
         for key in ("boxes", "min_solution", "max_solution"):
             if self.levels and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(
-                    f"{key} has no effect on the levels of a file: remove it, or use another preset"
+                    f"{key} has no effect on the levels of a file (env.levels). Remove env.{key}, "
+                    "or use a preset that does not set it"
                 )
         return self
 
@@ -92,9 +97,13 @@ class SignpostConfig(Section):
     """The settings of the probe Signpost."""
 
     name: Literal["signpost"] = "signpost"
-    doors: Annotated[int, Field(ge=2, le=10)] = setting(6, "Signpost: 2 to 10.")
+    doors: Annotated[int, Field(ge=2, le=10)] = setting(
+        6, "The number of doors in Signpost, from 2 to 10."
+    )
     sign_doors: Count = setting(
-        1, "Signpost: how many doors the sign names, of which one is right. It must divide `doors`."
+        1,
+        "How many doors the sign names in Signpost. One of the named doors has the prize. The "
+        "number must divide `env.doors`.",
     )
 
 
@@ -109,15 +118,20 @@ class HostConfig(Section):
 
     name: str
     workers: Annotated[int, Field(ge=0, le=1024)] = setting(
-        0, "Text environments: worker processes for each training process.", adjustable=True
+        0,
+        "How many worker processes run a text environment. Each training process starts this many "
+        "[workers](text-environments.md#workers-and-failures). With 0, the training process runs "
+        "the environment itself.",
+        adjustable=True,
     )
     timeout: Annotated[float, Field(gt=0, le=86_400)] = setting(
         60.0,
-        "Seconds for one observation, with any construction, reset and replay that it needs.",
+        "How many seconds a text environment may take for one observation. The time includes any "
+        "construction, reset and replay that the observation needs.",
         adjustable=True,
     )
     max_failures: Count = setting(
-        8, "Failed trials in one batch that stop the run.", adjustable=True
+        8, "How many failed trials in one batch stop the run.", adjustable=True
     )
 
 
@@ -127,23 +141,34 @@ class WebShopConfig(HostConfig):
     name: Literal["webshop"] = "webshop"
     data: Text | None = _DATA
     reward: Reward = _REWARD
-    goals: Literal["synthetic", "human"] = setting("synthetic", "WebShop: `synthetic` or `human`.")
+    goals: Literal["synthetic", "human"] = setting(
+        "synthetic", "Whether WebShop uses its `synthetic` or its `human` goals."
+    )
     nouns: Literal["spacy", "rule"] | None = setting(
-        None, "WebShop: `spacy` or `rule`. It has to be set."
+        None,
+        "How WebShop's reward finds the nouns in a product's title. WebShop requires this key. "
+        "Set it to `spacy` to compare with published scores, or to `rule`, which needs no further "
+        "package.",
     )
     split_by: Literal["goal", "product"] = setting(
-        "goal", "WebShop: what is held out, `goal` or `product`."
+        "goal", "Whether WebShop holds out tasks by `goal` or by `product`."
     )
     products: Annotated[int, Field(ge=1, le=2**21)] | None = setting(
-        None, "WebShop: the size of a synthetic catalogue, in place of `env.data`."
+        None, "The size of a synthetic WebShop catalogue to use instead of `env.data`."
     )
 
     @pydantic.model_validator(mode="after")
     def _is_complete(self) -> Self:
         if self.nouns is None:
-            raise ValueError("webshop needs a noun tagger: set env.nouns to spacy or rule")
+            raise ValueError(
+                "webshop needs a way to find the nouns in a title, so set env.nouns to spacy or "
+                "rule"
+            )
         if self.data and self.products:
-            raise ValueError("products makes up a catalogue: set it to null to use env.data")
+            raise ValueError(
+                "products asks for a synthetic catalogue, but env.data is also set. Set "
+                "env.products to null to use env.data"
+            )
         return self
 
 
@@ -153,7 +178,9 @@ class ALFWorldConfig(HostConfig):
     name: Literal["alfworld"] = "alfworld"
     data: Text | None = _DATA
     train_on: Literal["train", "valid_seen"] = setting(
-        "train", "ALFWorld: or `valid_seen`, for a copy without the training games."
+        "train",
+        "The folder of ALFWorld games to train on. Use `valid_seen` instead of `train` if your "
+        "copy of the data lacks the training games.",
     )
 
 
@@ -169,7 +196,9 @@ class SuiteConfig(HostConfig):
     def _names_a_game(self) -> Self:
         if self.id is None:
             example = "game:GuessTheNumber-v0" if self.name == "gem" else "GuessTheNumber-v0"
-            raise ValueError(f"{self.name} needs a game: set env.id to one such as {example}")
+            raise ValueError(
+                f"{self.name} needs a game. Set env.id to the name of one, such as {example}"
+            )
         return self
 
 
@@ -180,16 +209,21 @@ class DatasetConfig(HostConfig):
     data: Text | None = _DATA
     id: Text | None = _ID
     grader: Code | None = setting(
-        None, "`dataset`: the grader, as `module:function`. Setting it sets `env.name` too."
+        None,
+        "The function that grades a dataset's answers, as `module:function`. Setting this key "
+        "also sets `env.name` to `dataset`.",
     )
-    question: Text = setting("question", "`dataset`: the field of a row that the agent is shown.")
+    question: Text = setting("question", "The field of a dataset's row that the agent is shown.")
     group_by: Text | None = setting(
         None,
-        "`dataset`: rows with the same value in this field are one task, and share a split. `null` "
-        "groups rows that ask the same question.",
+        "The field that decides which rows of a dataset are the same task. Rows with the same "
+        "value in this field are always in the same split. With `null`, rows that ask the same "
+        "question are one task.",
     )
     has_wins: bool = setting(
-        True, "`dataset`: set it to `false` if answers are only scored, and none counts as right."
+        True,
+        "Whether an answer to a dataset's question can count as right. Set this key to `false` if "
+        "answers only get a score.",
     )
     version: Version = _VERSION
     args: PlainMapping = _ARGS
@@ -197,14 +231,20 @@ class DatasetConfig(HostConfig):
     @pydantic.model_validator(mode="after")
     def _is_complete(self) -> Self:
         if self.grader is None:
-            raise ValueError("dataset needs a grader: set env.grader to module:function")
+            raise ValueError(
+                "a dataset needs a grader. Set env.grader to your function, written as "
+                "module:function"
+            )
         if (self.data is None) == (self.id is None):
             raise ValueError(
-                "dataset needs its rows: set either env.data to a file, or env.id to a "
-                "Hugging Face dataset"
+                "a dataset needs exactly one source of rows. Set either env.data to a file, or "
+                "env.id to a Hugging Face dataset"
             )
         if self.data and self.args:
-            raise ValueError("args are for the dataset of env.id, and no file: remove them")
+            raise ValueError(
+                "args are for the dataset of env.id, and do not apply to the file in env.data. "
+                "Remove env.args"
+            )
         return self
 
 
@@ -213,14 +253,19 @@ class CustomConfig(HostConfig):
 
     name: Literal["custom"] = "custom"
     entry: Text | None = setting(
-        None, "`custom`: the class, as `module:Class`. Setting it sets `env.name` too."
+        None,
+        "The class of your own environment, as `module:Class`. Setting this key also sets "
+        "`env.name` to `custom`.",
     )
     args: PlainMapping = _ARGS
 
     @pydantic.model_validator(mode="after")
     def _names_a_class(self) -> Self:
         if self.entry is None:
-            raise ValueError("custom needs its class: set env.entry to module:Class")
+            raise ValueError(
+                "a custom environment needs its class. Set env.entry to your class, written as "
+                "module:Class"
+            )
         return self
 
 

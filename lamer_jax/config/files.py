@@ -45,15 +45,18 @@ def load_by_method(source: str) -> dict[str, dict[str, str | None]]:
     """Reads a YAML file that has overrides under the name of each method."""
     path: Any = bucket_path(source) or Path(source).expanduser()
     if not path.exists() or path.is_dir():
-        raise LamerError(f"{source} is not a file. Give the tuned.yaml that the study tune wrote.")
+        raise LamerError(
+            f"{source} is not a file. Give the tuned.yaml that `lamer study tune` wrote."
+        )
     by_method = {}
     for name, node in read_mapping(path).value:
         method = str(name.value)
         origin = f"{path}, line {name.start_mark.line + 1}"
         if method not in METHODS or method in by_method or not isinstance(node, yaml.MappingNode):
             raise LamerError(
-                f"{origin} must name a method, once, with settings under it, like "
-                f"`gigpo: {{optim.learning_rate: 1e-3}}`. The methods are {', '.join(METHODS)}."
+                f"{origin} must name a method and give its settings, like `gigpo: "
+                "{optim.learning_rate: 1e-3}`. Each method may appear only once. The methods "
+                f"are {', '.join(METHODS)}."
             )
         by_method[method] = {key: value for key, (value, _) in of_node(node, path).items()}
         forbidden = by_method[method].keys() & {"seed", "method", "extends"}

@@ -9,12 +9,15 @@ from lamer_jax.config.yaml_text import typed
 from lamer_jax.errors import LamerError
 
 ADDRESS = {
-    "coordinator": "On many hosts: HOST:PORT of process 0.",
-    "processes": "How many processes there are.",
-    "process_id": "This one's number, from 0.",
+    "coordinator": "For a run on several hosts, the address of process 0, as HOST:PORT.",
+    "processes": "For a run on several hosts, the total number of processes.",
+    "process_id": "For a run on several hosts, the number of this process, counting from 0.",
 }
 _REPEATABLE = ("vary",)
-_CONFIG = "A preset or a YAML file. --config.KEY=VALUE overrides a key; `lamer keys` lists them."
+_CONFIG = (
+    "The name of a preset, or the path of a YAML file. Add --config.KEY=VALUE to override a key. "
+    "`lamer presets` lists the presets, and `lamer keys` lists the keys."
+)
 
 
 class HelpWanted(Exception):
@@ -26,7 +29,10 @@ def with_trust(options: flags.FlagValues) -> flags.FlagValues:
 
     Every command that can import the code that a workdir names needs this flag.
     """
-    meaning = "Run the code that a workdir's config names, although you have never run it here."
+    meaning = (
+        "Allow the code that a workdir's config names, such as a grader, to run even if you have "
+        "never run it on this machine."
+    )
     flags.DEFINE_bool("trust_remote_code", False, meaning, flag_values=options)
     return options
 

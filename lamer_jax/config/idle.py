@@ -85,7 +85,7 @@ def _idle_keys(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
     if config.method in PROMPTING_METHODS:
         yield _TRAINING_KEYS, f"{config.method} does not train"
     if not isinstance(config.env, HostConfig):
-        yield _TEXT_ENVIRONMENT_KEYS, f"{config.env.name} is no text environment"
+        yield _TEXT_ENVIRONMENT_KEYS, f"{config.env.name} is not a text environment"
     if config.reply.mask != "legal":
         yield ("reply.trie_tokens",), "reply.mask is not legal"
     if not trial.reflects:
@@ -103,7 +103,10 @@ def _idle_keys(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
     if trial.attempts == 1:
         yield ("trial.schedule",), "trial.attempts is 1"
     if config.env.name != "sokoban" or config.model.from_scratch:
-        yield ("prompt.wording.dead_end",), "only Sokoban in English has that text"
+        yield (
+            ("prompt.wording.dead_end",),
+            "that text appears only when a pretrained model plays Sokoban",
+        )
     if trial.turns == 1:
         yield ("prompt.history_window",), "trial.turns is 1"
     if trial.turns == 1 and built_in_advantages:
@@ -146,12 +149,15 @@ def idle_in_evaluation(key: str, restored: bool, credited: bool) -> str | None:
     are kept with their returns and advantages.
     """
     if key.startswith("log.trials"):
-        return "To keep an evaluation's trials, give --out, or in Python out=, a Parquet file."
+        return (
+            "To save an evaluation's trials, name a Parquet file with --out, or with out= in "
+            "Python."
+        )
     if key.startswith(_EVALUATION_KEYS) or (key.startswith(_STEP_0_KEYS) and not restored):
         return None
     if key == "eval.table_prompts" and not credited:
-        return "It changes only the table that --out writes."
+        return "The key changes only the table of trials that --out writes."
     if key.startswith("credit.") and not credited and key != "credit.estimator":
-        return "It changes only the returns and advantages of trials that are kept."
+        return "The key changes only the returns and advantages of trials that are saved."
     training = ("log.", "checkpoint.", "optim.", "loss.", "train.", "eval.every", "trial.shared")
-    return "It is for training." if key.startswith(training) else None
+    return "The key applies only to training." if key.startswith(training) else None

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +10,12 @@ from pydantic.fields import FieldInfo
 
 from lamer_jax.config import Config, mix
 from lamer_jax.config.games import GAMES
+from lamer_jax.config.introductions import INTRODUCTIONS
 from lamer_jax.config.mapping import PlainMapping
 from lamer_jax.config.section import Section
 from lamer_jax.errors import LamerError
+
+_LINE_WIDTH = 120  # of the paragraphs that `markdown` writes
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
@@ -81,24 +85,46 @@ def suggest(word: str, known: list[str], cutoff: float = 0.6) -> str:
 
 
 def markdown() -> str:
-    """Returns a Markdown table for each section, with the default and meaning of every key."""
-    tables = []
+    """Returns the reference of all keys in Markdown, with a heading and a table for each section.
+
+    A table holds the first sentence of each description. The rest follows below the table.
+    """
+    blocks = []
     top_level_first = sorted(KEYS, key=lambda key: "." in key)
-    for title, keys in itertools.groupby(top_level_first, _section_title):
-        head = [f"### {title}\n", "| key | default | meaning |", "|---|---|---|"]
-        rows = [_table_row(key) for key in keys]
-        tables.append("\n".join([*head, *rows]))
-    return "\n\n".join(tables) + "\n"
+    for section, keys in itertools.groupby(top_level_first, _section_of):
+        blocks += _section_blocks(section, list(keys))
+    return "\n\n".join(blocks) + "\n"
 
 
-def _section_title(key: str) -> str:
-    section, dot, _ = key.partition(".")
-    return section if dot else "The top level"
+def _section_of(key: str) -> str:
+    """Returns the innermost section that holds a key, or "" for a key of the top level."""
+    section, _, _ = key.rpartition(".")
+    return section
 
 
-def _table_row(key: str) -> str:
-    mark = "† " if key in ADJUSTABLE else ""
-    return f"| `{key}` | `{_as_yaml(DEFAULTS[key])}` | {mark}{KEYS[key].description} |"
+def _section_blocks(section: str, keys: list[str]) -> list[str]:
+    """Returns a section's heading, its introduction, its table, and the notes on its keys."""
+    level = "####" if "." in section else "###"
+    heading = f"{level} {section or 'The top level'}"
+    rows = ["| key | default | meaning |", "|---|---|---|"]
+    notes = []
+    for key in keys:
+        summary, details = _split_description(key)
+        mark = "† " if key in ADJUSTABLE else ""
+        rows.append(f"| `{key}` | `{_as_yaml(DEFAULTS[key])}` | {mark}{summary} |")
+        if details:
+            notes.append(_wrapped(f"**`{key}`.** {details}"))
+    return [heading, _wrapped(INTRODUCTIONS[section]), "\n".join(rows), *notes]
+
+
+def _split_description(key: str) -> tuple[str, str]:
+    """Returns the first sentence of a key's description, and the rest, which may be empty."""
+    first, _, rest = str(KEYS[key].description).partition(". ")
+    return first.removesuffix(".") + ".", rest
+
+
+def _wrapped(paragraph: str) -> str:
+    return textwrap.fill(paragraph, _LINE_WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
 def _as_yaml(value: object) -> str:

@@ -94,8 +94,8 @@ def _without_other_games(settings: Settings) -> Settings:
             kept[key] = (text, key_origin)
         elif not _text_equals(text, DEFAULTS[key]):
             raise LamerError(
-                f"In env, {key.removeprefix('env.')} has no effect on {game}: remove it, or use "
-                "another preset."
+                f"In env, {key.removeprefix('env.')} has no effect on {game}. Remove {key}, or use "
+                "a preset that does not set it."
             )
     return kept
 
@@ -116,7 +116,10 @@ def _with_overlays(layers: list[Settings]) -> Iterator[Settings]:
     for layer in layers:
         name, origin = layer.get("overlay", (None, ""))
         if name not in (None, "release"):
-            raise LamerError(f"overlay is {name!r} in {origin}, but the only one is release.")
+            raise LamerError(
+                f"overlay is {name!r} in {origin}, but there is no such overlay: the only one is "
+                "release."
+            )
         if name and final["overlay"]:
             method_keys = METHODS.get(final.get("method") or "", {})
             game = GAMES.get(final.get("env.name") or DEFAULTS["env.name"])

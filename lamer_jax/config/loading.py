@@ -46,13 +46,17 @@ def refuse_idle(config: Config, keys: Iterable[str]) -> None:
                 for name, env_config in configs.items()
                 if key not in _entry_settings(config, name)
             ]
-            reason = why_idle(inheriting, key) if inheriting else "every environment has its own"
+            reason = (
+                why_idle(inheriting, key)
+                if inheriting
+                else "every environment has its own value for it"
+            )
         elif entry_name in configs:
             reason = why_idle([configs[entry_name]], entry_key)
         else:
             reason = None
         if reason:
-            raise LamerError(f"{key} has no effect, as {reason}. Remove it.")
+            raise LamerError(f"{key} has no effect, because {reason}. Remove the key.")
 
 
 def check_stored_code(
@@ -172,7 +176,10 @@ def check_for_evaluation(overrides: Mapping[str, Any], restored: bool, credited:
     """
     for key in overrides:
         if key.startswith("sampling."):
-            raise LamerError(f"{key} is for training. Use {key.replace('sampling', 'eval')}.")
+            raise LamerError(
+                f"{key} applies only to training. Use {key.replace('sampling', 'eval')} for an "
+                "evaluation."
+            )
         reason = idle_in_evaluation(key, restored, credited)
         if reason:
-            raise LamerError(f"{key} has no effect here. {reason} Remove it.")
+            raise LamerError(f"{key} has no effect on this evaluation. {reason} Remove the key.")

@@ -63,8 +63,9 @@ def read(key: str, text: str | None, game: str = "") -> tuple[Entry, ...]:
         name = settings.pop("name", None) or settings.get("env.name") or game
         if not re.fullmatch(r"[\w-]{1,40}", name, re.ASCII) or name == "loss":
             raise LamerError(
-                f"{key} has the name {name!r}, which cannot be part of a metric's. Use up to 40 "
-                "ASCII letters, digits, _ and -, but not loss."
+                f"An entry of {key} has the name {name!r}, which cannot be part of a metric's "
+                "name. Use up to 40 ASCII letters, digits, _ and -, but not loss, which is "
+                "reserved."
             )
         weight = _parse_weight(settings.pop("weight", 1), name) if key == MIX else ()
         for setting in settings:
@@ -83,15 +84,19 @@ def check(mix: Sequence[Entry], suites: Sequence[Entry]) -> None:
     names = [entry.name for entry in (*mix, *suites)]
     if len(names) > MOST_ENTRIES:
         raise LamerError(
-            f"{MIX} and {SUITES} have {len(names)} entries, and the limit is {MOST_ENTRIES}. Each "
-            "is compiled by itself: let one environment draw among its variants."
+            f"{MIX} and {SUITES} have {len(names)} entries, but the limit is {MOST_ENTRIES}, "
+            "because each entry is compiled separately. Combine variants into one environment that "
+            "draws among them."
         )
     for name in names:
         if names.count(name) > 1:
             raise LamerError(f"Two environments are called {name}. Give each a name of its own.")
     for step in sorted({max(step, 1) for entry in mix for step, _ in entry.weight}):
         if not any(entry.weight_at(step) for entry in mix):
-            raise LamerError(f"Every weight of {MIX} is 0 at step {step}. Raise one.")
+            raise LamerError(
+                f"Every weight of {MIX} is 0 at step {step}. Give at least one environment a "
+                "positive weight at that step."
+            )
 
 
 def about(name: str, text: str) -> str:
@@ -110,7 +115,7 @@ def choose(names: Sequence[str], name: str | None) -> str:
         return names[0]
     if name not in names:
         known = ", ".join(filter(None, names))
-        fix = f"Choose from {known}" if known else "It has only one: leave that out"
+        fix = f"Choose from {known}" if known else "It has only one environment, so do not name any"
         raise LamerError(f"This run has no environment {name!r}. {fix}.")
     return name
 
@@ -151,8 +156,8 @@ def _parse_weight(given: Any, name: str) -> tuple[tuple[int, float], ...]:
     numbers = [*weights.keys(), *weights.values()]
     if not weights or not all(0 <= number < math.inf for number in numbers):
         raise LamerError(
-            f"The weight of {name} in {MIX} is {given}. Give a number from 0, or such numbers by "
-            "step, like {1: 0, 200: 1}."
+            f"The weight of {name} in {MIX} is {given}, which is not valid. Give a number from 0 "
+            "upwards, or a mapping from steps to such numbers, like {1: 0, 200: 1}."
         )
     return tuple(sorted(weights.items()))
 

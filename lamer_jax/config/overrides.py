@@ -181,8 +181,9 @@ def _check_mix(config: Config, layers: list[Settings], overrides: Mapping[str, A
         game = settings.get("env.name", config.env.name)
         if overlay and GAMES[game].release != GAMES[config.env.name].release:
             raise LamerError(
-                f"overlay stands for the settings of {config.env.name}, and {name} in {mix.MIX} "
-                "would need others. Remove it, and give each environment its keys."
+                f"overlay applies the settings for {config.env.name}, but {name} in {mix.MIX} "
+                "would need others. Remove overlay, and set its keys in each environment of the "
+                "mix."
             )
 
 
@@ -199,8 +200,9 @@ def _entry_layer(config: Config, key: str, value: Any) -> Settings:
     entries = {entry.name: entry.as_written() for entry in config.get(list_key)}
     if name not in entries or not setting:
         raise LamerError(
-            f"{key} names no key of an environment of {list_key}. Write {list_key}.NAME.KEY, with "
-            f"one of its names: {', '.join(entries) or 'it has none'}."
+            f"{key} does not name a key of an environment in {list_key}. Write "
+            f"{list_key}.NAME.KEY, where NAME is one of the names in that list: "
+            f"{', '.join(entries) or 'it has none'}."
         )
     if setting == "weight" and str(value).startswith("{"):
         # Weights by step are YAML. Parse them as the weight of a list with one entry.
@@ -238,6 +240,9 @@ def validated(config: Config) -> Config:
         config = Config.model_validate(config.model_dump())
     except pydantic.ValidationError as error:
         key, cause = first_problem(error)
-        raise LamerError(f"In {key or 'the config'}, {cause}. Or use load_config.") from None
+        raise LamerError(
+            f"In {key or 'the config'}, {cause}. You can also make the config with load_config, "
+            "which fills in the keys that depend on each other."
+        ) from None
     mix.check(config.train.mix, config.eval.suites)
     return config

@@ -134,7 +134,7 @@ def _as_node(key: str, given: Any) -> yaml.Node | None:
 def _text(key: str, node: yaml.Node, origin: str) -> str | None:
     """Returns the text of a scalar node, or None for null. Any other node is an error."""
     if not isinstance(node, yaml.ScalarNode):
-        raise LamerError(f"{key} ({origin}) takes a single value.")
+        raise LamerError(f"{key} ({origin}) takes a single value, not a list or a mapping.")
     return None if _is_empty(node) else node.value
 
 
@@ -182,7 +182,9 @@ def _find_moved(key: str, old_path: Path, config_file: Path) -> str:
             candidate = folder.joinpath(*old_path.parts[start:])
             required = candidate / "config.json" if key == "model.name" else candidate
             if required.exists() and candidate not in config_file.parents:
-                console.say_once(f"{key}: {old_path} is gone, so {candidate} is taken.")
+                console.say_once(
+                    f"{key}: {old_path} no longer exists, so {candidate} is used instead."
+                )
                 return str(candidate)
     return str(old_path)
 

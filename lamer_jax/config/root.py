@@ -47,13 +47,16 @@ class Config(Section):
     """A whole experiment. `lamer keys` describes every key."""
 
     seed: Seed = setting(
-        0, "Seeds the weights of a model from scratch, the training tasks and all sampling."
+        0,
+        "The random seed of the run. The seed decides the training tasks, all sampling, and the "
+        "initial weights of a model from scratch.",
     )
     method: Method = setting(
         "lamer",
-        "`lamer`; the RL baselines `gigpo`, `grpo`, `rloo`, `ppo` and `memory_rl`; or "
-        "`zero_shot`, `react` and `reflexion`, which do not train. A baseline sets the keys that "
-        "define it.",
+        "The method to run, which is LaMer or a baseline. The values are `lamer`, the RL "
+        "baselines `gigpo`, `grpo`, `rloo`, `ppo` and `memory_rl`, and the prompting baselines "
+        "`zero_shot`, `react` and `reflexion`, which do not train. A baseline [sets the keys that "
+        "define it](#methods-and-the-authors-settings).",
     )
     env: EnvConfig = MineSweeperConfig()
     trial: TrialConfig = TrialConfig()
@@ -73,8 +76,8 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     unset: str = setting(
         " ".join(ADAPTED),
-        "Filled in for you: the token limits and other keys that nobody has set, and whose values "
-        "the run may therefore choose.",
+        "The keys whose values the run may choose. This list is filled in for you. A key leaves "
+        "the list when you or a preset set that key.",
         adjustable=True,
     )
 
@@ -143,31 +146,39 @@ class Config(Section):
             actual = getattr(getattr(self, name), field)
             if actual != value:
                 raise ValueError(
-                    f"method {self.method} has {key} {value}, not {actual}: remove that key, or "
-                    "set method to lamer, which leaves every key free"
+                    f"method {self.method} has {key} {value}, not {actual}. Remove {key}, or set "
+                    "method to lamer, which accepts any value of that key"
                 )
         if self.reply.force_tags and self.model.from_scratch:
-            raise ValueError("a model from scratch has its tags in its actions: remove force_tags")
+            raise ValueError(
+                "reply.force_tags cannot be used with a model from scratch, whose action tokens "
+                "already include the tags. Remove reply.force_tags"
+            )
         if self.model.thinking and (self.reply.force_tags or self.warm_steps):
             raise ValueError(
-                "model.thinking comes first in a reply, and neither reply.force_tags nor "
-                "train.warm_start leaves room for it: remove one"
+                "model.thinking puts a thinking block at the start of a reply, and neither "
+                "reply.force_tags nor train.warm_start leaves room for that block. Turn off "
+                "model.thinking, or remove the other setting"
             )
         if self.method in PROMPTING_METHODS and not self.eval.every:
-            raise ValueError(f"method {self.method} is only evaluated: set eval.every above 0")
+            raise ValueError(
+                f"method {self.method} does not train and is only evaluated, but evaluation is "
+                "turned off. Set eval.every above 0"
+            )
         if self.trial.branches and self.train.filter in HOOKS["train.filter"].built_in:
             raise ValueError(
                 f"train.filter {self.train.filter} would drop every task whose shared first "
-                "attempt wins, and so train only on those that fail: remove one of the two"
+                "attempt wins, so the run would train only on tasks whose first attempt fails. "
+                "Remove train.filter or trial.shared_first_attempt"
             )
         if self.prompt.version == 1 and not self.trial.ends_at_a_win:
             raise ValueError(
-                "prompt.version 1 cannot tell of an attempt that was won: set it to 2, or leave "
-                "trial.schedule at until_win"
+                "prompt.version 1 cannot tell of an attempt that was won, but trial.schedule may "
+                "continue after a win. Set prompt.version to 2, or trial.schedule to until_win"
             )
         if self.eval.memory != "own" and not self.trial.remembers:
             raise ValueError(
-                f"eval.memory is {self.eval.memory}, but this agent has no memory: remove that "
-                "key, or use a method that has one, with several attempts"
+                f"eval.memory is {self.eval.memory}, but this agent has no memory. Remove "
+                "eval.memory, or use a method with a memory and more than one attempt"
             )
         return self

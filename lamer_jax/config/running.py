@@ -25,16 +25,19 @@ class RolloutConfig(Section):
 
     lanes: CountOrAuto = setting(
         "auto",
-        "Sequences that each replica decodes at once. The KV cache grows with it. See "
-        "[sizes](#speed-and-memory).",
+        "The number of sequences that each replica decodes at once. The KV cache grows in "
+        "proportion to the number of lanes.",
         adjustable=True,
     )
     prefill_lanes: CountOrAuto = setting(
         "auto",
-        "Rows in one prefill pass. A lane that lacks many tokens takes several.",
+        "The number of rows in one prefill pass. A lane takes several rows if its prompt has many "
+        "tokens that are not yet in the KV cache.",
         adjustable=True,
     )
-    prefill_tokens: CountOrAuto = setting("auto", "Tokens in each row.", adjustable=True)
+    prefill_tokens: CountOrAuto = setting(
+        "auto", "The number of tokens in each row of a prefill pass.", adjustable=True
+    )
 
     @property
     def at_once(self) -> int:
@@ -47,38 +50,53 @@ class EvalConfig(Section):
 
     every: CountOrZero | None = setting(
         10,
-        "Step 0 and the last step are evaluated too. With `null` or 0, no step is.",
+        "The number of training steps between evaluations. Step 0 and the last step are also "
+        "evaluated. `null` or 0 turns off all evaluation during training.",
         adjustable=True,
     )
     tasks: Count = setting(
         128,
-        "How many tasks to evaluate. A generated game draws them at random. If the split is a list "
-        "of fewer tasks, the number is rounded down to a multiple of those, so all count alike.",
+        "How many tasks to evaluate. A generated game draws them at random. If the split is a "
+        "list with fewer tasks, the number is rounded down so that every task is played equally "
+        "often. For example, with a split of 100 tasks, 256 becomes 200.",
     )
-    trials_per_task: Count = setting(1, "Above 1, `eval/diversity` is reported.")
+    trials_per_task: Count = setting(
+        1,
+        "The number of trials on each task. With more than one trial, the evaluation also reports "
+        "`eval/diversity`.",
+    )
     memory: Literal["own", "blank", "swapped"] = setting(
         "own",
-        "What is shown of earlier attempts: the trial's `own`, nothing (`blank`), or another "
-        "task's (`swapped`).",
+        "Whose earlier attempts a trial is shown. `own` shows the trial's own attempts, `blank` "
+        "shows none, and `swapped` shows the attempts on another task. Compare their scores to "
+        "see whether the agent uses its memory.",
     )
     split: Literal["test", "validation", "all"] = setting(
         "test",
-        "Tune on `validation`, and report `test`. `all` includes training tasks: use it for a "
-        "level file that was not trained on.",
+        "The split from which the tasks are drawn. Tune on `validation`, and report the scores on "
+        "`test`. `all` includes the training split, so use it for a level file that the model was "
+        "not trained on.",
     )
     table_prompts: bool = setting(
-        False, "Add each step's prompt to the table of trials that `--out` writes.", adjustable=True
+        False,
+        "Whether the table of trials that `lamer eval --out` writes includes the prompts.",
+        adjustable=True,
     )
     task_seed: Seed = setting(
-        0, "Picks the tasks, so that every `seed` and step meets the same ones."
+        0,
+        "The random seed that chooses the tasks. This seed is separate from `seed`, so that every "
+        "run and every step is evaluated on the same tasks.",
     )
-    temperature: NonNegative = setting(0.7, "In place of `sampling.temperature`; 0 is greedy.")
-    top_k: Count | None = setting(20, "In place of `sampling.top_k`.")
-    top_p: Mass = setting(0.8, "In place of `sampling.top_p`.")
+    temperature: NonNegative = setting(0.7, "The sampling temperature, or 0 for greedy decoding.")
+    top_k: Count | None = setting(
+        20, "How many of the most likely tokens can be sampled, or `null` for all."
+    )
+    top_p: Mass = setting(0.8, "The probability mass that nucleus sampling keeps, after top-k.")
     suites: tuple[Entry, ...] = setting(
         (),
-        "A list of more environments to score on, each with a `name` and the keys in which it "
-        "differs from this config.",
+        "A list of further environments to evaluate on. Each entry has a `name` and the keys in "
+        "which it differs from the rest of the config. An example is `[{name: harder, env.mines: "
+        "5}]`.",
     )
 
     @pydantic.field_validator("temperature")
@@ -96,7 +114,10 @@ class EvalConfig(Section):
     @pydantic.model_validator(mode="after")
     def _trials_fit(self) -> Self:
         if self.trials > 2**24:
-            raise ValueError(f"tasks x trials_per_task is over {2**24:,}: lower one of them")
+            raise ValueError(
+                f"tasks x trials_per_task is over the limit of {2**24:,} trials. Lower eval.tasks "
+                "or eval.trials_per_task"
+            )
         return self
 
     @property
@@ -110,24 +131,31 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     """The settings that decide when checkpoints are saved, and which ones are kept."""
 
-    every: Count = setting(10, "The last step is saved too.", adjustable=True)
-    keep: Count = setting(2, "How many of the latest are kept.", adjustable=True)
+    every: Count = setting(
+        10, "The number of steps between checkpoints. The last step is also saved.", adjustable=True
+    )
+    keep: Count = setting(2, "How many of the latest checkpoints are kept.", adjustable=True)
     keep_every: Count | None = setting(
-        None, "Also keep step 0 and every multiple of this, for good.", adjustable=True
+        None,
+        "The interval, in steps, of checkpoints that are kept permanently. For example, 100 keeps "
+        "the checkpoints of steps 0, 100, 200 and so on.",
+        adjustable=True,
     )
     best: Annotated[str, Field(pattern="^eval/.")] | None = setting(
         None,
-        "Also keep the checkpoint that is best in this metric, such as `eval/pass@3`. It must be "
-        "one of the validation split.",
+        "A metric whose best checkpoint is also kept, such as `eval/pass@3`. The metric must be "
+        "measured on the validation split, for example by setting `eval.split: validation`.",
         adjustable=True,
     )
     best_mode: Literal["max", "min"] = setting(
-        "max", "Whether the highest value is best, or the lowest.", adjustable=True
+        "max",
+        "Whether the highest (`max`) or the lowest (`min`) value of `checkpoint.best` is best.",
+        adjustable=True,
     )
     timeout: Annotated[int, Field(ge=1, le=86_400)] = setting(
         7_200,
-        "Seconds that a save may take, and that hosts wait for each other's part of it. The "
-        "default lets 96 GB be written at 14 MB/s.",
+        "How many seconds a save may take. The hosts of a run also wait this long for each "
+        "other's part of a save. The default is enough to write 96 GB at 14 MB/s.",
         adjustable=True,
     )
 
@@ -139,17 +167,30 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     """The settings that decide what a run logs, and where."""
 
-    trials_every: Count = setting(10, "How often training trials are written out.", adjustable=True)
-    trials: CountOrZero = setting(8, "How many, then and at each evaluation.", adjustable=True)
-    profile_step: Count | None = setting(
-        None,
-        "A step to record with JAX's profiler, for XProf or Perfetto. Step 1 includes compilation.",
+    trials_every: Count = setting(
+        10,
+        "How often, in steps, a sample of training trials is written to the workdir.",
         adjustable=True,
     )
-    report: bool = setting(True, "Keep `report.html` current.", adjustable=True)
-    tensorboard: bool = setting(True, "Write TensorBoard events.", adjustable=True)
+    trials: CountOrZero = setting(
+        8,
+        "How many trials are written in each training sample and at each evaluation.",
+        adjustable=True,
+    )
+    profile_step: Count | None = setting(
+        None,
+        "The step to record with JAX's profiler. You can open the trace in XProf or Perfetto. "
+        "Step 1 includes compilation.",
+        adjustable=True,
+    )
+    report: bool = setting(
+        True, "Whether the run keeps `report.html` up to date in its workdir.", adjustable=True
+    )
+    tensorboard: bool = setting(True, "Whether the run writes TensorBoard events.", adjustable=True)
     wandb_project: Text | None = setting(
-        None, "Log to this project of Weights & Biases (extra `wandb`).", adjustable=True
+        None,
+        "The Weights & Biases project to log to, which needs the extra `wandb`.",
+        adjustable=True,
     )
 
 
@@ -158,14 +199,16 @@ class MeshConfig(Section):
 
     data: Count | None = setting(
         None,
-        "Replicas that each hold all weights. A size that is `null` is chosen.",
+        "The number of replicas, or groups of replicas, that each hold all weights.",
         adjustable=True,
     )
     fsdp: Count | None = setting(
-        None, "Replicas that share one copy of the weights.", adjustable=True
+        None,
+        "The number of replicas over which one copy of the weights is sharded.",
+        adjustable=True,
     )
     tensor: Count | None = setting(
-        None, "Devices that compute one replica together.", adjustable=True
+        None, "The number of devices that compute one replica together.", adjustable=True
     )
 
 
@@ -174,19 +217,19 @@ class ClusterConfig(Section):
 
     auto_detect: bool = setting(
         False,
-        "Join the other hosts of a Cloud TPU slice or a Slurm step. The presets of the paper's "
-        "models set it.",
+        "Whether the run joins the other hosts of a Cloud TPU slice or a Slurm step. The presets "
+        "of the paper's models set this key to `true`.",
         adjustable=True,
     )
     timeout: Annotated[int, Field(ge=5, le=86_400)] = setting(
         100,
-        "Seconds of silence after which a process counts as dead. Joining may take three times as "
-        "long.",
+        "How many seconds a process may be silent before it counts as dead. At start-up, the "
+        "processes may take three times as long to join.",
         adjustable=True,
     )
     compilation_cache: Text | None = setting(
         "~/.cache/lamer-jax",
-        "Where compiled programs are kept; `null` for nowhere. `JAX_COMPILATION_CACHE_DIR` "
-        "overrides it.",
+        "The folder in which compiled programs are kept. `null` turns the cache off. The "
+        "environment variable `JAX_COMPILATION_CACHE_DIR` overrides this key.",
         adjustable=True,
     )

@@ -28,9 +28,10 @@ def refuse(value: Any, where: str) -> None:
     paths = list(_secret_paths(value, where))
     if paths:
         raise LamerError(
-            f"{paths[0]} looks like a secret, and would be stored with the results. Remove it, and "
-            "pass it in an environment variable: Hugging Face reads HF_TOKEN, an endpoint "
-            "OPENAI_API_KEY, and your own code can read any. If it is no secret, rename it."
+            f"{paths[0]} looks like a secret, and would be stored with the results. Remove it from "
+            "the config, and pass it in an environment variable. Hugging Face reads HF_TOKEN, a "
+            "served model's client reads OPENAI_API_KEY, and your own code can read any variable. "
+            "If the value is not a secret, rename the argument."
         )
 
 

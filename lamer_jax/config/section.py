@@ -71,6 +71,9 @@ class Section(pydantic.BaseModel):
 def setting(default: Any, meaning: str, adjustable: bool = False) -> Any:
     """Returns the field of a setting, with its default and the description for `lamer keys`.
 
+    The first sentence of `meaning` says what the key is, and goes into a table. Any further
+    sentences become a paragraph below that table.
+
     An `adjustable` key decides how long or how fast a run is, so a resumed run may change it.
     """
     return Field(default, description=meaning, json_schema_extra={"adjustable": adjustable})

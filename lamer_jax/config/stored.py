@@ -64,7 +64,8 @@ def _environment_changes(values: dict[str, Any]) -> dict[str, str]:
         arguments = secrets.removed(stored_arguments)
         if arguments != stored_arguments:
             console.say_once(
-                "A secret in this run's env.args is left out. Revoke it, as it is stored."
+                "This run's env.args contains a secret, which is ignored. Revoke the secret, "
+                "because it is still stored in the workdir."
             )
         changes["env.args"] = json.dumps(arguments, sort_keys=True)
     return changes

@@ -50,26 +50,31 @@ class TrialConfig(Section):
     """The settings of a trial: its attempts, their turns, and what the agent remembers."""
 
     attempts: Annotated[int, Field(ge=1, le=64)] = setting(
-        3, "The most attempts in a trial, at most 64."
+        3, "The maximum number of attempts in a trial, up to 64."
     )
-    turns: Annotated[int, Field(ge=1, le=1024)] = setting(7, "Turns in an attempt, at most 1,024.")
+    turns: Annotated[int, Field(ge=1, le=1024)] = setting(
+        7, "The maximum number of turns in an attempt, up to 1,024."
+    )
     schedule: Annotated[str, one_of(*HOOKS["trial.schedule"].built_in)] = setting(
         "until_win",
-        "What follows an attempt. `until_win` repeats the task until it is won, `all_attempts` "
-        "goes on after a win, and `new_tasks` plays each attempt on a new task. It can also be "
-        "[your own](between-attempts.md#schedules) `module:function`.",
+        "The rule that decides what follows an attempt. `until_win` repeats the task until it is "
+        "won. `all_attempts` also repeats the task after a win. `new_tasks` plays each attempt on "
+        "a new task. You can also give [your own schedule](between-attempts.md#schedules) as "
+        "`module:function`.",
     )
     shared_first_attempt: bool = setting(
-        False, "In training, the trials of a task branch from one first attempt that they share."
+        False, "Whether the training trials of a task branch from one shared first attempt."
     )
     memory: Annotated[str, one_of(*HOOKS["trial.memory"].built_in, code="class")] = setting(
         "both",
-        "What is shown of earlier attempts: `both`, `trajectories`, `reflections`, one running "
-        "`note`, `none`, or [your own](between-attempts.md#memory) `module:class`. Reflections are "
-        "sampled only if they are shown.",
+        "What a prompt shows of earlier attempts. `trajectories` shows the turns of those "
+        "attempts, `reflections` shows the agent's remarks on them, and `both` shows turns and "
+        "remarks. `note` shows only the latest remark, and `none` shows nothing. The agent writes "
+        "reflections only if the memory shows them. You can also give [your own memory "
+        "rule](between-attempts.md#memory) as `module:Class`.",
     )
     reflections: bool = setting(
-        False, "With a memory rule of your own: whether the agent reflects after an attempt."
+        False, "Whether the agent reflects after an attempt under your own memory rule."
     )
 
     @property
@@ -106,40 +111,66 @@ class WordingConfig(Section):
 
     rules: str | None = setting(
         None,
-        "Opens every prompt. In each of these texts `{default}` stands for the environment's own, "
-        "which is also what `null` gives.",
+        "The rules, which open every prompt.",
     )
-    review: str | None = setting(None, "After the rules, in the prompt of a reflection.")
-    opening: str | None = setting(None, "Before the initial observation.")
-    earlier_attempt: str | None = setting(None, "Before an earlier attempt. `{n}` is its number.")
+    review: str | None = setting(None, "The text after the rules in the prompt of a reflection.")
+    opening: str | None = setting(None, "The text before the initial observation.")
+    earlier_attempt: str | None = setting(None, "The heading of the earlier attempt `{n}`.")
     earlier_start: str | None = setting(
-        None, "Before that attempt's initial observation, if the schedule chooses starts."
+        None,
+        "The text before an earlier attempt's initial observation. This text appears only if the "
+        "schedule chooses where attempts start, as `new_tasks` does.",
     )
-    won: str | None = setting(None, "After attempt `{n}`, if it was won. `{reward}` is its reward.")
-    lost: str | None = setting(None, "The same, if it was not won.")
-    feedback: str | None = setting(None, "Before an environment's feedback on attempt `{n}`.")
-    remark: str | None = setting(None, "Before the remark on attempt `{n}`.")
-    remark_end: str | None = setting(None, "After a remark.")
+    won: str | None = setting(None, "The text after attempt `{n}`, if it was won.")
+    lost: str | None = setting(None, "The text after attempt `{n}`, if it was not won.")
+    feedback: str | None = setting(
+        None, "The text before the environment's feedback on attempt `{n}`."
+    )
+    remark: str | None = setting(None, "The text before the remark on attempt `{n}`.")
+    remark_end: str | None = setting(None, "The text after a remark.")
     no_remark: str | None = setting(
-        None, "In place of an empty or invalid remark, if the memory has no trajectories."
+        None,
+        "The text that replaces an empty or invalid remark. This text appears only if the memory "
+        "shows no trajectories.",
     )
     attempt_number: str | None = setting(
-        None, "After the memory, if that holds an attempt. `{n}` is the number of this attempt."
+        None,
+        "The text that announces the current attempt `{n}`. This text follows the memory, and "
+        "appears only if the memory holds an attempt.",
     )
-    restart: str | None = setting(None, "After that, at the first turn on a repeated task.")
-    this_attempt: str | None = setting(None, "Before this attempt's turns.")
-    no_turns: str | None = setting(None, "In their place, while there are none.")
-    turn: str | None = setting(None, "Before the action of turn `{n}`.")
-    dead_end: str | None = setting(None, "Ends a turn of Sokoban that has led to a dead end.")
-    turn_reward: str | None = setting(None, "After a turn's action. `{reward}` is its reward.")
-    act: str | None = setting(None, "Ends a turn's prompt. Ask for `<action>…</action>` in it.")
-    reflect: str | None = setting(None, "Ends a reflection's prompt. Ask for `<remark>…</remark>`.")
+    restart: str | None = setting(
+        None, "The text after `attempt_number` in the first turn on a repeated task."
+    )
+    this_attempt: str | None = setting(None, "The text before the turns of the current attempt.")
+    no_turns: str | None = setting(
+        None, "The text that says that the current attempt has no turns yet."
+    )
+    turn: str | None = setting(None, "The text before the action of turn `{n}`.")
+    dead_end: str | None = setting(
+        None, "The text after a Sokoban turn that has led to a dead end."
+    )
+    turn_reward: str | None = setting(
+        None, "The text after a turn's action, which can show the turn's reward."
+    )
+    act: str | None = setting(
+        None,
+        "The request that ends the prompt of a turn. Your text should ask for "
+        "`<action>…</action>`.",
+    )
+    reflect: str | None = setting(
+        None,
+        "The request that ends the prompt of a reflection. Your text should ask for "
+        "`<remark>…</remark>`.",
+    )
 
     @pydantic.model_validator(mode="after")
     def _numbers_exist(self) -> Self:
         for name, text in self:
             if "{n}" in (text or "") and name not in NUMBERED_WORDINGS:
-                raise ValueError(f"{name} has no number to put for {{n}}: remove that")
+                raise ValueError(
+                    f"{name} contains {{n}}, but this text has no number to fill in. Remove the "
+                    "{n}"
+                )
         return self
 
 
@@ -148,31 +179,53 @@ class PromptConfig(Section):
 
     max_tokens: Limit = setting(
         2048,
-        "If you set it, a longer prompt loses its oldest history. The rules, the opening, the "
-        "latest turn and the request must always fit. Any limit of this section that nobody has "
-        "set [grows](text-environments.md#token-limits) instead of cutting.",
+        "The token limit for a whole prompt. If you set this limit, a longer prompt loses its "
+        "oldest history. The rules, the initial observation, the latest turn and the closing "
+        "request must always fit.",
     )
     history_window: Count = setting(
-        2, "How many of this attempt's latest observations are shown. Every action is."
+        2,
+        "How many of the current attempt's latest observations are shown. The prompt shows all of "
+        "the attempt's actions, whatever the window is.",
     )
-    memory_window: CountOrZero = setting(2, "The same for each earlier attempt; may be 0.")
+    memory_window: CountOrZero = setting(
+        2,
+        "How many of each earlier attempt's last observations are shown. With 0, a trajectory in "
+        "the memory shows only the attempt's actions.",
+    )
     reflect_window: CountOrZero | None = setting(
-        None, "The same for the attempt being reflected on; `null` shows all."
+        None,
+        "How many of an attempt's last observations a reflection's prompt shows. With `null`, the "
+        "prompt shows all of the attempt's observations.",
     )
-    remark_tokens: Count = setting(512, "For a remark. A cut falls between two characters.")
+    remark_tokens: Count = setting(
+        512, "The token limit for a remark. A remark is cut only between two characters."
+    )
     observation_tokens: Limit = setting(
-        512, "Text environments: the limit for the opening and for the newest observation."
+        512, "The token limit for a text environment's initial and newest observation."
     )
-    summary_tokens: Limit = setting(256, "For each older one.")
-    menu_tokens: LimitOrZero = setting(512, "For the list of legal actions; 0 shows none.")
-    action_tokens: Limit = setting(64, "For each action in the history.")
-    feedback_tokens: Count = setting(256, "For the feedback on each attempt, if there is any.")
+    summary_tokens: Limit = setting(
+        256, "The token limit for each older observation of a text environment."
+    )
+    menu_tokens: LimitOrZero = setting(
+        512,
+        "The token limit for a text environment's list of legal actions. With 0, the prompt does "
+        "not show the list.",
+    )
+    action_tokens: Limit = setting(
+        64, "The token limit for each past action in a text environment."
+    )
+    feedback_tokens: Count = setting(
+        256, "The token limit for a text environment's feedback on an attempt."
+    )
     system: Text | None = setting(
-        None, "A system message; `null` leaves that to the model's chat template."
+        None,
+        "The system message. With `null`, the model's chat template decides the system message.",
     )
     version: Annotated[int, Field(ge=1, le=2)] = setting(
         2,
-        "The version of the built-in wording. A stored run keeps its own, which was 1 up to 0.2.0.",
+        "The version of the built-in wording. Releases up to 0.2.0 used version 1. A stored run "
+        "keeps the version that it started with.",
     )
     wording: WordingConfig = WordingConfig()
 
@@ -180,38 +233,46 @@ class PromptConfig(Section):
 class ReplyConfig(Section):
     """The settings of a reply: its token limits, its form, and the mask on its tokens."""
 
-    max_tokens: Count = setting(1024, "The limit for a turn.")
-    reflection_tokens: Count = setting(1024, "The limit for a reflection.")
+    max_tokens: Count = setting(1024, "The token limit for the reply in a turn.")
+    reflection_tokens: Count = setting(1024, "The token limit for a reflection.")
     thinking_tokens: CountOrZero = setting(
         1024,
-        "With `model.thinking`: after so many tokens the block is closed. They are added to both "
-        "limits.",
+        "The token limit for the thinking block of `model.thinking`. The block is closed after "
+        "this many tokens. They are added to the limits for a turn and for a reflection.",
     )
     reasoning: bool = setting(
-        True, "Ask for reasoning before the tag. If `false`, a mask forbids it too."
+        True,
+        "Whether the prompt asks the model to reason before its opening tag. If this key is "
+        "`false` and `reply.mask` is set, the mask also forbids reasoning.",
     )
     mask: Literal["none", "grammar", "legal"] = setting(
         "none",
-        "`grammar` allows only well-formed replies and forces the closing tag in time. `legal` "
-        "also allows only closed cells, turns in which no move is blocked, or a text "
-        "environment's legal actions; it does not reveal dead ends.",
+        "The mask that restricts which tokens the model may sample. `none` allows any reply. "
+        "`grammar` allows only well-formed replies, and forces the closing tag before the token "
+        "limit. `legal` also requires a legal action: a closed cell in MineSweeper, moves that "
+        "are not blocked in Sokoban, or an action that a text environment lists. The mask does "
+        "not reveal Sokoban's dead ends.",
     )
     force_tags: bool = setting(
         False,
-        "End each prompt with the reply's opening tag, so that it is neither decoded nor trained. "
-        "A game's action then has one spelling, and ends its turn. It needs a mask, no reasoning "
-        "and a pretrained model.",
+        "Whether the prompt ends with the reply's opening tag. The model then neither samples the "
+        "tag nor trains on it. In a game, each action then has only one spelling, and the reply "
+        "ends with the action. This key needs a mask, `reply.reasoning: false` and a pretrained "
+        "model.",
     )
     trie_tokens: TrieLimit = setting(
         1024,
-        "Text environments: room for one turn's legal actions in the mask. A common prefix counts "
-        "once.",
+        "How many tokens of legal actions the mask holds in a text environment. The limit is for "
+        "the actions of one turn. A prefix that several actions share counts once.",
     )
 
     @pydantic.model_validator(mode="after")
     def _tags_are_forced(self) -> Self:
         if self.force_tags and (self.reasoning or self.mask == "none"):
-            raise ValueError("force_tags needs reasoning false, and a mask: grammar or legal")
+            raise ValueError(
+                "force_tags needs a mask and a reply without reasoning. Set reply.reasoning to "
+                "false, and reply.mask to grammar or legal"
+            )
         return self
 
     @property

@@ -58,15 +58,15 @@ def check(stored: Iterable[Code], workdir: os.PathLike | str, trusted: bool) -> 
         module, _, _ = code.entry.partition(":")
         if _is_inside(module, Path(workdir).resolve()):
             raise LamerError(
-                f"The config of {workdir} names {code.entry}, which is a file inside that workdir. "
-                f"If you have read it and want to run it, give --config.{code.key}={code.entry}, "
-                "or move it out of the workdir."
+                f"The config of {workdir} names {code.entry}, which is in a file inside that "
+                "workdir. If you have read the file and want to run it, give "
+                f"--config.{code.key}={code.entry}, or move the file out of the workdir."
             )
         if not trusted and not _marker_file(code).exists():
             raise LamerError(
                 f"The config of {workdir} would run the code {code.entry} ({code.key}), which you "
-                "have not run with these arguments on this machine. If you trust it, give "
-                "--trust-remote-code, or in Python trust_remote_code=True."
+                "have not run with these arguments on this machine. If you trust this code, give "
+                "--trust-remote-code, or trust_remote_code=True in Python."
             )
 
 

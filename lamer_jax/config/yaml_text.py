@@ -26,7 +26,10 @@ def read_mapping(path: Path) -> yaml.MappingNode:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
-            raise LamerError(f"{path} is over 1 MiB, the limit for a config. Give a YAML file.")
+            raise LamerError(
+                f"{path} is over 1 MiB, which is the limit for a config file. Check that it is the "
+                "right file."
+            )
         root = composed(content)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -35,7 +38,9 @@ def read_mapping(path: Path) -> yaml.MappingNode:
             "Write `key: value` lines, indented with spaces."
         ) from None
     except ValueError as error:
-        raise LamerError(f"Cannot read {path}: {error}. Write the settings out.") from None
+        raise LamerError(
+            f"Cannot read {path}: {error}. Write the settings as plain `key: value` lines."
+        ) from None
     except (yaml.YAMLError, OSError, RecursionError) as error:
         raise LamerError(
             f"Cannot read {path}: {first_line(error)}. Save it as YAML in UTF-8."
@@ -125,10 +130,10 @@ def arguments(given: Any, origin: str) -> str:
                 node = composed(value)
                 value = None if node is None else plain(node)
         if value is not None and not isinstance(value, Mapping):
-            raise ValueError("it has no names")
+            raise ValueError("it is not a mapping")
         return json.dumps(dict(value or {}), sort_keys=True)
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise LamerError(
-            f"Cannot read env.args ({origin}): {first_line(error)}. Give names with plain values, "
-            "like {size: 5, words: [a, b]}."
+            f"Cannot read env.args ({origin}): {first_line(error)}. Give a mapping from names to "
+            "plain values, like {size: 5, words: [a, b]}."
         ) from None

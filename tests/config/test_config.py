@@ -1,12 +1,14 @@
 """Reading, writing and checking configs, and the settings of the presets."""
 
 import random
+import re
 
 import pydantic
 import pytest
 from absl.flags import FlagValues
 
 from lamer_jax import Config, LamerError, load_config
+from lamer_jax.config import keys
 from lamer_jax.config.files import presets, to_yaml
 from lamer_jax.config.flags import parse_with_config
 from lamer_jax.config.notes import obstacles
@@ -202,3 +204,12 @@ def test_a_setting_that_prevents_learning_is_named(setting):
     assert not list(obstacles(load_config("minesweeper_tiny")))
     (note,) = obstacles(load_config("minesweeper_tiny", dict([setting])))
     assert note.startswith("{} is {}".format(*setting))
+
+
+def test_the_list_of_keys_has_every_description_whole_and_short_table_cells():
+    page = keys.markdown()
+    cells = dict(re.findall(r"^\| `([\w.]+)` \| `[^`]+` \| (?:† )?(.*) \|$", page, re.MULTILINE))
+    notes = dict(re.findall(r"^\*\*`([\w.]+)`\.\*\* ((?:.+\n)+)", page, re.MULTILINE))
+    for key, field in keys.KEYS.items():
+        assert " ".join([cells[key], *notes.get(key, "").split()]) == field.description
+        assert len(cells[key]) <= 90, f"Start the description of {key} with a shorter sentence."
