@@ -1,4 +1,4 @@
-"""Times the steps of `mix_tiny` beside the same steps of its two games alone."""
+"""Compares the time of the steps of `mix_tiny` with that of training its two games separately."""
 
 import contextlib
 import time

@@ -1,6 +1,9 @@
-"""Shows where a CPU spends the time of a step, in the small cases of `lamer bench train`.
+"""Shows where a CPU spends the time of a training step.
 
 Usage: python experiments/bench_profile.py [questions|minesweeper]
+
+The argument names a workload of `lamer bench train`, which runs at its small size. The default is
+`questions`.
 """
 
 import collections
@@ -53,7 +56,8 @@ def profile(call: Call, run: Callable[[], Any]) -> None:
     seconds, after = time.perf_counter() - start, os.times()
     system, user = after.system - before.system, after.user - before.user
     print(
-        f"{call.what}: {seconds:.1f} s, {system / (system + user):.0%} of the CPU's in the system"
+        f"{call.what}: {seconds:.1f} s, with {system / (system + user):.0%} of the CPU time in "
+        "the operating system"
     )
 
     options = jax.profiler.ProfileOptions()

@@ -1,7 +1,8 @@
-"""Times an update of Qwen3.5's architecture with shared prefixes, and with none.
+"""Times an update of Qwen3.5's architecture with and without shared prefixes.
 
-The model is small and has random weights. Its heads have Qwen3.5's sizes, and so its chunks have
-their real length. It plays MineSweeper with the paper's prompts and SmolLM2's tokenizer.
+The model is small and has random weights. Its attention heads are as large as Qwen3.5's, so linear
+attention works on chunks of the real length. The model plays MineSweeper with the paper's prompts
+and SmolLM2's tokenizer.
 """
 
 import dataclasses

@@ -1,10 +1,17 @@
 """Times a training step with the sizes that `auto` chooses, and with sizes that are set by hand.
 
-usage: python experiments/bench_sizes.py --config=PRESET [--rollout=LANESxROWSxTOKENS,...]
+Usage: python experiments/bench_sizes.py --config=PRESET [--rollout=LANESxROWSxTOKENS,...]
            [--microbatch=TOKENS,...] [--repeats=N] [--layers=N] [--config.KEY=VALUE ...]
 
-Without --rollout or --microbatch, each size is tried at half and at twice the chosen one. Every
-program gets the same batch, and they are timed in turn. docs/performance.md gives the method.
+  --rollout     The rollout sizes to try. For example, 32x8x24 stands for rollout.lanes 32,
+                rollout.prefill_lanes 8 and rollout.prefill_tokens 24.
+  --microbatch  The values of train.microbatch_tokens to try.
+  --repeats     How often to time each size. The fastest time counts. The default is 3.
+  --layers      Use only this many of the model's layers.
+
+Without --rollout or --microbatch, the script tries half and twice each size that `auto` chooses.
+Every program gets the same batch, and the programs are timed in turn. docs/performance.md
+describes the method.
 """
 
 import concurrent.futures
@@ -112,7 +119,7 @@ def _numbers(text: str, count: int, example: str) -> list[int]:
     """Parses `count` positive integers that are joined by "x", as in `example`."""
     numbers = text.split("x")
     if len(numbers) != count or not all(n.isdecimal() and int(n) for n in numbers):
-        raise LamerError(f"{text!r} is no size. Write it like {example}.")
+        raise LamerError(f"{text!r} is not a valid size. Write it like {example}.")
     return [int(n) for n in numbers]
 
 

@@ -1,9 +1,9 @@
-"""Times the wait for a run's first step, with an empty compilation cache and then with a full one.
+"""Times how long a run takes to its first step, with an empty and with a full compilation cache.
 
 Usage: python experiments/bench_start.py [PRESET [CHECKOUT]]
 
-The preset is minesweeper_tiny by default. CHECKOUT is another copy of this repository to time,
-such as an earlier commit.
+The default preset is minesweeper_tiny. CHECKOUT is the folder of another copy of this repository
+to time instead of this one, such as a checkout of an earlier commit.
 """
 
 import json
@@ -30,7 +30,7 @@ def seconds_to_first_step(preset: str, checkout: Path, cache: str) -> float:
         with subprocess.Popen(command, cwd=checkout, env=variables) as run:
             while not _has_trained(workdir / "metrics.jsonl"):
                 if run.poll() is not None:
-                    raise LamerError(f"The run of {preset} has ended before its first step.")
+                    raise LamerError(f"The run of {preset} ended before its first step.")
                 time.sleep(0.05)
             seconds = time.perf_counter() - start
             run.kill()

@@ -1,6 +1,6 @@
-"""What a sweep spends on compiling, and what keeping the trials adds to an evaluation.
+"""Times the compilation in a sweep, and the cost of saving the trials of an evaluation.
 
-python experiments/bench_study.py
+Usage: python experiments/bench_study.py
 """
 
 import statistics

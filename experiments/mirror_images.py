@@ -1,11 +1,13 @@
-"""Measures whether training on the mirror images of a MineSweeper board raises its score.
+"""Measures whether training on the mirror images of a MineSweeper board raises the score on it.
 
-usage: python experiments/mirror_images.py [SEEDS]
+Usage: python experiments/mirror_images.py [SEEDS]
 
-The boards fall into families of mirrored and turned images. A third of the families form the group
-A and a third the group B, and one board of each such family is held out. One run trains on the
-other boards of A, and another on those of B. Both are scored on all held-out boards, so each board
-has a score with its images in training, and one without.
+SEEDS is the number of seeds, which is 3 by default.
+
+A family consists of a board and its mirrored and rotated images. A third of the families form
+group A, and another third form group B. One board of each of these families is held out. One run
+trains on the remaining boards of A, and another run on those of B. Both runs are scored on all
+held-out boards, so each board gets one score with its images in training and one without.
 """
 
 import sys

@@ -1,6 +1,8 @@
-"""Prints which reflection follows which clue in a trained run of a probe.
+"""Prints which reflection a trained agent writes after each clue of a probe.
 
-python experiments/reflection_code.py runs/signpost_reflect
+Usage: python experiments/reflection_code.py WORKDIR
+
+WORKDIR is the folder of a trained run, such as runs/signpost_reflect.
 """
 
 import collections

@@ -1,4 +1,4 @@
-"""Runs one of the paper's experiments: `lamer study`. See docs/studies.md."""
+"""Runs one of the paper's experiments. This script is the same as `lamer study`."""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""Trains, like `lamer train`: python experiments/run.py --config=minesweeper_tiny"""
+"""Trains a model. This script is the same as `lamer train`.
+
+Usage: python experiments/run.py --config=minesweeper_tiny
+"""
 
 import sys
 

@@ -28,22 +28,46 @@ _MAX_SECONDS = 3600
 _LONGEST_CALL = 10  # seconds
 _PICTURES = (".png", ".svg", ".pdf")
 _FLAGS = {
-    "games": f"Some of {','.join(_GAMES)}.",
-    "batch": f"Games on all devices together; by default {_BATCHES}.",
-    "devices": "Numbers of devices.",
-    "levels": "A level file.",
-    "data": "WebShop's files.",
-    "products": "Sizes of synthetic WebShop catalogues.",
-    "plot": f"A file for a picture: {', '.join(_PICTURES)}.",
+    "games": f"The games to time, separated by commas. The default is all of {','.join(_GAMES)}.",
+    "batch": (
+        "The batch sizes to time, separated by commas. A batch size counts the games on all "
+        f"devices together. The default is {_BATCHES}."
+    ),
+    "devices": "The numbers of devices to time, separated by commas. The default is 1.",
+    "levels": "A file of Sokoban levels for the game `levels`. By default, the levels are made up.",
+    "data": "The folder of WebShop's data files.",
+    "products": (
+        "The sizes of the synthetic WebShop catalogues to time, separated by commas. The default "
+        "is 1000, unless you give --data."
+    ),
+    "plot": (
+        "A file in which to save a chart of the results. Its name must end in one of "
+        f"{', '.join(_PICTURES)}."
+    ),
 }
 
 
 def run(args: Sequence[str]) -> None:
     """Runs `lamer bench env` with these command-line arguments, and prints the results."""
     options = flags.FlagValues()
-    flags.DEFINE_float("seconds", 1, "To time each row for.", flag_values=options)
-    flags.DEFINE_bool("peers", True, "Measure the installed peers too.", flag_values=options)
-    flags.DEFINE_bool("json", False, "Print one object.", flag_values=options)
+    flags.DEFINE_float(
+        "seconds",
+        1,
+        "How many seconds to spend on timing each row of the table.",
+        flag_values=options,
+    )
+    flags.DEFINE_bool(
+        "peers",
+        True,
+        "Also time the same games in other libraries, if those are installed.",
+        flag_values=options,
+    )
+    flags.DEFINE_bool(
+        "json",
+        False,
+        "Print the results as one JSON object, and send the table to standard error.",
+        flag_values=options,
+    )
     parse_flags(args, options, _FLAGS)
     games = _games(options.games)
     catalogues = _catalogues(options.data, options.products, "webshop" in games)
@@ -53,13 +77,17 @@ def run(args: Sequence[str]) -> None:
         for count in counts:
             if batch % count:
                 raise LamerError(
-                    f"--batch={batch} cannot be shared by {count} devices. Use a multiple."
+                    f"--batch={batch} cannot be shared equally by {count} devices. Use a multiple "
+                    f"of {count}."
                 )
     if not 0 <= options.seconds <= _MAX_SECONDS:
         raise LamerError(f"--seconds is {options.seconds}: use 0 to {_MAX_SECONDS}.")
     picture = None if options.plot is None else _picture(options.plot)
     if picture and games == ["webshop"]:
-        raise LamerError("--plot shows batched games, and webshop is none. Add one to --games.")
+        raise LamerError(
+            "--plot shows only batched games, and webshop is not batched. Add another game to "
+            "--games, or remove --plot."
+        )
     devices = _devices(max(counts))
     try:
         levels = cases.load_levels(options.levels)
@@ -118,7 +146,9 @@ def _measure(
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
             raise
-        raise LamerError("The games are out of memory. Use a smaller --batch.") from None
+        raise LamerError(
+            "The device ran out of memory for the games. Use a smaller --batch."
+        ) from None
 
 
 def _measure_on(
@@ -162,7 +192,10 @@ def _sweep(
         programs[batch] = prepare(subject, batch, devices)
         if larger and programs[batch].call() * larger / batch > _LONGEST_CALL:
             title = "{game} {work} of {library}".format(**names)
-            note = f"{title}: too slow for {larger:,} games. To insist, give that --batch alone."
+            note = (
+                f"{title}: too slow for {larger:,} games, so the larger batches are skipped. To "
+                f"time that size anyway, give --batch={larger}."
+            )
             print(note, file=sys.stderr)
             break
     return programs
@@ -180,7 +213,10 @@ def _games(text: str | None) -> list[str]:
 def _catalogues(data: str | None, products: str | None, wanted: bool) -> list[str | int]:
     """Returns the WebShop catalogues to measure: the path in `--data`, and synthetic sizes."""
     if not wanted and (data, products) != (None, None):
-        raise LamerError("--data and --products are for webshop. Add it to --games.")
+        raise LamerError(
+            "--data and --products are for webshop, which is not in --games. Add it to --games, or "
+            "remove those flags."
+        )
     sizes = [] if products is None else _numbers("products", products, index.MAX_PRODUCTS)
     if data is None:
         if wanted and not sizes:
@@ -198,7 +234,7 @@ def _numbers(flag: str, text: str, limit: int) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if not all(re.fullmatch("[1-9][0-9]{0,9}", part) and int(part) <= limit for part in parts):
         raise LamerError(
-            f"--{flag} is {text!r}: use numbers from 1 to {limit}, with commas between."
+            f"--{flag} is {text!r}: use numbers from 1 to {limit}, separated by commas."
         )
     return sorted({int(part) for part in parts})
 
@@ -220,5 +256,7 @@ def _devices(count: int) -> list[Any]:
             jax.config.update("jax_num_cpu_devices", count)
     devices = jax.local_devices()
     if len(devices) < count:
-        raise LamerError(f"--devices asks for {count}, but JAX has {len(devices)}. Use fewer.")
+        raise LamerError(
+            f"--devices asks for {count} devices, but JAX has {len(devices)}. Use fewer devices."
+        )
     return devices

@@ -143,5 +143,5 @@ def _require(*names: str) -> list[Path]:
     """Returns the folders of these packages. Raises `MissingError` if one is not installed."""
     specs = [importlib.util.find_spec(name) for name in names]
     if not all(spec and spec.origin for spec in specs):
-        raise MissingError(f'To compare with {names[0]}: pip install -e ".[bench]"')
+        raise MissingError(f'To compare with {names[0]}, run pip install -e ".[bench]"')
     return [Path(str(spec.origin)).parent for spec in specs if spec]

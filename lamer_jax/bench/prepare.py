@@ -41,6 +41,9 @@ if __name__ == "__main__":
     except LamerError as error:
         sys.exit(f"error: {error}")
     except (OSError, safetensors.SafetensorError) as error:
-        sys.exit(f"error: Cannot write the model ({error}). Set TMPDIR to a folder with room.")
+        sys.exit(
+            f"error: Cannot write the model ({error}). Set TMPDIR to a folder with enough free "
+            "space."
+        )
     except KeyboardInterrupt:  # The parent process reports the interruption.
         sys.exit(130)

@@ -21,7 +21,9 @@ def write_first_layers(name: str, layers: int, out: Path) -> int:
     """
     files = ModelFiles.find(name)
     if files.adapter:
-        raise LamerError(f"{name} is an adapter. Measure its base model.")
+        raise LamerError(
+            f"{name} is an adapter, which cannot be benchmarked. Give its base model instead."
+        )
     layers = min(layers, read_architecture(files.folder).layers)
     out.mkdir()
     for pattern in SMALL_FILES:

@@ -52,9 +52,11 @@ def run(
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode == -9:  # SIGKILL
-        raise LamerError(f"{task} was killed, perhaps for its memory. Use fewer --layers.")
+        raise LamerError(
+            f"{task} was killed, perhaps because it ran out of memory. Use fewer --layers."
+        )
     if process.returncode:
-        raise LamerError(f"{task} ended with status {process.returncode}; see above.")
+        raise LamerError(f"{task} ended with status {process.returncode}. See its output above.")
     return usage.ru_maxrss if sys.platform == "darwin" else 1024 * usage.ru_maxrss
 
 
@@ -91,6 +93,7 @@ def check_same_work(ours: Figures, theirs: Figures, peer: str, same_prompts: boo
         # A token or two may be miscounted, where a model has sampled a peer's padding token.
         if abs(a - b) > 0.001 * a:
             raise LamerError(
-                f"The sides differ in {name.replace('_', ' ')}: ours has {a:,} and {peer} {b:,}, "
-                f"so their times do not compare. Leave {peer} out, and report this output."
+                f"The sides differ in {name.replace('_', ' ')}: lamer-jax has {a:,} and {peer} has "
+                f"{b:,}, so their times are not comparable. Leave {peer} out of --against, and "
+                "report this output."
             )

@@ -50,8 +50,9 @@ def require(name: str, value: float, limit: float, kernels: Kernels) -> None:
     if not value <= limit:  # NaN fails too.
         other = "blockwise" if kernels.cache == "plain" else "plain"
         raise LamerError(
-            f"The check of {name} failed with {kernels}: {value:.2g} is not within {limit:g}. "
-            f"Do not train so. Try --config.model.attention={other}, and report this output."
+            f"The check of {name} failed with {kernels}: {value:.2g} is not within {limit:g}. Do "
+            f"not train with these kernels. Try --config.model.attention={other}, and report this "
+            "output."
         )
 
 

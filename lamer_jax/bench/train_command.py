@@ -30,13 +30,25 @@ _PEERS = {
     "tunix": (("tunix",), 'Install ".[tunix]" in another environment, and give --tunix-python'),
 }
 _HELP = {
-    "model": f"A hub name or a folder; by default {_SMOL}. {', '.join(workload.MODELS)} have "
-    "random weights, need no network, and check the machine first.",
-    "against": f"Any of {','.join(_PEERS)}, or none. By default, all that are installed, "
-    "except trl-vllm.",
-    "case": f"Any of {','.join(train_cases.CASES)}. By default, both.",
-    "size": "small or large. By default, small on a CPU and large elsewhere.",
-    "tunix_python": "The Python of an environment that has Tunix.",
+    "model": (
+        "The model to train, as a name on the Hugging Face hub or a folder. The default is "
+        f"{_SMOL}. The names {', '.join(workload.MODELS)} stand for models with random weights, "
+        "which need no network. With one of those, the command first checks the machine's "
+        "attention kernels."
+    ),
+    "against": (
+        f"The other trainers to compare with, separated by commas. Choose from {','.join(_PEERS)}, "
+        "or give none. The default is all that are installed, except trl-vllm."
+    ),
+    "case": (
+        "The workloads to time, separated by commas. The default is both of "
+        f"{','.join(train_cases.CASES)}."
+    ),
+    "size": (
+        "The size of each workload: small or large. The default is small on a CPU and large "
+        "elsewhere."
+    ),
+    "tunix_python": "The Python interpreter of a virtual environment in which Tunix is installed.",
 }
 
 
@@ -86,12 +98,17 @@ def _parse(args: Sequence[str]) -> tuple[Comparison, bool]:
     """Returns the comparison that the flags ask for, and whether they ask for JSON."""
     options = flags.FlagValues()
     for name, default, least, meaning in (
-        ("layers", None, None, "Keep only so many layers."),
-        ("steps", 2, 2, "Steps on each side. A step's time is the median of all but the first."),
-        ("peer_microbatch", None, 1, "About how many tokens a peer's microbatch holds."),
+        ("layers", None, None, "Use only this many of the model's layers, instead of all."),
+        ("steps", 2, 2, "The number of steps to run. The median of all but the first is reported."),
+        ("peer_microbatch", None, 1, "Roughly how many tokens another trainer's microbatch holds."),
     ):
         flags.DEFINE_integer(name, default, meaning, lower_bound=least, flag_values=options)
-    flags.DEFINE_bool("json", False, "Print one object.", flag_values=options)
+    flags.DEFINE_bool(
+        "json",
+        False,
+        "Print the results as one JSON object, and send the tables to standard error.",
+        flag_values=options,
+    )
     names = [name for name in flag_names(args) if name.startswith("config.")]
     parse_flags(args, options, _HELP | dict.fromkeys(names, ""))
     overrides = {name.removeprefix("config."): options[name].value for name in names}
@@ -117,7 +134,10 @@ def _parse(args: Sequence[str]) -> tuple[Comparison, bool]:
     )
     _check_overrides(comparison)
     if not peers and not options.against:
-        print(f"No peer is installed. {_PEERS['trl'][1]} to compare with TRL.", file=sys.stderr)
+        print(
+            f"No other trainer is installed. {_PEERS['trl'][1]} to compare with TRL.",
+            file=sys.stderr,
+        )
     return comparison, options.json
 
 
@@ -142,7 +162,10 @@ def _model(model: str, layers: int | None) -> str:
         return os.path.abspath(model)
     if "/" not in model:
         choices = ", ".join(workload.MODELS)
-        raise LamerError(f"Unknown --model {model!r}. Give a hub name, a folder or {choices}.")
+        raise LamerError(
+            f"Unknown --model {model!r}. Give a name on the Hugging Face hub, a folder, or one of "
+            f"{choices}."
+        )
     return model
 
 
@@ -157,7 +180,10 @@ def _interpreter(python: str) -> str:
     """Returns the full path of `--tunix-python`, as the sides run in another folder."""
     found = shutil.which(os.path.expanduser(python))
     if found is None:
-        raise LamerError(f"--tunix-python is {python}, which is no program. Give a bin/python.")
+        raise LamerError(
+            f"--tunix-python is {python}, but there is no program at that path. Give the "
+            "bin/python of a virtual environment that has Tunix."
+        )
     return os.path.abspath(found)
 
 
@@ -186,11 +212,13 @@ def _check_overrides(comparison: Comparison) -> None:
                 f"The benchmark cannot vary {key}. Choose from {', '.join(workload.KEYS)}."
             )
     if comparison.overrides.get("model.dtype") == "auto":
-        raise LamerError("model.dtype is auto, which the peers lack. Use float32 or bfloat16.")
+        raise LamerError(
+            "model.dtype is auto, which the other trainers do not support. Use float32 or bfloat16."
+        )
     if comparison.cases == ["questions"]:
         for key in comparison.overrides:
             if key.startswith(train_cases.TRIAL_KEYS):
-                raise LamerError(f"{key} does nothing in --case=questions. Leave it out.")
+                raise LamerError(f"{key} does nothing in --case=questions. Remove the key.")
     if comparison.model in workload.MODELS:
         _valid_configs(
             functools.partial(each.config, comparison.overrides)
@@ -205,8 +233,9 @@ def _check_overrides(comparison: Comparison) -> None:
         one_update = any(each.train.minibatch_trials == each.train.trials for each in configs)
         if "tunix" in comparison.peers and not (one_update and configs[0].model.lora.rank):
             raise LamerError(
-                "The benchmark runs Tunix only with LoRA and one update in a step. Leave it out of "
-                "--against, or remove model.lora.rank and train.minibatch_trials."
+                "The benchmark runs Tunix only with LoRA and with one update in each step. Leave "
+                "tunix out of --against, or remove your overrides of model.lora.rank and "
+                "train.minibatch_trials."
             )
 
 

@@ -128,7 +128,10 @@ def main() -> None:
     work = json.loads(Path("work.json").read_text())
     on_cpu = options["platform"] == "cpu"
     if not on_cpu and not torch.cuda.is_available():
-        sys.exit("error: This torch cannot use the device. Install one that can, or leave out TRL.")
+        sys.exit(
+            "error: This build of PyTorch cannot use the device. Install a build that can, or "
+            "leave TRL out of --against."
+        )
     microbatch, accumulated = _batch_sizes(work, options)
     rows = microbatch * accumulated * options["updates"]
     rank = options["lora_rank"]

@@ -45,7 +45,10 @@ def measure(source: str | int, seconds: float) -> dict[str, Any]:
             try:
                 write_catalogue(data, source, _WORDS)
             except OSError as error:
-                raise LamerError(f"Cannot write to {scratch}: {error}. Set TMPDIR.") from None
+                raise LamerError(
+                    f"Cannot write to {scratch}: {error}. Set TMPDIR to a writable folder with "
+                    "enough free space."
+                ) from None
         cache = Path(scratch, "index")
         index_seconds, index_peak = _start(data, cache)
         start_seconds, start_peak = _start(data, cache)

@@ -15,7 +15,12 @@ from lamer_jax.errors import LamerError, printable
 def run(args: Sequence[str]) -> None:
     """Runs `lamer compare` with the arguments that follow the command's name."""
     options = with_trust(flags.FlagValues())
-    flags.DEFINE_bool("json", False, "A JSON object for each metric.", flag_values=options)
+    flags.DEFINE_bool(
+        "json",
+        False,
+        "Print one JSON object for each metric instead of a table.",
+        flag_values=options,
+    )
     overridden = [name for name in flag_names(args) if name.startswith("config.")]
     sides = parse_flags(args, options, dict.fromkeys(overridden, ""), most_arguments=2)
     if len(sides) < 2:
@@ -33,7 +38,10 @@ def run(args: Sequence[str]) -> None:
         "| metric | A | B | A − B | 95% interval | tasks |",
         "|---|---|---|---|---|---|",
         *(_table_row(row) for row in rows),
-        "\nIntervals are over tasks and, if a side has several runs, over their seeds.",
+        (
+            "\nEach interval covers the variation between tasks. If a side has several runs, the "
+            "interval also covers the variation between their seeds."
+        ),
     ]
     print(printable("\n".join(lines)))
 

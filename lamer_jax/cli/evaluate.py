@@ -19,14 +19,23 @@ from lamer_jax.view.headline import has_score
 
 _FLAGS = {
     "workdir": RUN,
-    "out": "A new Parquet file for all trials.",
-    "player": "A scripted player, in place of a model.",
-    "log": "A folder for a server's or a player's trials and metrics. A server gets one in evals/.",
+    "out": "A new Parquet file in which to save every trial.",
+    "player": "The name of a scripted player to evaluate instead of a model, such as RandomPlayer.",
+    "log": (
+        "The folder for the trials and metrics of a served model or a scripted player. For a "
+        "served model, the default is a folder in evals/."
+    ),
 }
 _SERVER_FLAGS = {
-    "endpoint": "An OpenAI-compatible server, in place of our sampler: http://localhost:8000/v1.",
-    "served_model": "The model's name there.",
-    "request": "JSON fields to add to each request; null removes one.",
+    "endpoint": (
+        "The URL of an OpenAI-compatible server that writes the replies instead of the built-in "
+        "sampler, such as http://localhost:8000/v1."
+    ),
+    "served_model": "The name of the model on the server at --endpoint.",
+    "request": (
+        "A JSON object with fields to add to each request to the server. A field whose value is "
+        "null is removed from the request."
+    ),
 }
 _MAX_NAME_LENGTH = 60  # how much of the end of a served model's name its log folder keeps
 
@@ -34,7 +43,10 @@ _MAX_NAME_LENGTH = 60  # how much of the end of a served model's name its log fo
 def run(args: Sequence[str]) -> None:
     """Runs `lamer eval` with the arguments that follow the command's name."""
     options = with_step()
-    meaning = "Use the replies in --log without checking that the server repeats them."
+    meaning = (
+        "When an evaluation resumes, reuse the replies stored in --log without checking that the "
+        "server still gives the same ones."
+    )
     flags.DEFINE_bool("same_policy", False, meaning, flag_values=options)
     overrides = parse_with_config(args, options, **_FLAGS, **_SERVER_FLAGS, **ADDRESS)
     config = config_or_run(options, overrides, credited=options.out is not None)
@@ -42,14 +54,20 @@ def run(args: Sequence[str]) -> None:
     has_server_flag = any(getattr(options, name) is not None for name in _SERVER_FLAGS)
     served = has_server_flag or options.same_policy or (options.log is not None and not scripted)
     if scripted and served:
-        raise LamerError("Give --player or --endpoint.")
+        raise LamerError(
+            "--player cannot be combined with the flags for a server. Give --player or --endpoint, "
+            "but not both."
+        )
     if scripted or served:
         evaluate = _evaluate_served if served else _evaluate_scripted
         with console.output_diverted():
             row = evaluate(config, options)
         print(json.dumps(row))
         if not has_score(row):
-            raise LamerError("There is no score. The same command asks for the missing replies.")
+            raise LamerError(
+                "There is no score, because some replies are missing. Run the same command again "
+                "to request them."
+            )
         return
     join(config, options)
     with console.output_diverted():
@@ -69,7 +87,10 @@ def _evaluate_scripted(config: Config, options: flags.FlagValues) -> dict[str, A
 def _evaluate_served(config: Config, options: flags.FlagValues) -> dict[str, Any]:
     """Returns the metrics of the model that is served at `--endpoint`."""
     if not options.endpoint or not options.served_model:
-        raise LamerError("Give both --endpoint, a URL, and --served-model, the name there.")
+        raise LamerError(
+            "Give both --endpoint, the URL of the server, and --served-model, the name of the "
+            "model on that server."
+        )
     try:
         request = {**json.loads(options.request or "{}")}
     except (ValueError, TypeError):

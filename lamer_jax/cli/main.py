@@ -79,7 +79,7 @@ def _usage() -> str:
     for name, run in _COMMANDS.items():
         summary = str(run.__doc__).splitlines()[0]
         lines.append(f"{name:9}{summary}")
-    ending = "`lamer COMMAND --help` describes its flags. `lamer --version` prints the version."
+    ending = "`lamer COMMAND --help` describes a command. `lamer --version` prints the version."
     return "\n".join([*lines, "", ending])
 
 
@@ -90,10 +90,21 @@ def _fail(message: str, status: int, at_once: bool = False) -> int:
 
 
 def _train(args: Sequence[str]) -> None:
-    """Trains, or resumes what the workdir holds."""
+    """Trains a model, or resumes the run in the workdir.
+
+    Example: lamer train --config=minesweeper_tiny --config.train.steps=50
+
+    If a run has stopped, the same command resumes it from its latest checkpoint.
+    """
     options = with_trust(flags.FlagValues())
     overrides = parse_with_config(
-        args, options, workdir="By default runs/ and the config's name.", **ADDRESS
+        args,
+        options,
+        workdir=(
+            "The folder for the run's checkpoints, metrics and report. The default is runs/NAME, "
+            "where NAME is the name of the config."
+        ),
+        **ADDRESS,
     )
     config = given_config(options, overrides)
     workdir = options.workdir or Path("runs", Path(options.config or config.env.name).stem)
@@ -106,16 +117,28 @@ def _train(args: Sequence[str]) -> None:
 
 
 def _eval(args: Sequence[str]) -> None:
-    """Prints the held-out metrics of a checkpoint, the model of step 0, a server or a script."""
+    """Evaluates a model or a scripted player, and prints the metrics as JSON.
+
+    Example: lamer eval --workdir=runs/a --config.trial.attempts=5
+
+    With --workdir, the command evaluates a checkpoint of that run. With --config
+    alone, it evaluates the initial model. Add --player for a scripted player, or
+    --endpoint for a model on a server. By default, the tasks are held out.
+    """
     from lamer_jax.cli import evaluate
 
     evaluate.run(args)
 
 
 def _compare(args: Sequence[str]) -> None:
-    """Gives the paired differences between two agents, each a workdir or a file of trials.
+    """Compares two agents on the same tasks, with 95% intervals.
 
-    A folder of workdirs stands for their seeds. --config.KEY=VALUE applies to each evaluation.
+    Example: lamer compare runs/a runs/b
+
+    Each argument is a workdir, a folder with one workdir for each seed, or a
+    Parquet file from `lamer eval --out`. The command evaluates the latest
+    checkpoint of each workdir, and applies any --config.KEY=VALUE to those
+    evaluations. It prints the first agent's metrics minus the second's.
     """
     from lamer_jax.cli import compare
 
@@ -123,20 +146,32 @@ def _compare(args: Sequence[str]) -> None:
 
 
 def _export(args: Sequence[str]) -> None:
-    """Writes a checkpoint as a Hugging Face folder, with LoRA merged or as an adapter."""
+    """Writes a checkpoint as a Hugging Face model folder.
+
+    Example: lamer export --workdir=runs/a --out=models/a
+
+    LoRA factors are merged into the weights, unless you give --adapter.
+    """
     options = with_step()
-    flags.DEFINE_bool("adapter", False, "Only LoRA's factors, for PEFT.", flag_values=options)
+    flags.DEFINE_bool(
+        "adapter",
+        False,
+        "Write only the LoRA factors, as a PEFT adapter, instead of merging them into the model.",
+        flag_values=options,
+    )
     parse_flags(
         args,
         options,
         {
-            "workdir": "The run.",
-            "out": "A new folder.",
-            "dtype": "float32, the default, or bfloat16.",
+            "workdir": "The folder of the run to export.",
+            "out": "The new folder to write the model to.",
+            "dtype": "The data type of the exported weights: float32 (the default) or bfloat16.",
         },
     )
     if not options.workdir or not options.out:
-        raise LamerError("Give --workdir, the run, and --out, a new folder.")
+        raise LamerError(
+            "Give both --workdir, the folder of the run, and --out, a new folder for the model."
+        )
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The accelerators may be training.
     dtype = options.dtype or "float32"
     step = lamer_jax.export(
@@ -151,16 +186,29 @@ def _export(args: Sequence[str]) -> None:
 
 
 def _plan(args: Sequence[str]) -> None:
-    """Says whether a run fits H100s or a TPU slice (compiled), or other GPUs (estimated)."""
+    """Checks whether a run fits on GPUs or a TPU slice, without needing them.
+
+    Example: lamer plan --config=minesweeper_qwen3_4b --topology=h100:4
+
+    For H100s and TPUs, the command compiles the run's programs to find out how
+    much memory they need. For other GPUs, it estimates the memory.
+    """
     options = with_trust(flags.FlagValues())
     flags.DEFINE_integer(
-        "layers", None, "Keep only so many layers.", lower_bound=1, flag_values=options
+        "layers",
+        None,
+        "Plan with only this many of the model's layers, which compiles faster.",
+        lower_bound=1,
+        flag_values=options,
     )
     overrides = parse_with_config(
         args,
         options,
-        topology="Such as h100:8, v5e:4x4 or gpu:8x80GB.",
-        dump="A folder for the optimised HLO.",
+        topology=(
+            "The devices to plan for. For example, h100:8 is eight H100s, v5e:4x4 is a TPU slice, "
+            "and gpu:8x80GB is eight GPUs of any kind with 80 GB each."
+        ),
+        dump="A folder in which to save the optimised HLO of the compiled programs.",
     )
     config = given_config(options, overrides)
     if not options.topology:
@@ -172,10 +220,16 @@ def _plan(args: Sequence[str]) -> None:
 
 
 def _bench(args: Sequence[str]) -> None:
-    """`bench env` times the games beside their peers, and `bench train` the trainer."""
+    """Measures the speed of the games or of the trainer.
+
+    `lamer bench env` times the games, and `lamer bench train` times training.
+    Each also times the comparable libraries that are installed.
+    """
     if not args or args[0] not in ("env", "train"):
         if {"--help", "-h"} & set(args):
-            raise HelpWanted("Each has a --help of its own.")
+            raise HelpWanted(
+                "Run `lamer bench env --help` or `lamer bench train --help` to see the flags."
+            )
         raise LamerError("Say what to measure: `lamer bench env` or `lamer bench train`.")
     if args[0] == "env":
         from lamer_jax.bench.command import run
@@ -186,23 +240,37 @@ def _bench(args: Sequence[str]) -> None:
 
 
 def _study(args: Sequence[str]) -> None:
-    """Runs what is left of a study or a sweep, and writes its table and figure."""
+    """Trains and compares several methods or settings over several seeds.
+
+    Name a built-in study, give a study's YAML file, or vary some keys. The command
+    writes a report, a table and a figure. If it stops, the same command resumes it.
+    """
     from lamer_jax.cli import study
 
     study.run(args)
 
 
 def _play(args: Sequence[str]) -> None:
-    """Lets you play a trial and see the model's prompts, or shows a model playing."""
+    """Lets you play a trial and read the prompts, or watch a model play.
+
+    Example: lamer play --config=minesweeper_tiny
+
+    With --config, you play. With --workdir, a checkpoint of that run plays.
+    """
     from lamer_jax.cli import play
 
     play.run(args)
 
 
 def _report(args: Sequence[str]) -> None:
-    """Writes one HTML page about the workdirs or the study's folder that follow."""
+    """Writes an HTML report on some runs or on a study.
+
+    Example: lamer report runs/a runs/b --out=report.html
+
+    Each argument is the workdir of a run or the folder of a study.
+    """
     options = flags.FlagValues()
-    flags.DEFINE_string("out", "report.html", "The page.", flag_values=options)
+    flags.DEFINE_string("out", "report.html", "The HTML file to write.", flag_values=options)
     workdirs = parse_flags(args, options, {}, most_arguments=len(args))
     if not workdirs:
         raise LamerError("Name the runs' workdirs, as in `lamer report runs/a runs/b`.")
@@ -210,9 +278,17 @@ def _report(args: Sequence[str]) -> None:
 
 
 def _presets(args: Sequence[str]) -> None:
-    """Lists the presets, or prints the one that follows."""
+    """Lists the presets, or prints the one that you name.
+
+    Example: lamer presets minesweeper_tiny --resolved
+    """
     options = flags.FlagValues()
-    flags.DEFINE_bool("resolved", False, "With every key.", flag_values=options)
+    flags.DEFINE_bool(
+        "resolved",
+        False,
+        "Print the preset with the value of every key, including inherited values and defaults.",
+        flag_values=options,
+    )
     names = parse_flags(args, options, {}, most_arguments=1)
     if names:
         text = preset_text(names[0])
@@ -220,13 +296,14 @@ def _presets(args: Sequence[str]) -> None:
     elif options.resolved:
         raise LamerError("Name the preset, as in `lamer presets minesweeper_tiny --resolved`.")
     else:
+        width = max(map(len, presets()))
         for name in presets():
             summary = preset_text(name).splitlines()[0].removeprefix("# ")
-            print(f"{name:27}{summary}")
+            print(f"{name:{width}}  {summary}")
 
 
 def _keys(args: Sequence[str]) -> None:
-    """Describes every key of a config."""
+    """Describes every config key, with its default."""
     parse_flags(args, flags.FlagValues(), {})
     print(keys.markdown(), end="")
 

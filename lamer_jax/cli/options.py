@@ -10,7 +10,7 @@ from lamer_jax.distributed import cluster
 from lamer_jax.errors import LamerError
 from lamer_jax.storage.workdir import Workdir
 
-RUN = "A run. Its config serves unless there is --config."
+RUN = "The folder of a run. The run's own config is used unless you give --config."
 
 
 class _StepParser(flags.ArgumentParser):
@@ -23,7 +23,7 @@ class _StepParser(flags.ArgumentParser):
 def with_step() -> flags.FlagValues:
     """Returns new flags with `--step` and `--trust-remote-code`, for reading a checkpoint."""
     options = with_trust(flags.FlagValues())
-    meaning = "A checkpoint's step, or best; by default the latest."
+    meaning = "The step of the checkpoint to load, or `best`. The default is the latest checkpoint."
     flags.DEFINE(_StepParser(), "step", None, meaning, options)
     return options
 
@@ -34,7 +34,10 @@ def given_config(options: flags.FlagValues, overrides: dict[str, str]) -> Config
     Overrides that name an environment need no `--config`. The other settings are then the paper's.
     """
     if not options.config and not _names_environment(overrides):
-        raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
+        raise LamerError(
+            "No config is given. Give --config with a YAML file or one of these presets: "
+            f"{', '.join(presets())}."
+        )
     trusted = "trust_remote_code" in options and options.trust_remote_code
     return load_config(options.config or None, overrides, trusted)
 

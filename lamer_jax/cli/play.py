@@ -26,15 +26,31 @@ _PAUSE = 0.7  # seconds between a model's steps, in a terminal
 def run(args: Sequence[str]) -> None:
     """Runs `lamer play` with the arguments that follow the command's name."""
     options = with_step()
-    flags.DEFINE_integer("task", 1, "Which of the evaluation's tasks.", flag_values=options)
-    flags.DEFINE_bool("watch", False, "Let the model of step 0 play.", flag_values=options)
+    flags.DEFINE_integer(
+        "task",
+        1,
+        "The number of the evaluation task to play, counting from 1.",
+        flag_values=options,
+    )
+    flags.DEFINE_bool(
+        "watch",
+        False,
+        "Watch the initial model of --config play, instead of playing yourself.",
+        flag_values=options,
+    )
     overrides = parse_with_config(
         args,
         options,
         workdir=RUN,
-        start="A task of your own: a file with a board or a dataset's row, or a task's id.",
-        gif="A file for an animation.",
-        environment="A name of train.mix or eval.suites.",
+        start=(
+            "A task of your own to play. Give a file that contains a board or a dataset's row, or "
+            "give the id of a task."
+        ),
+        gif="A .gif file in which to save an animation of the trial.",
+        environment=(
+            "The name of the entry of train.mix or eval.suites to play. The default is the first "
+            "environment."
+        ),
     )
     config = config_or_run(options, overrides)
     if options.step is not None and not options.workdir:
@@ -69,7 +85,9 @@ def _read_start(given: str | None) -> str | None:
     with open(given, encoding="utf-8-sig", errors="replace") as file:
         text = file.read(_MOST_CHARACTERS + 1)
     if len(text) > _MOST_CHARACTERS:
-        raise LamerError(f"{given} has over a million characters. Give one board or row.")
+        raise LamerError(
+            f"{given} has over a million characters. Give a file with only one board or one row."
+        )
     return text
 
 

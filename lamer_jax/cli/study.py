@@ -15,11 +15,20 @@ from lamer_jax.studies.design import BUILT_IN
 from lamer_jax.studies.request import requested
 
 _FLAGS = {
-    "out": "A folder; by default studies/ and the config's name.",
-    "seeds": "Such as 0,1,2, in place of the study's own.",
-    "methods": "Such as lamer,gigpo, in place of the study's own.",
-    "tuned": "A file of settings for each method, as the study tune writes it.",
-    "shard": "I/N: do only that share of the runs. I counts from 0.",
+    "out": (
+        "The folder for the study's runs and results. The default is studies/NAME, where NAME is "
+        "the name of the config."
+    ),
+    "seeds": "The seeds to run instead of the study's own, such as 0,1,2.",
+    "methods": "The methods to compare instead of the study's own, such as lamer,gigpo.",
+    "tuned": (
+        "A file with settings for each method, such as the tuned.yaml that `lamer study tune` "
+        "writes."
+    ),
+    "shard": (
+        "Run only one share of the study, written as I/N. For example, 0/4 does every fourth run, "
+        "starting with the first."
+    ),
 }
 
 
@@ -29,16 +38,24 @@ def run(args: Sequence[str]) -> None:
     if args and not args[0].startswith("-"):
         source, *args = args
     options = with_trust(flags.FlagValues())
-    flags.DEFINE_bool("list", False, "Only say what is left.", flag_values=options)
-    meaning = "KEY=A,B: an arm for each value. Repeat it for a grid."
+    flags.DEFINE_bool(
+        "list", False, "List the work that remains, without running anything.", flag_values=options
+    )
+    meaning = (
+        "A key and the values to compare, as KEY=A,B. Each value gets its own runs. With several "
+        "keys, the study tries every combination"
+    )
     flags.DEFINE_multi_string("vary", [], meaning, flag_values=options)
     try:
         overrides = parse_with_config(args, options, **_FLAGS, **ADDRESS)
     except HelpWanted as flags_help:
         usage = f"lamer study {'|'.join(BUILT_IN)}\nlamer study FILE\nlamer study --vary=KEY=A,B"
-        raise HelpWanted(f"{usage}\n{flags_help}") from None
+        raise HelpWanted(f"{usage}\n\n{flags_help}") from None
     if not (source or options.vary or options.methods or options.seeds):
-        raise LamerError(f"Name a study first, a file or one of {', '.join(BUILT_IN)}, or --vary.")
+        raise LamerError(
+            "Name a study as the first argument, or give --vary. A study is a YAML file or one of "
+            f"{', '.join(BUILT_IN)}."
+        )
     seeds = _parse_seeds(options.seeds)
     shard = _parse_shard(options.shard)
     request = requested(
@@ -73,7 +90,7 @@ def _parse_shard(text: str | None) -> tuple[int, int]:
         return 0, 1
     match = re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", text)
     if not match:
-        raise LamerError(f"--shard={text} is no shard. Write it like 0/4.")
+        raise LamerError(f"--shard={text} is not a valid shard. Write it like 0/4.")
     index, count = match.groups()
     return int(index), int(count)
 
@@ -82,7 +99,9 @@ def _items(flag: str, text: str | None) -> list[str]:
     """Returns the comma-separated items of a flag, or an empty list if the flag is not given."""
     items = [item.strip() for item in (text or "").split(",") if item.strip()]
     if text is not None and not items:
-        raise LamerError(f"--{flag} is empty. List some with commas between them, or remove it.")
+        raise LamerError(
+            f"--{flag} is empty. List its values with commas between them, or remove the flag."
+        )
     return items
 
 
