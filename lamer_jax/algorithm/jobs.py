@@ -62,6 +62,7 @@ def lengths(config: Config, dialogue: Dialogue, longest: bool = False) -> Length
         prompt=prompt.first + int(mean_growth),
         reply=limit if longest else typical,
         steps=steps,
+        longest_prompt=prompt.capacity,
         longest_context=dialogue.longest_context,
         record_bytes=4 * trial.max_steps * words_per_step,
         calls_host=dialogue.can_fail,

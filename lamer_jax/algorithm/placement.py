@@ -84,7 +84,7 @@ def place(
     trials = config.for_training().train.trials
     hardware = mesh.arrange(config.mesh, trials, source.arch, devices, kernels, cost)
     if layers is not None and layers < source.arch.layers:
-        source = dataclasses.replace(source, arch=dataclasses.replace(source.arch, layers=layers))
+        source = dataclasses.replace(source, arch=source.arch.shortened(layers))
         shapes = jax.eval_shape(start, abstract_decoder(source.arch, dtype))
     return PlacedModel(source, dtype, hardware, shapes.placed(hardware), job)
 

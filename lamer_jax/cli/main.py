@@ -197,7 +197,8 @@ def _plan(args: Sequence[str]) -> None:
     flags.DEFINE_integer(
         "layers",
         None,
-        "Plan with only this many of the model's layers, which compiles faster.",
+        "Plan with only this many of the model's layers, which compiles faster. For Qwen3.5 the "
+        "number is rounded up to a multiple of 4.",
         lower_bound=1,
         flag_values=options,
     )

@@ -86,6 +86,11 @@ class Architecture:
         """The number of layers after which their kinds repeat."""
         return min(len(self.pattern), self.layers)
 
+    def shortened(self, layers: int) -> "Architecture":
+        """Returns the model cut to `layers`, rounded up so that every kind of layer is kept."""
+        whole_periods = layers + -layers % self.period
+        return dataclasses.replace(self, layers=min(whole_periods, self.layers))
+
 
 def as_qwen3_5(arch: Architecture, linear: LinearShape, period: int = 4) -> Architecture:
     """Returns `arch` in Qwen3.5's form, where only one layer in `period` has full attention."""

@@ -8,19 +8,31 @@ import jax.numpy as jnp
 
 from lamer_jax.model.architecture import Architecture
 from lamer_jax.model.attention import Kernels
-from lamer_jax.model.kinds import MIXERS
-from lamer_jax.model.mixer import LayerCache
+from lamer_jax.model.kinds import MIXERS, alignment
+from lamer_jax.model.mixer import LayerCache, Room
 
 # One for each layer, or in a loop over layers one for each layer of a period. XLA updates them in
 # place.
 Cache = tuple[LayerCache, ...]
 
 
-def empty_cache(arch: Architecture, lanes: int, length: int, dtype: str, kernels: Kernels) -> Cache:
-    """Returns a cache of zeros for contexts of up to `length` tokens. `dtype` is the model's."""
+def empty_cache(
+    arch: Architecture,
+    lanes: int,
+    length: int,
+    dtype: str,
+    kernels: Kernels,
+    longest_prompt: int | None = None,
+) -> Cache:
+    """Returns a cache of zeros for contexts of up to `length` tokens. `dtype` is the model's.
+
+    Prefill must not go past `longest_prompt`, which is by default `length`.
+    """
+    # A row of prefill is rounded up to the alignment, and has to fit into a lane.
+    room = Room(lanes, length + -length % alignment(arch), longest_prompt or length)
 
     def empty(kind: str) -> LayerCache:
-        return MIXERS[kind].empty_cache(arch, lanes, length, dtype, kernels)
+        return MIXERS[kind].empty_cache(arch, room, dtype, kernels)
 
     if not kernels.loops_over(arch):
         return tuple(map(empty, arch.layer_kinds))

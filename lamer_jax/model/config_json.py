@@ -44,11 +44,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def has_vision(folder: Path) -> bool:
+    """Returns whether a folder holds a vision model too, as a published Qwen3.5 does."""
+    return read_json(folder / "config.json").get("model_type") == "qwen3_5"
+
+
 def read_text_config(folder: Path) -> dict[str, Any]:
-    """Returns the config of a folder's text model. A published Qwen3.5 has a vision model too."""
+    """Returns the config of a folder's text model."""
     path = folder / "config.json"
     config = read_json(path)
-    if config.get("model_type") != "qwen3_5":
+    if not has_vision(folder):
         return config
     text = config.get("text_config")
     if not isinstance(text, dict):

@@ -12,7 +12,7 @@ from lamer_jax.model.attention import Kernels
 from lamer_jax.model.delta_rule import Inputs
 from lamer_jax.model.layers import Linear, NextKey, RMSNorm, parameter
 from lamer_jax.model.layout import Layout
-from lamer_jax.model.mixer import Counts, Mixer
+from lamer_jax.model.mixer import Counts, Mixer, Room
 from lamer_jax.model.recurrence import Recur, StateCache, Tokens, recurrence
 from lamer_jax.model.sharding import TENSOR
 
@@ -79,10 +79,8 @@ class LinearAttention(Mixer):
         return _shape(arch).chunk
 
     @staticmethod
-    def empty_cache(
-        arch: Architecture, lanes: int, length: int, dtype: str, kernels: Kernels
-    ) -> StateCache:
-        return StateCache.empty(_shape(arch), lanes, length)
+    def empty_cache(arch: Architecture, room: Room, dtype: str, kernels: Kernels) -> StateCache:
+        return StateCache.empty(_shape(arch), room.lanes, room.prompt)
 
     @staticmethod
     def prepare(arch: Architecture, positions: jax.Array, layout: Layout) -> Recur:

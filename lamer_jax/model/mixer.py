@@ -21,6 +21,14 @@ class Counts(NamedTuple):
     state: int = 0  # in a recurrent state
 
 
+class Room(NamedTuple):
+    """What a cache has to hold."""
+
+    lanes: int
+    context: int  # the most tokens of a prompt and its reply
+    prompt: int  # the most tokens of a prompt
+
+
 class LayerCache(Protocol):
     """What a layer keeps for decoding. It is a pytree whose arrays have an axis for the lanes.
 
@@ -63,10 +71,8 @@ class Mixer(Block):
         raise NotImplementedError
 
     @staticmethod
-    def empty_cache(
-        arch: Architecture, lanes: int, length: int, dtype: str, kernels: Kernels
-    ) -> LayerCache:
-        """Returns one layer's cache of zeros, for contexts of up to `length` tokens."""
+    def empty_cache(arch: Architecture, room: Room, dtype: str, kernels: Kernels) -> LayerCache:
+        """Returns one layer's cache of zeros."""
         raise NotImplementedError
 
     @staticmethod

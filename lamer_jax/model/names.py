@@ -18,6 +18,11 @@ def factor_name(name: str) -> str:
     return f"{_PEFT}{file_name(stem)}{letter.upper()}.weight"
 
 
+def beside_vision(name: str) -> str:
+    """Returns a text model's name for a layer's weight as it is in a model that also has vision."""
+    return name.replace("model.layers.", "model.language_model.layers.", 1)
+
+
 def text_names(stored: Iterable[str]) -> dict[str, str]:
     """Returns the names in a model's or an adapter's file, by those that a text model would have.
 

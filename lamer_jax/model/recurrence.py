@@ -62,7 +62,7 @@ class StateCache:
 
     @classmethod
     def empty(cls, shape: LinearShape, lanes: int, length: int) -> "StateCache":
-        """Returns a cache of zeros for contexts of up to `length` tokens."""
+        """Returns a cache of zeros for prompts of up to `length` tokens."""
         interval = saving_interval(length, shape.chunk)
         saved = State.zeros(shape, lanes, max(length // interval, 1))
         return cls(State.zeros(shape, lanes), saved, interval)
@@ -89,7 +89,7 @@ class StateCache:
 
 
 def saving_interval(length: int, chunk: int) -> int:
-    """Returns after how many tokens a state is saved, in contexts of up to `length` tokens."""
+    """Returns after how many tokens a state is saved, in prompts of up to `length` tokens."""
     return -(-length // (_SAVED_STATES * chunk)) * chunk
 
 

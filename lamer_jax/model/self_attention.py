@@ -13,7 +13,7 @@ from lamer_jax.model.attention import Attend, Kernels, causal
 from lamer_jax.model.kv_cache import KVCache, cached, empty_kv_cache
 from lamer_jax.model.layers import Linear, NextKey, RMSNorm
 from lamer_jax.model.layout import Layout, Packed
-from lamer_jax.model.mixer import Counts, Mixer
+from lamer_jax.model.mixer import Counts, Mixer, Room
 from lamer_jax.model.tree_attention import tree_attention
 
 Rotation = tuple[jax.Array, jax.Array]
@@ -64,10 +64,8 @@ class SelfAttention(Mixer):
         return 1
 
     @staticmethod
-    def empty_cache(
-        arch: Architecture, lanes: int, length: int, dtype: str, kernels: Kernels
-    ) -> KVCache:
-        return empty_kv_cache(arch, lanes, length, dtype, kernels)
+    def empty_cache(arch: Architecture, room: Room, dtype: str, kernels: Kernels) -> KVCache:
+        return empty_kv_cache(arch, room.lanes, room.context, dtype, kernels)
 
     @staticmethod
     def prepare(

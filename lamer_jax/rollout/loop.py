@@ -106,7 +106,8 @@ def _play(
         group = lanes
 
     def new_cache() -> Cache:
-        return empty_cache(model.arch, lanes, dialogue.longest_context, model.dtype, kernels)
+        context, prompt = dialogue.longest_context, dialogue.prompt.capacity
+        return empty_cache(model.arch, lanes, context, model.dtype, kernels, prompt)
 
     reuse = Reuse.of(jax.eval_shape(new_cache))
     seeds = jax.vmap(progress.seed_of)(task_keys)

@@ -34,6 +34,7 @@ class Lengths(NamedTuple):
     prompt: int  # a typical one
     reply: float  # a typical one
     steps: float  # turns and reflections in a typical trial
+    longest_prompt: int
     longest_context: int  # a prompt and its reply
     record_bytes: int  # of one trial in `Trials`
     calls_host: bool = False  # whether a text environment answers between the replies
@@ -123,13 +124,13 @@ class Job:
         """A lane's context can be cut back only to a multiple of this many tokens."""
         if not self.counts.state:
             return 1
-        return saving_interval(self.lengths.longest_context, self.alignment)
+        return saving_interval(self.lengths.longest_prompt, self.alignment)
 
     @property
     def lane_bytes(self) -> int:
         """The bytes of one lane's KV cache, current state and saved states, on one device."""
-        context = self.lengths.longest_context
-        return context * self.cache_bytes + (1 + context // self.interval) * self.state_bytes
+        states = 1 + max(self.lengths.longest_prompt // self.interval, 1)
+        return self.lengths.longest_context * self.cache_bytes + states * self.state_bytes
 
     @property
     def activation_bytes(self) -> int:

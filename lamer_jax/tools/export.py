@@ -20,10 +20,10 @@ from lamer_jax.config import trust
 from lamer_jax.config.loading import check_trust
 from lamer_jax.errors import LamerError, first_line
 from lamer_jax.model import adapter as peft
-from lamer_jax.model.config_json import describe, read_text_config
+from lamer_jax.model.config_json import describe, has_vision, read_json, read_text_config
 from lamer_jax.model.decoder import Decoder
 from lamer_jax.model.files import INDEX, WEIGHTS
-from lamer_jax.model.names import factor_name, file_name
+from lamer_jax.model.names import beside_vision, factor_name, file_name
 from lamer_jax.model.weights import WeightFiles, abstract_decoder, named_leaves
 from lamer_jax.storage import base_model, digests, store
 from lamer_jax.storage.checkpoints import Checkpoints
@@ -128,11 +128,29 @@ def _write_adapter(
         factor_name(name): np.ascontiguousarray(factor, jnp.dtype(dtype))
         for name, factor in factors.items()
     }
+    if has_vision(files.folder):
+        # The base can be loaded with or without its vision model, and the names differ. PEFT skips
+        # factors whose names do not fit, so with only one set a user might get the base model.
+        weights |= {beside_vision(name): factor for name, factor in weights.items()}
     _save(weights, folder / peft.WEIGHTS)
     _write_json(folder / peft.CONFIG, peft.describe(lora, factors, files.name, files.revision))
-    for name, content in files.small().items():
-        if name != "config.json":  # With that, transformers would look for the base model here.
+    _copy_tokenizer(source, folder)
+
+
+def _copy_tokenizer(source: ModelSource, folder: Path) -> None:
+    """Copies a pretrained model's small files, except for `config.json`.
+
+    An adapter must not have that file, or `transformers` would look for its base model there.
+    """
+    assert source.files is not None
+    for name, content in source.files.small().items():
+        if name != "config.json":
             (folder / name).write_bytes(content)
+    if has_vision(source.files.folder):
+        # transformers corrects the tokenizer's class by the model's type, which an export lacks.
+        path = folder / "tokenizer_config.json"
+        named = {"tokenizer_class": type(source.vocabulary.tokenizer).__name__}
+        _write_json(path, read_json(path) | named if path.exists() else named)
 
 
 def _groups(weights: dict[str, Any]) -> list[list[str]]:
@@ -174,9 +192,8 @@ def _describe(source: ModelSource, folder: Path, dtype: str) -> None:
     if source.files is None:
         config = _describe_scratch(source, folder)
     else:
-        for name, content in source.files.small().items():
-            (folder / name).write_bytes(content)
-        config = read_text_config(folder)
+        _copy_tokenizer(source, folder)
+        config = read_text_config(source.files.folder)
     # transformers loads weights in the dtype that the config names, under either key.
     _write_json(folder / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
 

@@ -5,15 +5,18 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import transformers
 
 from lamer_jax import LamerError, export, load_config, train
 from lamer_jax.algorithm.build import assemble
-from lamer_jax.algorithm.models import known_shapes
+from lamer_jax.algorithm.models import find_model, known_shapes
+from lamer_jax.distributed.mesh import Imagined
 from lamer_jax.model.architecture import FULL_ATTENTION, LINEAR_ATTENTION
 from lamer_jax.model.config_json import read_architecture, read_end_tokens
 from lamer_jax.model.kinds import layer_counts
 from lamer_jax.model.weights import abstract_decoder, named_leaves
+from lamer_jax.tools.export import _copy_tokenizer
 from tests.helpers.algorithms import batch_at, first_params, first_update, only_env
 from tests.helpers.exports import LORA, SHORT, our_logits, restored
 from tests.helpers.qwen3_5 import write_published
@@ -55,6 +58,33 @@ def test_what_would_be_computed_wrongly_is_refused(published, tmp_path, changes,
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(LamerError, match=message):
         read_architecture(tmp_path)
+
+
+def test_an_export_keeps_the_tokenizer_that_transformers_gives_the_base(published, tmp_path):
+    """Published folders name Qwen2's tokenizer, which cuts combining marks in another way."""
+    base = shutil.copytree(published, tmp_path / "base")
+    config = json.loads((base / "tokenizer_config.json").read_text())
+    config["tokenizer_class"] = "Qwen2Tokenizer"
+    (base / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "out").mkdir()
+    _copy_tokenizer(find_model(english_config(base), ()), tmp_path / "out")
+    for folder in (base, tmp_path / "out"):
+        assert (
+            type(transformers.AutoTokenizer.from_pretrained(folder)).__name__ == "Qwen3_5Tokenizer"
+        )
+
+
+def test_a_shortened_model_keeps_both_kinds_of_layer():
+    arch = known_shapes()["Qwen/Qwen3.5-4B"]
+    assert [arch.shortened(layers).layers for layers in (1, 4, 5, 99)] == [4, 4, 8, 32]
+
+
+@pytest.mark.slow
+def test_a_tpus_row_of_prefill_fits_into_a_short_cache():
+    config = load_config("signpost_qwen3_5_tiny", {"trial.attempts": 4})
+    env = only_env(assemble(config, Imagined(1, "tpu"), shape_only=True))
+    assert env.dialogue.longest_context < env.sizes.training.prefill_tokens
+    assert env.trial_shapes().tokens.shape[:2] == (64, 4)
 
 
 def test_the_counts_of_the_4b_model():
@@ -100,6 +130,18 @@ def test_an_export_gives_our_logits_in_transformers(published, tmp_path, kind):
         expected = theirs(torch.tensor(tokens)).logits.numpy()
     np.testing.assert_allclose(our_logits(model, tokens), expected, atol=1e-4)
     assert np.abs(our_logits(first_params(algorithm), tokens) - expected).max() > 0.1
+    if kind == "adapter":
+        stored = safetensors.numpy.load_file(tmp_path / "out" / "adapter_model.safetensors")
+        for layers in ("model.layers", "model.language_model.layers"):
+            assert stored[f"base_model.model.{layers}.0.linear_attn.out_proj.lora_B.weight"].any()
     if kind != "scratch":
         again = first_params(assemble(english_config(tmp_path / "out")))
         np.testing.assert_allclose(our_logits(again, tokens), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_a_small_model_learns_signpost_from_scratch(tmp_path):
+    """A policy that makes the most of each attempt alone wins 0.5."""
+    rows = train(load_config("signpost_qwen3_5_tiny"), tmp_path, progress=False)
+    assert rows[-1]["eval/pass@3"] > 0.9

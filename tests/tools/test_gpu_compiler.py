@@ -82,6 +82,22 @@ def test_lora_adds_few_kernels_to_a_decoding_step(compiler, tmp_path):
     assert re.search(r"take at least [\d.]+ hours", output)
 
 
+@pytest.mark.slow
+def test_qwen3_5_decodes_with_no_loop_and_writes_each_state_once(compiler, tmp_path):
+    flags = "--config=minesweeper_qwen3_5_4b_lora", "--topology=h100:1", "--layers=4"
+    env = AS_FOR_USERS | {"XDG_CACHE_HOME": str(tmp_path)}
+    settings = {"rollout.lanes": 64}
+    output = finish(start("plan", *flags, f"--dump={tmp_path}", settings=settings, env=env))
+    assert "cuDNN attention" in output and output.endswith("with 4 layer(s) fits.\n")
+    program = Program((tmp_path / "rollout.hlo").read_text())
+    cost = program.one_pass(program.loop("decode"))
+    kernels = list(program.kernels(program.loop("decode")))
+    assert (cost.loops, cost.branches, len(attention_calls(kernels))) == (0, 0, 1)
+    states = 3 * 64 * 32 * 128 * 128 * 4
+    written = [cost.bytes for one, cost in kernels if "f32[64,32,128,128]" in one.shape]
+    assert 2 * states <= sum(written) < 2.1 * states
+
+
 def test_float32_and_a_text_environment_have_no_loops_either(compiler, tmp_path):
     settings = {"model.dtype": "float32", "sampling.top_p": 0.9}
     output, _, kernels = compiled(tmp_path, "webshop_tiny", "h100:1", settings)
