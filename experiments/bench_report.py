@@ -59,7 +59,7 @@ def main(workdir: str) -> None:
         file = lamer_jax.report(run.path, Path(folder, "report.html"))
         print(f"{file.stat().st_size / 1e6:.1f} MB, written in {time.perf_counter() - start:.1f} s")
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-        for view, selector in (("curves", "figure[data-ink]"), ("trials", "#trial .step")):
+        for view, selector in (("curves", ".picture svg"), ("trials", "#trial .step")):
             seconds = []
             for _ in range(REPEATS):
                 with browser.new_page() as page:

@@ -3,15 +3,18 @@
 import itertools
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from lamer_jax.config.comparing import arm_of
 from lamer_jax.config.overrides import flatten
 from lamer_jax.errors import printable
 from lamer_jax.storage.workdir import Workdir
 from lamer_jax.view import pages
+from lamer_jax.view.comparison import Comparison
+from lamer_jax.view.metric_groups import grouped
 from lamer_jax.view.runs import Logged, arms_of
-from lamer_jax.view.series import chart_data
+from lamer_jax.view.series import chart_data, series_of
 from lamer_jax.view.summary import all_settings, summary
 from lamer_jax.view.transcript import Transcript
 
@@ -21,8 +24,32 @@ _MAX_TRIALS = 400
 _MAX_CHARACTERS = 8 * 2**20
 
 
-def page(workdirs: Sequence[Workdir]) -> str:
-    """Returns an HTML page with the runs' summary, settings, curves and a sample of trials."""
+def page(
+    workdirs: Sequence[Workdir],
+    comparisons: Sequence[Comparison] = (),
+    labels: Mapping[str, str] | None = None,
+) -> str:
+    """Returns an HTML page with the runs' summary, settings, curves and a sample of trials.
+
+    The page opens with the `comparisons` of any studies, and then needs no workdirs. `labels` has
+    a study's names for the arms of its runs, by `Workdir.absolute`.
+    """
+    values = _about_runs(workdirs, labels or {}) if workdirs else {"envs": []}
+    if len(comparisons) == 1:
+        values["title"] = comparisons[0].title
+    elif comparisons:
+        values["title"] = f"Report on {len(comparisons)} studies"
+    return pages.render(
+        "report.html",
+        comparisons=comparisons,
+        has_runs=bool(workdirs),
+        scripts=pages.scripts(),
+        **values,
+    )
+
+
+def _about_runs(workdirs: Sequence[Workdir], labels: Mapping[str, str]) -> dict[str, Any]:
+    """Reads the runs, and returns the values that the template `report.html` shows of them."""
     common = os.path.commonpath([os.path.dirname(f"/{workdir.absolute}") for workdir in workdirs])
     runs = []
     experiments = []
@@ -31,27 +58,33 @@ def page(workdirs: Sequence[Workdir]) -> str:
     for workdir in workdirs:
         name = printable(os.path.relpath(f"/{workdir.absolute}", common))
         config = workdir.config()
-        runs.append(Logged(name, flatten(config), workdir.rows()))
+        label = printable(labels.get(workdir.absolute, ""))
+        runs.append(Logged(name, flatten(config), workdir.rows(), label))
         experiments.append(repr([arm_of(config), workdir.digests()]))
         sample, is_complete = _sample(workdir, 1 / len(workdirs))
         trials += [(name, trial) for trial in sample]
         partial |= not is_complete
     arms = arms_of(runs, experiments)
-    return pages.render(
-        "report.html",
-        summary=summary(arms),
-        settings=[all_settings(arm) for arm in arms],
-        curves=pages.packed(chart_data(arms)),
-        trials=pages.packed([_entry(run, trial) for run, trial in trials]),
-        count=len(trials),
-        partial=partial,
-        envs=sorted({trial.env for _, trial in trials}),
-        scripts=pages.scripts(),
-    )
+    series_by_arm = [series_of(arm) for arm in arms]
+    groups, constants = grouped(arms, series_by_arm)
+    group_by_metric = {metric: group.key for group in groups for metric in group.metrics}
+    subject = ", ".join(arm.name for arm in arms) if len(arms) <= 2 else f"{len(runs)} runs"
+    return {
+        "title": f"Report on {subject}",
+        "summary": summary(arms),
+        "settings": [all_settings(arm) for arm in arms],
+        "groups": groups,
+        "constants": constants,
+        "curves": pages.packed(chart_data(arms, series_by_arm, group_by_metric)),
+        "trials": pages.packed([_entry(run, trial) for run, trial in trials]),
+        "count": len(trials),
+        "partial": partial,
+        "envs": sorted({trial.env for _, trial in trials}),
+    }
 
 
 def _entry(run: str, trial: Transcript) -> dict[str, str]:
-    """Returns a trial as `viewer.js` reads it.
+    """Returns a trial as `trials.js` reads it.
 
     `task` is empty for a training trial, because only an evaluation meets the same task again.
     """
@@ -65,7 +98,9 @@ def _entry(run: str, trial: Transcript) -> dict[str, str]:
         "environment": trial.environment,
         "phase": phase,
         "step": str(trial.train_step),
+        "title": f"Task {trial.task or 'of your own'}, trial {trial.trial}",
         "outcome": trial.outcome,
+        "attempts": ", ".join(trial.endings),
         "task": repr(task) if phase == "eval" else "",
         "html": pages.render("trial.html", trial=trial, run=run),
     }

@@ -30,6 +30,11 @@ class Arm:
     most_seeds: int | None = None  # If set, the arm uses only this many of the study's first seeds.
 
     @property
+    def label(self) -> str:
+        """The arm's name in tables and figures: its agent and its condition."""
+        return ", ".join(part for part in (self.agent, self.condition) if part)
+
+    @property
     def scripted(self) -> bool:
         """Whether the agent is a scripted player rather than a method."""
         return self.agent not in METHODS
@@ -51,7 +56,10 @@ def arms_of(design: Design, config: Config, agents: Sequence[str]) -> list[Arm]:
             grid = train_grid | test_grid
             for key in varied:
                 if key in grid or key in common:
-                    raise LamerError(f"The study sets {key} itself. Do not vary it too.")
+                    raise LamerError(
+                        f"The study sets {key} itself, so you cannot vary it. Remove it from vary "
+                        "or --vary."
+                    )
             _check_size(len(arms), grid | varied)
             for train_point, test_point, varied_point in itertools.product(
                 _points(train_grid, config), _points(test_grid, config), _points(varied, config)
@@ -68,7 +76,10 @@ def arms_of(design: Design, config: Config, agents: Sequence[str]) -> list[Arm]:
                     most_seeds=entry.first_seeds,
                 )
                 if arms.setdefault((agent, name), arm) != arm:
-                    raise LamerError(f"Two arms of {agent} are called {name!r}. Name them apart.")
+                    raise LamerError(
+                        f"Two arms of {agent} are called {name!r}. Give them different names, for "
+                        "example by putting {value} in the name."
+                    )
     _check_methods_are_used(design, agents, {arm.agent for arm in arms.values()})
     return list(arms.values())
 
@@ -80,7 +91,10 @@ def _common_settings(design: Design, config: Config) -> Settings:
         common = {"eval.split": "validation"} | common
     for key, value in common.items():
         if isinstance(value, list) and key not in ("train.mix", "eval.suites"):
-            raise LamerError(f"Under set, {key} takes a single value. Move a list to vary.")
+            raise LamerError(
+                f"The study gives {key} the list {value} under set, which takes single values. To "
+                "compare these values, move the key to vary."
+            )
     return {key: _value(key, value, config) for key, value in common.items()}
 
 
@@ -96,7 +110,10 @@ def _check_methods_are_used(design: Design, agents: Sequence[str], used: set[str
     unused = [agent for agent in agents if agent in METHODS and agent not in used]
     if unused:
         methods = dict.fromkeys(method for entry in design.arms for method in entry.methods or ())
-        raise LamerError(f"This study varies {', '.join(methods)} alone. Leave out {unused[0]}.")
+        raise LamerError(
+            f"This study has arms only for {', '.join(methods)}. Remove {unused[0]} from its "
+            "methods."
+        )
 
 
 def _check_needs(design: Design, config: Config, agents: Sequence[str]) -> None:
@@ -105,14 +122,19 @@ def _check_needs(design: Design, config: Config, agents: Sequence[str]) -> None:
         check_key(key, "the study")
         if bool(config.get(key)) != wanted:
             state = "set" if wanted else "unset"
-            raise LamerError(f"This study needs a config with {key} {state}. Take another.")
+            raise LamerError(
+                f"This study needs a config with {key} {state}. Choose another --config."
+            )
     untrained = sorted(set(agents) & set(PROMPTING_METHODS))
     if design.tunes and untrained:
-        raise LamerError(f"{untrained[0]} does not train, and has nothing to tune. Leave it out.")
+        raise LamerError(
+            f"The method {untrained[0]} does not train, so it has nothing to tune. Remove it from "
+            "the study's methods."
+        )
     if design.figure == "optima" and (config.env.name not in PROBES or config.train.mix):
         raise LamerError(
-            f"Exact optima are known for one probe at a time: {', '.join(PROBES)}. Take a config "
-            "such as signpost_tiny."
+            "This study needs exact optima, which are known only for a single probe "
+            f"({', '.join(PROBES)}) without train.mix. Choose a config such as signpost_tiny."
         )
 
 
@@ -132,14 +154,17 @@ def _dotted(settings: Mapping[str, Any], config: Config, prefix: str = "") -> Se
     for name, value in settings.items():
         key = _difficulty(config) if prefix + name == "difficulty" else prefix + name
         if key in ("seed", "method"):
-            raise LamerError(f"A study sets {key} itself. Use its {key}s, or --{key}s.")
+            raise LamerError(
+                f"A study cannot set or vary {key} like other keys. List the values under {key}s "
+                f"in its file, or in --{key}s."
+            )
         if is_section(key) and isinstance(value, Mapping):
             flat |= _dotted(value, config, f"{key}.")
             continue
         if not key.startswith(_UNCHECKED_PREFIXES):
             check_key(key, "the study")
         if isinstance(value, list) and not value:
-            raise LamerError(f"The study has no value for {key}. List some.")
+            raise LamerError(f"The study gives {key} an empty list. List at least one value.")
         flat[key] = value
     return flat
 
@@ -178,8 +203,8 @@ def _value(key: str, value: Any, config: Config) -> Any:
     all_numbers = all(type(number) in (int, float) for number in (base, times, plus))
     if not all_numbers or value.keys() - {"times", "plus", "of"}:
         raise LamerError(
-            f"The study gives {key} the value {value}. Give a plain one or, for a number that the "
-            "config has, one like {times: 3} or {plus: 1}."
+            f"The study gives {key} the value {value}, which is not valid. Give a plain value. If "
+            "the config has a number for this key, you can also write {times: 3} or {plus: 1}."
         )
     if isinstance(base, int):
         lowest = min(base, 1)  # A positive count stays positive.

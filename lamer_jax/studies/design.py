@@ -68,7 +68,8 @@ def read_design(source: str | os.PathLike) -> Design:
     path = _FILES / f"{source}.yaml" if source in BUILT_IN else Path(source).expanduser()
     if not path.is_file():
         raise LamerError(
-            f"Name a study first: {source} is no file, and none of {', '.join(BUILT_IN)}."
+            f"The study {source} is neither a file nor a built-in study. Name a study file, or "
+            f"one of {', '.join(BUILT_IN)}."
             f"{suggest(str(source), BUILT_IN)}"
         )
     root = read_mapping(path)
@@ -93,6 +94,6 @@ def _describe_error(error: pydantic.ValidationError, path: Path) -> str:
     if problem["type"] == "extra_forbidden":
         section = Arms if len(location) > 1 else Design
         known = list(section.model_fields)
-        hint = suggest(str(location[-1]), known) or f" A study has {', '.join(known)}."
+        hint = suggest(str(location[-1]), known) or f" The valid keys are {', '.join(known)}."
         return f"Unknown key {where} in {path}.{hint}"
     return f"In {path}, {where}: {problem['msg']}. See docs/studies.md."

@@ -41,18 +41,24 @@ def by_gamma(results: Sequence[Result]) -> dict[float, Result]:
 
 
 def markdown(results: Sequence[Result], optima: Optima) -> str:
-    """Returns a table of how much of the gap between the optima each arm closes.
+    """Returns the table and the note of `gap_closed` as Markdown."""
+    rows, note = gap_closed(results, optima)
+    if not rows:
+        return f"\n{note}\n"
+    return f"\n{tables.table(rows)}\n{note}\n"
 
-    A note below it says where the policy turns from guessing to looking.
+
+def gap_closed(results: Sequence[Result], optima: Optima) -> tuple[list[list[str]], str]:
+    """Returns a table of how much of the gap between the optima each arm closes, and a note.
+
+    The note says where the policy turns from guessing to looking. The table is empty if the two
+    optima are equal.
     """
     last = f"pass@{len(optima.best)}"
     myopic = optima.myopic[-1]
     best = optima.best[-1]
     if optima.turning_point is None or best == myopic:
-        return (
-            "\nWith so few attempts, or so many, both optima have a "
-            f"{last} of {100 * myopic:.1f}.\n"
-        )
+        return [], f"With this number of attempts, both optima have a {last} of {100 * myopic:.1f}."
     rows = [
         ["agent", last, "gap closed", "least and most", "the solver's, at that gamma_traj"],
         ["best", f"{100 * best:.1f}", "", "", ""],
@@ -65,9 +71,14 @@ def markdown(results: Sequence[Result], optima: Optima) -> str:
         gamma = result.arm.train.get(GAMMA_KEY)
         solved = "" if gamma is None else f"{100 * optima.at(gamma)[-1]:.1f}"
         rows.append([result.label, tables.cell(result, last), f"{mean:.0f}", span, solved])
-    note = "The gap is that from the myopic optimum to the best, and closed is in percent of it."
+    note = (
+        "The best policy maximizes the reward of the whole trial, and the myopic policy plays "
+        "each attempt"
+        "as if it were the last. An arm closes 0% of the gap if it scores like the myopic policy, "
+        "and 100% if it scores like the best."
+    )
     turning_note = _turning_note(by_gamma(results), optima, last)
-    return f"\n{tables.table(rows)}\n{note} {turning_note}\n"
+    return rows, f"{note} {turning_note}"
 
 
 def draw(axes: Any, results: Sequence[Result], optima: Optima) -> None:

@@ -7,22 +7,57 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lamer_jax.errors import printable
 from lamer_jax.studies import exploration
 from lamer_jax.studies.tables import Result, is_share
 
+# Text stays editable in an SVG, and a PDF embeds TrueType fonts, because publishers often refuse
+# Matplotlib's default of Type 3. The salt makes the same results give the same file.
+_VECTOR_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "lamer",
+}
 
-def figure(
+
+def figures(
     kind: str,
     title: str,
     results: Sequence[Result],
     columns: Sequence[str] = (),
     optima: exploration.Optima | None = None,
-) -> bytes:
-    """Returns the results as a PNG. `kind` is a value of `Design.figure`."""
+) -> dict[str, bytes]:
+    """Returns the results as a figure in each format: "pdf", "svg" and "png".
+
+    `kind` is a value of `Design.figure`. Only the PNG has the title, since a paper has a caption.
+    """
+    picture = _draw(kind, results, columns, optima)
+    with matplotlib.rc_context(_VECTOR_STYLE):
+        pdf = _saved(picture, format="pdf", metadata={"CreationDate": None})
+        svg = _saved(picture, format="svg", metadata={"Date": None})
+    picture.suptitle(printable(title), parse_math=False)
+    return {"pdf": pdf, "svg": svg, "png": _saved(picture, format="png", dpi=100)}
+
+
+def _saved(picture: Figure, **options: Any) -> bytes:
+    """Returns the file that `Figure.savefig` writes with these options."""
+    file = io.BytesIO()
+    picture.savefig(file, **options)
+    return file.getvalue()
+
+
+def _draw(
+    kind: str,
+    results: Sequence[Result],
+    columns: Sequence[str],
+    optima: exploration.Optima | None,
+) -> Figure:
+    """Draws the panels of one kind of figure, and their legend."""
     last = results[0].last
     height = max(3.6, 0.24 * len(results)) if kind != "optima" else 3.6
     picture = Figure(figsize=(9.5, height), layout="constrained")
@@ -57,10 +92,7 @@ def figure(
     for axes in picture.axes:
         axes.grid(alpha=0.3)
         axes.set_axisbelow(True)
-    picture.suptitle(title, parse_math=False)
-    png = io.BytesIO()
-    picture.savefig(png, format="png", dpi=100)
-    return png.getvalue()
+    return picture
 
 
 def point(rows: Sequence[dict[str, Any]], metric: str) -> tuple[float, float, float]:
@@ -83,7 +115,7 @@ def point(rows: Sequence[dict[str, Any]], metric: str) -> tuple[float, float, fl
 
 def _literal(text: str) -> str:
     """Escapes each $, because Matplotlib reads the text between two of them as a formula."""
-    return text.replace("$", r"\$")
+    return printable(text).replace("$", r"\$")
 
 
 def _line(axes: Any, x: Sequence, points: Sequence[tuple], result: Result, number: int) -> None:
@@ -124,7 +156,10 @@ def _by_attempt(axes: Any, results: Sequence[Result]) -> None:
 
 
 def _by_step(axes: Any, results: Sequence[Result], metric: str) -> None:
-    """Plots each arm's metric over the training steps at which all of its seeds have a value."""
+    """Plots each arm's metric over the training steps at which all of its seeds have a value.
+
+    A scripted player does not train, so it gets a horizontal line.
+    """
     for number, result in enumerate(results):
         rows_by_step: dict[int, list[dict[str, Any]]] = {}
         for curve in result.curves.values():
@@ -136,6 +171,9 @@ def _by_step(axes: Any, results: Sequence[Result], metric: str) -> None:
         if len(steps) > 1:
             points = [point(rows_by_step[step], metric) for step in steps]
             _line(axes, steps, points, result, number)
+        elif result.arm.scripted and result.values(metric):
+            scale = 100 if is_share(metric) else 1
+            axes.axhline(scale * result.values(metric)[0], color=f"C{number}", linestyle=":")
     axes.set(xlabel="training step")
     _label(axes, metric)
 

@@ -47,8 +47,9 @@ class Training:
         reached = rows[-1]["step"] if rows else -1
         if reached > self.config.last_step:
             raise LamerError(
-                f"{self.folder} has reached step {reached}. Raise train.steps to that, or choose "
-                "another --out."
+                f"The run in {self.folder} has reached step {reached}, but the study ends at step "
+                f"{self.config.last_step}. Raise train.steps to {reached}, or choose another "
+                "--out."
             )
         if not rows:
             return None
@@ -84,10 +85,11 @@ class Training:
         changed = digests.changed(stored, _digests(config))
         if changed:
             commit = stored.get("revision") if "revision" in changed else None
-            undo = f"Give --config.model.revision={commit}" if commit else "Put that back"
+            undo = f"Give --config.model.revision={commit}" if commit else "Undo the change"
             raise LamerError(
                 f"Since the run in {self.folder} began, this has changed: "
-                f"{digests.describe(changed)}. It cannot stand in one table with new runs. "
+                f"{digests.describe(changed)}. The run therefore cannot stand in one table with "
+                "new runs."
                 f"{undo}, delete the run, or choose another --out."
             )
 

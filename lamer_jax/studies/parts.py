@@ -66,7 +66,7 @@ def set_aside(request: Request, lines: Sequence[dict[str, Any]]) -> str | None:
     if all(tuple(line.get(key) for key in keys) in new_identities for line in old_lines):
         return None
     folder = new_earlier_folder(out)
-    files = [out / f"{request.name}.{suffix}" for suffix in ("csv", "md", "png")]
+    files = [out / f"{request.name}.{suffix}" for suffix in ("csv", "md", "png", "pdf", "svg")]
     for file in [*files, out / "tuned.yaml"]:
         if file.exists():
             (folder / file.name).write_bytes(file.read_bytes())

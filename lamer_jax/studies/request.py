@@ -46,22 +46,41 @@ def requested(
     overrides = dict(overrides or {})
     for key in ("seed", "method"):
         if key in overrides:
-            raise LamerError(f"A study sets {key} itself. Use --{key}s.")
+            raise LamerError(
+                f"A study sets {key} for each of its runs. Use --{key}s instead of --config.{key}."
+            )
     config = config or design.config
     if not isinstance(config, str | os.PathLike):
-        raise LamerError(f"Give --config: a YAML file, or one of {', '.join(presets())}.")
+        raise LamerError(
+            "The study names no config. Give --config a YAML file, or one of "
+            f"{', '.join(presets())}."
+        )
     if design.tunes and overrides.get("eval.split", "validation") != "validation":
-        raise LamerError("A study that tunes chooses on the validation split. Remove eval.split.")
+        raise LamerError(
+            f"eval.split is {overrides['eval.split']}, but a study that tunes must choose its "
+            "settings on the validation split. Remove eval.split."
+        )
     base = read_config(config, overrides)
     check_stored_code(config, base, overrides, trust_remote_code)
     if base.method != "lamer" and (design.methods or methods):
-        raise LamerError(f"{config} sets method. Remove that, and use --methods.")
+        raise LamerError(
+            f"{config} sets method to {base.method}, but this study chooses its own methods. "
+            "Remove method from the config, and use --methods."
+        )
     if not base.eval.every:
-        raise LamerError("A study compares evaluations. Set eval.every above 0.")
+        raise LamerError(
+            "eval.every is 0, but a study needs evaluations to compare. Set eval.every above 0."
+        )
     if base.eval.memory != "own":
-        raise LamerError("The study memory sets eval.memory itself. Remove that key.")
+        raise LamerError(
+            f"eval.memory is {base.eval.memory}, but a study's config must leave it at own. "
+            "Remove the key. To test with other memories, run the built-in study memory."
+        )
     if tuned and design.tunes:
-        raise LamerError("The study tune starts from the config's settings. Remove --tuned.")
+        raise LamerError(
+            "A study that tunes starts from the config's settings, and cannot use tuned ones. "
+            "Remove --tuned."
+        )
 
     varied = {key: _values(key, values) for key, values in (vary or {}).items()}
     chosen = {
@@ -74,7 +93,10 @@ def requested(
         if method not in METHODS:
             raise LamerError(f"Unknown method {method!r}. Choose from {', '.join(METHODS)}.")
     if not 0 <= shard[0] < shard[1]:
-        raise LamerError(f"There is no shard {shard[0]} of {shard[1]}. Count from 0: 0/2 and 1/2.")
+        raise LamerError(
+            f"There is no shard {shard[0]} of {shard[1]}. Count from 0: for example, two shards "
+            "are 0/2 and 1/2."
+        )
     folder = Workdir(out or Path("studies", Path(config).stem)).path
     if folder.exists() and (not folder.is_dir() or (folder / "config.yaml").exists()):
         raise LamerError(f"{folder} is a file or a run's workdir. Give --out a folder for studies.")
@@ -88,8 +110,10 @@ def requested(
 def _values(name: str, given: Any) -> list[Any]:
     """Returns the distinct values of `given` in order, with NumPy's scalars as Python's."""
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
-        raise LamerError(f"{name} takes a list of values, and not {given!r:.60}. Put it in [ ].")
+        raise LamerError(
+            f"{name} must be a list of values, but it is {given!r:.60}. Put the value in a list."
+        )
     values = [value.item() if hasattr(value, "item") else value for value in given]
     if not values:
-        raise LamerError(f"There is no value for {name}. List some.")
+        raise LamerError(f"The list for {name} is empty. Give at least one value.")
     return list({repr(value): value for value in values}.values())

@@ -87,7 +87,10 @@ def run_study(request: Request, only_list: bool = False) -> list[dict[str, Any]]
     in_this_shard = set(assigned)
     waiting = sum(source.scores() is None for source in needed if source not in in_this_shard)
     if waiting:
-        hosts.say(f"Other shards have {waiting} left. The last to finish writes the results.")
+        hosts.say(
+            f"Other shards have {waiting} runs and evaluations left. The last shard to finish "
+            "writes the results."
+        )
         return []
     return write_results(request, parts.joined(request, cells, planned))
 
@@ -134,8 +137,9 @@ def _check(request: Request, cells: Sequence[Cell]) -> None:
             split = env_config.eval.split
             if name in trained and split != "validation":
                 raise LamerError(
-                    f"This study would choose settings on the split {split}, whose score "
-                    "would then be too high. Remove eval.split, or set it to validation."
+                    f"This study would choose settings on the split {split}, which would make "
+                    "later scores on that split too high. Remove eval.split, or set it to "
+                    "validation."
                 )
 
 

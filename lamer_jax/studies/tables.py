@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lamer_jax.evaluation.intervals import Outcomes, difference
 from lamer_jax.studies.arms import Arm
+from lamer_jax.view.comparison import Difference, Gap
 from lamer_jax.view.headline import headline, success_metrics
 from lamer_jax.view.metric_names import having
 
@@ -32,7 +33,7 @@ class Result(NamedTuple):
     @property
     def label(self) -> str:
         """The arm's name in tables and figures: its agent and its condition."""
-        return ", ".join(part for part in (self.arm.agent, self.arm.condition) if part)
+        return self.arm.label
 
     @property
     def headline(self) -> str:
@@ -57,7 +58,12 @@ class Result(NamedTuple):
 
 
 def markdown(results: Sequence[Result], columns: Sequence[str]) -> str:
-    """Returns the main table: a row for each arm, with each pass@k and then `columns`.
+    """Returns the table of `score_rows` as Markdown."""
+    return table(score_rows(results, columns))
+
+
+def score_rows(results: Sequence[Result], columns: Sequence[str]) -> list[list[str]]:
+    """Returns the main table: a head, and a row for each arm with each pass@k and `columns`.
 
     Shares are in percent. Each kind of task gets a column for the last attempt.
     """
@@ -79,7 +85,7 @@ def markdown(results: Sequence[Result], columns: Sequence[str]) -> str:
     for result in results:
         cells = [cell(result, name) for name in metrics]
         rows.append([result.label, str(len(result.curves)), *cells])
-    return table(rows)
+    return rows
 
 
 def _win_again(results: Sequence[Result]) -> bool:
@@ -100,59 +106,81 @@ def by_environment(result: Result, metrics: Sequence[str]) -> list[str]:
 
 
 def differences(results: Sequence[Result]) -> str:
-    """Returns a table of the first arm minus each other arm, among arms with the same tasks.
+    """Returns the `paired_differences` as Markdown, or "" if there is no pair to compare."""
+    rows = [["difference", f"{results[0].headline}@1", results[0].last]]
+    for pair in paired_differences(results):
+        rows.append([pair.label, *(gap.text if gap else "" for gap in (pair.first, pair.last))])
+    if len(rows) == 1:
+        return ""
+    return f"\n{table(rows)}\n{difference_method(results)}\n"
 
-    Arms with `most_seeds` are left out. The result is empty if there is no pair to compare.
+
+def difference_method(results: Sequence[Result]) -> str:
+    """Returns the note that says how the differences were computed."""
+    unit = "In percentage points" if results[0].headline == "pass" else "In units of reward"
+    return (
+        f"{unit}, at each run's last evaluation. The differences are paired by task and by seed, "
+        "and [ ] is a 95% interval that covers the variation between both. With a single seed, it "
+        "covers only the variation between tasks. A cell is empty if the arms share too few tasks, "
+        "if one has fewer attempts, or if a run is from version 0.1.0, which kept no scores by "
+        "task."
+    )
+
+
+def paired_differences(results: Sequence[Result]) -> list[Difference]:
+    """Returns the first arm minus each other arm, among arms that play the same tasks.
+
+    Arms with `most_seeds` are left out.
     """
-    attempts = results[0].attempts
     first_by_tasks: dict[str, Result] = {}
-    name = results[0].headline
-    rows = [["difference", f"{name}@1", f"{name}@{attempts}"]]
+    pairs = []
     for result in results:
-        if result.arm.most_seeds or result.headline != name:
+        if result.arm.most_seeds or result.headline != results[0].headline:
             continue
         settings = result.arm.train | result.arm.test
         task_settings = [(key, value) for key, value in settings.items() if _TASK_KEYS.search(key)]
         first = first_by_tasks.setdefault(str(task_settings), result)
         if first is not result:
-            gaps = [_gap(first, result, k) for k in (1, attempts)]
-            rows.append([f"{first.label} − {result.label}", *gaps])
-    if len(rows) == 1:
-        return ""
-    unit = "In points" if name == "pass" else "In units of reward"
-    note = (
-        f"{unit}, paired by task and by seed, with 95% intervals over both. With a single seed "
-        "they are over tasks alone. A cell is empty where too few tasks were shared, or a run is "
-        "of version 0.1.0, which kept no scores by task.\n"
-    )
-    return f"\n{table(rows)}\n{note}"
+            pairs.append(_difference(first, result, results[0].attempts))
+    return pairs
 
 
-def _gap(first: Result, second: Result, k: int) -> str:
-    """Returns the difference in the headline at k and its interval, or "" if it is unknown."""
-    first_by_seed = dict(zip(first.curves, first.outcomes, strict=False))
-    second_by_seed = dict(zip(second.curves, second.outcomes, strict=False))
-    first_seeds, second_seeds = list(first_by_seed), list(second_by_seed)
-    if len(first_seeds) > 1 and len(second_seeds) > 1:
+def _difference(ours: Result, theirs: Result, attempts: int) -> Difference:
+    """Returns our headline minus theirs, after one attempt and after `attempts`."""
+    our_seeds, their_seeds = list(ours.curves), list(theirs.curves)
+    if len(our_seeds) > 1 and len(their_seeds) > 1:
         # A study that was run in parts may have different seeds for each arm.
-        first_seeds = second_seeds = [seed for seed in first_seeds if seed in second_by_seed]
-    first_outcomes = _outcomes_at(first_by_seed, first_seeds)
-    second_outcomes = _outcomes_at(second_by_seed, second_seeds)
-    if not first_outcomes or not second_outcomes or k > min(first.attempts, second.attempts):
-        return ""
-    gap = difference(first_outcomes, second_outcomes, k)
-    if gap is None:
-        return ""
-    scale, digits = (100, 1) if is_share(first.last) else (1, 2)
-    mean, low, high = (f"{scale * value:+.{digits}f}" for value in gap)
-    return f"{mean} [{low}, {high}]"
+        our_seeds = their_seeds = [seed for seed in our_seeds if seed in theirs.curves]
+    our_outcomes = _outcomes_at(ours, our_seeds)
+    their_outcomes = _outcomes_at(theirs, their_seeds)
+    scale, digits = (100, 1) if is_share(ours.last) else (1, 2)
+
+    def gap_at(k: int) -> Gap | None:
+        if not our_outcomes or not their_outcomes or k > min(ours.attempts, theirs.attempts):
+            return None
+        estimate = difference(our_outcomes, their_outcomes, k)
+        if estimate is None:
+            return None
+        mean, low, high = (scale * value for value in estimate)
+        return Gap(mean=mean, low=low, high=high, digits=digits)
+
+    sides = (ours, our_seeds), (theirs, their_seeds)
+    return Difference(
+        ours=ours.label,
+        theirs=theirs.label,
+        seeds=(len(our_seeds), len(their_seeds)),
+        covers_seeds=all(result.arm.scripted or len(seeds) > 1 for result, seeds in sides),
+        first=gap_at(1),
+        last=gap_at(attempts),
+    )
 
 
-def _outcomes_at(by_seed: dict[int, Outcomes | None], seeds: Sequence[int]) -> list[Outcomes]:
+def _outcomes_at(result: Result, seeds: Sequence[int]) -> list[Outcomes]:
     """Returns the outcomes of `seeds`, or an empty list if any of them has none."""
+    by_seed = dict(zip(result.curves, result.outcomes, strict=False))
     outcomes = []
     for seed in seeds:
-        seed_outcomes = by_seed[seed]
+        seed_outcomes = by_seed.get(seed)
         if seed_outcomes is None:
             return []
         outcomes.append(seed_outcomes)

@@ -17,7 +17,19 @@ from lamer_jax.config.games import GAMES
 from lamer_jax.errors import printable
 from lamer_jax.view import boards
 
-_SCRIPTS = ("state.js", "charts.js", "viewer.js", "report.js")
+# These are joined into one script. The first line of each says what it does.
+_SCRIPTS = (
+    "state.js",
+    "dom.js",
+    "series.js",
+    "drawing.js",
+    "saving.js",
+    "pointer.js",
+    "charts.js",
+    "curves.js",
+    "trials.js",
+    "report.js",
+)
 _LIBRARY = ("bokeh.min.js", "bokeh-api.min.js")
 
 
@@ -32,7 +44,7 @@ def data_url(kind: str, content: bytes) -> str:
 
 
 def packed(value: Any) -> str:
-    """Returns `value` as gzipped JSON in base64, which `unpack` in `state.js` reads."""
+    """Returns `value` as gzipped JSON in base64, which `unpack` in `dom.js` reads."""
     return _compress(json.dumps(value, separators=(",", ":")).encode())
 
 
@@ -90,7 +102,12 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"printable": printable, "setting": _setting}
-    environment.globals |= {"drawn": _board, "tiles": _tiles, "played_cell": boards.played_cell}
+    environment.globals |= {
+        "drawn": _board,
+        "tiles": _tiles,
+        "played_cell": boards.played_cell,
+        "data_url": data_url,
+    }
     return environment
 
 

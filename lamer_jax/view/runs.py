@@ -23,6 +23,7 @@ class Logged(NamedTuple):
     name: str
     settings: dict[str, Any]
     rows: list[dict[str, Any]]
+    label: str = ""  # the name of its arm in a study's tables
 
     @property
     def evaluated(self) -> dict[str, Any]:
@@ -92,7 +93,9 @@ def arms_of(runs: Sequence[Logged], experiments: Sequence[Hashable]) -> list[Arm
 
 
 def _arm_name(runs: Sequence[Logged]) -> str:
-    """Returns a single run's name, or else the runs' common prefix, or else all their names."""
+    """Returns a study's label, a single run's name, the runs' common prefix, or all names."""
+    if runs[0].label:
+        return runs[0].label
     if len(runs) == 1:
         return runs[0].name
     prefix = os.path.commonprefix([run.name for run in runs])  # noqa: RUF071

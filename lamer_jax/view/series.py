@@ -1,18 +1,17 @@
 """Turns each metric of each arm into points to draw, with the names and units of the log."""
 
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lamer_jax.errors import printable
 from lamer_jax.view.headline import is_headline
 from lamer_jax.view.runs import Arm, Logged
 
 MAX_POINTS = 800_000  # on a whole page
 _NEVER_THINNED = 200  # A curve with no more points than this keeps them all.
-_SECTIONS = ("eval", "train")
 
 
 class Series(NamedTuple):
@@ -46,19 +45,23 @@ def series_of(arm: Arm) -> dict[str, Series]:
     return series
 
 
-def chart_data(arms: Sequence[Arm]) -> dict[str, Any]:
-    """Returns the curves and line styles of all arms, in the form that `charts.js` reads.
+def chart_data(
+    arms: Sequence[Arm],
+    series_by_arm: Sequence[Mapping[str, Series]],
+    group_by_metric: Mapping[str, str],
+) -> dict[str, Any]:
+    """Returns the curves and line styles of all arms, in the form that `series.js` reads.
 
-    If there are more than `MAX_POINTS` points, long curves keep only every n-th, counted back from
-    their last.
+    There is a chart for each metric of `group_by_metric`, in its order. If they have more than
+    `MAX_POINTS` points, long curves keep only every n-th, counted back from their last.
     """
-    series_by_arm = [series_of(arm) for arm in arms]
-    points = sum(curve.values.size for series in series_by_arm for curve in series.values())
+    points = 0
+    for series in series_by_arm:
+        points += sum(series[name].values.size for name in group_by_metric if name in series)
     stride = math.ceil(points / MAX_POINTS)
-    metrics = dict.fromkeys(name for series in series_by_arm for name in series)
     axes: dict[tuple, int] = {}  # Most metrics share their steps.
     charts = []
-    for metric in sorted(metrics, key=_order):
+    for metric, group in group_by_metric.items():
         lines = []
         for number, series in enumerate(series_by_arm):
             if metric not in series:
@@ -70,7 +73,7 @@ def chart_data(arms: Sequence[Arm]) -> dict[str, Any]:
             values = values[:, first::every]
             axis = axes.setdefault(tuple(steps.tolist()), len(axes))
             lines.append({"arm": number, "axis": axis, "every": every, "values": _rounded(values)})
-        charts.append({"metric": metric, "lines": lines})
+        charts.append({"metric": printable(metric), "group": group, "lines": lines})
     styles = [
         {"name": arm.name, "colour": arm.colour, "dashes": arm.dashes, "seeds": len(arm.runs)}
         for arm in arms
@@ -96,17 +99,3 @@ def _rounded(values: np.ndarray) -> list[list[float]]:
     return [
         [int(x) if x.is_integer() else float(f"{x:.6g}") for x in row] for row in values.tolist()
     ]
-
-
-def _order(metric: str) -> tuple:
-    """Returns a sort key that puts the scores first, and the ends of their intervals last."""
-    section = metric.partition("/")[0]
-    if is_headline(metric):
-        rank = 0
-    elif re.search("/(pass|return)_(low|high)@", metric):
-        rank = 2
-    else:
-        rank = 1
-    place = _SECTIONS.index(section) if section in _SECTIONS else len(_SECTIONS)
-    # The padding sorts pass@10 after pass@9.
-    return rank, place, [part.zfill(3) for part in metric.split("@")]

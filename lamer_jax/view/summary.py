@@ -21,23 +21,22 @@ def summary(arms: Sequence[Arm]) -> dict[str, Any]:
     scores = [f"eval/{name}@{k}" for name in names for k in range(attempts, 0, -1)]
     table = []
     for arm, part in parts:
-        cells = [
-            *(_score(part, metric) for metric in scores),
+        facts = [
             _listed([run.evaluated.get("eval/trials") for run in part.runs]),
             part.settings["eval.split"],
             _listed([run.evaluated.get("step") for run in part.runs]),
             _listed([run.rows[-1]["step"] for run in arm.runs if run.rows]),
             part.settings["seed"],
         ]
-        table.append({"arm": part, "cells": cells})
+        cells = [_score(part, metric) for metric in scores]
+        table.append({"arm": part, "scores": cells, "facts": facts})
     runs = [run for arm in arms for run in arm.runs]
-    facts = ["eval/trials", "eval.split", "evaluated at", "step", "seed"]
     return {
-        "heads": [*scores, *facts],
+        "heads": [*scores, "eval/trials", "eval.split", "evaluated at", "step", "seed"],
         "table": table,
         "varied": {key: [arm.settings[key] for arm in arms] for key in varied},
         "unlike": [key for key in varied if key.startswith(TASK_KEYS)],
-        "caveats": [f"{run.name}: {text}" for run in runs for text in _caveats(run)],
+        "caveats": _shared_caveats(runs),
         "seeds": any(len(arm.runs) > 1 for arm in arms),
     }
 
@@ -73,6 +72,19 @@ def _score(arm: Arm, metric: str) -> str:
     low, high = (rows[0].get(metric.replace("@", f"_{end}@")) for end in ("low", "high"))
     interval = "" if None in (low, high) else f" [{low:.3f}, {high:.3f}]"
     return f"{values[0]:.3f}{interval}{missing}"
+
+
+def _shared_caveats(runs: Sequence[Logged]) -> list[str]:
+    """Returns each warning once, after the names of the runs that it applies to."""
+    names_by_caveat: dict[str, list[str]] = {}
+    for run in runs:
+        for caveat in _caveats(run):
+            names_by_caveat.setdefault(caveat, []).append(run.name)
+    lines = []
+    for caveat, names in names_by_caveat.items():
+        subject = "All runs" if len(names) == len(runs) > 1 else "; ".join(names)
+        lines.append(f"{subject}: {caveat}")
+    return lines
 
 
 def _caveats(run: Logged) -> Iterator[str]:

@@ -6,6 +6,7 @@ import json
 import re
 import shlex
 import statistics
+from xml.etree import ElementTree
 
 import jax
 import pytest
@@ -17,7 +18,7 @@ from lamer_jax.config.files import load_by_method
 from lamer_jax.studies import tables
 from lamer_jax.studies.arms import Arm
 from lamer_jax.studies.design import BUILT_IN, read_design
-from lamer_jax.studies.figures import figure, point
+from lamer_jax.studies.figures import figures, point
 from lamer_jax.studies.jobs import Training
 from lamer_jax.studies.request import requested
 from lamer_jax.studies.runner import planned, shard_of
@@ -105,9 +106,9 @@ vary:
     for bad, message in [
         ("seed: 1", "Did you mean seeds"),
         ("vary: {trial.turns: [1], trial.turns: [2]}", "twice"),
-        ("set: {trial.turns: [1, 2]}", "Move a list to vary"),
-        ("arms: [{name: a, train: {trial.turns: [1, 2]}}]", "Name them apart"),
-        ("vary: {trial.memory: {times: 2}}", "Give a plain one"),
+        ("set: {trial.turns: [1, 2]}", "move the key to vary"),
+        ("arms: [{name: a, train: {trial.turns: [1, 2]}}]", "different names"),
+        ("vary: {trial.memory: {times: 2}}", "Give a plain value"),
         ("methods: [dpo]", "methods.1"),
         (f"vary: {{trial.turns: {[*range(1, 40)]}, env.mines: {[*range(1, 40)]}}}", "over 1,024"),
     ]:
@@ -148,8 +149,15 @@ def test_a_table_worked_out_on_paper():
 @pytest.mark.parametrize("study", ["bars", "curves", "conditions", "columns"])
 def test_each_kind_of_figure_shows_its_results(study):
     other = [result("lamer", "a", 0.1, 0.2), *RESULTS[:0:-1]]
-    assert figure(study, "$x", RESULTS)[:4] == b"\x89PNG"
-    assert figure(study, "$x", RESULTS) != figure(study, "$x", other)
+    files = figures(study, "$x", RESULTS)
+    assert files["png"][:4] == b"\x89PNG" and files["pdf"][:4] == b"%PDF"
+    assert b"/Type3" not in files["pdf"] and b"<image" not in files["svg"]
+    assert files["svg"] != figures(study, "$x", other)["svg"]
+
+
+def test_an_arms_name_stays_text_in_the_svg():
+    svg = figures("bars", "", [result("lamer", "$a$ <script>&\x1b", 0.5)])["svg"]
+    assert "lamer, $a$ <script>&\\x1b" in ElementTree.fromstring(svg).itertext()
 
 
 def test_a_band_is_the_range_of_the_seeds_or_the_interval_of_a_single_one():
@@ -169,7 +177,7 @@ def test_a_band_is_the_range_of_the_seeds_or_the_interval_of_a_single_one():
         ("main TINY --methods=lamer,dpo", "Unknown method 'dpo'"),
         ("main TINY --config.trial.memory=both", "has trial.memory none"),
         ("main TINY --tuned=nothing", "not a file"),
-        ("gamma TINY --methods=gigpo", "varies lamer alone"),
+        ("gamma TINY --methods=gigpo", "arms only for lamer"),
         ("gamma TINY --config.credit.gamma_traj=0.5", "varies credit.gamma_traj"),
         ("tune TINY --methods=react", "nothing to tune"),
         ("harder --config=webshop_tiny", "can be made harder"),

@@ -21,7 +21,7 @@ from lamer_jax.storage.workdir import Workdir
 from lamer_jax.view.boards import picture
 from tests.helpers import fakes
 from tests.helpers.made_up_runs import HOSTILE, REFLECTION, STEPS, TURN, made_up, trials
-from tests.helpers.pages import trial_html, unpacked
+from tests.helpers.pages import table_rows, trial_html, unpacked
 
 
 def parsed(page):
@@ -82,9 +82,32 @@ def test_each_metric_is_drawn_as_it_was_logged_and_seeds_are_one_band(tmp_path, 
     found, steps = lines(), [*range(250)]
     assert found["eval/pass@1"] == ([0, 1, 2], [0, 0.125, 0.25], [0.05] * 3, [0.375] * 3)
     assert found["train/a"] == (steps, *([n + more for n in steps] for more in (0.25, 0, 0.5)))
-    assert len(found) == 6 and found["train/loss"] == ([], [])
+    assert len(found) == 2  # The other four metrics are constant, or have no value.
     monkeypatch.setattr("lamer_jax.view.series.MAX_POINTS", 400)
     assert lines()["train/a"][::2] == (steps[1::2], steps[1::2])
+
+
+def test_a_few_charts_lead_and_each_other_metric_is_in_one_group_or_is_constant(tmp_path):
+    changing = ["eval/pass@1", "train/entropy@1", "train/remark_tokens", "time/update", "mine"]
+    for name, rate in (("a", 0.5), ("b", 0.25)):
+        run = made_up(tmp_path / name, 0, **{"optim.learning_rate": rate})
+        fixed = {"eval/pass@3": 0, "train/trials": 2048, "train/learning_rate": rate, "x": None}
+        for step in range(3):
+            run.log({"step": step} | dict.fromkeys(changing, step / 4) | fixed)
+    page = report(tmp_path, tmp_path / "a.html").read_text()
+    assert [(chart["group"], chart["metric"]) for chart in unpacked(page, "curves")["charts"]] == [
+        ("learns", "eval/pass@3"),
+        ("learns", "eval/pass@1"),
+        ("explores", "train/entropy@1"),
+        ("reflects", "train/remark_tokens"),
+        ("speed", "time/update"),
+        ("other", "mine"),
+    ]
+    assert table_rows(page, "constants") == [
+        ["train/learning_rate", "0.5: a0.25: b"],
+        ["train/trials", "2,048"],
+        ["x", "no value"],
+    ]
 
 
 def test_a_board_has_its_numbers_its_played_cell_and_its_ending():
@@ -140,7 +163,7 @@ def test_a_report_replaces_only_a_report(faked_in_tmp_path):
     lamer_jax.train(fakes.config({"train.steps": 0}), "run", progress=False)
     assert lamer_jax.report("run", "a.html") == lamer_jax.report("run", "a.html")
     Path("b.html").write_text("mine")
-    with pytest.raises(LamerError, match="is no report"):
+    with pytest.raises(LamerError, match="is not a report"):
         lamer_jax.report("run", "b.html")
 
 

@@ -1,20 +1,32 @@
-// All that is chosen stands in the address, and the page is drawn from that alone.
-// So Back, a reload and a link that was sent to someone all show the same.
-const chosen = name => new URLSearchParams(location.hash.slice(1)).get(name) ?? "";
+// Keeps every choice of the reader in the page's address. The page is drawn from the address
+// alone, so the Back button, a reload and a link that was sent to someone all show the same view.
 
-function choose(changes, newEntry = true) {
+// Returns the value of a choice, or "" if the reader has not made it.
+function chosen(name) {
+  return new URLSearchParams(location.hash.slice(1)).get(name) ?? "";
+}
+
+// Returns the items of a choice that is a list.
+function chosenList(name) {
+  return chosen(name).split(",").filter(Boolean);
+}
+
+// Stores some choices and redraws the page. An empty value removes a choice.
+// With `replace`, the change gets no entry of its own in the browser's history.
+function choose(changes, { replace = false } = {}) {
   const state = new URLSearchParams(location.hash.slice(1));
-  for (const [name, value] of Object.entries(changes)) value ? state.set(name, value) : state.delete(name);
-  history[newEntry ? "pushState" : "replaceState"](null, "", `#${state}`);
+  for (const [name, value] of Object.entries(changes)) {
+    if (value) state.set(name, value);
+    else state.delete(name);
+  }
+  if (replace) history.replaceState(null, "", `#${state}`);
+  else history.pushState(null, "", `#${state}`);
   dispatchEvent(new Event("hashchange"));
 }
 
-// The text of an element that holds it in gzip and base64.
-function unpack(name) {
-  const binary = atob(document.getElementById(`packed-${name}`).textContent);
-  const bytes = new Uint8Array(binary.length);
-  for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+// Adds an item to a choice that is a list, or removes the item if the list has it.
+function toggleChoice(name, item) {
+  const items = new Set(chosenList(name));
+  if (!items.delete(item)) items.add(item);
+  choose({ [name]: [...items].join(",") }, { replace: true });
 }
-
-const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
