@@ -9,6 +9,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -92,6 +93,10 @@ def _draw(
     for axes in picture.axes:
         axes.grid(alpha=0.3)
         axes.set_axisbelow(True)
+        # Many bands on top of each other would hide the lines, so they get fainter.
+        bands = [band for band in axes.collections if isinstance(band, PolyCollection)]
+        for band in bands:
+            band.set_alpha(min(0.2, 0.8 / len(bands)))
     return picture
 
 
@@ -130,7 +135,7 @@ def _line(axes: Any, x: Sequence, points: Sequence[tuple], result: Result, numbe
         style = "o--"
     label = _literal(result.arm.agent if isinstance(x[0], str) else result.label)
     axes.plot(x, mean, style, color=f"C{number}", markersize=3, label=label)
-    axes.fill_between(x, low, high, color=f"C{number}", alpha=0.2, linewidth=0)
+    axes.fill_between(x, low, high, color=f"C{number}", linewidth=0)
 
 
 def _label(axes: Any, metric: str) -> None:
@@ -175,6 +180,7 @@ def _by_step(axes: Any, results: Sequence[Result], metric: str) -> None:
             scale = 100 if is_share(metric) else 1
             axes.axhline(scale * result.values(metric)[0], color=f"C{number}", linestyle=":")
     axes.set(xlabel="training step")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _label(axes, metric)
 
 
