@@ -51,7 +51,7 @@ def blamed(entry: str, section: str = "env") -> Iterator[None]:
         libraries = (str(Path(__file__).parent), *sysconfig.get_paths().values())
         user_frames = [frame for frame in frames if not frame.filename.startswith(libraries)]
         where = user_frames[-1] if user_frames else frames[-1]
-        fix = ("Fix that code, or check env.args") if section == "env" else "Fix it"
+        fix = "Fix that code, or check env.args" if section == "env" else "Check that line"
         raise LamerError(
             f"{entry} raised {type(error).__name__} in {where.filename}, line {where.lineno}: "
             f"{first_line(error)}. {fix}."

@@ -150,8 +150,8 @@ class Workdir:
             return {}
         except (ValueError, TypeError):
             raise LamerError(
-                f"{self._digests} is damaged. Fix it, or delete it to continue without checking "
-                "whether the run's data, code or model has changed."
+                f"{self._digests} is damaged. Restore the file, or delete it to continue without "
+                "checking whether the run's data, code or model has changed."
             ) from None
 
     def pinned(self, config: Config) -> Config:

@@ -194,12 +194,11 @@ def perform(source: Source) -> None:
             source.measure()
 
 
-def describe(source: Source) -> str:
-    """Returns the name of a job for progress messages."""
+def describe(source: Source, arm: str) -> str:
+    """Returns the name of a job for progress messages. `arm` is the label of its arm, if any."""
     if isinstance(source, Training):
         return source.folder
-    if source.player:
-        return f"an evaluation of {source.player}"
-    if source.run:
-        return f"an evaluation of {source.run.folder}"
-    return "an evaluation of the model"
+    subject = source.player or (source.run.folder if source.run else "the model")
+    if arm == subject:
+        return f"an evaluation of {subject}"
+    return f'an evaluation of {subject}, for the arm "{arm}"'

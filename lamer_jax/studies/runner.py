@@ -35,11 +35,25 @@ def study(
     shard: tuple[int, int] = (0, 1),
     trust_remote_code: bool = False,
 ) -> list[dict[str, Any]]:
-    """Runs what is left of a study: a built-in one, a file, or with no `source` a plain sweep.
+    """Runs a study, which compares methods or settings over several seeds, and writes its results.
 
-    `config` is a preset or a file, and `vary` has the values of each key to sweep. Returns the
-    lines of the study's CSV, one for each arm and seed. The list is empty while other shards have
-    work left. For `trust_remote_code` see `load_config`.
+    This is what `lamer study` does. Runs and evaluations that have already finished are skipped.
+
+    Args:
+        source: A built-in study's name or a study's file. With None, the study only sweeps `vary`.
+        config: The preset or config file that every run starts from.
+        vary: The values to compare for each key, as in `{"credit.gamma_traj": [0, 0.6]}`.
+        methods: The methods to compare, in place of the study's own.
+        seeds: The seeds to train with, in place of the study's own.
+        overrides: Settings for every run, as in `{"train.steps": 50}`.
+        out: The study's folder. The default is `studies/` followed by the config's name.
+        tuned: A file with settings for each method, as the study `tune` writes it.
+        shard: A pair (I, N). The call then does every Nth run, starting from number I.
+        trust_remote_code: Whether to allow code that a workdir names, as in `load_config`.
+
+    Returns:
+        The rows of the study's CSV file, one for each arm and seed. An arm is one of the compared
+        variants. The list is empty while other shards have work left.
     """
     request = requested(
         source, config, vary, methods, seeds, overrides, out, tuned, shard, trust_remote_code
@@ -71,9 +85,10 @@ def run_study(request: Request, only_list: bool = False) -> list[dict[str, Any]]
         f"{subject} needs {len(assigned)} runs and evaluations, of which {len(left)} are left."
     )
 
+    arm_labels = dict.fromkeys(needed, "") | {cell.source: cell.arm.label for cell in cells}
     compiled_for = None
     for done, source in enumerate(_in_order(left), 1):
-        hosts.say(f"[{done}/{len(left)}] {describe(source)}")
+        hosts.say(f"[{done}/{len(left)}] {describe(source, arm_labels[source])}")
         if only_list:
             continue
         if compiled_for not in (None, structure(source.config)):

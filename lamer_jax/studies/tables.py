@@ -118,12 +118,16 @@ def differences(results: Sequence[Result]) -> str:
 def difference_method(results: Sequence[Result]) -> str:
     """Returns the note that says how the differences were computed."""
     unit = "In percentage points" if results[0].headline == "pass" else "In units of reward"
-    return (
+    note = (
         f"{unit}, at each run's last evaluation. The differences are paired by task and by seed, "
-        "and [ ] is a 95% interval that covers the variation between both. With a single seed, it "
-        "covers only the variation between tasks. A cell is empty if the arms share too few tasks, "
-        "if one has fewer attempts, or if a run is from version 0.1.0, which kept no scores by "
-        "task."
+        "and [ ] is a 95% interval that covers the variation between tasks and between seeds. With "
+        "a single seed, it covers only the variation between tasks."
+    )
+    if all(pair.first and pair.last for pair in paired_differences(results)):
+        return note
+    return (
+        f"{note} A cell is empty if the arms share too few tasks, if one has fewer attempts, or if "
+        "a run is from version 0.1.0, which kept no scores by task."
     )
 
 

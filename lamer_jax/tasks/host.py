@@ -138,11 +138,19 @@ class HostEnvironment(Environment):
 
     def notes(self) -> list[str]:
         train = self.count_tasks("train")
-        held_out = self.count_tasks(self.style.split)
         name = self.config.get("entry") or self.config.get("id") or self.config.name
         if not self.has_splits:
             return [f"{name}: {train:,} tasks, of which none is held out."]
-        return [f"{name}: {train:,} train and {held_out:,} {self.style.split} tasks."]
+        counts = [f"{train:,} train"]
+        for split in ("validation", "test"):
+            # A user's class may raise for a split that it lacks and that the run does not use.
+            with contextlib.suppress(LamerError):
+                count = self.count_tasks(split)
+                if count:
+                    counts.append(f"{count:,} {split}")
+        *others, last = counts
+        listed = f"{', '.join(others)} and {last}" if others else last
+        return [f"{name}: {listed} tasks."]
 
     def largest_win(self) -> float | None:
         if not self._is_sampled:

@@ -39,7 +39,7 @@ class Attempt(NamedTuple):
         choices: The choice of each turn.
         rewards: The reward of each turn.
         feedback: The environment's feedback, or None if it gives none.
-        remark: The agent's reflection, or None if the agent does not reflect.
+        remark: The text between the reflection's remark tags, or None without reflections.
         has_remark: False if the reflection was invalid or only white space.
     """
 
@@ -198,8 +198,8 @@ class Writer:
         """Returns a text that is stored in an `Attempt`, such as its `remark` or `actions`."""
         if ids is None:
             raise TypeError(
-                "the attempt has no such text. A remark needs trial.reflections, and feedback "
-                "needs an environment that gives it"
+                "the attempt has no such text. To show a remark, set trial.reflections to true. To "
+                "show feedback, use an environment that gives it"
             )
         return Text((self._pool.add(ids),), ids.tokens.size)
 

@@ -21,6 +21,11 @@ from lamer_jax.sizing.devices import CARDS, JAX_SHARE, Card
 from lamer_jax.tools import forecast, hlo, topologies
 
 _GIB = 2**30
+_CONTENTS = {
+    "weights": "weights, the optimizer's state and the gradients together",
+    "rollout": "rollout",
+    "update": "update",
+}
 _HEADING = (
     f"{'one':34}{'memory':>11}{'kernels':>9}{'loops':>7}{'branches':>10}{'collectives':>13}"
     f"{'GB':>9}{'TFLOP':>9}{'bound':>12}"
@@ -55,11 +60,14 @@ def plan(config: Config, topology: str, layers: int | None = None, dump: str | N
             too_large = _plan_one(env, count, compiles, dump, chooses_mesh=index == 0)
         if too_large:
             fixes = [
-                f"No room for the {stage}. {out_of_memory.advice(env.config, stage)}"
+                f"No room for the {_CONTENTS[stage]}. {out_of_memory.advice(env.config, stage)}"
                 for stage in too_large
             ]
             raise LamerError(f"The run does not fit {topology}. {' '.join(fixes)}")
-    print(textwrap.fill(forecast.hours(algorithm), 100), end="\n\n")
+    hours = forecast.hours(algorithm)
+    if not compiles:
+        hours += f" The rates are those of an H100, because {topology} does not name a kind of GPU."
+    print(textwrap.fill(hours, 100), end="\n\n")
     run = "run" if layers is None else f"run with {algorithm.model.arch.layers} layer(s)"
     print(f"The {run} fits." if compiles else f"By this estimate the {run} fits.")
 

@@ -15,7 +15,7 @@ from lamer_jax.algorithm.review import review
 from lamer_jax.config import Config, mix
 from lamer_jax.config.overrides import with_chosen
 from lamer_jax.distributed import hosts
-from lamer_jax.errors import LamerError
+from lamer_jax.errors import LamerError, printable
 from lamer_jax.evaluation import transcripts
 from lamer_jax.evaluation.players import show_failures
 from lamer_jax.model.decoder import Decoder
@@ -191,10 +191,31 @@ class ByHand(contextlib.AbstractContextManager):
         try:
             ids = self._stepper.spelled(tag, body)
         except ValueError:
-            raise Unplayable("This model has no symbols for that text.") from None
+            ids = self._encoded_by_word(tag, body)
         if len(ids) > limit:
             raise Unplayable(f"That takes {len(ids)} tokens, and the model's limit is {limit}.")
         return ids
+
+    def _encoded_by_word(self, tag: str, body: str) -> list[int]:
+        """Returns the ids of a reply in which each word names a symbol, or raises `Unplayable`.
+
+        Many symbols of a model from scratch begin with a space or a newline, as " orange" does.
+        A person leaves that character out.
+        """
+        vocabulary = self._dialogue.vocabulary
+        symbols = [vocabulary.decode([token]) for token in range(len(vocabulary.spellings))]
+        by_word = {symbol.strip(): symbol for symbol in symbols}
+        for unusable in ("", f"<{tag}>", f"</{tag}>"):
+            by_word.pop(unusable, None)
+        words = [body.strip()] if body.strip() in by_word else body.split()
+        try:
+            return self._stepper.spelled(tag, "".join(by_word[word] for word in words))
+        except (KeyError, ValueError):
+            listed = printable("  ".join(by_word))
+            raise Unplayable(
+                f"This model has no symbols for that text. You can use these symbols:\n{listed}\n"
+                "Please type another text."
+            ) from None
 
     def _check_failures(self) -> None:
         """Closes the environment and raises an error if it has failed, or a text is too long."""

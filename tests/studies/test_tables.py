@@ -55,3 +55,19 @@ def test_a_study_puts_nothing_stale_into_its_table(tmp_path, capsys):
     assert main([*study, "--seeds=0"]) == 0
     table = capsys.readouterr().out
     assert "| zero_shot | 1 | 100.0 [" in table and "| RandomPlayer | 1 | 100.0 [" in table
+
+
+def test_a_list_of_jobs_names_the_arm_of_each_evaluation(tmp_path, capsys):
+    flags = ["--config=minesweeper_tiny", "--seeds=0", f"--out={tmp_path}", "--list"]
+    assert main(["study", "memory", *flags]) == 0
+    listed = capsys.readouterr().err
+    assert 'arm "lamer, both, tested blank"' in listed
+    assert 'arm "lamer, both, tested swapped"' in listed
+
+
+def test_the_note_explains_empty_cells_only_if_there_is_one(faked_in_tmp_path):
+    small = fakes.SETTINGS | {"train.steps": 1}
+    vary = {"credit.gamma_traj": [0, 0.6]}
+    lamer_jax.study(config="minesweeper_tiny", vary=vary, seeds=[0], overrides=small, out="out")
+    (table,) = Path("out").glob("*.md")
+    assert "paired by task" in table.read_text() and "0.1.0" not in table.read_text()

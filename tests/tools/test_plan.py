@@ -59,6 +59,13 @@ def test_what_a_slice_cannot_hold_is_refused(libtpu):
     assert "does not know v9:2x2" in plan("minesweeper_tiny", "v9:2x2", libtpu, 2)
 
 
+def test_an_estimate_says_what_overflows_and_whose_speeds_it_assumes(capsys):
+    assert main(["plan", "--config=minesweeper_qwen3_4b", "--topology=gpu:1x80GB"]) == 2
+    assert "the optimizer's state and the gradients together" in capsys.readouterr().err
+    assert main(["plan", "--config=minesweeper_tiny", "--topology=gpu:1x16GB"]) == 0
+    assert "those of an H100" in " ".join(capsys.readouterr().out.split())
+
+
 def gathered_in_loops(text):
     """The sizes of the all-gathers in compiled HLO: inside any loop, and in all."""
     bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) .*\{\n((?:  .*\n)*)", text, re.MULTILINE))

@@ -64,6 +64,15 @@ def test_typing_is_forgiven_and_a_slip_costs_no_turn():
             assert (step.turn, step.reply) == (turn, f"<action>({r}, {c})</action>")
 
 
+def test_a_remark_needs_no_leading_space_and_a_refusal_lists_the_symbols():
+    with ByHand(load_config("signpost_tiny", {"trial.memory": "note"}), 1) as game:
+        game.reply("sign")
+        with pytest.raises(Unplayable, match=r"(?s)no symbols.* orange .* sign "):
+            game.reply("purple rain")
+        assert game.reply("orange").valid
+        assert "remark: orange" in game.prompt
+
+
 def test_a_text_environment_offers_its_actions_and_its_failure_is_one_line():
     faults = {"env.args": {"faults": dict.fromkeys("4567", "raise")}}
     with ByHand(load_config("minesweeper_tiny", COUNTER | faults), 1) as game:

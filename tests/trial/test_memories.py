@@ -94,7 +94,7 @@ class Incomplete:
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
-        (Tally, "A remark needs trial.reflections"),
+        (Tally, "set trial.reflections to true.* Check that line"),
         (Grows, "must keep the memory's shapes"),
         (ReturnsText, "must return a list of texts"),
         (Incomplete, r"the method update\(self, memory, attempt\)"),

@@ -10,6 +10,7 @@ import pytest
 import lamer_jax
 from envs_jax.host import Dataset, Reply, rows
 from lamer_jax import LamerError, Run, load_config
+from lamer_jax.algorithm.environments import open_environment
 from lamer_jax.cli.main import main
 from lamer_jax.config.files import read_config
 from tests.helpers.questions import GRADER, write
@@ -31,6 +32,14 @@ def test_a_file_as_people_save_it_has_the_same_tasks_and_is_read_once(tmp_path, 
     assert a.digest() == b.digest() and a.tasks("test") == b.tasks("test")
     monkeypatch.setattr(rows.row_files, "of_file", None)
     assert Dataset(GRADER, str(clean)).task_id(5) == "q5"
+
+
+def test_the_note_counts_every_split(tmp_path):
+    splits = ["train", "train", "train", "validation", "test", "test"]
+    lines = [f"q{number},1,{split}" for number, split in enumerate(splits)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["question,answer,split", *lines]))
+    notes = open_environment(config(str(path))).notes()
+    assert notes == ["dataset: 3 train, 1 validation and 2 test tasks."]
 
 
 @pytest.mark.parametrize("seed", range(5))
