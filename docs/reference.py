@@ -41,17 +41,26 @@ def signature(name: str, thing: Any) -> str:
 
 
 def docstring(name: str, thing: Any) -> str:
-    """Returns a docstring as Markdown. Its section `Attributes:` becomes a table."""
+    """Returns a docstring as Markdown. Its sections `Attributes:` and `Args:` become tables."""
     text = inspect.getdoc(thing)
     if not text or text.startswith(f"{name}("):  # Python makes that one up.
         raise ValueError(f"{name} has no docstring.")
     text = text.replace("](", "] (")  # A shape and a bracket are no link.
-    prose, _, attributes = text.partition("\n\nAttributes:\n")
-    if not attributes:
-        return prose
-    fields = re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", attributes, re.MULTILINE)
+    prose, *sections = re.split(r"\n\n(Attributes|Args|Returns|Raises):\n", text)
+    parts = [
+        section(title, body) for title, body in zip(sections[::2], sections[1::2], strict=True)
+    ]
+    return "\n\n".join([prose, *parts])
+
+
+def section(title: str, body: str) -> str:
+    """Returns one section of a docstring as a table or a paragraph."""
+    column = {"Attributes": "attribute", "Args": "argument"}.get(title)
+    if column is None:
+        return f"*{title}:* " + "\n".join(line.strip() for line in body.splitlines())
+    fields = re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", body, re.MULTILINE)
     rows = [f"| `{field}` | {' '.join(meaning.split())} |" for field, meaning in fields]
-    return "\n".join([prose, "", "| attribute | meaning |", "|---|---|", *rows])
+    return "\n".join([f"| {column} | meaning |", "|---|---|", *rows])
 
 
 def members(owner: type) -> Iterator[tuple[str, Any]]:

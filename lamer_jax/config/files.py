@@ -23,7 +23,11 @@ PRESETS = Path(__file__).parent / "presets"
 
 
 def presets() -> list[str]:
-    """Returns the sorted names of the configs that come with the package."""
+    """Returns the names of the presets, in alphabetical order.
+
+    A preset is a ready-made config that comes with the package. To load one, pass its name to
+    `load_config`.
+    """
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 

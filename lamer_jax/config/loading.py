@@ -24,8 +24,18 @@ def load_config(
 ) -> Config:
     """Reads a preset or a YAML file, and applies overrides such as `{"train.steps": 50}`.
 
-    Without a source, it begins with the defaults. A key that you set and that can have no effect is
-    refused. A workdir's config that names code which you have never run needs `trust_remote_code`.
+    Args:
+        source: A preset's name or a YAML file's path. With None, every key starts at its default.
+        overrides: Values by dotted key, which replace those of `source`.
+        trust_remote_code: Whether a workdir's `config.yaml` may name Python code that you have
+            not trained with on this machine.
+
+    Returns:
+        The checked `Config`.
+
+    Raises:
+        LamerError: If a key is unknown or has an invalid value, or if you have set a key that can
+            have no effect. An example is `credit.gae_lambda` with an estimator other than PPO.
     """
     overrides = overrides or {}
     config = read_config(source, overrides)

@@ -44,7 +44,11 @@ METHODS: dict[str, dict[str, Any]] = {
 
 
 class Config(Section):
-    """A whole experiment. `lamer keys` describes every key."""
+    """All settings of a run. Create one with `load_config`.
+
+    The settings are grouped into sections, so the key `train.steps` is `config.train.steps`. The
+    command `lamer keys` describes every key.
+    """
 
     seed: Seed = setting(
         0,
@@ -76,14 +80,18 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     unset: str = setting(
         " ".join(ADAPTED),
-        "The keys whose values the run may choose. This list is filled in for you. A key leaves "
-        "the list when you or a preset set that key.",
+        "The keys that neither you nor a preset has set, and that the run may adapt. For example, "
+        "while `prompt.max_tokens` is in this list, the run raises that limit for a long prompt "
+        "instead of cutting the prompt. The list is filled in for you, so you need not edit it.",
         adjustable=True,
     )
 
     @property
     def last_step(self) -> int:
-        """The step at which training ends: `train.steps`, or 0 for a method that does not train."""
+        """The number of the last training step.
+
+        It is `train.steps`, or 0 for a method that does not train, such as `zero_shot`.
+        """
         return 0 if self.method in PROMPTING_METHODS else self.train.steps
 
     @property
@@ -93,22 +101,34 @@ class Config(Section):
 
     @property
     def starts_trained(self) -> bool:
-        """Whether the model of step 0 is other than `model.name`."""
+        """Whether the run's weights have already been trained before its first RL step.
+
+        This is true if the run has a warm start, or copies its weights from `train.init_from`.
+        """
         return bool(self.warm_steps or self.train.init_from)
 
     @property
     def trained_entries(self) -> tuple[Entry, ...]:
-        """The environments that train: those of `train.mix`, or else the one that `env` names."""
+        """The environments that the run trains on.
+
+        These are the entries of `train.mix`. Without a mix, there is one entry, which stands for
+        the section `env`.
+        """
         return self.train.mix or (SOLE,)
 
     def is_unset(self, key: str) -> bool:
-        """Returns whether the run may choose the value of a key, as nobody has set it."""
+        """Returns whether `key` is listed in `unset`, so that the run may choose its value.
+
+        For example, `prompt.max_tokens` is unset unless you or a preset have given it a value.
+        """
         return key in self.unset.split()
 
     def for_training(self) -> Self:
-        """Returns the config with the sizes of a training batch.
+        """Returns the config by which training batches are played.
 
-        An RL baseline spends each trial's attempts as that many trials of one attempt.
+        For a baseline that trains on single attempts, such as GiGPO, 8 trials of 3 attempts become
+        24 trials of 1 attempt. `train.minibatch_trials` grows by the same factor. For any other
+        method, the result is this config.
         """
         if self.method not in RL_METHODS:
             return self

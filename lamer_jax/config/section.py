@@ -61,7 +61,10 @@ class Section(pydantic.BaseModel):
     )
 
     def get(self, key: str) -> Any:
-        """Returns the value of a dotted key, or None for a key of another kind of environment."""
+        """Returns the value of a dotted key, such as "train.steps".
+
+        The result is None for a key of another environment, such as `env.mines` in Sokoban.
+        """
         value: Any = self
         for name in key.split("."):
             value = getattr(value, name, None)

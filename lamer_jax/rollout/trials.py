@@ -15,7 +15,7 @@ class Trials(NamedTuple):
     reflection. Every field has the leading axes [tasks, trials, steps]. All fields are 0 for the
     steps that a trial did not use.
 
-    These are the fields that most code needs. The source of the class describes the others.
+    Fields that are not listed here are internal.
 
     Attributes:
         tokens: The ids of the prompt and then of the reply, int[..., max_context].
@@ -28,6 +28,12 @@ class Trials(NamedTuple):
         reward: The step's reward.
         won: Whether this turn won the game.
         done: Whether the game itself ended with this turn.
+        value: PPO's estimate of the return before the reply, or 0 with other estimators.
+        anchor: A hash of the observation before a turn, uint32[..., 2].
+        before: A game's observation before a turn.
+        after: A game's observation after a turn.
+        shared: Whether the step is part of a first attempt that all trials of its task share.
+        failed: Whether a text environment failed to play the trial, which then has no steps.
     """
 
     tokens: jax.Array  # int[..., max_context]: the prompt, then the reply as it was sampled

@@ -16,10 +16,18 @@ def report(
     workdirs: str | os.PathLike | Sequence[str | os.PathLike],
     out: str | os.PathLike = "report.html",
 ) -> Path:
-    """Writes one HTML page about the runs, which may still be training. Returns its path.
+    """Writes an HTML report with the curves and trials of one or more runs.
 
-    A folder that is not a workdir, such as a study's, stands for the workdirs in it. The page of
-    a study's folder opens with the results of the studies that have finished there.
+    The runs may still be training. If you name a study's folder, the report begins with the
+    results of the studies that have finished there.
+
+    Args:
+        workdirs: A folder, or a list of folders. If a folder is not itself a workdir, the report
+            covers all workdirs inside it.
+        out: The HTML file to write.
+
+    Returns:
+        The path of the report.
     """
     paths = [workdirs] if isinstance(workdirs, str | os.PathLike) else list(workdirs)
     runs = find_workdirs(paths)

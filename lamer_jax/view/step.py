@@ -5,27 +5,46 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One step of a trial, which is a turn or a reflection."""
+    """One step of a `Transcript`, which is a turn or a reflection.
 
-    attempt: int  # from 1; for a reflection, the attempt that it looks back on
-    turn: int | None  # from 1; None for a reflection
+    The fields from `action` on are None in trials that version 0.1.0 has logged.
+
+    Attributes:
+        attempt: The attempt's number, from 1. A reflection belongs to the attempt that it reviews.
+        turn: The turn's number within its attempt, from 1, or None for a reflection.
+        prompt: The text that the agent was shown.
+        reply: The text that the agent wrote.
+        valid: Whether the reply held a well-formed action or remark.
+        reward: The step's reward.
+        won: Whether this turn won the attempt.
+        advantage: The step's advantage, or None outside training.
+        before: The board or page before the turn. It is empty for a reflection.
+        after: The board or page after the turn.
+        action: The parsed action. It is empty for a reflection or an invalid reply.
+        log_prob: The whole reply's log-probability, or None if our sampler did not draw the reply.
+        entropy: The whole reply's entropy in nats, or None in the same case.
+        step_return: The return G, without the penalty for an invalid reply.
+        later_return: The part of G that came from later attempts.
+        done: Whether the game itself ended with this turn.
+    """
+
+    attempt: int
+    turn: int | None
     prompt: str
     reply: str
     valid: bool
     reward: float
     won: bool
-    advantage: float | None  # None outside training
-    before: str  # the board or page; empty for a reflection
+    advantage: float | None
+    before: str
     after: str
-    # These are None in the trials that version 0.1.0 has logged.
-    action: str | None = None  # as it was parsed; empty for a reflection or an invalid reply
-    # The next two cover the whole reply, in nats, if our sampler drew it. Comparisons ignore
-    # them, because their rounding varies with the batch.
+    action: str | None = None
+    # Comparisons ignore the next two fields, because their rounding varies with the batch.
     log_prob: float | None = dataclasses.field(default=None, compare=False)
     entropy: float | None = dataclasses.field(default=None, compare=False)
-    step_return: float | None = None  # G, without the penalty for an invalid reply
-    later_return: float | None = None  # the part of G that came from later attempts
-    done: bool | None = None  # the game itself has ended with this turn
+    step_return: float | None = None
+    later_return: float | None = None
+    done: bool | None = None
 
     @property
     def title(self) -> str:

@@ -12,17 +12,29 @@ OUTCOMES = ("won at once", "won after reflecting", "won on a retry", "not won", 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Transcript:
-    """One trial in words. It prints as text, and displays as HTML in Jupyter."""
+    """One trial in readable form. It prints as text, and displays as HTML in Jupyter.
 
-    env: str  # `env.name`
+    Attributes:
+        env: The value of `env.name`.
+        split: The split that the task belongs to.
+        train_step: The training step that used this trial, or after which it was evaluated.
+        task: The task's number in its batch or evaluation, from 1. It is 0 for your own task.
+        trial: The trial's number among the trials of its task, from 1.
+        steps: A `Step` for each turn and reflection. It is empty if the trial could not be played.
+        environment: The environment's name in `train.mix` or `eval.suites`, if it has one.
+        task_id: A text environment's id for the task. In a game's evaluation, the task's hash.
+        has_wins: Whether an attempt in this environment can be won.
+    """
+
+    env: str
     split: str
-    train_step: int  # the step that trained on it, or after which it was played
-    task: int  # from 1, in its batch or evaluation; 0 for one that a user has written
-    trial: int  # from 1, among those of its task
-    steps: tuple[Step, ...]  # none if the environment or a request failed
-    environment: str = ""  # its name in `train.mix` or `eval.suites`
-    task_id: str = ""  # a text environment's own id or, in an evaluation of a game, its hash
-    has_wins: bool = True  # whether an attempt in its environment can be won
+    train_step: int
+    task: int
+    trial: int
+    steps: tuple[Step, ...]
+    environment: str = ""
+    task_id: str = ""
+    has_wins: bool = True
 
     @property
     def won_in(self) -> int | None:
@@ -34,7 +46,11 @@ class Transcript:
 
     @property
     def outcome(self) -> str:
-        """How the trial ended, as one of `OUTCOMES`."""
+        """How the trial ended, as a short phrase.
+
+        It is "won at once", "won after reflecting", "won on a retry" or "not won". It is "scored"
+        in an environment without wins, and "failed" if the trial could not be played.
+        """
         if not self.steps:
             return "failed"
         if self.won_in is None:
@@ -46,7 +62,7 @@ class Transcript:
 
     @property
     def attempts(self) -> list[list[Step]]:
-        """The steps of each attempt: its turns, and then any reflection on it."""
+        """A list of steps for each attempt, with its turns and then any reflection on it."""
         numbers = dict.fromkeys(step.attempt for step in self.steps)
         return [[step for step in self.steps if step.attempt == n] for n in numbers]
 

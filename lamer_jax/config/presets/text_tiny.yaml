@@ -1,7 +1,7 @@
 # A tiny model from scratch on your text environment or dataset, for a CPU.
 # Set env.entry for an environment, or env.grader and env.data for a dataset.
 # The run measures the token limits at start-up.
-# The environment or dataset must list its legal actions.
+# The environment or dataset must list its legal actions, unless you set reply.mask to grammar.
 trial: {attempts: 3, memory: trajectories}
 model:
   name: scratch
