@@ -82,8 +82,17 @@ def update(job: Job, microbatching: Microbatching) -> float:
     # Each microbatch after the first repeats a prompt's prefix.
     repeated = lengths.prompt - lengths.added if lengths.steps > 1 else lengths.prompt
     room = max(tokens - repeated - lengths.reply / 2, 1)
-    overflows = [max(share * job.minibatch_tokens - tokens, 0) for share in _REAL_LENGTHS]
-    turns = statistics.fmean(math.ceil((1 + more / room) / job.replicas) for more in overflows)
+
+    def turns_for(total: float) -> float:
+        """Returns how many microbatches each replica gets of `total` tokens, as a fraction."""
+        return (1 + max(total - tokens, 0) / room) / job.replicas
+
+    # On average the last turn is half empty. A CPU's minibatch often fills just one or two
+    # microbatches, and a wrong choice costs a second compilation. So there they are counted whole.
+    turns = max(turns_for(job.minibatch_tokens) + 0.5, 1)
+    if job.device.platform == "cpu":
+        totals = [share * job.minibatch_tokens for share in _REAL_LENGTHS]
+        turns = statistics.fmean(math.ceil(turns_for(total)) for total in totals)
     gradient_bytes = 4 * job.weights.trained / job.shards
     optimizer = _OPTIMIZER_BYTES * job.weights.trained / job.shards / job.device.bandwidth
     optimizer += _collective(job, 2 * gradient_bytes, job.data)

@@ -125,8 +125,8 @@ def test_a_generator_out_of_draws_still_gives_a_good_level(monkeypatch, retraced
         ({"min_solution": 9, "max_solution": 8}, "impossible"),
         ({"max_moves": 20}, "impossible"),
         ({"reward": "dense"}, "sparse or shaped"),
-        ({"size": 5, "boxes": 1, "min_solution": 20}, "too rare: 0 in"),
-        ({"min_solution": 1, "max_solution": 1}, "too rare: 0 in"),
+        ({"size": 5, "boxes": 1, "min_solution": 20}, "too rare: .* gave only 0 for"),
+        ({"min_solution": 1, "max_solution": 1}, "too rare: .* gave only 0 for"),
     ],
 )
 def test_impossible_settings_are_refused(settings, message):

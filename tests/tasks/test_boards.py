@@ -29,7 +29,7 @@ def test_a_board_reads_alike_however_it_is_spaced():
     [
         (BOARD.replace("1", "2"), r"\(2, 2\) has 1 mine"),
         (BOARD.replace("*", "?", 1), "Mark all 2"),
-        (BOARD.replace("*", "x"), "It has 'x'"),
+        (BOARD.replace("*", "x"), "unknown character 'x'"),
         (BOARD + "\n????", "4 rows of 4"),
         (BOARD.replace("?", "."), "over before"),
         (np.zeros((4, 4)), "ndarray is no start"),

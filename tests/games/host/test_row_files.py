@@ -79,7 +79,7 @@ def test_a_parquet_file_has_the_same_rows(tmp_path):
         ("a.csv", b"question,a,a\n1,2,3\n", "two columns of one name"),
         ("a.csv", "question\né".encode("latin-1"), "is not UTF-8"),
         ("a.csv", b"question\n", "holds no row"),
-        ("a.jsonl", b'{"question": "a"}\n{"question": NaN}', "line 2: .* it has nan"),
+        ("a.jsonl", b'{"question": "a"}\n{"question": NaN}', "line 2: .* the value is nan"),
         ("a.jsonl", b'{"question": [1]}', "must hold chat messages"),
     ],
 )
