@@ -191,7 +191,8 @@ def _plan(args: Sequence[str]) -> None:
     Example: lamer plan --config=minesweeper_qwen3_4b --topology=h100:4
 
     For H100s and TPUs, the command compiles the run's programs to find out how
-    much memory they need. For other GPUs, it estimates the memory.
+    much memory they need. For any GPUs, including H100s, a topology such as
+    gpu:4x80GB gives a quick estimate instead.
     """
     options = with_trust(flags.FlagValues())
     flags.DEFINE_integer(
@@ -206,8 +207,9 @@ def _plan(args: Sequence[str]) -> None:
         args,
         options,
         topology=(
-            "The devices to plan for. For example, h100:8 is eight H100s, v5e:4x4 is a TPU slice, "
-            "and gpu:8x80GB is eight GPUs of any kind with 80 GB each."
+            "The devices to plan for. gpu:8x80GB gives a quick estimate for eight GPUs of any kind "
+            "with 80 GB each, including H100s. h100:8 compiles for eight H100s, which needs Python "
+            "3.12 and the extra cuda13. v5e:4x4 compiles for a TPU slice."
         ),
         dump="A folder in which to save the optimised HLO of the compiled programs.",
     )

@@ -12,7 +12,7 @@ from lamer_jax.config.section import Code, Count, Section, Text, setting
 _NAME = (
     "The environment to play. The built-in games are `minesweeper` and `sokoban`. The probes "
     "`signpost`, `lockers` and `maze` are small games that test exploration. The built-in text "
-    "environments are `webshop` and `alfworld`, and the suites of text games `gem` and "
+    "environments are `webshop` and `alfworld`, and the text games of `gem` and "
     "`textarena`. Use `dataset` for questions with a grader, and `custom` for your own class."
 )
 _SIZE = setting(
@@ -29,8 +29,8 @@ _REWARD = setting(
 )
 _DATA = setting(
     None,
-    "The path to the data of WebShop, ALFWorld or a dataset. A dataset is a JSONL, CSV or Parquet "
-    "file.",
+    "The path to the data of WebShop, ALFWorld or a dataset. A dataset is a JSONL, CSV, TSV or "
+    "Parquet file.",
 )
 _ID = setting(
     None,
@@ -40,13 +40,14 @@ _ID = setting(
 )
 _VERSION = setting(
     2,
-    "The version of the tasks and splits of a dataset, a suite or a level file. Version 1 is that "
-    "of lamer-jax 0.2.0. Runs that were stored by that release keep version 1.",
+    "The version of the tasks and splits of a dataset, GEM, TextArena or a level file. Version 1 "
+    "is that of lamer-jax 0.2.0. Runs that were stored by that release keep version 1.",
 )
 _ARGS = setting(
     PlainMapping(),
-    "Keyword arguments for your own class, a suite's game or `load_dataset`. The arguments are a "
-    "mapping of plain values. A flag can set a single argument, as in `--config.env.args.doors=7`.",
+    "Keyword arguments for your own class, a GEM or TextArena game, or `load_dataset`. The "
+    "arguments are a mapping of plain values. A flag can set a single argument, as in "
+    "`--config.env.args.doors=7`.",
 )
 
 Size = Annotated[int, Field(ge=2, le=32)]

@@ -10,8 +10,9 @@ INTRODUCTIONS = {
     "trial": (
         "These keys shape a trial, which is a series of attempts at one task. An attempt is one "
         "episode, and consists of turns. Between two attempts, the agent may write a reflection. "
-        "Later attempts see only the reflection's remark, which is its text between `<remark>` and "
-        "`</remark>`."
+        "The text between `<remark>` and `</remark>` in a reflection is its remark, and the rest "
+        "of the reflection is never shown again. `trial.memory` decides whether later attempts see "
+        "the remarks, the earlier turns, or both."
     ),
     "prompt": (
         "These keys decide how much a prompt shows. A token limit in this section cuts text only "

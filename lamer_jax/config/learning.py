@@ -374,7 +374,7 @@ class TrainConfig(Section):
     )
     filter: Annotated[str, one_of(*HOOKS["train.filter"].built_in)] | None = setting(
         None,
-        "The rule that chooses which groups of a batch are trained on. A group is all trials of "
+        "The rule that chooses which groups of a batch are trained on. A group is the trials of "
         "one task. `null` keeps every group, `varied` keeps the groups whose rewards are not all "
         "equal, and `top_variance` keeps the groups whose rewards vary most. You can also give "
         "your own `module:function`.",

@@ -80,9 +80,11 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     unset: str = setting(
         " ".join(ADAPTED),
-        "The keys that neither you nor a preset has set, and that the run may adapt. For example, "
-        "while `prompt.max_tokens` is in this list, the run raises that limit for a long prompt "
-        "instead of cutting the prompt. The list is filled in for you, so you need not edit it.",
+        "A record that is filled in for you, and that you need not set. A run can choose the "
+        "values of a few keys by itself, and the default of `unset` lists all of those keys. When "
+        "you or a preset set one of them, it leaves the list and keeps the given value. For "
+        "example, while `prompt.max_tokens` is in the list, the run raises that limit for a long "
+        "prompt. Once you set the limit, the run cuts the prompt instead.",
         adjustable=True,
     )
 

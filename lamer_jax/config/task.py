@@ -67,8 +67,8 @@ class TrialConfig(Section):
     )
     memory: Annotated[str, one_of(*HOOKS["trial.memory"].built_in, code="class")] = setting(
         "both",
-        "What a prompt shows of earlier attempts. `trajectories` shows the turns of those "
-        "attempts, `reflections` shows the agent's remarks on them, and `both` shows turns and "
+        "What a prompt shows of earlier attempts. `trajectories` shows the turns of every earlier "
+        "attempt, `reflections` shows the agent's remark on each, and `both` shows turns and "
         "remarks. `note` shows only the latest remark, and `none` shows nothing. The agent writes "
         "reflections only if the memory shows them. You can also give [your own memory "
         "rule](between-attempts.md#memory) as `module:Class`.",
@@ -238,7 +238,8 @@ class ReplyConfig(Section):
     thinking_tokens: CountOrZero = setting(
         1024,
         "The token limit for the thinking block of `model.thinking`. The block is closed after "
-        "this many tokens. They are added to the limits for a turn and for a reflection.",
+        "this many tokens. This allowance is in addition to `reply.max_tokens` in a turn, and to "
+        "`reply.reflection_tokens` in a reflection.",
     )
     reasoning: bool = setting(
         True,

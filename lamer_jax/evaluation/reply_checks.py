@@ -45,7 +45,8 @@ def suggest_no_wins(env: BoundEnvironment, attempts: Attempts) -> None:
     rewards = attempts.reward[attempts.path != 0]
     if not attempts.won.any() and len(np.unique(rewards)) > 1:
         console.say_once(
-            "No attempt has won, although the attempts earn different rewards. If nothing counts "
+            "No attempt has won, although the attempts earn different rewards. An untrained model "
+            "may simply not have won yet, and then you need not change anything. If nothing counts "
             "as a win in this environment, set has_wins = False on its class, or set env.has_wins "
             "to false for a dataset. The main score is then the return of each attempt."
         )

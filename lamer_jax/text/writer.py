@@ -105,7 +105,10 @@ class MemoryRule(Protocol):
         """Returns the memory after an attempt and its reflection, in the same shapes."""
 
     def render(self, memory: Any, write: "Writer") -> Sequence[Text]:
-        """Returns the texts to show. A prompt that is too long loses the first ones first."""
+        """Returns the texts to show. A prompt that is too long loses the first ones first.
+
+        Later attempts see an environment's feedback only if the texts include `write.feedback`.
+        """
 
 
 class Pool:
