@@ -186,7 +186,7 @@ def test_a_task_is_a_hidden_game_and_few_are_not_split():
         ("gem", {"env.id": "math:GSM8K"}, "would download a data set"),
         ("textarena", {"env.id": "GuessWho-v0"}, "calls a model"),
         ("textarena", {"env.id": "Chess-v0"}, "no one-player game"),
-        ("gem", {"env.id": "game:Sudoku-v1"}, "Try game:Sudoku-v0"),
+        ("gem", {"env.id": "game:Sudoku-v1"}, "closest names are game:Sudoku-v0"),
         ("gem", {"env.id": "game:Sudoku-v0", "env.args": {"size": 4}}, "no argument size"),
         ("gem", {"env.id": "game:GuessTheNumber-v0"}, "Set reply.mask to grammar"),
         ("gem", {}, "needs a game"),
